@@ -30,7 +30,7 @@ from windward.queries.task_api import answer
 from windward.scheduler import admin
 from windward.scheduler.messages import FileParsed, FileRemoved, InboxMessage, Message
 from windward.scheduler.scheduler import Scheduler
-from windward.scheduler.step import Role
+from windward.scheduler.step import OFFLINE
 from windward.server import leader_inbox
 from windward.server.leader_lock import try_leader_lock
 from windward.settings import Settings
@@ -69,7 +69,7 @@ def send(store: Store, settings: Settings, command: Request[T], actor: str | Non
         trouble = error  # The commit may have arrived all the same, and then the command will be applied.
     leader_inbox.wake_leader(settings.home)
     try:
-        reply = _awaited(store, settings, InboxMessage.of(row, body, actor))
+        reply = _awaited(store, settings, InboxMessage.decode(row, body, actor))
     finally:
         try:
             with store.write() as tx:
@@ -112,7 +112,7 @@ def local_user() -> str:
 def apply_if_no_server(store: Store, settings: Settings, messages: Sequence[Message]) -> bool:
     with try_leader_lock(store, settings) as held, contextlib.suppress(LeadershipLostError):
         if held:
-            clerk = Scheduler(store, settings, Role.CLERK)
+            clerk = Scheduler(store, settings, OFFLINE)
             for message in messages:
                 clerk.submit(message)
             while clerk.has_work(now := datetime.now(UTC)):
@@ -143,7 +143,7 @@ async def parse_dag_folder(
         return only is None or PurePath(path).is_relative_to(only)
 
     def found() -> bool:
-        loads = (each.loaded for each in news if isinstance(each, FileParsed))
+        loads = (each.result for each in news if isinstance(each, FileParsed))
         return any(dag.dag_id == dag_id and not dag.borrowed for loaded in loads for dag in loaded.dags)
 
     supervisor = Supervisor(settings, OfflineLink(store, settings), owner="a command")

@@ -8,13 +8,13 @@ from msgspec.structs import replace
 from windward.model.dialects import DialectEvidence, DialectSign
 from windward.model.reasons import Failure
 from windward.protocol.commands import TriggerDagRun
-from windward.protocol.jobs import ParsedDag, ParseResult, RunTask
+from windward.protocol.jobs import EvaluateTimetable, ParsedDag, ParseResult, RunTask
 from windward.protocol.reports import EmittedEvent, Finished, Outcome, Started
 from windward.queries import lookups
 from windward.queries.formatting import task_name
 from windward.scheduler.messages import FileParsed
 from windward.scheduler.scheduler import Scheduler
-from windward.scheduler.step import Role
+from windward.scheduler.step import SERVER
 from windward.sdk import runtime
 from windward.sdk.definitions.operator import BaseOperator
 from windward.sdk.serialization import serialize_dag
@@ -45,13 +45,13 @@ class Simulation:
         else:
             self.store = Store.scratch(folder, self.settings)
         self.now = START + timedelta(days=10, hours=12)
-        self.jobs, self.stops, self.notices, self.triggers, self.consultations = [], [], [], [], []
-        self.examinations, self.offers, self._files = [], [], {}
+        self.jobs, self.stops, self.notices, self.triggers, self.timetable_calls = [], [], [], [], []
+        self.filter_calls, self.offers, self._files = [], [], {}
         self.restart()
 
     def restart(self):
         """A new scheduler that knows only what is stored."""
-        self.scheduler = Scheduler(self.store, self.settings, Role.SERVER)
+        self.scheduler = Scheduler(self.store, self.settings, SERVER)
         self.settle()
         for message in self._files.values():
             self.send(message)
@@ -83,8 +83,9 @@ class Simulation:
             self.jobs += actions.launches
             self.stops += actions.stops
             self.triggers += actions.triggers
-            self.consultations += actions.consultations
-            self.examinations += actions.examinations
+            for call in actions.runner_calls:
+                calls = self.timetable_calls if isinstance(call, EvaluateTimetable) else self.filter_calls
+                calls.append(call)
             self.offers += actions.offers
             self.notices += actions.notices
 

@@ -8,3 +8,5 @@ def sim(airflow2, tmp_path):
     simulation = Simulation(tmp_path, parallelism=4)
     yield simulation
     simulation.store.close()
+    if simulation.scheduler.state:
+        simulation.scheduler.state.validate()

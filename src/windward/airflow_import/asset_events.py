@@ -60,7 +60,7 @@ class EventImporter:
         job.report.count("dataset events").unchanged += known
         present = {
             (each.event, each.dag_id): each
-            for each in airflow_imports.deliveries(step.flushed(), [e.id for e in events.values()])
+            for each in airflow_imports.deliveries(step.tx, [e.id for e in events.values()])
         }
         for key, event in events.items():
             for dag_id, name in uses[key].items():
@@ -73,7 +73,7 @@ class EventImporter:
                     )
                 elif delivery and delivery.fate is not DeliveryStatus.TRIGGERED:
                     step.changes.update(delivery, fate=DeliveryStatus.TRIGGERED, run=started.get(name))
-        step.flushed()
+        step.flush()
 
     def _line_up(self, row: Row, at: datetime, used_by: dict[str, str]) -> None:
         self._queued += [(row, dag_id) for dag_id in self._in_partitions.get(row.id, ())]
@@ -86,7 +86,7 @@ class EventImporter:
         """By Airflow's id, less those that have been deleted here; and how many had been taken before."""
         job, step, events = self._job, self._step, {}
         names = {row.id: digest(repr((row.id, self._assets[row.asset_id].uri, str(row.timestamp)))) for row in rows}
-        known = airflow_imports.event_ids(step.flushed(), list(names.values()))
+        known = airflow_imports.event_ids(step.tx, list(names.values()))
         sources = airflow_imports.run_keys(step.tx, {run_digest(row.source_dag_id, row.source_run_id) for row in rows})
         aliases = defaultdict(list)
         for key, alias in job.source.aliases(list(names)):
@@ -128,13 +128,13 @@ class EventImporter:
         for row, dag_id in self._queued:
             for event in self._stored([row])[0].values():
                 still_queued.add((event.id, dag_id))
-                is_known = any(each.dag_id == dag_id for each in airflow_imports.deliveries(step.flushed(), [event.id]))
+                is_known = any(each.dag_id == dag_id for each in airflow_imports.deliveries(step.tx, [event.id]))
                 if not is_known and (keys := self._keys(event, dag_id)):
                     step.changes.add(Delivery(event=event.id, dag_id=dag_id, keys=keys, fate=DeliveryStatus.PENDING))
                     job.report.count("queued events").new += 1
                 elif not is_known:
                     job.report.skip("queued events that no DAG here waits for")
-        for delivery in airflow_imports.pending_deliveries(step.flushed()) if job.is_same_source else ():
+        for delivery in airflow_imports.pending_deliveries(step.tx) if job.is_same_source else ():
             if (delivery.event, delivery.dag_id) in still_queued:
                 continue
             step.changes.update(delivery, fate=DeliveryStatus.DROPPED, detail="Airflow took it out of its queue")

@@ -43,10 +43,10 @@ def parse_dag_folder(job: ImportJob, scratch: Path) -> None:
             for each in asyncio.run(client.parse_dag_folder(store, settings, None, None))
             if isinstance(each, FileParsed)
         ]
-    for path in sorted(step.state.files.keys() - {each.loaded.path for each in loads}):
+    for path in sorted(step.state.files.keys() - {each.result.path for each in loads}):
         dag_sync.on_file_removed(step, FileRemoved(path))
-    for each in sorted(loads, key=lambda each: each.loaded.path):
-        dag_sync.on_file_parsed(step, FileParsed(each.loaded, each.neighbours))
+    for each in sorted(loads, key=lambda each: each.result.path):
+        dag_sync.on_file_parsed(step, FileParsed(each.result, each.folder_dialects))
     for file in step.state.files.values():
         if file.error:
             job.report.notes.append(step.masker.mask(f"{file.error.location or file.path} does not load: {file.error}"))
@@ -57,7 +57,7 @@ def get_or_create_dag(job: ImportJob, dag_id: str) -> Dag:
     """One that no file defines is kept as one whose file has gone, so that its history has a place."""
     step = job.step
     if dag_id not in step.state.dags:
-        dags.put_graph(step.tx, graph := dags.graph_digest(GraphSpec()), GraphSpec())
+        dags.put_graph(step.unflushed_tx, graph := dags.graph_digest(GraphSpec()), GraphSpec())
         dag = Dag(
             dag_id=dag_id,
             path="",
@@ -69,7 +69,8 @@ def get_or_create_dag(job: ImportJob, dag_id: str) -> Dag:
             removed_at=step.now,
         )
         step.changes.add(dag)
-        step.state.index(dag)
+        step.state.dags[dag_id] = dag
+        step.state.dag_index.add(dag)
     return step.state.dags[dag_id]
 
 

@@ -36,7 +36,7 @@ class _Standing(NamedTuple):
 class RunImporter:
     def __init__(self, job: ImportJob, survey: schedules.RunIndex) -> None:
         self._job, self._survey, self._step = job, survey, job.step
-        self._shapes = HistoricGraphs(job.step.tx)
+        self._shapes = HistoricGraphs(job.step.unflushed_tx)
         self._log_root, self._log_templates = job.home.log_root(), job.source.log_templates()
 
     def take_all(self) -> None:
@@ -48,7 +48,7 @@ class RunImporter:
             for row in page:
                 with job.reading(run_title(row)):
                     arrivals[row.id] = IncomingRun(row, schedules.run_outline(job, row))
-            entries = airflow_imports.imported_runs(self._step.flushed(), (each.name for each in arrivals.values()))
+            entries = airflow_imports.imported_runs(self._step.tx, (each.name for each in arrivals.values()))
             airflow_imports.mark_seen(self._step.tx, list(entries), self._step.state.counters.sequence)
             for key in [key for key, each in arrivals.items() if not (each.name in entries or wants(each.run))]:
                 del arrivals[key]
@@ -83,11 +83,11 @@ class RunImporter:
                 replaced += self._place(each, standings[key])
         for key in batch.keys() - taken.keys():
             self._count(batch[key], "unchanged")
-        airflow_imports.delete_run_contents(step.flushed(), replaced)
+        airflow_imports.delete_run_contents(step.tx, replaced)
         job.replaced.update(replaced)
         xcom_conversion.import_xcoms(job, taken)
         for key, each in taken.items():
-            run_conversion.infer_reasons(each.run, lookups.get_graph(step.tx, each.run.graph), each.tasks)
+            run_conversion.infer_reasons(each.run, lookups.get_graph(step.unflushed_tx, each.run.graph), each.tasks)
             if each.run.reason and each.run.state not in ACTIVE_RUN_STATES:
                 step.changes.touch(each.run)
             for record in (*each.tasks, *each.attempts):
@@ -95,7 +95,7 @@ class RunImporter:
             ours = local_state_digest(each.run, each.tasks, each.serials)
             self._enter(each, states[key], ours, each.run.id, standings[key].entry)
             self._count(each, "changed" if standings[key].rivals else "new")
-        step.flushed()
+        step.flush()
 
     def _is_news(self, arrival: IncomingRun, theirs: str, entry: ImportedRun | None) -> bool:
         if not entry or entry.theirs != theirs:
@@ -184,7 +184,7 @@ class RunImporter:
 
     def _settle_the_vanished(self) -> None:
         """One that was over stays as history, as after `airflow db clean`. One that was not must never start."""
-        job, tx, sequence = self._job, self._step.flushed(), self._step.state.counters.sequence
+        job, tx, sequence = self._job, self._step.tx, self._step.state.counters.sequence
         unfinished = airflow_imports.unfinished_and_unseen(tx, sequence)
         if job.is_same_source and (kept := airflow_imports.count_unseen(tx, sequence) - len(unfinished)):
             job.report.notes.append(

@@ -26,7 +26,7 @@ from windward.model.errors import WindwardError
 from windward.queries import lookups
 from windward.scheduler.recovery import recover
 from windward.scheduler.state import State
-from windward.scheduler.step import Role, Step
+from windward.scheduler.step import OFFLINE, Step
 from windward.server import leader_lock
 from windward.settings import Settings, load_settings
 from windward.store import airflow_imports, auth, cluster
@@ -73,7 +73,7 @@ def import_airflow(
                 files.enter_context(replace_file(settings.dags_folder_pointer, os.fsencode(order.dags_folder)))
             detail = {"cut_over": order.cut_over, "database": report.database, **report.counts}
             auth.add_audit_entry(tx, step.now, client.local_user(), "import_airflow", detail=detail)
-            cluster.fence(step.flushed(), epoch, step.state.counters)
+            cluster.fence(step.tx, epoch, step.state.counters)
             report.applied = True
     return report
 
@@ -102,7 +102,7 @@ def _bring_over(job: ImportJob, file: SettingsFile, scratch: Path) -> None:
     schedules.update_schedules(job, survey, airflow_is_alive=bool(alive))
     named_values.import_state_stores(job)
     memo.database = job.source.place
-    airflow_imports.put_state(step.flushed(), msgspec.json.encode(memo), awaits_cut_over=awaits)
+    airflow_imports.put_state(step.tx, msgspec.json.encode(memo), awaits_cut_over=awaits)
 
 
 def _their_database(order: ImportOptions, home: AirflowHome, settings: Settings) -> Backend:
@@ -133,9 +133,9 @@ def _our_store(settings: Settings, scratch: Path, *, is_dry: bool) -> Iterator[S
 
 
 def _step(tx: Transaction, store: Store, settings: Settings, now: datetime) -> Step:
-    state, turn = State(tx, settings), Effects(now, lambda: uuid.uuid4().hex)
+    state, effects = State(tx, settings), Effects(now, lambda: uuid.uuid4().hex)
     state.counters.sequence += 1
-    step = Step(tx, turn, state, Role.CLERK, settings, store.cipher, lookups.load_masker(tx, settings), {})
+    step = Step(tx, effects, state, OFFLINE, settings, store.cipher, lookups.load_masker(tx, settings), {})
     recover(step)
     return step
 

@@ -67,14 +67,14 @@ _GIVE_A_KEY = "Give the key that Airflow runs with, in AIRFLOW__CORE__FERNET_KEY
 def import_variables_connections_and_pools(job: ImportJob) -> None:
     """Each is compared as the command that would set it."""
     source, step, keys = job.source, job.step, _Keys(job)
-    descriptions = variables_and_connections.variable_descriptions(step.tx)
+    descriptions = variables_and_connections.variable_descriptions(step.unflushed_tx)
 
     def variable_here(key: str) -> Change | None:
-        value = variables_and_connections.get_variable(step.tx, step.cipher, key)
+        value = variables_and_connections.get_variable(step.unflushed_tx, step.cipher, key)
         return None if value is None else SetVariable(key, value, descriptions.get(key) or "")
 
     def connection_here(conn_id: str) -> Change | None:
-        found = variables_and_connections.get_connection(step.tx, step.cipher, conn_id)
+        found = variables_and_connections.get_connection(step.unflushed_tx, step.cipher, conn_id)
         return SetConnection(conn_id, found) if found else None
 
     def pool_here(name: str) -> Change | None:
@@ -216,19 +216,21 @@ def import_state_stores(job: ImportJob) -> None:
 
     def here(name: str) -> bytes | None:
         place = _place(job, name)
-        kept = state_stores.get(step.tx, *place) if place else None
+        kept = state_stores.get(step.unflushed_tx, *place) if place else None
         return kept.value if kept else None
 
     def apply(name: str, value: bytes | None) -> None:
         place = _place(job, name)
         if place and value is None:
-            state_stores.delete(step.tx, *place)
+            state_stores.delete(step.unflushed_tx, *place)
         elif place and value is not None:
             row = rows[name]
             named = secrets_of_xcom(row.key, value, step.settings.core.sensitive_var_conn_names)
             kept = StateValue(value, sorted({*named, *step.secrets_in(value)}))
             expires_at = columns.optional_timestamp(row.expires_at, "expires_at")
-            state_stores.put(step.tx, *place, kept, columns.timestamp(row.updated_at, "updated_at"), expires_at)
+            state_stores.put(
+                step.unflushed_tx, *place, kept, columns.timestamp(row.updated_at, "updated_at"), expires_at
+            )
 
     merge(job, _KIND, rows, _value, here, apply, _title)
 
@@ -248,7 +250,7 @@ def _title(name: str) -> str:
 def _place(job: ImportJob, name: str) -> tuple[state_stores.Owner, str] | None:
     """Return the holder and the key, or None if the task's run is not here."""
     *owner, key = json.loads(name)
-    holder = state_stores.owner_of(job.step.flushed(), AssetScope(*owner) if len(owner) == 1 else TaskScope(*owner))
+    holder = state_stores.owner_of(job.step.tx, AssetScope(*owner) if len(owner) == 1 else TaskScope(*owner))
     return (holder, key) if holder else None
 
 

@@ -63,10 +63,9 @@ def assign_run_key(run: Run, key: int, tasks: Iterable[TaskInstance], attempts: 
 
 def apply_branch_choice(task: TaskInstance, graph: Graph, choice: object) -> None:
     """`choice` is what a branch or a short-circuit left in its XCom."""
-    children = graph.children.get(task.task_id, [])
     match choice:
         case {"followed": list(followed)}:
-            task.ruled_out = [name for name in children if name not in followed]
+            task.ruled_out = sorted(graph.unchosen_children(task.task_id, followed))
         case {"skipped": list(skipped)}:
             task.ruled_out = [name for name in skipped if isinstance(name, str)]
 
@@ -210,7 +209,7 @@ class IncomingRun:
         for each in self.task_rows:
             columns.identifier(each.task_id, "task_id")
         run.graph = dag.graph if goes_on else shapes.graph_for(run, dag, self.task_rows)
-        graph = lookups.get_graph(step.tx, run.graph)
+        graph = lookups.get_graph(step.unflushed_tx, run.graph)
         self.tasks, self.attempts = convert_instances(job, run, graph, self.task_rows, self.earlier_rows)
         if goes_on:
             known = {task.task_id for task in self.tasks}

@@ -200,7 +200,7 @@ def live_heartbeat(job: ImportJob) -> str | None:
 def update_schedules(job: ImportJob, survey: RunIndex, *, airflow_is_alive: bool) -> None:
     step, theirs = job.step, survey.dags
     unfinished: dict[str, list[Run]] = {}
-    for run in stored.live_runs(step.flushed()):
+    for run in stored.live_runs(step.tx):
         unfinished.setdefault(run.dag_id, []).append(run)
     for dag_id in sorted(theirs.keys() | survey.positions.keys() | unfinished.keys()):
         row, dag = theirs.get(dag_id), step.state.dags.get(dag_id)

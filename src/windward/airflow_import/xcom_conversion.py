@@ -200,7 +200,7 @@ def _value(job: ImportJob, arrival: IncomingRun, task: TaskInstance, row: Row) -
     if task.state is TaskState.SUCCESS and row.key == RETURN_KEY and task.result_length is None:
         task.result_length = length
     elif task.state is TaskState.SUCCESS and row.key == SKIP_KEY:
-        run_conversion.apply_branch_choice(task, lookups.get_graph(job.step.tx, arrival.run.graph), document)
+        run_conversion.apply_branch_choice(task, lookups.get_graph(job.step.unflushed_tx, arrival.run.graph), document)
     return value
 
 
@@ -208,5 +208,6 @@ def _store(job: ImportJob, batch: list[xcoms.NewXCom]) -> None:
     # One search of the whole batch, since there can be hundreds of secrets and few values hold any.
     present = Masker(job.step.secrets_in(b"\n".join(new.value for new in batch)))
     xcoms.add_all(
-        job.step.tx, [new._replace(secrets=sorted({*new.secrets, *present.found_in(new.value)})) for new in batch]
+        job.step.unflushed_tx,
+        [new._replace(secrets=sorted({*new.secrets, *present.found_in(new.value)})) for new in batch],
     )

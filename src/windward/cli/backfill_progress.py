@@ -12,7 +12,7 @@ from windward.cli import home, output
 from windward.model.records import Backfill, BackfillProgress
 from windward.model.states import TaskState
 from windward.queries import formatting, why
-from windward.scheduler.step import Role
+from windward.scheduler.step import Policy
 from windward.server.leader_lock import hold_leader_lock
 from windward.server.server import Server
 
@@ -38,7 +38,12 @@ async def _follow(here: home.Home, look: Look) -> None:
         await asyncio.sleep(POLL_SECONDS)
     if not stop.is_set():
         with hold_leader_lock(here.store, f"for backfill {look()[0].id}"):
-            await Server(here.settings, here.store, lambda _: None, Role.ERRAND).run(stop, lambda _: None)
+            await Server(
+                here.settings,
+                here.store,
+                lambda _: None,
+                Policy(backfills_only=True, creates_runs=False, uses_executors=False),
+            ).run(stop, lambda _: None)
     await watcher
 
 

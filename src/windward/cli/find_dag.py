@@ -51,7 +51,7 @@ def _refused_for_executors(here: home.Home) -> dict[str, Dag]:
         from windward.testing.dag_files import dialect_of
 
         for news in asyncio.run(client.parse_dag_folder(here.store, here.settings, None, only=path)):
-            for loaded in news.loaded.dags if isinstance(news, FileParsed) else ():
+            for loaded in news.result.dags if isinstance(news, FileParsed) else ():
                 reading = loaded.by_dialect.get(dialect_of(path))
                 if isinstance(reading, SerializedDag) and owners.get(loaded.dag_id, path) == path:
                     found[loaded.dag_id] = Dag(

@@ -1,1 +1,4 @@
-"""Pure decisions about runs and tasks. Nothing here reads a clock, a database or a process."""
+"""The scheduling rules, as functions on in-memory state. The engine does no I/O and reads no clock.
+
+Read it in this order: `state`, `trigger_rules`, `run`, `attempts`, `admission`, `run_creation`.
+"""

@@ -1,4 +1,9 @@
-"""The limits on how much runs at once. Each gives its own reason for holding a task back."""
+"""Decides which ready tasks get a slot: pools, concurrency limits, priorities and fair sharing between DAGs.
+
+A higher priority goes first. At equal priority, tasks of a backfill go after the others, then the DAG that holds the
+fewest slots of the pool goes first, then the DAG that has waited longest for one. Within a DAG, the oldest run goes
+first. A long queue behind one limit costs nothing and delays no other task.
+"""
 
 import heapq
 import itertools
@@ -17,62 +22,71 @@ from windward.model.spec import DEFAULT_POOL, TaskSpec
 from windward.model.states import TaskState
 from windward.settings.schema import Core
 
+#: When two limits take turns to block a long lane, its tasks' reasons are rewritten at most this often.
+REASON_REFRESH_INTERVAL = timedelta(seconds=1)
+LONG_LANE = 16
+MANY_LANES = 64
+
+_PARALLELISM_KEY = "parallelism"
+_SENSORS_KEY = "sleeping sensors"
+
 
 class Activity(Enum):
-    """What a task that takes up room is doing."""
+    """What a task instance that counts against a limit is doing."""
 
     #: It has a process, or is about to get one.
     WORKING = auto()
     #: It is a sensor whose process sleeps between pokes.
     SLEEPING = auto()
-    #: It waits without a process, and keeps its place.
+    #: It waits without a process, and keeps its slots.
     SUSPENDED = auto()
     #: It is on a queue that no worker serves.
     NO_WORKER = auto()
 
 
 def activity_of(task: TaskInstance, *, has_launch: bool, keeps_place: bool) -> Activity | None:
-    """Return what the task is doing, or None if it takes up no room."""
+    """Return what the task instance is doing, or None if it counts against no limit."""
     if not has_launch:
         return Activity.SUSPENDED if keeps_place else None
-    why = task.reason.code if task.reason else None
-    if why is ReasonCode.SENSOR_SLEEPING:
+    code = task.reason.code if task.reason else None
+    if code is ReasonCode.SENSOR_SLEEPING:
         return Activity.SLEEPING
-    return Activity.NO_WORKER if why is ReasonCode.NO_WORKER else Activity.WORKING
+    return Activity.NO_WORKER if code is ReasonCode.NO_WORKER else Activity.WORKING
 
 
 def usage_of(run: Run, spec: TaskSpec, activity: Activity, dag: Dag, pool: Pool | None) -> dict[Hashable, int]:
-    """Return how much of each limit a task uses. The scheduler and everything that shows usage count with this.
+    """Return how much of each limit a task instance uses. The scheduler and all displays of usage count with this.
 
-    A task that is not working keeps only what a DAG's author has limited on purpose: a named pool, or a limit that
-    was given. One with no worker also keeps its place in its own DAG.
+    A task that is not working keeps only its named pool and the limits that the DAG sets explicitly. One with no
+    worker also counts against its DAG's `max_active_tasks`.
     """
-    claims: dict[Hashable, int] = {("task", run.dag_id, spec.task_id): 1, ("task", run.id, spec.task_id): 1}
+    usage: dict[Hashable, int] = {("task", run.dag_id, spec.task_id): 1, ("task", run.id, spec.task_id): 1}
     is_working = activity is Activity.WORKING
     if is_working:
-        claims["all"] = 1
+        usage[_PARALLELISM_KEY] = 1
     if is_working or spec.pool != DEFAULT_POOL or (pool and pool.include_deferred):
-        claims[pool_key(spec.pool)] = spec.pool_slots
+        usage[pool_key(spec.pool)] = spec.pool_slots
     if is_working or activity is Activity.NO_WORKER or dag.spec.max_active_tasks is not None:
-        claims |= {("dag", run.dag_id): 1, ("run", run.id): 1}
+        usage |= {("dag", run.dag_id): 1, ("run", run.id): 1}
     if spec.is_poke_sensor and activity is not Activity.SUSPENDED:
-        claims["sleepers"] = 1
-    return claims
+        usage[_SENSORS_KEY] = 1
+    return usage
 
 
 def pool_key(name: str) -> Hashable:
+    """Return the key of a pool in the result of `usage_of`."""
     return "pool", name
 
 
 def limit_key(reason: Reason, run: Run, task_id: str) -> Hashable | None:
-    """Return the key, in the result of `claims_of`, of the limit that a waiting task has reached."""
+    """Return the key, in the result of `usage_of`, of the limit that a waiting task has reached."""
     keys: dict[ReasonCode, Hashable] = {
         ReasonCode.POOL_FULL: pool_key(reason.subject),
-        ReasonCode.PARALLELISM: "all",
+        ReasonCode.PARALLELISM: _PARALLELISM_KEY,
         ReasonCode.MAX_ACTIVE_TASKS: _max_active_tasks_key(run),
         ReasonCode.MAX_ACTIVE_TIS_PER_DAG: ("task", run.dag_id, task_id),
         ReasonCode.MAX_ACTIVE_TIS_PER_DAGRUN: ("task", run.id, task_id),
-        ReasonCode.MAX_SLEEPING_SENSORS: "sleepers",
+        ReasonCode.MAX_SLEEPING_SENSORS: _SENSORS_KEY,
     }
     return keys.get(reason.code)
 
@@ -82,9 +96,12 @@ def _max_active_tasks_key(run: Run) -> Hashable:
 
 
 class Limits:
+    """Counts the slots in use under every concurrency limit, and says which limit blocks a task."""
+
     def __init__(
         self, core: Core, dags: Mapping[str, Dag], pools: Mapping[str, Pool], backfills: Mapping[int, Backfill]
     ) -> None:
+        #: While either is set, no task starts.
         self.stopping = False
         self.disk_shortage: Reason | None = None
         self._core = core
@@ -92,106 +109,108 @@ class Limits:
         self._pools = pools
         self._backfills = backfills
         self._used: Counter[Hashable] = Counter()
-        self._claims: dict[ActiveInstance, dict[Hashable, int]] = {}
+        self._held: dict[ActiveInstance, dict[Hashable, int]] = {}
 
     @property
     def is_full(self) -> bool:
-        return self._used["all"] >= self._core.parallelism
+        """Whether `[core] parallelism` has been reached."""
+        return self._used[_PARALLELISM_KEY] >= self._core.parallelism
 
-    def take(self, task: ActiveInstance, activity: Activity = Activity.WORKING) -> None:
-        """Count the task under each limit that it uses, in place of what it held before."""
-        self.release(task)
+    def acquire(self, task: ActiveInstance, activity: Activity = Activity.WORKING) -> None:
+        """Reserve the task's slots under each limit, in place of any that it held before."""
+        self._release(task)
         spec, run = task.spec, task.run.record
-        claims = usage_of(run, spec, activity, self._dags[run.dag_id], self._pools.get(spec.pool))
-        if pool_key(spec.pool) in claims:
-            claims["share", run.dag_id, spec.pool] = spec.pool_slots
+        usage = usage_of(run, spec, activity, self._dags[run.dag_id], self._pools.get(spec.pool))
+        if pool_key(spec.pool) in usage:
+            usage["share", run.dag_id, spec.pool] = spec.pool_slots
             if activity is Activity.WORKING and self.in_backfill(task):
-                claims["backfills", spec.pool] = spec.pool_slots
-        self._claims[task] = claims
-        self._used.update(claims)
+                usage["backfills", spec.pool] = spec.pool_slots
+        self._held[task] = usage
+        self._used.update(usage)
 
     def update(self, task: ActiveInstance) -> None:
-        """Have the task hold what its state calls for."""
+        """Reserve or release the task's slots to match what it is doing now."""
         keeps_place = task.wait is not None and task.wait.keeps_place
         if activity := activity_of(task.record, has_launch=task.launch is not None, keeps_place=keeps_place):
-            self.take(task, activity)
+            self.acquire(task, activity)
         else:
-            self.release(task)
+            self._release(task)
 
     def update_all(self, matches: Callable[[ActiveInstance], bool]) -> None:
-        """Count some tasks again, after a change to their pool or their DAG."""
-        for task in list(filter(matches, self._claims)):
+        """Update the matching tasks that hold slots, after a change to their pool or their DAG."""
+        for task in list(filter(matches, self._held)):
             self.update(task)
 
     def slots_held(self, dag_id: str, pool: str) -> int:
         return self._used.get(("share", dag_id, pool), 0)
 
     def holds_pool_slots(self, task: ActiveInstance) -> bool:
-        return pool_key(task.spec.pool) in self._claims.get(task, ())
+        return pool_key(task.spec.pool) in self._held.get(task, ())
 
     def in_backfill(self, task: ActiveInstance) -> bool:
-        run = task.run.record
-        return backfill_of(run, self._backfills) is not None
+        return backfill_of(task.run.record, self._backfills) is not None
 
     def fits_without_backfills(self, task: ActiveInstance) -> bool:
-        """Return whether its pool will have room for it once the working tasks of backfills have ended."""
+        """Return whether the task's pool will have room for it once the working tasks of backfills have ended."""
         name = task.spec.pool
-        others = self._used[pool_key(name)] - self._used["backfills", name]
-        return others + task.spec.pool_slots <= self._pools[name].slots
+        used_by_others = self._used[pool_key(name)] - self._used["backfills", name]
+        return used_by_others + task.spec.pool_slots <= self._pools[name].slots
 
-    def release(self, task: ActiveInstance) -> None:
-        for key, amount in self._claims.pop(task, {}).items():
+    def blocking_reason(self, task: ActiveInstance) -> Reason | None:
+        """Return why the task cannot start now, or None if it can. Reasons that need a user's action come first."""
+        if held := self._held.get(task):  # It resumes from a wait, and needs only the slots that it gave up.
+            return (
+                self._check_dag(task)
+                or (None if pool_key(task.spec.pool) in held else self._check_pool(task))
+                or (None if ("run", task.run.record.id) in held else self._check_max_active_tasks(task))
+                or self._check_parallelism()
+            )
+        return (
+            self._check_dag(task)
+            or self._check_pool(task)
+            or self._check_task_limits(task)
+            or self._check_max_active_tasks(task)
+            or self._check_sleeping_sensors(task)
+            or self._check_parallelism()
+        )
+
+    def lane_key(self, task: ActiveInstance) -> Hashable:
+        """Return a key that is equal for tasks which are subject to the same limits."""
+        spec = task.spec
+        has_own_limit = spec.max_active_per_dag is not None or spec.max_active_per_run is not None
+        task_id = spec.task_id if has_own_limit else None
+        return task.run.record.id, spec.pool, spec.pool_slots, spec.is_poke_sensor, task_id, task in self._held
+
+    def _release(self, task: ActiveInstance) -> None:
+        for key, amount in self._held.pop(task, {}).items():
             self._used[key] -= amount
             if not self._used[key]:
                 del self._used[key]
 
-    def obstacle(self, task: ActiveInstance) -> Reason | None:
-        """What keeps the task from starting now. Those that need a person come first."""
-        if kept := self._claims.get(task):  # While it waited. It needs only what it gave up.
-            return (
-                self._dag_state(task)
-                or (None if pool_key(task.spec.pool) in kept else self._pool(task))
-                or (None if ("run", task.run.record.id) in kept else self._max_active_tasks(task))
-                or self._parallelism_left()
-            )
-        return (
-            self._dag_state(task)
-            or self._pool(task)
-            or self._task_limits(task)
-            or self._max_active_tasks(task)
-            or self._sleepers(task)
-            or self._parallelism_left()
-        )
-
-    def lane_of(self, task: ActiveInstance) -> Hashable:
-        """Tasks in one lane meet the same limits, so where one must wait all must."""
-        spec = task.spec
-        has_own_limit = spec.max_active_per_dag is not None or spec.max_active_per_run is not None
-        own = spec.task_id if has_own_limit else None
-        return task.run.record.id, spec.pool, spec.pool_slots, spec.is_poke_sensor, own, task in self._claims
-
-    def _dag_state(self, task: ActiveInstance) -> Reason | None:
-        dag = self._dags[task.run.record.dag_id]
-        if is_blocked_by_pause(task.run.record, dag, backfill_of(task.run.record, self._backfills)):
+    def _check_dag(self, task: ActiveInstance) -> Reason | None:
+        run = task.run.record
+        dag = self._dags[run.dag_id]
+        if is_blocked_by_pause(run, dag, backfill_of(run, self._backfills)):
             return Reason(ReasonCode.PAUSED)
         if dag.problem:
             return Reason(ReasonCode.DAG_BROKEN, detail=dag.problem)
         return Reason(ReasonCode.STOPPING) if self.stopping else self.disk_shortage
 
-    def _pool(self, task: ActiveInstance) -> Reason | None:
-        name, wanted = task.spec.pool, task.spec.pool_slots
-        if not (pool := self._pools.get(name)):
+    def _check_pool(self, task: ActiveInstance) -> Reason | None:
+        name, needed = task.spec.pool, task.spec.pool_slots
+        pool = self._pools.get(name)
+        if not pool:
             return Reason(ReasonCode.POOL_MISSING, name)
         free = pool.slots - self._used[pool_key(name)]
-        if pool.slots < 0 or wanted <= free:
+        if pool.slots < 0 or needed <= free:
             return None
-        if wanted > pool.slots:
-            return Reason(ReasonCode.POOL_TOO_SMALL, name, str(wanted), pool.slots)
+        if needed > pool.slots:
+            return Reason(ReasonCode.POOL_TOO_SMALL, name, str(needed), pool.slots)
         if free > 0:
-            return Reason(ReasonCode.POOL_FULL, name, str(wanted), pool.slots, free=free)
+            return Reason(ReasonCode.POOL_FULL, name, str(needed), pool.slots, free=free)
         return Reason(ReasonCode.POOL_FULL, name, limit=pool.slots)
 
-    def _task_limits(self, task: ActiveInstance) -> Reason | None:
+    def _check_task_limits(self, task: ActiveInstance) -> Reason | None:
         spec, run = task.spec, task.run.record
         per_dag, per_run = spec.max_active_per_dag, spec.max_active_per_run
         if per_dag is not None and self._used["task", run.dag_id, spec.task_id] >= per_dag:
@@ -200,39 +219,27 @@ class Limits:
             return Reason(ReasonCode.MAX_ACTIVE_TIS_PER_DAGRUN, limit=per_run)
         return None
 
-    def _max_active_tasks(self, task: ActiveInstance) -> Reason | None:
+    def _check_max_active_tasks(self, task: ActiveInstance) -> Reason | None:
         run = task.run.record
-        given = self._dags[run.dag_id].spec.max_active_tasks
-        limit = self._core.max_active_tasks_per_dag if given is None else given
-        used = self._used[_max_active_tasks_key(run)]
-        return Reason(ReasonCode.MAX_ACTIVE_TASKS, limit=limit) if used >= limit else None
+        limit = self._dags[run.dag_id].spec.max_active_tasks
+        if limit is None:
+            limit = self._core.max_active_tasks_per_dag
+        if self._used[_max_active_tasks_key(run)] >= limit:
+            return Reason(ReasonCode.MAX_ACTIVE_TASKS, limit=limit)
+        return None
 
-    def _sleepers(self, task: ActiveInstance) -> Reason | None:
+    def _check_sleeping_sensors(self, task: ActiveInstance) -> Reason | None:
         limit = self._core.max_sleeping_sensors
-        return (
-            Reason(ReasonCode.MAX_SLEEPING_SENSORS, limit=limit)
-            if task.spec.is_poke_sensor and self._used["sleepers"] >= limit
-            else None
-        )
+        if task.spec.is_poke_sensor and self._used[_SENSORS_KEY] >= limit:
+            return Reason(ReasonCode.MAX_SLEEPING_SENSORS, limit=limit)
+        return None
 
-    def _parallelism_left(self) -> Reason | None:
+    def _check_parallelism(self) -> Reason | None:
         return Reason(ReasonCode.PARALLELISM, limit=self._core.parallelism) if self.is_full else None
 
 
-# The ready queue, which decides the order in which tasks get slots.
-#
-# A higher priority goes first. At equal priority, tasks of a backfill go after the others, then the DAG that holds the
-# fewest slots of the pool goes first, then the DAG that has waited longest for one. Within a DAG, the oldest run goes
-# first. A long line behind one limit costs nothing and holds up no other task.
-
-
-#: Where two limits take turns to be the tighter one, a long lane's rows are rewritten at most this often.
-RELABEL_EVERY = timedelta(seconds=1)
-LONG_LANE, MANY_LANES = 16, 64
-
-
 class Rank(NamedTuple):
-    """A task's place among the tasks of its DAG. The lowest goes first."""
+    """The sort key of a task among the ready tasks of its DAG. The lowest goes first."""
 
     negated_priority: int
     in_backfill: bool
@@ -240,94 +247,105 @@ class Rank(NamedTuple):
     run: int
     map_index: int
     position: int
-    #: A run that has ended and been read again can stand in line twice, so this breaks ties.
+    #: Breaks ties, since a run that has ended and been read again can be in the queue twice.
     arrival: int
 
 
 @dataclass(eq=False, slots=True)
 class Lane:
-    """Ready tasks that meet the same limits, so that only the first has to be checked."""
+    """Ready tasks that are subject to the same limits, so that only the first has to be checked."""
 
     key: Hashable
     heap: list[tuple[Rank, ActiveInstance]] = field(default_factory=list)
-    unexplained: list[ActiveInstance] = field(default_factory=list)
+    #: Why the lane is blocked, when that was last changed, and the tasks that do not have that reason yet.
     reason: Reason | None = None
-    explained_at: datetime | None = None
+    reason_set_at: datetime | None = None
+    without_reason: list[ActiveInstance] = field(default_factory=list)
+
+    @property
+    def first_rank(self) -> Rank:
+        return self.heap[0][0]
+
+    @property
+    def first_task(self) -> ActiveInstance:
+        return self.heap[0][1]
 
 
 @dataclass(eq=False, slots=True)
 class DagQueue:
-    """The lanes of one DAG in one pool. Slots are shared fairly between these."""
+    """The lanes of one DAG in one pool. A pool's slots are shared fairly between its DAG queues."""
 
     dag_id: str
     pool: str
-    #: The lowest rank in its lanes.
-    first: Rank
+    first_rank: Rank
     lanes: dict[Hashable, Lane] = field(default_factory=dict)
 
 
 class ReadyQueue:
+    """The task instances that need only a slot, in the order in which they get one."""
+
     def __init__(self, limits: Limits) -> None:
+        #: When to call `admit` again, even if nothing happens, to bring reasons up to date.
+        self.refresh_at: datetime | None = None
         self._limits = limits
         self._dag_queues: dict[tuple[str, str], DagQueue] = {}
-        self._members: dict[ActiveInstance, Lane] = {}
+        self._lane_of: dict[ActiveInstance, Lane] = {}
         self._lane_count = 0
-        self._unexplained: dict[Lane, None] = {}
+        self._lanes_without_reason: dict[Lane, None] = {}
         self._arrivals = itertools.count()
         #: For each DAG, a serial number of the last time that one of its tasks was admitted.
         self._last_admitted: dict[str, int] = {}
         self._admissions = itertools.count(1)
-        #: When `admit` should be called again, even if nothing happens, to correct reasons.
-        self.relabel_at: datetime | None = None
-        self._swept_at: datetime | None = None
+        self._all_refreshed_at: datetime | None = None
 
     def add(self, task: ActiveInstance) -> None:
-        # One that is cleared while it stands in line keeps its place, but has lost its reason.
-        lane = self._members.get(task) or self._enqueue(task)
-        lane.unexplained.append(task)
-        self._unexplained[lane] = None
+        # A task that is cleared while it is in the queue keeps its place, but has lost its reason.
+        lane = self._lane_of.get(task) or self._enqueue(task)
+        lane.without_reason.append(task)
+        self._lanes_without_reason[lane] = None
 
-    def admit(self, turn: Effects) -> Iterator[ActiveInstance]:
-        """Yield the tasks that may start, with their slots taken, and give each of the rest its reason."""
-        self.relabel_at = None
-        order = [self._place(queue, queue.first) for queue in self._dag_queues.values()]
+    def admit(self, effects: Effects) -> Iterator[ActiveInstance]:
+        """Yield the tasks that may start, with their slots reserved, and give each of the others its reason."""
+        self.refresh_at = None
+        order = [self._sort_key(queue, queue.first_rank) for queue in self._dag_queues.values()]
         heapq.heapify(order)
-        # For each DAG queue that has been reached: the first task of each lane that is not blocked.
-        heads: dict[DagQueue, list[tuple[Rank, Lane]]] = {}
+        # For each DAG queue that has been reached: a heap of its lanes that are not blocked.
+        open_lanes: dict[DagQueue, list[tuple[Rank, Lane]]] = {}
         blocked: dict[Lane, Reason] = {}
         reserved_pools: set[str] = set()
         while order and not (self._lane_count - len(blocked) > MANY_LANES and self._limits.is_full):
             queue = heapq.heappop(order)[-1]
-            if queue not in heads:
-                heads[queue] = [(lane.heap[0][0], lane) for lane in queue.lanes.values()]
-                heapq.heapify(heads[queue])
-            rank, lane = heapq.heappop(heads[queue])
-            task = lane.heap[0][1]
-            # It may have been skipped while it stood in line.
+            if queue not in open_lanes:
+                open_lanes[queue] = [(lane.first_rank, lane) for lane in queue.lanes.values()]
+                heapq.heapify(open_lanes[queue])
+            lanes = open_lanes[queue]
+            rank, lane = heapq.heappop(lanes)
+            task = lane.first_task
+            # It may have been skipped while it was in the queue.
             if task.state is TaskState.SCHEDULED and not task.launch:
-                if reason := self._obstacle(task, rank, reserved_pools):
+                if reason := self._blocking_reason(task, rank, reserved_pools):
                     blocked[lane] = reason
                 else:
-                    self._limits.take(task)
+                    self._limits.acquire(task)
                     self._last_admitted[queue.dag_id] = next(self._admissions)
                     yield task
             if lane not in blocked:
                 self._dequeue(queue, lane)
                 if lane.heap:
-                    heapq.heappush(heads[queue], (lane.heap[0][0], lane))
-            if heads[queue]:
-                heapq.heappush(order, self._place(queue, heads[queue][0][0]))
-        for queue in heads:
+                    heapq.heappush(lanes, (lane.first_rank, lane))
+            if lanes:
+                heapq.heappush(order, self._sort_key(queue, lanes[0][0]))
+        for queue in open_lanes:
             if queue.lanes:
-                queue.first = min(lane.heap[0][0] for lane in queue.lanes.values())
+                queue.first_rank = min(lane.first_rank for lane in queue.lanes.values())
             else:
                 del self._dag_queues[queue.dag_id, queue.pool]
         for lane, reason in blocked.items():
             # Smaller tasks behind it may have taken some of the slots that were free.
-            latest = self._limits.obstacle(lane.heap[0][1]) if reason.free else None
-            self._explain(turn, lane, latest or reason)
+            latest = self._limits.blocking_reason(lane.first_task) if reason.free else None
+            self._set_lane_reason(effects, lane, latest or reason)
         if order:
-            self._explain_the_rest(turn)
+            self._refresh_unchecked_lanes(effects)
 
     def _enqueue(self, task: ActiveInstance) -> Lane:
         run, graph, spec = task.run.record, task.run.graph, task.spec
@@ -343,30 +361,31 @@ class ReadyQueue:
         if (run.dag_id, spec.pool) not in self._dag_queues:
             self._dag_queues[run.dag_id, spec.pool] = DagQueue(run.dag_id, spec.pool, rank)
         queue = self._dag_queues[run.dag_id, spec.pool]
-        queue.first = min(queue.first, rank)
-        key = self._limits.lane_of(task)
+        queue.first_rank = min(queue.first_rank, rank)
+        key = self._limits.lane_key(task)
         if key not in queue.lanes:
             queue.lanes[key] = Lane(key)
             self._lane_count += 1
-        lane = self._members[task] = queue.lanes[key]
+        lane = self._lane_of[task] = queue.lanes[key]
         heapq.heappush(lane.heap, (rank, task))
         return lane
 
     def _dequeue(self, queue: DagQueue, lane: Lane) -> None:
-        del self._members[heapq.heappop(lane.heap)[1]]
+        _, task = heapq.heappop(lane.heap)
+        del self._lane_of[task]
         if not lane.heap:
             del queue.lanes[lane.key]
-            self._unexplained.pop(lane, None)
+            self._lanes_without_reason.pop(lane, None)
             self._lane_count -= 1
 
-    def _place(self, queue: DagQueue, rank: Rank) -> tuple[int, bool, int, int, Rank, DagQueue]:
-        """Return the place of a DAG queue among the others, given the rank of its next task."""
+    def _sort_key(self, queue: DagQueue, rank: Rank) -> tuple[int, bool, int, int, Rank, DagQueue]:
+        """Return the key that orders a DAG queue among the others, given the rank of its next task."""
         held = self._limits.slots_held(queue.dag_id, queue.pool)
         return rank.negated_priority, rank.in_backfill, held, self._last_admitted.get(queue.dag_id, 0), rank, queue
 
-    def _obstacle(self, task: ActiveInstance, rank: Rank, reserved_pools: set[str]) -> Reason | None:
-        """Return why the task must wait, and reserve its pool if a backfill would take each slot that comes free."""
-        reason, pool = self._limits.obstacle(task), task.spec.pool
+    def _blocking_reason(self, task: ActiveInstance, rank: Rank, reserved_pools: set[str]) -> Reason | None:
+        """Return why the task must wait. If backfills would keep taking the slots that it needs, reserve its pool."""
+        reason, pool = self._limits.blocking_reason(task), task.spec.pool
         if rank.in_backfill:
             if not reason and pool in reserved_pools and not self._limits.holds_pool_slots(task):
                 return Reason(ReasonCode.POOL_RESERVED, pool)
@@ -374,28 +393,29 @@ class ReadyQueue:
             reserved_pools.add(pool)
         return reason
 
-    def _explain_the_rest(self, turn: Effects) -> None:
-        """None of them can start, so those that have a reason are looked at only now and then."""
-        if self._swept_at and self._swept_at <= turn.now < self._swept_at + RELABEL_EVERY:
-            self.relabel_at = self._swept_at + RELABEL_EVERY
-            lanes = list(self._unexplained)
+    def _refresh_unchecked_lanes(self, effects: Effects) -> None:
+        """Give reasons to the lanes that `admit` skipped because all slots were taken. Old reasons can lag by 1 s."""
+        last = self._all_refreshed_at
+        if last and last <= effects.now < last + REASON_REFRESH_INTERVAL:
+            self.refresh_at = last + REASON_REFRESH_INTERVAL
+            lanes = list(self._lanes_without_reason)
         else:
-            self._swept_at = turn.now
+            self._all_refreshed_at = effects.now
             lanes = [lane for queue in self._dag_queues.values() for lane in queue.lanes.values()]
         for lane in lanes:
-            if reason := self._limits.obstacle(lane.heap[0][1]):
-                self._explain(turn, lane, reason)
+            if reason := self._limits.blocking_reason(lane.first_task):
+                self._set_lane_reason(effects, lane, reason)
 
-    def _explain(self, turn: Effects, lane: Lane, reason: Reason) -> None:
+    def _set_lane_reason(self, effects: Effects, lane: Lane, reason: Reason) -> None:
         if reason != lane.reason:
-            due = lane.explained_at + RELABEL_EVERY if lane.explained_at else turn.now
-            if due <= turn.now or len(lane.heap) < LONG_LANE or self._limits.stopping:
-                lane.reason, lane.explained_at = reason, turn.now
-                lane.unexplained = [task for _, task in lane.heap]
+            due = lane.reason_set_at + REASON_REFRESH_INTERVAL if lane.reason_set_at else effects.now
+            if due <= effects.now or len(lane.heap) < LONG_LANE or self._limits.stopping:
+                lane.reason, lane.reason_set_at = reason, effects.now
+                lane.without_reason = [task for _, task in lane.heap]
             else:
-                self.relabel_at = min(self.relabel_at or due, due)
-        for task in lane.unexplained:
+                self.refresh_at = min(self.refresh_at or due, due)
+        for task in lane.without_reason:
             if task.state is TaskState.SCHEDULED:
-                task.explain(turn, lane.reason or reason)
-        lane.unexplained.clear()
-        self._unexplained.pop(lane, None)
+                task.set_reason(effects, lane.reason or reason)
+        lane.without_reason.clear()
+        self._lanes_without_reason.pop(lane, None)

@@ -1,28 +1,60 @@
-"""What a consumer does with an asset event. The scheduler and the preview of an event both decide it here."""
+"""Decides what an asset event does to each consumer: whether it is delivered, filtered, or counted in a partition."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 
-from windward.model.assets import AssetExpression, is_met
-from windward.model.records import Dag, DeliveryStatus, Partition, PartitionEvent
+from windward.engine.run_creation import asset_run
+from windward.engine.state import Changes
+from windward.model.assets import (
+    AssetExpression,
+    FileSource,
+    KeyedEvent,
+    MappedEvent,
+    PartitionTarget,
+    QuerySource,
+    RequiredKeys,
+    is_met,
+)
+from windward.model.records import AssetEvent, Dag, Delivery, DeliveryStatus, Partition, PartitionEvent, Run
+from windward.model.spec import WatcherSpec
+from windward.model.states import ACTIVE_RUN_STATES, RunState
 
-#: A deploy can take a consumer's file away for a while. Its events wait for it this long.
-ABSENCE_ALLOWED = timedelta(hours=1)
+#: A deploy can remove a consumer's file for a while. Its events are kept for this long.
+REMOVED_CONSUMER_GRACE = timedelta(hours=1)
+
+#: For each asset key, the ids of the DAGs whose schedule names it.
+ConsumerIndex = Mapping[str, Collection[str]]
+#: A consumer's partitions that have no run yet, by partition key, each with the events that it has received.
+OpenPartitions = dict[str, tuple[Partition, list[PartitionEvent]]]
+#: Why an event is held back or rejected: its status, and a detail for the user.
+Hold = tuple[DeliveryStatus, str | None]
+
+
+def consumers_of(event: AssetEvent, consumers: ConsumerIndex) -> list[str]:
+    """Return the ids of the DAGs whose schedule names the event's asset or one of its aliases."""
+    return sorted({dag_id for key in event.keys for dag_id in consumers.get(key, ())})
+
+
+def new_delivery(dag: Dag, event: AssetEvent, consumers: ConsumerIndex, now: datetime) -> Delivery:
+    """Return the record of an event's arrival at one consumer, with its initial status."""
+    keys = [key for key in event.keys if dag.dag_id in consumers.get(key, ())]
+    status = initial_status(dag, now, event.partition_key, event.watcher)
+    return Delivery(event=event.id, dag_id=dag.dag_id, keys=keys, fate=status)
 
 
 def initial_status(dag: Dag, now: datetime, partition_key: str | None, watcher: str | None = None) -> DeliveryStatus:
-    """Return `PENDING` if the consumer takes the event, and otherwise why it does not."""
-    if dag.removed_at and now - dag.removed_at >= ABSENCE_ALLOWED:
+    """Return `PENDING` if the consumer accepts a new event, and otherwise why it does not."""
+    if dag.removed_at and now - dag.removed_at >= REMOVED_CONSUMER_GRACE:
         return DeliveryStatus.CONSUMER_REMOVED
-    # A watched source catches up after a pause, also while another DAG keeps it going.
+    # A watched source catches up after a pause, also while another DAG keeps its watcher running.
     if dag.paused and not watcher:
         return DeliveryStatus.CONSUMER_PAUSED
     return mismatch_status(dag, partition_key, watcher) or DeliveryStatus.PENDING
 
 
 def mismatch_status(dag: Dag, partition_key: str | None, watcher: str | None) -> DeliveryStatus | None:
-    """Return why the consumer's schedule does not take events of this kind, or None if it does."""
+    """Return why the consumer's schedule does not accept events of this kind, or None if it does."""
     if watcher and all(own.key != watcher for own in dag.spec.watchers):
         return DeliveryStatus.NOT_WATCHED
     # Events with a partition key and those without have separate consumers.
@@ -31,29 +63,130 @@ def mismatch_status(dag: Dag, partition_key: str | None, watcher: str | None) ->
     return DeliveryStatus.KEY_UNWANTED if partition_key else None
 
 
-def received_keys(shares: Iterable[PartitionEvent]) -> dict[str, set[str]]:
-    """The keys that have come from each asset."""
-    found = defaultdict(set)
-    for share in shares:
-        for asset in share.assets:
-            found[asset].add(share.key)
-    return dict(found)
+class PendingDeliveries:
+    """The events that one consumer has accepted and that have not triggered a run yet."""
+
+    def __init__(self) -> None:
+        self.deliveries: list[Delivery] = []
+        #: The asset keys that they update.
+        self.keys: set[str] = set()
+
+    def add(self, delivery: Delivery) -> None:
+        self.deliveries.append(delivery)
+        self.keys.update(delivery.keys)
+
+    def prune(self) -> None:
+        """Forget the deliveries whose status is no longer `PENDING`."""
+        self.deliveries = [delivery for delivery in self.deliveries if delivery.fate is DeliveryStatus.PENDING]
+        self.keys = {key for delivery in self.deliveries for key in delivery.keys}
+
+    def satisfy(self, dag: Dag) -> bool:
+        """Return whether they meet the DAG's asset condition. A partitioned DAG is triggered by partitions instead."""
+        timing = dag.spec.timing
+        if timing.assets is None or timing.mappers or not self.deliveries:
+            return False
+        return is_met(timing.assets, self.keys)
+
+    def consume(self, changes: Changes, run: Run) -> None:
+        """Record that they have all triggered `run`."""
+        for delivery in self.deliveries:
+            changes.update(delivery, fate=DeliveryStatus.TRIGGERED, run=run.id)
+        self.prune()
 
 
-def satisfied_assets(partition: Partition, shares: Iterable[PartitionEvent]) -> set[str]:
-    """The parts of the condition from which nothing more is needed."""
+def producer_hold(event: AssetEvent, producer: Run | None) -> Hold | None:
+    """Apply `after_run()` to an event from a task or the API. Return None if it passes."""
+    if not event.task_id or (producer and producer.state is RunState.SUCCESS):
+        return None
+    if not producer:
+        return DeliveryStatus.RUN_FAILED, "its run has been deleted"
+    return DeliveryStatus.AWAITS_RUN if producer.state in ACTIVE_RUN_STATES else DeliveryStatus.RUN_FAILED, None
+
+
+def possible_writers_hold(writers: Sequence[Run]) -> Hold | None:
+    """Apply `after_run()` to a watcher's event, given the runs that may have made the change. None if it passes."""
+    for states, status in (
+        (ACTIVE_RUN_STATES, DeliveryStatus.AWAITS_RUN),
+        ({RunState.FAILED}, DeliveryStatus.RUN_FAILED),
+    ):
+        for run in writers:
+            if run.state in states:
+                return status, f"the change was seen during {run.run_id} of {run.dag_id}"
+    return None
+
+
+def data_watchers(dag: Dag) -> list[WatcherSpec]:
+    """Return the DAG's watchers that poll files or a query, and so can see a write that a task reports too."""
+    return [watcher for watcher in dag.spec.watchers if isinstance(watcher.source, FileSource | QuerySource)]
+
+
+def add_to_partitions(
+    changes: Changes,
+    dag: Dag,
+    partitions: OpenPartitions,
+    event: KeyedEvent,
+    mapped: MappedEvent,
+    required: Mapping[str, dict[str, RequiredKeys]],
+    new_id: Callable[[], int],
+    already_counted: Container[tuple[int, str]] = (),
+) -> list[str]:
+    """Count an event in each partition that it was mapped to, opening new ones, and return their keys.
+
+    `already_counted` has the (event id, partition key) pairs to skip, so that an event which is mapped a second time
+    does not trigger a second run.
+    """
+    targets: dict[str, list[PartitionTarget]] = defaultdict(list)
+    for target in mapped.targets:
+        if (event.id, target.partition) not in already_counted:
+            targets[target.partition].append(target)
+    for key, same_partition in targets.items():
+        if key not in partitions:
+            partitions[key] = Partition(id=new_id(), dag_id=dag.dag_id, key=key, needs=required[key]), []
+            changes.add(partitions[key][0])
+        partition, received = partitions[key]
+        record = PartitionEvent(
+            partition=partition.id,
+            event=event.id,
+            assets=[target.asset for target in same_partition],  # The condition can name an asset twice.
+            key=event.key,
+            date=same_partition[0].date,
+            carried=same_partition[0].carried,
+        )
+        received.append(record)
+        changes.add(record)
+    return list(targets)
+
+
+def received_keys(events: Iterable[PartitionEvent]) -> dict[str, set[str]]:
+    """Return the upstream partition keys that have arrived from each asset."""
+    keys = defaultdict(set)
+    for event in events:
+        for asset in event.assets:
+            keys[asset].add(event.key)
+    return dict(keys)
+
+
+def satisfied_assets(partition: Partition, events: Iterable[PartitionEvent]) -> set[str]:
+    """Return the assets from which a partition has all the events that it needs."""
     needs = partition.needs
-    return {asset for asset, keys in received_keys(shares).items() if asset not in needs or needs[asset].is_met(keys)}
+    return {asset for asset, keys in received_keys(events).items() if asset not in needs or needs[asset].is_met(keys)}
 
 
 def is_partition_complete(
-    partition: Partition, shares: Iterable[PartitionEvent], condition: AssetExpression | None
+    partition: Partition, events: Iterable[PartitionEvent], condition: AssetExpression | None
 ) -> bool:
-    return condition is not None and is_met(condition, satisfied_assets(partition, shares))
+    return condition is not None and is_met(condition, satisfied_assets(partition, events))
 
 
-def partition_date(shares: Sequence[PartitionEvent]) -> datetime | None:
-    """None unless they agree."""
-    read = {share.date for share in shares if share.date and not share.carried}
-    dates = read or {share.date for share in shares if share.date}
+def partition_date(events: Sequence[PartitionEvent]) -> datetime | None:
+    """Return the partition date, or None if the events disagree. A date read from a key overrides a producer's."""
+    from_keys = {event.date for event in events if event.date and not event.carried}
+    dates = from_keys or {event.date for event in events if event.date}
     return dates.pop() if len(dates) == 1 else None
+
+
+def partition_run(dag: Dag, partition: Partition, events: Sequence[PartitionEvent], suffix: str, now: datetime) -> Run:
+    """Return a new run for a partition that is complete."""
+    run = asset_run(dag, now, [], suffix, now)
+    run.partition_key, run.partition_date = partition.key, partition_date(events)
+    return run

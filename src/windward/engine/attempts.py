@@ -1,23 +1,38 @@
-"""The life of an attempt: launched, started, then finished or cut off."""
+"""The life cycle of an attempt: it is launched, starts, may be suspended and resumed, and then ends or retries."""
 
 import zlib
 from datetime import timedelta
 
-from windward.engine.state import ActiveInstance, Effects
+from windward.engine.run import finish_task, try_schedule
+from windward.engine.state import ActiveInstance, Effects, transition_attempt
 from windward.model.reasons import Failure, Reason, ReasonCode
-from windward.model.records import Attempt, Launch, TaskKey
+from windward.model.records import Attempt, Launch, TaskKey, Wait
 from windward.model.spec import TaskSpec
-from windward.model.states import CALLBACK_FOR_STATE, TaskState
-from windward.protocol.reports import Finished, Interrupted, NotStarted, Outcome, Started
+from windward.model.states import CALLBACK_FOR_STATE, SUSPENDED_STATES, TaskState
+from windward.model.waits import (
+    ExternalTaskWait,
+    InputWait,
+    IntervalProgress,
+    IntervalWait,
+    TimeWait,
+    TriggerWait,
+    WaitCondition,
+)
+from windward.protocol.reports import Finished, Interrupted, NotStarted, Outcome, Started, Suspended
 
-#: A task that takes down its worker or the server must not be started again for ever.
+#: A task that crashes its worker or the server must not be started again for ever.
 MAX_RELAUNCHES = 5
 MAX_RETRY_DELAY = timedelta(days=1)
 
+_STATE_FOR_OUTCOME = {Outcome.SUCCESS: TaskState.SUCCESS, Outcome.SKIPPED: TaskState.SKIPPED}
 
-def launch(turn: Effects, task: ActiveInstance) -> Launch:
+
+def launch(effects: Effects, task: ActiveInstance) -> Launch:
+    """Queue the task instance with a new launch id. It starts a new attempt unless the last one is unfinished."""
     record = task.record
-    if task.attempt is None or task.attempt.ended_at:
+    if task.attempt and not task.attempt.ended_at:
+        transition_attempt(effects, task.attempt, TaskState.QUEUED)
+    else:
         record.try_number += 1
         task.attempt = Attempt(
             run=record.run,
@@ -25,98 +40,146 @@ def launch(turn: Effects, task: ActiveInstance) -> Launch:
             map_index=record.map_index,
             try_number=record.try_number,
             state=TaskState.QUEUED,
-            log=turn.new_log(),
-            queued_at=turn.now,
+            log=effects.new_log_path(),
+            queued_at=effects.now,
         )
-        turn.changes.add(task.attempt)
-    turn.changes.update(task.attempt, state=TaskState.QUEUED)
+        effects.changes.add(task.attempt)
     task.launch = Launch(
-        id=turn.new_id(),
+        id=effects.new_id(),
         run=record.run,
         task_id=record.task_id,
         map_index=record.map_index,
         try_number=record.try_number,
-        created_at=turn.now,
+        created_at=effects.now,
     )
-    turn.changes.add(task.launch)
+    effects.changes.add(task.launch)
     record.not_before = record.ended_at = None
-    task.move(turn, TaskState.QUEUED, Reason(ReasonCode.STARTING))
+    task.transition(effects, TaskState.QUEUED, Reason(ReasonCode.STARTING))
     return task.launch
 
 
-def start(turn: Effects, task: ActiveInstance, report: Started) -> None:
+def start(effects: Effects, task: ActiveInstance, report: Started) -> None:
+    """Record that the task instance's process is running."""
     if task.state is not TaskState.QUEUED:
         return  # Reports can arrive twice.
-    task.record.started_at = _attempt(task).started_at or min(report.at or turn.now, turn.now)
-    task.move(turn, TaskState.RUNNING)
-    turn.changes.update(
-        _attempt(task),
-        state=TaskState.RUNNING,
-        started_at=task.record.started_at,
+    attempt = _current_attempt(task)
+    started_at = task.record.started_at = attempt.started_at or min(report.at or effects.now, effects.now)
+    task.transition(effects, TaskState.RUNNING)
+    transition_attempt(
+        effects,
+        attempt,
+        TaskState.RUNNING,
+        started_at=started_at,
         code_version=report.code_version,
         hostname=report.hostname,
     )
 
 
-def finish(turn: Effects, task: ActiveInstance, report: Finished) -> TaskState:
-    """Returns what its result made of it. A task that is to retry may be moved on at once."""
-    record, attempt = task.record, _attempt(task)
-    state = {Outcome.SUCCESS: TaskState.SUCCESS, Outcome.SKIPPED: TaskState.SKIPPED}.get(report.outcome)
-    may_retry = report.outcome is Outcome.FAILED and record.try_number <= record.max_tries
-    turn.changes.update(attempt, state=state or TaskState.FAILED, ended_at=turn.now, failure=report.failure)
-    state = state or (TaskState.UP_FOR_RETRY if may_retry else TaskState.FAILED)
-    task.drop_wait(turn)
-    record.relaunches, record.label = 0, report.label or record.label
-    if task.spec.is_poke_sensor:  # Unlike one that reschedules, a poking sensor has its whole timeout in each retry.
+def finish(effects: Effects, task: ActiveInstance, report: Finished) -> TaskState:
+    """End the attempt with its result, and return the state that this gave the task instance.
+
+    A task that retries with no delay is already past that state when this returns.
+    """
+    record = task.record
+    state = _STATE_FOR_OUTCOME.get(report.outcome, TaskState.FAILED)
+    transition_attempt(effects, _current_attempt(task), state, failure=report.failure)
+    if report.outcome is Outcome.FAILED and record.try_number <= record.max_tries:
+        state = TaskState.UP_FOR_RETRY
+    task.remove_wait(effects)
+    record.relaunches = 0
+    record.label = report.label or record.label
+    if task.spec.is_poke_sensor:  # Unlike one that reschedules, it has its whole timeout in each retry.
         record.waiting_since = None
-    if (event := CALLBACK_FOR_STATE[state]) in task.spec.callbacks:
-        launch = report.launch if report.runs_callbacks else None
-        turn.owe(event, task.run, task, of_dag=False, failure=report.failure, launch=launch)
-    if may_retry:
-        delay = retry_delay(task.spec, record.key, record.try_number)
-        record.not_before = turn.now + (delay if report.retry_delay is None else report.retry_delay)
-        task.move(turn, state)
-        task.run.offer(turn, task)
+    event = CALLBACK_FOR_STATE[state]
+    if event in task.spec.callbacks:
+        launch_id = report.launch if report.runs_callbacks else None
+        effects.enqueue_callback(event, task.run, task, of_dag=False, failure=report.failure, launch=launch_id)
+    if state is TaskState.UP_FOR_RETRY:
+        delay = report.retry_delay
+        if delay is None:
+            delay = retry_delay(task.spec, record.key, record.try_number)
+        record.not_before = effects.now + delay
+        task.transition(effects, state)
+        try_schedule(effects, task)
     else:
         record.result_length, record.ruled_out = report.result_length, report.skip
-        task.run.settle(
-            turn,
-            task,
-            state,
-            Reason(ReasonCode.SKIPPED_ITSELF, detail=report.skip_message) if report.skip_message else None,
-        )
+        reason = Reason(ReasonCode.SKIPPED_ITSELF, detail=report.skip_message) if report.skip_message else None
+        finish_task(effects, task, state, reason)
     return state
 
 
-def relaunch(turn: Effects, task: ActiveInstance, report: NotStarted | Interrupted) -> None:
-    """Offer a task again without using up one of its retries."""
-    record, attempt = task.record, _attempt(task)
+def relaunch(effects: Effects, task: ActiveInstance, report: NotStarted | Interrupted) -> None:
+    """Schedule a task instance again, without using a retry, after its process was interrupted or did not start."""
+    record, attempt = task.record, _current_attempt(task)
     failure = report.failure if isinstance(report, NotStarted) else Failure("Interrupted", report.why)
-    record.relaunches += not (isinstance(report, Interrupted) and report.planned)
+    if isinstance(report, NotStarted) or not report.planned:
+        record.relaunches += 1
     if record.relaunches > MAX_RELAUNCHES:
         failure = Failure(failure.kind, failure.message, failure.frames, f"It was launched {record.relaunches} times.")
-        finish(turn, task, Finished(launch=report.launch, outcome=Outcome.FAILED, failure=failure))
+        finish(effects, task, Finished(launch=report.launch, outcome=Outcome.FAILED, failure=failure))
         return
     if task.state is TaskState.RUNNING:
-        # It has done things and logged them, so what follows is an attempt of its own.
-        turn.changes.update(attempt, state=TaskState.RESTARTING, ended_at=turn.now, failure=failure)
+        # User code has run and written a log, so the next launch is a separate attempt.
+        transition_attempt(effects, attempt, TaskState.RESTARTING, failure=failure)
         record.max_tries += 1
         if task.spec.is_poke_sensor:
             record.waiting_since = record.waiting_since or record.started_at
     else:
-        turn.changes.update(attempt, state=TaskState.SCHEDULED)
+        transition_attempt(effects, attempt, TaskState.SCHEDULED)
     if isinstance(report, NotStarted):
-        # Time for a deploy to finish, or for a new load to show that the file is broken.
-        record.not_before = turn.now + timedelta(seconds=0.125 * 2**record.relaunches)
-    task.move(turn, TaskState.SCHEDULED)
+        # This gives a deploy time to finish, or the next parse time to show that the file is broken.
+        record.not_before = effects.now + timedelta(seconds=0.125 * 2**record.relaunches)
+    task.transition(effects, TaskState.SCHEDULED)
 
 
-def close(turn: Effects, task: ActiveInstance) -> None:
-    """The launch's process is gone, so another may start."""
+def close_launch(effects: Effects, task: ActiveInstance) -> None:
+    """Record that the launch's process has exited, so that the next launch may start."""
     if task.launch:
-        turn.changes.remove(task.launch)
+        effects.changes.remove(task.launch)
         task.launch = None
-        task.run.offer(turn, task)
+        try_schedule(effects, task)
+
+
+def suspend(effects: Effects, task: ActiveInstance, report: Suspended) -> None:
+    """Record that the attempt waits without a process: it is deferred, rescheduled or awaiting input."""
+    record = task.record
+    task.remove_wait(effects)
+    task.wait = Wait(
+        id=effects.new_id(),
+        run=record.run,
+        task_id=record.task_id,
+        map_index=record.map_index,
+        awaited=report.awaited,
+        created_at=effects.now,
+        timeout_at=report.timeout_at,
+        keeps_place=report.keeps_place,
+        notes=report.notes,
+    )
+    effects.changes.add(task.wait)
+    record.waiting_since = record.waiting_since or record.started_at
+    record.suspensions += 1
+    record.relaunches = 0
+    task.transition(effects, report.state, _wait_reason(report.awaited, report.state))
+    transition_attempt(effects, _current_attempt(task), report.state)
+
+
+def resume(effects: Effects, task: ActiveInstance, event: bytes | None = None) -> None:
+    """Schedule a suspended task instance whose wait is over. Its next process receives `event`."""
+    if task.wait and task.state in SUSPENDED_STATES:  # A trigger can fire twice.
+        effects.changes.update(task.wait, news=event)
+        task.transition(effects, TaskState.SCHEDULED)
+        try_schedule(effects, task)
+
+
+def report_progress(effects: Effects, task: ActiveInstance, wait: IntervalWait, progress: IntervalProgress) -> None:
+    """Resume a `WaitFor` task if it has nothing left to wait for, and otherwise put its progress in its reason."""
+    if progress.is_complete or progress.problem:
+        resume(effects, task)
+    elif progress.date:
+        reason = Reason(ReasonCode.WAIT_FOR, progress.subject, f"{progress.done:,}", progress.total, progress.date)
+        task.set_reason(effects, reason)
+    else:
+        task.set_reason(effects, _wait_reason(wait, task.state))
 
 
 def retry_delay(spec: TaskSpec, key: TaskKey, try_number: int) -> timedelta:
@@ -128,11 +191,25 @@ def retry_delay(spec: TaskSpec, key: TaskKey, try_number: int) -> timedelta:
         seconds = max(spec.retry_delay.total_seconds(), 1) * spec.retry_factor ** (try_number - 1)
     except OverflowError:
         return longest
-    # Up to as long again, so that tasks which failed together do not come back together.
-    spread = zlib.crc32(repr((key, try_number)).encode()) / 2**32
-    return timedelta(seconds=min(seconds * (1 + spread), longest.total_seconds()))
+    # Jitter of up to 100%, so that tasks which failed together do not retry together.
+    jitter = zlib.crc32(repr((key, try_number)).encode()) / 2**32
+    return timedelta(seconds=min(seconds * (1 + jitter), longest.total_seconds()))
 
 
-def _attempt(task: ActiveInstance) -> Attempt:
+def _wait_reason(awaited: WaitCondition, state: TaskState) -> Reason:
+    match awaited:
+        case TimeWait(moment):
+            code = ReasonCode.NEXT_POKE if state is TaskState.UP_FOR_RESCHEDULE else ReasonCode.UNTIL
+            return Reason(code, until=moment)
+        case ExternalTaskWait() | IntervalWait():
+            return Reason(ReasonCode.EXTERNAL_TASK, awaited.dag_id, str(awaited))
+        case TriggerWait(classpath, arguments):
+            name = classpath.rpartition(".")[2]
+            return Reason(ReasonCode.TRIGGER, f"{name}({arguments})" if arguments else name)
+        case InputWait():
+            return Reason(ReasonCode.AWAITING_INPUT, detail=awaited.subject[:200])
+
+
+def _current_attempt(task: ActiveInstance) -> Attempt:
     assert task.attempt, "a task in flight has an attempt"
     return task.attempt

@@ -1,14 +1,15 @@
-"""Which tasks of a run a selection means."""
+"""Clears and marks task instances and runs, and works out which instances such a request affects."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from windward.engine import run_creation
 from windward.engine.graph import Graph
-from windward.engine.run import ActiveRun
-from windward.engine.state import ActiveInstance, Effects
+from windward.engine.run import end_run, final_state, reevaluate_all
+from windward.engine.run_creation import create_instances
+from windward.engine.state import ActiveInstance, ActiveRun, Effects, TaskFinished, transition_run
 from windward.model.plans import Selection
 from windward.model.reasons import STOPPED_WITH_RUN, Failure, Reason, ReasonCode
-from windward.model.records import UNMAPPED, Dag, FormerGraph, TaskInstance, TaskKey
+from windward.model.records import UNMAPPED, Dag, FormerGraph, SecretText, TaskInstance, TaskKey, stored_secrets
 from windward.model.states import (
     ACTIVE_RUN_STATES,
     CALLBACK_FOR_STATE,
@@ -19,39 +20,180 @@ from windward.model.states import (
     TaskState,
 )
 
-_RUNNING = (TaskState.QUEUED, TaskState.RUNNING)
+_IN_FLIGHT = (TaskState.QUEUED, TaskState.RUNNING)
 #: The reasons of a task that ended only because of how its upstream tasks ended.
 _DECIDED_BY_UPSTREAM = (ReasonCode.TRIGGER_RULE, ReasonCode.SETUP, ReasonCode.NO_MAP_INPUT)
 
-#: For each task, its map indexes; None is all of them.
+#: For each selected task, its selected map indexes, or None for all of them.
 SelectedIndexes = dict[str, set[int] | None]
 
 
+def clear(effects: Effects, run: ActiveRun, tasks: Iterable[ActiveInstance]) -> None:
+    """Reset task instances so that they run again, and queue the run if it had ended. Earlier attempts are kept."""
+    for task in tasks:
+        task.abort_attempt(effects, TaskState.RESTARTING, "it was cleared")
+        task.transition(effects, TaskState.NONE, Reason(ReasonCode.RUN_QUEUED), forced=True)
+        task.past_is_met = False
+        effects.changes.update(
+            task.record,
+            max_tries=task.record.try_number + task.spec.retries,
+            relaunches=0,
+            suspensions=0,
+            ruled_out=[],
+            **dict.fromkeys(("not_before", "waiting_since", "result_length", "started_at", "ended_at")),
+        )
+    _continue_run(effects, run)
+
+
+def mark(
+    effects: Effects,
+    run: ActiveRun,
+    tasks: Iterable[ActiveInstance],
+    state: TaskState,
+    unblocked: Iterable[ActiveInstance],
+) -> None:
+    """Set the state of task instances, and clear the `unblocked` ones. One that had started gets its callback."""
+    event = CALLBACK_FOR_STATE[state]
+    failure = Failure("Marked", f"it was marked {state}") if state in FAILED_STATES else None
+    for task in tasks:
+        had_started = task.in_flight or task.state in SUSPENDED_STATES
+        _mark_task(effects, task, state)
+        if had_started and event in task.spec.callbacks:
+            effects.enqueue_callback(event, run, task, of_dag=False, failure=failure)
+    clear(effects, run, unblocked)
+
+
+def mark_run(effects: Effects, run: ActiveRun, state: RunState) -> None:
+    """Set the state of a run, and of its unfinished tasks to match. The DAG's callbacks are not called."""
+    records = [task.record for task in run]
+    if state is RunState.QUEUED:
+        _requeue(effects, run)
+        to_rerun = with_setups_and_teardowns(stopped_instances(run.graph, records), run.graph, records)
+        keys = {record.key for record in to_rerun}
+        clear(effects, run, [task for task in run if task.record.key in keys])
+        return
+    if state is RunState.FAILED and (teardowns := pending_teardowns(run.graph, records)):
+        for task in run.unfinished:
+            if task.spec.task_id not in teardowns:
+                _mark_task(effects, task, TaskState.FAILED)
+        _continue_run(effects, run)
+        return
+    for task in run:
+        if not changed_by_run_mark(task.record, state):
+            continue
+        if state is RunState.SUCCESS:
+            _mark_task(effects, task, TaskState.SUCCESS)
+        elif task.in_flight or task.state in (*SUSPENDED_STATES, TaskState.UP_FOR_RETRY):
+            _mark_task(effects, task, TaskState.FAILED)
+        else:
+            _mark_task(effects, task, TaskState.SKIPPED, ReasonCode.RUN_MARKED)
+    run.recount()
+    end_run(effects, run, state, Reason(ReasonCode.MARKED), forced=True, with_callback=False)
+
+
+def upgrade_graph(effects: Effects, run: ActiveRun, dag: Dag, graph: Graph) -> list[TaskKey]:
+    """Give a run the DAG's latest graph, and return the keys of the instances that new ones replace.
+
+    A task that is gone becomes `removed`. One that is back, or has become mapped or unmapped, gets new instances, which
+    keep the notes of the old ones. The caller must read the run again afterwards.
+    """
+    kept_task_ids = set()
+    replaced = [record for record in run.removed_instances if record.task_id in graph.tasks]
+    for task in run:
+        task_id = task.spec.task_id
+        if task_id not in graph.tasks:
+            task.transition(effects, TaskState.REMOVED, Reason(ReasonCode.NOT_IN_DAG), forced=True)
+        elif (task_id in graph.lengths) == (task_id in run.graph.lengths):
+            kept_task_ids.add(task_id)
+        else:
+            replaced.append(task.record)
+    former = FormerGraph(run=run.record.id, id=effects.new_id(), graph=run.record.graph, replaced_at=effects.now)
+    effects.changes.add(former)
+    effects.changes.update(run.record, graph=dag.graph)
+    created = [record for record in create_instances(run.record, dag, graph) if record.task_id not in kept_task_ids]
+    _move_notes(replaced, created)
+    for record in replaced:
+        effects.changes.remove(record)
+    for record in created:
+        effects.changes.add(record)
+    return [record.key for record in replaced]
+
+
+def _move_notes(replaced: Iterable[TaskInstance], created: Sequence[TaskInstance]) -> None:
+    """Put each old note on the new instance with the same map index, or else on the first one of the same task."""
+    by_key = {record.key: record for record in created}
+    first_of_task = {record.task_id: record for record in reversed(created)}
+    notes: dict[TaskInstance, list[str]] = defaultdict(list)
+    for old in replaced:
+        new = by_key.get(old.key) or first_of_task.get(old.task_id)
+        if old.note and new and old.note not in notes[new]:
+            notes[new].append(old.note)
+    for new, texts in notes.items():
+        new.note = texts[0] if len(texts) == 1 else "\n\n".join(texts)
+        secrets = sorted({secret for text in texts for secret in stored_secrets(text)})
+        if secrets and len(texts) > 1:
+            new.note = SecretText(new.note)
+            new.note.secrets = secrets
+
+
+def _mark_task(effects: Effects, task: ActiveInstance, state: TaskState, code: ReasonCode = ReasonCode.MARKED) -> None:
+    task.abort_attempt(effects, state, f"it was marked {state}")
+    task.transition(effects, state, Reason(code, since=effects.now), forced=True)
+    effects.add(TaskFinished(task))
+
+
+def _continue_run(effects: Effects, run: ActiveRun) -> None:
+    """Bring a run up to date after its tasks' states were forced: evaluate it, queue it again, or end it."""
+    run.recount()
+    if run.record.state is RunState.RUNNING:
+        reevaluate_all(effects, run)
+    elif run.unfinished:
+        _requeue(effects, run)
+    else:
+        end_run(effects, run, *final_state(run), forced=True, with_callback=run.record.state in ACTIVE_RUN_STATES)
+
+
+def _requeue(effects: Effects, run: ActiveRun) -> None:
+    if run.record.state not in ACTIVE_RUN_STATES:
+        reason = Reason(ReasonCode.STOPPING)  # A running scheduler replaces it in the same step.
+        times = {"queued_at": effects.now, "started_at": None, "ended_at": None}
+        transition_run(effects, run.record, RunState.QUEUED, reason, forced=True, **times)
+
+
 def selected_indexes(selection: Selection, graph: Graph, *, with_setups: bool) -> SelectedIndexes | None:
-    """None is every task. Clearing work also clears the setups that it needs, and their teardowns."""
+    """Return the tasks that a selection names, with those upstream or downstream if it says so. None means all.
+
+    With `with_setups`, as for a clear, add the setups that they need and the teardowns of those.
+    """
     if selection.tasks is None:
         return None
-    reach: SelectedIndexes = {}
-    named = [(task_id, index) for task_id, index in selection.tasks if task_id in graph.tasks]
-    for index in {index for _, index in named}:
-        starts = [task_id for task_id, each in named if each == index]
-        around = graph.upstream_of(starts) if selection.upstream else set()
-        around |= graph.downstream_of(starts) if selection.downstream else set()
-        for task_id in starts:
-            _add(reach, task_id, index)
-        for task_id in around:
-            follows_index = index is not None and any(graph.same_mapped_group(task_id, start) for start in starts)
-            _add(reach, task_id, index if follows_index else None)
-    for task_id in setups_and_teardowns(reach, graph) if with_setups else ():
-        reach.setdefault(task_id, None)
-    return reach
+    named_by_index = defaultdict(list)
+    for task_id, index in selection.tasks:
+        if task_id in graph.tasks:
+            named_by_index[index].append(task_id)
+    selected: SelectedIndexes = {}
+    for index, named in named_by_index.items():
+        related = set()
+        if selection.upstream:
+            related |= graph.upstream_of(named)
+        if selection.downstream:
+            related |= graph.downstream_of(named)
+        for task_id in named:
+            _select(selected, task_id, index)
+        for task_id in related:
+            same_index = index is not None and any(graph.same_mapped_group(task_id, other) for other in named)
+            _select(selected, task_id, index if same_index else None)
+    if with_setups:
+        for task_id in setups_and_teardowns(selected, graph):
+            selected.setdefault(task_id, None)
+    return selected
 
 
 def selected_instances(
-    selection: Selection, reach: SelectedIndexes | None, graph: Graph, instances: Sequence[TaskInstance]
+    selection: Selection, selected: SelectedIndexes | None, graph: Graph, instances: Sequence[TaskInstance]
 ) -> list[TaskInstance]:
-    """Return the instances that the selection covers. Stopped tasks count as failed."""
-    covered = [task for task in instances if _covers(reach, task)]
+    """Return the instances that the selection covers. For `only_failed`, stopped tasks count as failed."""
+    covered = [task for task in instances if _is_selected(selected, task)]
     if not (selection.only_failed or selection.only_running):
         return covered
     keys: set[TaskKey] = set()
@@ -59,12 +201,12 @@ def selected_instances(
         keys.update(task.key for task in covered if task.state in FAILED_STATES)
         keys.update(task.key for task in stopped_instances(graph, instances))
     if selection.only_running:
-        keys.update(task.key for task in covered if task.state in _RUNNING)
+        keys.update(task.key for task in covered if task.state in _IN_FLIGHT)
     return [task for task in covered if task.key in keys]
 
 
 def is_stopped(instance: TaskInstance) -> bool:
-    """Return whether `fail_fast`, `dagrun_timeout` or a mark on the run kept the task from a result of its own."""
+    """Return whether `fail_fast`, `dagrun_timeout` or a mark on the run ended the task before it had a result."""
     return instance.reason is not None and instance.reason.code in STOPPED_WITH_RUN
 
 
@@ -73,50 +215,36 @@ def stopped_instances(graph: Graph, instances: Sequence[TaskInstance]) -> list[T
     return _with_consequences([task for task in instances if is_stopped(task)], graph, instances)
 
 
-def stopped_by(repaired: Sequence[TaskInstance], graph: Graph, instances: Sequence[TaskInstance]) -> list[TaskInstance]:
-    """Return the other tasks that `fail_fast` stopped because one of `repaired` had failed."""
-    failures = {task.task_id for task in repaired if task.state is TaskState.FAILED and not is_stopped(task)}
-    direct = [
+def stopped_by(changed: Sequence[TaskInstance], graph: Graph, instances: Sequence[TaskInstance]) -> list[TaskInstance]:
+    """Return the other tasks that `fail_fast` stopped because one of `changed` had failed."""
+    failures = {task.task_id for task in changed if task.state is TaskState.FAILED and not is_stopped(task)}
+    stopped = [
         task
         for task in instances
         if task.reason and task.reason.code is ReasonCode.FAIL_FAST and task.reason.subject in failures
     ]
-    keys = {task.key for task in repaired}
-    return [task for task in _with_consequences(direct, graph, instances) if task.key not in keys]
-
-
-def _with_consequences(
-    direct: list[TaskInstance], graph: Graph, instances: Sequence[TaskInstance]
-) -> list[TaskInstance]:
-    """Add the tasks whose trigger rule took a stopped task for an ordinary skip, such as a stopped setup's teardown."""
-    if not direct:
-        return []
-    decided: dict[str, list[TaskInstance]] = {}
-    for task in instances:
-        if task.reason and task.reason.code in _DECIDED_BY_UPSTREAM:
-            decided.setdefault(task.task_id, []).append(task)
-    found = list(direct)
-    pending = list(dict.fromkeys(task.task_id for task in direct))
-    while pending:
-        task_id = pending.pop()
-        for dependent in (*graph.children.get(task_id, ()), *graph.indirect_dependents.get(task_id, ())):
-            if dependent in decided:
-                found += decided.pop(dependent)
-                pending.append(dependent)
-    return found
+    keys = {task.key for task in changed}
+    return [task for task in _with_consequences(stopped, graph, instances) if task.key not in keys]
 
 
 def with_setups_and_teardowns(
-    again: Sequence[TaskInstance], graph: Graph, instances: Sequence[TaskInstance]
+    to_rerun: Sequence[TaskInstance], graph: Graph, instances: Sequence[TaskInstance]
 ) -> list[TaskInstance]:
-    """Tasks that are to run again, and each setup of theirs whose teardown has run, with that teardown."""
-    ran = {each.task_id for each in instances if each.state in (*_RUNNING, TaskState.SUCCESS, TaskState.FAILED)}
+    """Return the tasks to run again, with each of their setups whose teardown has already run, and that teardown."""
+    ran = {task.task_id for task in instances if task.state in (*_IN_FLIGHT, TaskState.SUCCESS, TaskState.FAILED)}
     needed = set()
-    for setup in _setups_of({each.task_id for each in again} & graph.tasks.keys(), graph):
-        if not ran.isdisjoint(teardowns := _teardowns_of([setup], graph)):
+    for setup in _setups_of({task.task_id for task in to_rerun} & graph.tasks.keys(), graph):
+        teardowns = _teardowns_of([setup], graph)
+        if not ran.isdisjoint(teardowns):
             needed |= {setup, *teardowns}
-    keys = {each.key for each in again}
-    return [*again, *(each for each in instances if each.task_id in needed and each.key not in keys)]
+    keys = {task.key for task in to_rerun}
+    return [*to_rerun, *(task for task in instances if task.task_id in needed and task.key not in keys)]
+
+
+def setups_and_teardowns(task_ids: Iterable[str], graph: Graph) -> set[str]:
+    """Return the ids of the setups that the tasks need, and of their teardowns."""
+    setups = _setups_of(task_ids, graph)
+    return setups | _teardowns_of(setups, graph)
 
 
 def changed_by_run_mark(instance: TaskInstance, state: RunState) -> bool:
@@ -127,171 +255,74 @@ def changed_by_run_mark(instance: TaskInstance, state: RunState) -> bool:
 
 
 def pending_teardowns(graph: Graph, instances: Sequence[TaskInstance]) -> set[str]:
-    """Those that still run when the run is marked failed. With no work left to fail, the mark is meant for them."""
-    known = [each for each in instances if each.task_id in graph.tasks]
-    unfinished = {each.task_id for each in known if each.state not in TERMINAL_STATES}
-    work = (name for name in unfinished if not graph.tasks[name].is_teardown)
-    if not any(all(graph.tasks[child].is_teardown for child in graph.children[name]) for name in work):
+    """Return the teardowns that still run when the run is marked failed.
+
+    Return none if the run's last tasks have all ended, because then the user means to stop the teardowns themselves.
+    """
+    known = [task for task in instances if task.task_id in graph.tasks]
+    unfinished = {task.task_id for task in known if task.state not in TERMINAL_STATES}
+    work = [task_id for task_id in unfinished if not graph.tasks[task_id].is_teardown]
+    if not any(all(graph.tasks[child].is_teardown for child in graph.children[task_id]) for task_id in work):
         return set()
-    set_up = {each.task_id for each in known if graph.tasks[each.task_id].is_setup and each.state is TaskState.SUCCESS}
-    return _teardowns_of(set_up, graph) & unfinished
+    setups = {task.task_id for task in known if graph.tasks[task.task_id].is_setup and task.state is TaskState.SUCCESS}
+    return _teardowns_of(setups, graph) & unfinished
 
 
 def unblocked_by_mark(
     marked: Sequence[TaskInstance], graph: Graph, instances: Sequence[TaskInstance]
 ) -> list[TaskInstance]:
-    """Return the tasks to try again after a mark: those failed or stopped downstream, and those that it had stopped."""
-    below = graph.downstream_of({task.task_id for task in marked} & graph.tasks.keys())
-    keys = {task.key for task in instances if task.task_id in below and task.state in FAILED_STATES}
-    keys.update(task.key for task in stopped_instances(graph, instances) if task.task_id in below)
+    """Return the tasks to clear after a mark: failed or stopped ones downstream, and ones that `fail_fast` stopped."""
+    downstream = graph.downstream_of({task.task_id for task in marked} & graph.tasks.keys())
+    keys = {task.key for task in instances if task.task_id in downstream and task.state in FAILED_STATES}
+    keys.update(task.key for task in stopped_instances(graph, instances) if task.task_id in downstream)
     keys.update(task.key for task in stopped_by(marked, graph, instances))
     keys.difference_update(task.key for task in marked)
     return [task for task in instances if task.key in keys]
 
 
-def _add(reach: SelectedIndexes, task_id: str, index: int | None) -> None:
-    indexes = reach.get(task_id, set())
-    reach[task_id] = None if index is None or indexes is None else indexes | {index}
+def _with_consequences(
+    stopped: list[TaskInstance], graph: Graph, instances: Sequence[TaskInstance]
+) -> list[TaskInstance]:
+    """Return the stopped tasks, and those that a trigger rule ended because of them, such as a setup's teardown."""
+    if not stopped:
+        return []
+    decided: dict[str, list[TaskInstance]] = defaultdict(list)
+    for task in instances:
+        if task.reason and task.reason.code in _DECIDED_BY_UPSTREAM:
+            decided[task.task_id].append(task)
+    found = list(stopped)
+    frontier = list(dict.fromkeys(task.task_id for task in stopped))
+    while frontier:
+        task_id = frontier.pop()
+        for dependent in (*graph.children.get(task_id, ()), *graph.indirect_dependents.get(task_id, ())):
+            if dependent in decided:
+                found += decided.pop(dependent)
+                frontier.append(dependent)
+    return found
 
 
-def _covers(reach: SelectedIndexes | None, instance: TaskInstance) -> bool:
-    if reach is None or instance.task_id not in reach:
-        return reach is None
-    indexes = reach[instance.task_id]
+def _select(selected: SelectedIndexes, task_id: str, index: int | None) -> None:
+    indexes = selected.get(task_id, set())
+    selected[task_id] = None if index is None or indexes is None else indexes | {index}
+
+
+def _is_selected(selected: SelectedIndexes | None, instance: TaskInstance) -> bool:
+    if selected is None:
+        return True
+    if instance.task_id not in selected:
+        return False
+    indexes = selected[instance.task_id]
     return indexes is None or instance.map_index in indexes or instance.map_index == UNMAPPED
 
 
-def setups_and_teardowns(task_ids: Iterable[str], graph: Graph) -> set[str]:
-    setups = _setups_of(task_ids, graph)
-    return setups | _teardowns_of(setups, graph)
-
-
 def _setups_of(task_ids: Iterable[str], graph: Graph) -> set[str]:
-    """A teardown needs none: run again, it is for the resource that is there."""
-    work = (name for name in task_ids if not graph.tasks[name].is_teardown)
-    near = {each for name in work for each in (name, *graph.parents[name], *graph.setups.get(name, ()))}
-    return {name for name in near if graph.tasks[name].is_setup}
+    """Return the setups that the tasks need. A teardown needs none: run again, it removes the existing resource."""
+    candidates = set()
+    for task_id in task_ids:
+        if not graph.tasks[task_id].is_teardown:
+            candidates |= {task_id, *graph.parents[task_id], *graph.setups.get(task_id, ())}
+    return {task_id for task_id in candidates if graph.tasks[task_id].is_setup}
 
 
 def _teardowns_of(setups: Iterable[str], graph: Graph) -> set[str]:
-    return {child for name in setups for child in graph.children[name] if graph.tasks[child].is_teardown}
-
-
-def clear(turn: Effects, run: ActiveRun, tasks: Iterable[ActiveInstance]) -> None:
-    """Earlier attempts and their logs are kept. A run that was over goes back in line."""
-    for task in tasks:
-        task.abandon(turn, TaskState.RESTARTING, "it was cleared")
-        task.move(turn, TaskState.NONE, Reason(ReasonCode.RUN_QUEUED))
-        task.past_allows = False
-        turn.changes.update(
-            task.record,
-            max_tries=task.record.try_number + task.spec.retries,
-            relaunches=0,
-            suspensions=0,
-            ruled_out=[],
-            **dict.fromkeys(("not_before", "waiting_since", "result_length", "started_at", "ended_at")),
-        )
-    _go_on(turn, run)
-
-
-def mark(
-    turn: Effects,
-    run: ActiveRun,
-    tasks: Iterable[ActiveInstance],
-    state: TaskState,
-    unblocked: Iterable[ActiveInstance],
-) -> None:
-    for task in tasks:
-        under_way = task.in_flight or task.state in SUSPENDED_STATES
-        _mark(turn, task, state)
-        if under_way and (event := CALLBACK_FOR_STATE[state]) in task.spec.callbacks:
-            turn.owe(
-                event,
-                run,
-                task,
-                of_dag=False,
-                failure=Failure("Marked", f"it was marked {state}") if state in FAILED_STATES else None,
-            )
-    clear(turn, run, unblocked)
-
-
-def mark_run(turn: Effects, run: ActiveRun, state: RunState) -> None:
-    """Its own callbacks are not called: whoever marks it knows how it ended."""
-    if state is RunState.QUEUED:
-        _requeue(turn, run)
-        records = [task.record for task in run]
-        again = with_setups_and_teardowns(stopped_instances(run.graph, records), run.graph, records)
-        keys = {record.key for record in again}
-        clear(turn, run, [task for task in run if task.record.key in keys])
-        return
-    if state is RunState.FAILED and (owed := pending_teardowns(run.graph, [task.record for task in run])):
-        for task in [each for each in run.unfinished if each.spec.task_id not in owed]:
-            _mark(turn, task, TaskState.FAILED)
-        _go_on(turn, run)
-        return
-    for task in [task for task in run if changed_by_run_mark(task.record, state)]:
-        if state is RunState.SUCCESS:
-            _mark(turn, task, TaskState.SUCCESS)
-        elif task.in_flight or task.state in (*SUSPENDED_STATES, TaskState.UP_FOR_RETRY):
-            _mark(turn, task, TaskState.FAILED)
-        else:
-            _mark(turn, task, TaskState.SKIPPED, ReasonCode.RUN_MARKED)
-    run.recount()
-    run.end(turn, state, Reason(ReasonCode.MARKED), quietly=True)
-
-
-def upgrade_graph(turn: Effects, run: ActiveRun, dag: Dag, graph: Graph) -> list[TaskKey]:
-    """Give a run the DAG's present tasks, and count those that are gone as removed. Gives the instances replaced."""
-    kept, replaced = [], []
-    for task in run:
-        name = task.spec.task_id
-        if name in graph.tasks and (name in graph.lengths) == (name in run.graph.lengths):
-            kept.append(task.record)
-        elif name in graph.tasks:  # It has become mapped, or has stopped being, so its instances start afresh.
-            turn.changes.remove(task.record)
-            replaced.append(task.record.key)
-        else:
-            ended_at = task.record.ended_at or turn.now
-            turn.changes.update(
-                task.record, state=TaskState.REMOVED, reason=Reason(ReasonCode.NOT_IN_DAG), ended_at=ended_at
-            )
-    for each in (each for each in run.former if each.task_id in graph.tasks):  # It is back, and starts afresh too.
-        turn.changes.remove(each)
-        replaced.append(each.key)
-    turn.changes.add(FormerGraph(run=run.record.id, id=turn.new_id(), graph=run.record.graph, replaced_at=turn.now))
-    turn.changes.update(run.record, graph=dag.graph)
-    known = {each.task_id for each in kept}
-    notes = {record.key: record.note for record in run.former}
-    for each in run_creation.create_instances(run.record, dag, graph):
-        if each.task_id not in known:
-            each.note = notes.get(each.key)
-            turn.changes.add(each)
-    return replaced
-
-
-def _mark(turn: Effects, task: ActiveInstance, state: TaskState, why: ReasonCode = ReasonCode.MARKED) -> None:
-    task.abandon(turn, state, f"it was marked {state}")
-    task.move(turn, state, Reason(why, since=turn.now))
-    turn.settled.append(task)
-
-
-def _go_on(turn: Effects, run: ActiveRun) -> None:
-    run.recount()
-    if run.record.state is RunState.RUNNING:
-        run.carry_on(turn)
-    elif run.unfinished:
-        _requeue(turn, run)
-    else:
-        run.end(turn, *run.outcome(), quietly=run.record.state not in ACTIVE_RUN_STATES)
-
-
-def _requeue(turn: Effects, run: ActiveRun) -> None:
-    if run.record.state not in ACTIVE_RUN_STATES:
-        turn.changes.update(
-            run.record,
-            state=RunState.QUEUED,
-            reason=Reason(ReasonCode.STOPPING),
-            queued_at=turn.now,
-            started_at=None,
-            ended_at=None,
-        )
+    return {child for setup in setups for child in graph.children[setup] if graph.tasks[child].is_teardown}

@@ -1,68 +1,62 @@
-"""A run's own clocks: its timeout, its deadlines and its tasks' SLAs. They go off while it is still late."""
-
-from __future__ import annotations
+"""A run's deadlines, task SLAs and `dagrun_timeout`. They fire while the run is still late, not when it ends."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING
 
-from windward.engine.state import Effects
-from windward.model.reasons import Reason, ReasonCode
+from windward.engine.run import set_run_timer, time_out_run, timeout_at
+from windward.engine.state import ActiveRun, Effects
 from windward.model.records import Run
 from windward.model.spec import DeadlineSpec
-from windward.model.states import CallbackEvent, RunState, RunType
-
-if TYPE_CHECKING:
-    from windward.engine.run import ActiveRun
+from windward.model.states import CallbackEvent, RunType
 
 
-def times_of(alerts: Iterable[DeadlineSpec], run: Run, durations: Sequence[timedelta]) -> dict[str, datetime]:
-    """`durations` are those of the DAG's latest runs, newest first."""
-
-    def start(alert: DeadlineSpec) -> datetime | None:
-        if alert.since == "average_end":
-            recent = durations[: alert.runs[1]]
-            return (
-                run.queued_at + sum(recent, timedelta()) / len(recent) if len(recent) >= max(alert.runs[0], 1) else None
-            )
-        if alert.since == "told" or (alert.task_ids and run.run_type is not RunType.SCHEDULED):
-            return None
-        return alert.moment or getattr(run, alert.since)
-
-    return {alert.name: since + alert.after for alert in alerts if (since := start(alert))}
+def due_times(deadlines: Iterable[DeadlineSpec], run: Run, durations: Sequence[timedelta]) -> dict[str, datetime]:
+    """Return when each deadline of a new run fires. `durations` are those of the DAG's latest runs, newest first."""
+    times = {}
+    for deadline in deadlines:
+        if reference := _reference_time(deadline, run, durations):
+            times[deadline.name] = reference + deadline.after
+    return times
 
 
-def set_alarm(turn: Effects, run: ActiveRun) -> None:
-    if when := min(filter(None, (_timeout_at(run), *run.record.alerts.values())), default=None):
-        turn.alarms.append((when, run))
+def add(effects: Effects, run: ActiveRun, times: Mapping[str, datetime]) -> None:
+    """Add deadlines whose times user code has computed."""
+    effects.changes.update(run.record, alerts={**run.record.alerts, **times})
+    set_run_timer(effects, run)
 
 
-def expect(turn: Effects, run: ActiveRun, times: Mapping[str, datetime]) -> None:
-    turn.changes.update(run.record, alerts={**run.record.alerts, **times})
-    set_alarm(turn, run)
-
-
-def ring(turn: Effects, run: ActiveRun) -> None:
+def fire_due(effects: Effects, run: ActiveRun) -> None:
+    """Queue the callbacks of the deadlines that have passed, and fail the run if it has timed out."""
     pending = run.record.alerts
-    for alert in run.graph.spec.alerts:
-        if alert.name in pending and pending[alert.name] <= turn.now:
-            _raise(turn, run, alert)
-    turn.changes.update(run.record, alerts={name: when for name, when in pending.items() if when > turn.now})
-    if (timeout_at := _timeout_at(run)) and timeout_at <= turn.now:
-        run.give_up(turn, Reason(ReasonCode.RUN_TIMEOUT, detail=str(run.graph.spec.run_timeout)))
+    for deadline in run.graph.spec.alerts:
+        if deadline.name in pending and pending[deadline.name] <= effects.now:
+            _fire(effects, run, deadline)
+    effects.changes.update(run.record, alerts={name: when for name, when in pending.items() if when > effects.now})
+    timeout = timeout_at(run)
+    if timeout and timeout <= effects.now:
+        time_out_run(effects, run)
     else:
-        set_alarm(turn, run)
+        set_run_timer(effects, run)
 
 
-def _raise(turn: Effects, run: ActiveRun, alert: DeadlineSpec) -> None:
-    if not alert.task_ids:
-        turn.owe(CallbackEvent.DEADLINE, run, None, late=[alert.name])
-    families = filter(None, map(run.families.get, alert.task_ids))
-    if late := [family for family in families if family.own.pending or family.own.bad]:
-        first = next(iter(late[0].members.values()))
-        turn.owe(CallbackEvent.SLA_MISS, run, first, late=[family.spec.task_id for family in late])
+def _reference_time(deadline: DeadlineSpec, run: Run, durations: Sequence[timedelta]) -> datetime | None:
+    if deadline.since == "average_end":
+        min_runs, max_runs = deadline.runs
+        recent = durations[:max_runs]
+        if len(recent) < max(min_runs, 1):
+            return None
+        return run.queued_at + sum(recent, timedelta()) / len(recent)
+    if deadline.since == "told":  # A custom reference: a runner computes it and reports it later.
+        return None
+    if deadline.task_ids and run.run_type is not RunType.SCHEDULED:  # SLAs apply only to scheduled runs.
+        return None
+    return deadline.moment or getattr(run, deadline.since)
 
 
-def _timeout_at(run: ActiveRun) -> datetime | None:
-    timeout, record = run.graph.spec.run_timeout, run.record
-    return record.started_at + timeout if timeout and record.started_at and record.state is RunState.RUNNING else None
+def _fire(effects: Effects, run: ActiveRun, deadline: DeadlineSpec) -> None:
+    if not deadline.task_ids:
+        effects.enqueue_callback(CallbackEvent.DEADLINE, run, None, late=[deadline.name])
+    late = [task for task in run.tasks_named(deadline.task_ids) if task.counts.pending or task.counts.failures]
+    if late:
+        first = next(iter(late[0].instances.values()))
+        effects.enqueue_callback(CallbackEvent.SLA_MISS, run, first, late=[task.spec.task_id for task in late])

@@ -1,7 +1,7 @@
-"""A stored graph, indexed for the questions that scheduling asks of it."""
+"""A DAG's task graph, with the indexes that scheduling needs."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 
 from windward.model.spec import GraphSpec, GroupSpec, MapLength, length_sources
@@ -9,6 +9,8 @@ from windward.model.states import WeightRule
 
 
 class Graph:
+    """A `GraphSpec`, indexed by task id. Its tasks are in topological order."""
+
     def __init__(self, spec: GraphSpec) -> None:
         self.spec = spec
         self.tasks = {task.task_id: task for task in spec.tasks}
@@ -16,7 +18,7 @@ class Graph:
         self.position = {task_id: index for index, task_id in enumerate(self.tasks)}
         self.parents = {task.task_id: task.upstream for task in spec.tasks}
         self.children: dict[str, list[str]] = {task_id: [] for task_id in self.tasks}
-        #: The length of each mapped task, be it its own or its group's.
+        #: The map length of each task that is mapped, or is in a mapped group.
         self.lengths: dict[str, MapLength] = {}
         self._mapped_group: dict[str, str] = {}
         for task in spec.tasks:
@@ -26,102 +28,121 @@ class Graph:
                 self.lengths[task.task_id] = task.map_length
             for group in self.groups_of(task.task_id):
                 if group.map_length is not None:
-                    self.lengths[task.task_id], self._mapped_group[task.task_id] = group.map_length, group.group_id
+                    self.lengths[task.task_id] = group.map_length
+                    self._mapped_group[task.task_id] = group.group_id
 
     def groups_of(self, task_id: str) -> list[GroupSpec]:
-        found, group_id = [], self.tasks[task_id].group
+        """Return the task groups that contain a task, innermost first."""
+        groups, group_id = [], self.tasks[task_id].group
         while group_id:
-            found.append(self.groups[group_id])
-            group_id = found[-1].parent
-        return found
+            groups.append(self.groups[group_id])
+            group_id = groups[-1].parent
+        return groups
 
     def tasks_in(self, group_id: str) -> list[str]:
-        return [name for name in self.tasks if any(group.group_id == group_id for group in self.groups_of(name))]
+        """Return the ids of the tasks in a group, and in the groups inside it."""
+        return [task_id for task_id in self.tasks if any(g.group_id == group_id for g in self.groups_of(task_id))]
 
     def same_mapped_group(self, one: str, other: str) -> bool:
-        """Whether two tasks are in one mapped group, where each index follows only its own."""
+        """Return whether two tasks are in one mapped group, where each map index depends only on the same index."""
         return one in self._mapped_group and self._mapped_group[one] == self._mapped_group.get(other)
+
+    def downstream_of(self, task_ids: Iterable[str]) -> set[str]:
+        """Return all tasks downstream of these, direct or not."""
+        return reachable(task_ids, self.children)
+
+    def upstream_of(self, task_ids: Iterable[str]) -> set[str]:
+        """Return all tasks upstream of these, direct or not."""
+        return reachable(task_ids, self.parents)
+
+    def unchosen_children(self, branch: str, chosen: Collection[object]) -> set[str]:
+        """Return the direct downstream tasks that a branch skips. A task below a chosen one is not skipped."""
+        known = [task_id for task_id in chosen if isinstance(task_id, str) and task_id in self.tasks]
+        return set(self.children.get(branch, ())).difference(known, self.downstream_of(known))
 
     @cached_property
     def mapped_group_parents(self) -> dict[str, list[str]]:
+        """For each task in a mapped group, its direct upstream tasks in that group."""
         return {
-            name: [each for each in self.parents[name] if self.same_mapped_group(name, each)]
-            for name in self._mapped_group
+            task_id: [parent for parent in self.parents[task_id] if self.same_mapped_group(task_id, parent)]
+            for task_id in self._mapped_group
         }
-
-    def downstream_of(self, task_ids: Iterable[str]) -> set[str]:
-        return _reach(task_ids, self.children)
-
-    def upstream_of(self, task_ids: Iterable[str]) -> set[str]:
-        return _reach(task_ids, self.parents)
 
     @cached_property
     def setups(self) -> dict[str, list[str]]:
-        """A teardown's own setups; for any other task, the setups further up whose resource it works in."""
-        found = defaultdict(list)
-        for setup in (task.task_id for task in self.spec.tasks if task.is_setup):
-            teardowns = [child for child in self.children[setup] if self.tasks[child].is_teardown]
-            scope = self.downstream_of([setup]).difference(self.children[setup])
-            for task_id in scope & self.upstream_of(teardowns) if teardowns else scope:
-                if not self.tasks[task_id].is_teardown:
-                    found[task_id].append(setup)
-            for teardown in teardowns:
-                found[teardown].append(setup)
-        return dict(found)
+        """For a teardown, its own setups. For any other task, the setups above its parents whose scope it is in."""
+        setups = defaultdict(list)
+        for setup in self.spec.tasks:
+            if not setup.is_setup:
+                continue
+            children = self.children[setup.task_id]
+            teardowns = [child for child in children if self.tasks[child].is_teardown]
+            scope = self.downstream_of([setup.task_id]).difference(children)
+            if teardowns:
+                scope &= self.upstream_of(teardowns)
+            work = [task_id for task_id in scope if not self.tasks[task_id].is_teardown]
+            for task_id in work + teardowns:
+                setups[task_id].append(setup.task_id)
+        return dict(setups)
 
     @cached_property
     def indirect_dependents(self) -> dict[str, list[str]]:
-        """The tasks that depend on each one without having to be its children: by a setup, or by a map."""
-        found = defaultdict(list)
+        """For each task, the tasks that use it as a setup or as map input. They need not be its children."""
+        dependents = defaultdict(list)
         for task_id in self.tasks:
             for other in dict.fromkeys((*self.setups.get(task_id, ()), *length_sources(self.lengths.get(task_id)))):
-                found[other].append(task_id)
-        return dict(found)
+                dependents[other].append(task_id)
+        return dict(dependents)
 
     @cached_property
-    def deciding(self) -> list[str]:
-        """The tasks whose states decide the state of a run: the last ones, teardowns aside."""
-        counts = {task.task_id: not task.is_teardown or task.on_failure_fail_dagrun for task in self.spec.tasks}
-        last = [name for name in self.tasks if counts[name] and not any(counts[each] for each in self.children[name])]
-        return last or [name for name, children in self.children.items() if not children]
+    def leaves(self) -> list[str]:
+        """The last tasks, whose states decide a run's state. A teardown counts only with `on_failure_fail_dagrun`."""
+        counted = {task.task_id for task in self.spec.tasks if not task.is_teardown or task.on_failure_fail_dagrun}
+        last = [task_id for task_id in self.tasks if task_id in counted and counted.isdisjoint(self.children[task_id])]
+        return last or [task_id for task_id, children in self.children.items() if not children]
 
     def priority(self, task_id: str, tries: int = 0) -> int:
+        """Return a task's effective priority, by its `weight_rule`, after that many tries."""
         task = self.tasks[task_id]
         if task.weights:
             return task.weights[min(tries, len(task.weights) - 1)]
         if task.weight_rule is WeightRule.ABSOLUTE:
             return task.priority_weight
-        return (self._weight_below if task.weight_rule is WeightRule.DOWNSTREAM else self._weight_above)[task_id]
+        if task.weight_rule is WeightRule.DOWNSTREAM:
+            return self._downstream_weights[task_id]
+        return self._upstream_weights[task_id]
 
     @cached_property
-    def _weight_below(self) -> dict[str, int]:
-        return self._reachable_weight(reversed(self.tasks), self.children)
+    def _downstream_weights(self) -> dict[str, int]:
+        return self._sum_reachable_weights(reversed(self.tasks), self.children)
 
     @cached_property
-    def _weight_above(self) -> dict[str, int]:
-        return self._reachable_weight(self.tasks, self.parents)
+    def _upstream_weights(self) -> dict[str, int]:
+        return self._sum_reachable_weights(self.tasks, self.parents)
 
-    def _reachable_weight(self, order: Iterable[str], next_to: Mapping[str, Sequence[str]]) -> dict[str, int]:
-        # Sets of tasks are bits of an integer: walking a long chain once per task would take minutes.
-        with_weight: dict[int, int] = defaultdict(int)
+    def _sum_reachable_weights(self, order: Iterable[str], edges: Mapping[str, Sequence[str]]) -> dict[str, int]:
+        # Sets of tasks are the bits of an integer: walking a long chain once for each task would take minutes.
+        tasks_by_weight: dict[int, int] = defaultdict(int)
         for task in self.spec.tasks:
-            with_weight[task.priority_weight] |= 1 << self.position[task.task_id]
-        reach: dict[str, int] = {}
+            tasks_by_weight[task.priority_weight] |= 1 << self.position[task.task_id]
+        reached: dict[str, int] = {}
         totals = {}
         for task_id in order:
             bits = 1 << self.position[task_id]
-            for neighbour in next_to[task_id]:
-                bits |= reach[neighbour]
-            reach[task_id] = bits
-            totals[task_id] = sum(weight * (bits & tasks).bit_count() for weight, tasks in with_weight.items())
+            for neighbour in edges[task_id]:
+                bits |= reached[neighbour]
+            reached[task_id] = bits
+            totals[task_id] = sum(weight * (bits & tasks).bit_count() for weight, tasks in tasks_by_weight.items())
         return totals
 
 
-def _reach(start: Iterable[str], next_to: Mapping[str, Sequence[str]]) -> set[str]:
+def reachable(start: Iterable[str], edges: Mapping[str, Iterable[str]]) -> set[str]:
+    """Return the nodes that can be reached from `start` over one or more edges."""
     found: set[str] = set()
-    frontier = [each for task_id in start for each in next_to[task_id]]
+    frontier = [neighbour for node in start for neighbour in edges[node]]
     while frontier:
-        if (task_id := frontier.pop()) not in found:
-            found.add(task_id)
-            frontier += next_to[task_id]
+        node = frontier.pop()
+        if node not in found:
+            found.add(node)
+            frontier += edges[node]
     return found

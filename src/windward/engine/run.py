@@ -1,15 +1,26 @@
-"""A run in progress: which of its tasks may go next, and when it is over."""
+"""Advances a DAG run: schedules the tasks whose dependencies are met, expands mapped tasks, and ends the run.
 
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+When a task instance ends, only its downstream tasks are evaluated again, so the work is proportional to the change.
+"""
 
-from windward.engine import deadlines, waiting
-from windward.engine.graph import Graph
-from windward.engine.readiness import length_of, root_of, ruling_on
-from windward.engine.state import ActiveInstance, Effects, TaskInstances
-from windward.engine.trigger_rules import RUN, SKIP, WAIT, Decision, StateCounts
+from collections.abc import Iterable
+from datetime import datetime
+
+from windward.engine.state import (
+    ActiveInstance,
+    ActiveRun,
+    CheckPreviousRun,
+    Effects,
+    RunFinished,
+    SetTimer,
+    TaskFinished,
+    TaskInstances,
+    TaskReady,
+    transition_run,
+)
+from windward.engine.trigger_rules import RUN, SKIP, WAIT, Decision, check_dependencies, map_length, root_cause
 from windward.model.reasons import STOPPED_WITH_RUN, Reason, ReasonCode
-from windward.model.records import UNMAPPED, Attempt, Run, TaskInstance, TaskKey
+from windward.model.records import UNMAPPED, TaskInstance
 from windward.model.states import (
     ACTIVE_RUN_STATES,
     FAILED_STATES,
@@ -20,335 +31,389 @@ from windward.model.states import (
     TaskState,
     TriggerRule,
 )
+from windward.model.waits import TimeWait, TriggerWait
+from windward.protocol.jobs import Stop
 
-#: `[core] max_map_length` bounds each list, as in Airflow. This bounds their product.
+#: `[core] max_map_length` limits each input list, as in Airflow. This limits their product.
 MAX_INSTANCES = 100_000
 
-_WAITS_FOR_UPSTREAM = (ReasonCode.UPSTREAM, ReasonCode.UPSTREAM_ABSENT)
+_BETWEEN_LAUNCHES = (TaskState.SCHEDULED, TaskState.UP_FOR_RETRY)
 
 
-class ActiveRun:
-    def __init__(
-        self,
-        record: Run,
-        graph: Graph,
-        instances: Iterable[TaskInstance],
-        latest_attempts: Mapping[TaskKey, Attempt] | None = None,
-    ) -> None:
-        self.record = record
-        self._latest_attempts = latest_attempts or {}
-        self.graph = graph
-        self.families: dict[str, TaskInstances] = {}
-        self.unfinished: dict[ActiveInstance, None] = {}
-        #: Tasks that have ended but are not counted yet, and tasks to look at again.
-        self._ended: list[ActiveInstance] = []
-        self._undecided: deque[ActiveInstance] = deque()
-        instances = list(instances)
-        #: Of tasks that an earlier graph had.
-        self.former = [each for each in instances if each.task_id not in graph.tasks]
-        in_graph = (each for each in instances if each.task_id in graph.tasks)
-        for each in sorted(in_graph, key=lambda instance: (graph.position[instance.task_id], instance.map_index)):
-            self.adopt(each)
-        self.recount()
+def start_run(effects: Effects, run: ActiveRun) -> None:
+    transition_run(effects, run.record, RunState.RUNNING, None, started_at=effects.now)
+    reevaluate_all(effects, run)
 
-    def __iter__(self) -> Iterator[ActiveInstance]:
-        return (task for family in self.families.values() for task in family.members.values())
 
-    def find(self, key: TaskKey) -> ActiveInstance | None:
-        family = self.families.get(key.task_id)
-        return family.members.get(key.map_index) if family else None
+def preempt_run(effects: Effects, run: ActiveRun, reason: Reason) -> None:
+    """Queue a running run again, so that an earlier one can start. None of its tasks may be executing."""
+    transition_run(effects, run.record, RunState.QUEUED, reason, started_at=None)
+    for task in run.unfinished:
+        if task.state is TaskState.NONE:
+            task.set_reason(effects, Reason(ReasonCode.RUN_QUEUED))
 
-    def adopt(self, instance: TaskInstance) -> ActiveInstance:
-        spec = self.graph.tasks[instance.task_id]
-        family = self.families.setdefault(spec.task_id, TaskInstances(spec))
-        task = family.members[instance.map_index] = ActiveInstance(self, spec, instance)
-        task.attempt = self._latest_attempts.get(instance.key)
-        # One that is made anew, after its task was removed or remapped, counts on from its earlier attempts.
-        if task.attempt and (behind := task.attempt.try_number - instance.try_number) > 0:
-            instance.try_number += behind
-            instance.max_tries += behind
-        return task
 
-    def recount(self) -> None:
-        """Work out everything that follows from the tasks' states: at first, and after a clear or a mark."""
-        self.unfinished = {task: None for task in self if task.state not in TERMINAL_STATES}
-        for name, family in self.families.items():
-            family.own = StateCounts.of(task.state for task in family.members.values())
-            family.sized, family.cursor = name not in self.graph.lengths, 0
-        for name, family in self.families.items():
-            shared = [parent for parent in family.spec.upstream if not self.graph.same_mapped_group(name, parent)]
-            counts = (self.families[each].own if each in self.families else StateCounts(pending=1) for each in shared)
-            family.upstream = sum(counts, StateCounts())
+def reevaluate_all(effects: Effects, run: ActiveRun) -> None:
+    """Evaluate every unfinished task instance: when the run starts, after a clear, and after a restart."""
+    set_run_timer(effects, run)
+    for task in list(run):
+        if task.state is TaskState.NONE:
+            run.undecided.append(task)
+        elif task.state not in TERMINAL_STATES:
+            _reschedule(effects, task)
+        elif task.state is TaskState.SUCCESS:
+            _skip_unchosen(effects, task)
+    _propagate(effects, run)
 
-    def start(self, turn: Effects) -> None:
-        turn.changes.update(self.record, state=RunState.RUNNING, reason=None, started_at=turn.now)
-        self.carry_on(turn)
 
-    def make_way(self, turn: Effects, reason: Reason) -> None:
-        """Queue a running run again, so that an earlier one can start. It must have no task at work."""
-        turn.changes.update(self.record, state=RunState.QUEUED, reason=reason, started_at=None)
-        for task in self.unfinished:
+def reevaluate(effects: Effects, task: ActiveInstance) -> None:
+    """Evaluate the dependencies of one task instance that has no state yet."""
+    task.run.undecided.append(task)
+    _propagate(effects, task.run)
+
+
+def try_schedule(effects: Effects, task: ActiveInstance) -> None:
+    """Report a scheduled, retrying or suspended task instance as ready, or set a timer for when it will be."""
+    _reschedule(effects, task)
+    if task.run.undecided:
+        _propagate(effects, task.run)
+
+
+def finish_task(effects: Effects, task: ActiveInstance, state: TaskState, reason: Reason | None = None) -> None:
+    """End a task instance with the result of its attempt, and evaluate the tasks that depend on it."""
+    run = task.run
+    _end_task(effects, task, state, reason)
+    no_longer_failed = _skip_upstream_failed(effects, task)
+    _skip_unchosen(effects, task)
+    if state is TaskState.FAILED and run.graph.spec.fail_fast:
+        others = [other for other in run.unfinished if not other.spec.is_teardown]
+        _abort_tasks(effects, others, Reason(ReasonCode.FAIL_FAST, task.spec.task_id), TaskState.FAILED)
+    _propagate(effects, run)
+    # A task with a rule such as one_failed may have been scheduled because of a failure that is now a skip.
+    for task_id in no_longer_failed:
+        for child in run.tasks_named(run.graph.children[task_id]):
+            for instance in list(child.instances.values()):
+                if instance.state in _BETWEEN_LAUNCHES:
+                    try_schedule(effects, instance)
+
+
+def timeout_at(run: ActiveRun) -> datetime | None:
+    """Return when the run's `dagrun_timeout` expires, if it has one and is running."""
+    timeout, record = run.graph.spec.run_timeout, run.record
+    if timeout and record.started_at and record.state is RunState.RUNNING:
+        return record.started_at + timeout
+    return None
+
+
+def set_run_timer(effects: Effects, run: ActiveRun) -> None:
+    """Set a timer for the run's next deadline, SLA or timeout."""
+    times = [when for when in (timeout_at(run), *run.record.alerts.values()) if when]
+    if times:
+        effects.add(SetTimer(run, min(times)))
+
+
+def time_out_run(effects: Effects, run: ActiveRun) -> None:
+    """Fail a run whose `dagrun_timeout` has expired, and skip its unfinished tasks."""
+    reason = Reason(ReasonCode.RUN_TIMEOUT, detail=str(run.graph.spec.run_timeout))
+    if not run.record.dialect.rules.timeout_skips_unready:
+        for task in list(run.unfinished):
             if task.state is TaskState.NONE:
-                task.explain(turn, Reason(ReasonCode.RUN_QUEUED))
+                task.set_reason(effects, reason)
+                del run.unfinished[task]
+    _abort_tasks(effects, list(run.unfinished), reason, TaskState.SKIPPED)
+    _drain_work_lists(effects, run)
+    end_run(effects, run, RunState.FAILED, reason)
 
-    def carry_on(self, turn: Effects) -> None:
-        """Look at every unfinished task: at the start, after a clear, and when the run is read back."""
-        deadlines.set_alarm(turn, self)
-        for task in list(self):
-            if task.state is TaskState.NONE:
-                self._undecided.append(task)
-            elif task.state not in TERMINAL_STATES:
-                self._offer_again(turn, task)
-            elif task.state is TaskState.SUCCESS:
-                self._rule_out(turn, task)
-        self._follow_through(turn)
 
-    def reconsider(self, turn: Effects, task: ActiveInstance) -> None:
-        self._undecided.append(task)
-        self._follow_through(turn)
+def end_run(
+    effects: Effects,
+    run: ActiveRun,
+    state: RunState,
+    reason: Reason | None,
+    *,
+    forced: bool = False,
+    with_callback: bool = True,
+) -> None:
+    """Give the run its final state, and queue the DAG's success or failure callback."""
+    record = run.record
+    if record.state in ACTIVE_RUN_STATES:
+        effects.add(RunFinished(run))
+    transition_run(effects, record, state, reason, forced=forced, ended_at=record.ended_at or effects.now, alerts={})
+    event = CallbackEvent.SUCCESS if state is RunState.SUCCESS else CallbackEvent.FAILURE
+    if with_callback and event in run.graph.spec.callbacks:
+        effects.enqueue_callback(event, run, _callback_instance(run, reason))
 
-    def offer(self, turn: Effects, task: ActiveInstance) -> None:
-        """Put a task whose dependencies were met in line for a slot, or set the alarm for when it may be."""
-        self._offer_again(turn, task)
-        if self._undecided:
-            self._follow_through(turn)
 
-    def _offer_again(self, turn: Effects, task: ActiveInstance) -> None:
-        """A task upstream may have been cleared or marked since, and then no new attempt may begin yet."""
-        is_between_attempts = task.state in (TaskState.SCHEDULED, TaskState.UP_FOR_RETRY) and not task.wait
-        if is_between_attempts and task.spec.upstream and ruling_on(task)[0] is not RUN:
-            if task.attempt and not task.attempt.ended_at:  # Its process never got to start.
-                task.abandon(turn, TaskState.RESTARTING, "a task upstream was changed")
-                task.record.max_tries += 1
-            task.move(turn, TaskState.NONE)
-            self._undecided.append(task)
-        else:
-            self._line_up(turn, task)
+def final_state(run: ActiveRun) -> tuple[RunState, Reason | None]:
+    """Return the state of a run whose tasks have all ended. If a backfill excluded a leaf, use its upstream tasks."""
+    task_ids, seen = list(run.graph.leaves), set(run.graph.leaves)
+    for task_id in task_ids:
+        task = run.tasks.get(task_id)
+        if not task:
+            continue
+        for instance in task.instances.values():
+            if instance.state in FAILED_STATES:
+                return RunState.FAILED, Reason(ReasonCode.TASK_FAILED, root_cause(instance).spec.task_id)
+        if not task.counts.total:
+            task_ids += [parent for parent in task.spec.upstream if parent not in seen]
+            seen.update(task.spec.upstream)
+    if reason := _stop_reason(run):
+        return RunState.FAILED, reason
+    if run.graph.tasks and not run.tasks:
+        return RunState.SUCCESS, Reason(ReasonCode.NO_TASKS)
+    return RunState.SUCCESS, None
 
-    def _line_up(self, turn: Effects, task: ActiveInstance) -> None:
-        if task.state in SUSPENDED_STATES:
-            waiting.check(turn, task)
-        if task.state not in (TaskState.SCHEDULED, TaskState.UP_FOR_RETRY):
-            return
-        if self.record.state is RunState.QUEUED:  # Its wait ended after the run had made way.
-            task.explain(turn, Reason(ReasonCode.RUN_QUEUED))
-        elif (not_before := task.record.not_before) and not_before > turn.now:
-            task.explain(turn, Reason(ReasonCode.RETRY, until=not_before))
-            turn.alarms.append((not_before, task))
-        elif task.launch:
-            task.explain(turn, Reason(ReasonCode.PREVIOUS_PROCESS_ALIVE))
-        else:
-            if task.state is not TaskState.SCHEDULED:
-                task.move(turn, TaskState.SCHEDULED)
-            turn.ready.append(task)
 
-    def settle(self, turn: Effects, task: ActiveInstance, state: TaskState, reason: Reason | None = None) -> None:
-        """End a task with the result of its attempt, and follow the consequences."""
-        self._end_task(turn, task, state, reason)
-        overruled = self._overrule(turn, task)
-        self._rule_out(turn, task)
-        if state is TaskState.FAILED and self.graph.spec.fail_fast:
-            others = [each for each in self.unfinished if not each.spec.is_teardown]
-            self._cut_short(turn, others, Reason(ReasonCode.FAIL_FAST, task.spec.task_id), TaskState.FAILED)
-        self._follow_through(turn)
-        children = (self.families.get(child) for name in overruled for child in self.graph.children[name])
-        for each in [each for child in children if child for each in child.members.values()]:
-            if each.state in (TaskState.SCHEDULED, TaskState.UP_FOR_RETRY):  # It may have counted on that failure.
-                self.offer(turn, each)
+def _stop_reason(run: ActiveRun) -> Reason | None:
+    """Return why the run was stopped early, if it was. Stopped tasks are skipped, so the leaves do not show it."""
+    if run.graph.spec.fail_fast:
+        for task in run:
+            if task.state is TaskState.FAILED and not task.spec.is_teardown:
+                return Reason(ReasonCode.TASK_FAILED, root_cause(task).spec.task_id)
+    for task in run:
+        reason = task.record.reason
+        if reason and reason.code in STOPPED_WITH_RUN:
+            return Reason(ReasonCode.MARKED) if reason.code is ReasonCode.RUN_MARKED else reason
+    return None
 
-    def give_up(self, turn: Effects, reason: Reason) -> None:
-        """Fail the run, and skip what is left of it."""
-        if not self.record.dialect.rules.timeout_skips_unready:
-            for task in [each for each in self.unfinished if each.state is TaskState.NONE]:
-                task.explain(turn, reason)
-                del self.unfinished[task]
-        self._cut_short(turn, list(self.unfinished), reason, TaskState.SKIPPED)
-        self.end(turn, RunState.FAILED, reason)
-        self._follow_through(turn)
 
-    def end(self, turn: Effects, state: RunState, reason: Reason | None, *, quietly: bool = False) -> None:
-        if self.record.state in ACTIVE_RUN_STATES:
-            turn.ended.append(self)
-        turn.changes.update(
-            self.record, state=state, reason=reason, ended_at=self.record.ended_at or turn.now, alerts={}
-        )
-        event = CallbackEvent.SUCCESS if state is RunState.SUCCESS else CallbackEvent.FAILURE
-        if event in self.graph.spec.callbacks and not quietly:
-            family = self.families.get(reason.subject if reason else "") or next(reversed(self.families.values()), None)
-            members = list(family.members.values()) if family else []
-            turn.owe(
-                event,
-                self,
-                next((each for each in members if each.state in FAILED_STATES), members[-1] if members else None),
-            )
-
-    def outcome(self) -> tuple[RunState, Reason | None]:
-        """Once every task has ended. A task that a backfill left out hands its say to those before it."""
-        names, seen = list(self.graph.deciding), set(self.graph.deciding)
-        for family in filter(None, map(self.families.get, names)):
-            if blocked := next((task for task in family.members.values() if task.state in FAILED_STATES), None):
-                return RunState.FAILED, Reason(ReasonCode.TASK_FAILED, root_of(blocked).spec.task_id)
-            if not family.own.total:
-                names += [name for name in family.spec.upstream if name not in seen]
-                seen.update(family.spec.upstream)
-        if reason := self._unrepaired_stop():
-            return RunState.FAILED, reason
-        return RunState.SUCCESS, Reason(ReasonCode.NO_TASKS) if self.graph.tasks and not self.families else None
-
-    def _unrepaired_stop(self) -> Reason | None:
-        """Return why the run was stopped, if it was. Stopped tasks are skipped, so its last tasks do not show it."""
-        if self.graph.spec.fail_fast:
-            for task in self:
-                if task.state is TaskState.FAILED and not task.spec.is_teardown:
-                    return Reason(ReasonCode.TASK_FAILED, root_of(task).spec.task_id)
-        for task in self:
-            reason = task.record.reason
-            if reason and reason.code in STOPPED_WITH_RUN:
-                return Reason(ReasonCode.MARKED) if reason.code is ReasonCode.RUN_MARKED else reason
+def _callback_instance(run: ActiveRun, reason: Reason | None) -> ActiveInstance | None:
+    """Return the task instance whose context a DAG callback gets: the one that failed, or else the last."""
+    if not run.tasks:
         return None
+    task = run.tasks.get(reason.subject if reason else "") or next(reversed(run.tasks.values()))
+    instances = list(task.instances.values())
+    return next((instance for instance in instances if instance.state in FAILED_STATES), instances[-1])
 
-    def _follow_through(self, turn: Effects) -> None:
-        # Counts come first, so that no decision is taken on half the news.
-        while self._ended or self._undecided:
-            if self._ended:
-                self._count(turn, self._ended.pop())
-            elif (task := self._undecided.popleft()).state is TaskState.NONE and task in self.unfinished:
-                self._decide(turn, task)
-        self._end_if_over(turn)
 
-    def _end_task(self, turn: Effects, task: ActiveInstance, state: TaskState, reason: Reason | None = None) -> None:
-        task.move(turn, state, reason)
-        del self.unfinished[task]
-        self._ended.append(task)
+def _reschedule(effects: Effects, task: ActiveInstance) -> None:
+    """Schedule the task's next launch, unless a clear or a mark upstream means that its dependencies are not met."""
+    starts_attempt = task.state in _BETWEEN_LAUNCHES and not task.wait
+    if not starts_attempt or not task.spec.upstream or check_dependencies(task)[0] is RUN:
+        _schedule(effects, task)
+        return
+    if task.attempt and not task.attempt.ended_at:  # Its process never started.
+        task.abort_attempt(effects, TaskState.RESTARTING, "a task upstream was changed")
+        task.record.max_tries += 1
+    task.transition(effects, TaskState.NONE)
+    task.run.undecided.append(task)
 
-    def _count(self, turn: Effects, task: ActiveInstance) -> None:
-        name, index = task.spec.task_id, task.record.map_index
-        family = self.families[name]
-        family.own.settle(task.state)
-        turn.settled.append(task)
-        for child in filter(None, map(self.families.get, self.graph.children[name])):
-            if self.graph.same_mapped_group(name, child.spec.task_id):
-                self._undecided += child.at(index)
-            # Only the first of its kind or the last of all can change a verdict, and a wide map has many others.
-            elif child.upstream.settle(task.state) or not family.own.pending:
-                self._undecided += child.members.values()
-        for follower in filter(None, map(self.families.get, self.graph.indirect_dependents.get(name, ()))):
-            if self.graph.same_mapped_group(name, follower.spec.task_id):
-                self._undecided += follower.at(index)
-            elif not family.own.pending:
-                self._undecided += follower.members.values()
 
-    def _decide(self, turn: Effects, task: ActiveInstance) -> None:
-        spec, family = task.spec, self.families[task.spec.task_id]
-        # In a mapped group, a parent that has expanded can only be judged index by index.
-        in_step = map(self.families.get, self.graph.mapped_group_parents.get(spec.task_id, ()))
-        follows = not family.expanded and any(parent and parent.expanded for parent in in_step)
-        verdict, reason = (RUN, None) if follows else ruling_on(task)
-        if verdict is RUN and not family.sized:
-            if isinstance(length := length_of(self.graph.lengths[spec.task_id], self.families), int):
-                for each in self._sized_along_with(family):
-                    self._expand(turn, each, length)
-                return
-            verdict, reason = length
-        self._apply(turn, task, verdict, reason)
+def _schedule(effects: Effects, task: ActiveInstance) -> None:
+    if task.state in SUSPENDED_STATES:
+        _resume_if_due(effects, task)
+    if task.state not in _BETWEEN_LAUNCHES:
+        return
+    not_before = task.record.not_before
+    if task.run.record.state is RunState.QUEUED:  # Its wait ended after the run was preempted.
+        task.set_reason(effects, Reason(ReasonCode.RUN_QUEUED))
+    elif not_before and not_before > effects.now:
+        task.set_reason(effects, Reason(ReasonCode.RETRY, until=not_before))
+        effects.add(SetTimer(task, not_before))
+    elif task.launch:
+        task.set_reason(effects, Reason(ReasonCode.PREVIOUS_PROCESS_ALIVE))
+    else:
+        if task.state is not TaskState.SCHEDULED:
+            task.transition(effects, TaskState.SCHEDULED)
+        effects.add(TaskReady(task))
 
-    def _apply(self, turn: Effects, task: ActiveInstance, verdict: Decision, reason: Reason | None) -> None:
-        spec = task.spec
-        minds_past = verdict is RUN or (verdict is SKIP and spec.wait_for_past_before_skipping)
-        if verdict is WAIT:
-            task.explain(turn, reason)
-        elif (
-            minds_past and spec.depends_on_past and not task.past_allows and spec.trigger_rule is not TriggerRule.ALWAYS
-        ):
-            task.explain(turn, Reason(ReasonCode.PREVIOUS_RUN))
-            turn.need_past.append(task)
-        elif verdict is not RUN:
-            self._end_task(turn, task, TaskState.SKIPPED if verdict is SKIP else TaskState.UPSTREAM_FAILED, reason)
-        elif spec.is_noop:
-            task.record.started_at = task.record.ended_at = turn.now
-            self._end_task(turn, task, TaskState.SUCCESS)
+
+def _resume_if_due(effects: Effects, task: ActiveInstance) -> None:
+    """Schedule a suspended task if the time that it waits for, or its timeout, has come. Otherwise set a timer."""
+    wait = task.wait
+    assert wait, "a suspended task has a wait"
+    resume_at = wait.awaited.moment if isinstance(wait.awaited, TimeWait) else None
+    due = min((when for when in (resume_at, wait.timeout_at) if when), default=None)
+    if not due:
+        return
+    if due > effects.now:
+        effects.add(SetTimer(task, due))
+        return
+    if isinstance(wait.awaited, TriggerWait):
+        effects.add(Stop(wait.id, "it timed out", for_good=False))
+    effects.changes.update(wait, timed_out=due != resume_at)
+    task.transition(effects, TaskState.SCHEDULED)
+
+
+def _propagate(effects: Effects, run: ActiveRun) -> None:
+    """Apply all consequences of the latest changes, and end the run if nothing in it can run any more."""
+    _drain_work_lists(effects, run)
+    if run.record.state is not RunState.RUNNING:
+        return
+    if not run.unfinished:
+        end_run(effects, run, *final_state(run))
+    elif len(run.tasks) < len(run.graph.tasks) and all(map(_waits_for_upstream, run.unfinished)):
+        blocked = next(iter(run.unfinished))
+        end_run(effects, run, RunState.FAILED, Reason(ReasonCode.DEADLOCK, blocked.spec.task_id))
+
+
+def _waits_for_upstream(task: ActiveInstance) -> bool:
+    reason = task.record.reason
+    return reason is not None and reason.code in (ReasonCode.UPSTREAM, ReasonCode.UPSTREAM_ABSENT)
+
+
+def _drain_work_lists(effects: Effects, run: ActiveRun) -> None:
+    # Counting comes first, so that no trigger rule is evaluated on counts that are out of date.
+    while run.uncounted or run.undecided:
+        if run.uncounted:
+            _count_finished(effects, run.uncounted.pop())
+            continue
+        task = run.undecided.popleft()
+        if task.state is TaskState.NONE and task in run.unfinished:
+            _decide(effects, task)
+
+
+def _end_task(
+    effects: Effects, task: ActiveInstance, state: TaskState, reason: Reason | None = None, *, forced: bool = False
+) -> None:
+    task.transition(effects, state, reason, forced=forced)
+    del task.run.unfinished[task]
+    task.run.uncounted.append(task)
+
+
+def _count_finished(effects: Effects, task: ActiveInstance) -> None:
+    """Add a finished instance to the state counts, and list the instances whose decision that can change."""
+    run, task_id, map_index = task.run, task.spec.task_id, task.record.map_index
+    counts = run.tasks[task_id].counts
+    counts.finish(task.state)
+    effects.add(TaskFinished(task))
+    for child in run.tasks_named(run.graph.children[task_id]):
+        if run.graph.same_mapped_group(task_id, child.spec.task_id):
+            run.undecided += child.for_index(map_index)
+        # Only the first in a state or the last of all can change a decision, and a wide map has many others.
+        elif child.upstream_counts.finish(task.state) or not counts.pending:
+            run.undecided += child.instances.values()
+    for dependent in run.tasks_named(run.graph.indirect_dependents.get(task_id, ())):
+        if run.graph.same_mapped_group(task_id, dependent.spec.task_id):
+            run.undecided += dependent.for_index(map_index)
+        elif not counts.pending:
+            run.undecided += dependent.instances.values()
+
+
+def _decide(effects: Effects, task: ActiveInstance) -> None:
+    """Evaluate the dependencies of an instance with no state, expanding its task first if that is mapped."""
+    run, task_id = task.run, task.spec.task_id
+    own = run.tasks[task_id]
+    # In a mapped group, an expanded upstream task can only be evaluated index by index, so this one must expand.
+    group_parents = run.tasks_named(run.graph.mapped_group_parents.get(task_id, ()))
+    must_expand = not own.expanded and any(parent.expanded for parent in group_parents)
+    decision, reason = (RUN, None) if must_expand else check_dependencies(task)
+    if decision is RUN and not own.length_known:
+        length = map_length(run, run.graph.lengths[task_id])
+        if isinstance(length, int):
+            for mapped in _expanded_together(run, own):
+                _expand(effects, run, mapped, length)
+            return
+        decision, reason = length
+    _apply_decision(effects, task, decision, reason)
+
+
+def _apply_decision(effects: Effects, task: ActiveInstance, decision: Decision, reason: Reason | None) -> None:
+    if decision is WAIT:
+        task.set_reason(effects, reason)
+    elif _must_check_previous_run(task, decision):
+        task.set_reason(effects, Reason(ReasonCode.PREVIOUS_RUN))
+        effects.add(CheckPreviousRun(task))
+    elif decision is not RUN:
+        _end_task(effects, task, TaskState.SKIPPED if decision is SKIP else TaskState.UPSTREAM_FAILED, reason)
+    elif task.spec.is_noop:
+        task.record.started_at = task.record.ended_at = effects.now
+        _end_task(effects, task, TaskState.SUCCESS)
+    else:
+        task.transition(effects, TaskState.SCHEDULED)
+        _schedule(effects, task)
+
+
+def _must_check_previous_run(task: ActiveInstance, decision: Decision) -> bool:
+    spec = task.spec
+    if not spec.depends_on_past or task.past_is_met or spec.trigger_rule is TriggerRule.ALWAYS:
+        return False
+    return decision is RUN or (decision is SKIP and spec.wait_for_past_before_skipping)
+
+
+def _expanded_together(run: ActiveRun, task: TaskInstances) -> list[TaskInstances]:
+    """Return this task and its upstream tasks in the mapped group, which must get the same map indexes."""
+    together, seen = [task], {task}
+    for member in together:
+        for parent in run.tasks_named(run.graph.mapped_group_parents.get(member.spec.task_id, ())):
+            if parent not in seen and parent.expanded and not parent.length_known:
+                seen.add(parent)
+                together.append(parent)
+    return together
+
+
+def _expand(effects: Effects, run: ActiveRun, task: TaskInstances, length: int) -> None:
+    """Give a mapped task `length` instances. After a clear it may already have more or fewer."""
+    task_id = task.spec.task_id
+    task.length_known = True
+    placeholder = task.instances.get(UNMAPPED)
+    if placeholder and not length:
+        _end_task(effects, placeholder, TaskState.SKIPPED, Reason(ReasonCode.EMPTY_MAP))
+        return
+    if length > MAX_INSTANCES:
+        reason = Reason(ReasonCode.MAP_TOO_LONG, "", f"{length:,}", MAX_INSTANCES)
+        _end_undecided(effects, task.instances.values(), TaskState.FAILED, reason)
+        return
+    count_before = len(task.instances)
+    if placeholder:
+        del task.instances[UNMAPPED], run.unfinished[placeholder]
+        effects.changes.remove(placeholder.record)
+    for index in range(length):
+        if index not in task.instances:
+            record = TaskInstance(run=run.record.id, task_id=task_id, map_index=index, max_tries=task.spec.retries)
+            if placeholder and index == 0:
+                record.note = placeholder.record.note
+            run.unfinished[run.add_instance(record)] = None
+            effects.changes.add(record)
+    surplus = [instance for index, instance in task.instances.items() if index >= length]
+    _end_undecided(effects, surplus, TaskState.REMOVED, Reason(ReasonCode.MAP_SHRANK))
+    run.undecided += task.instances.values()
+    added = len(task.instances) - count_before
+    task.counts.pending += added
+    for child in run.tasks_named(run.graph.children[task_id]):
+        if run.graph.same_mapped_group(task_id, child.spec.task_id):
+            run.undecided += child.instances.values()
         else:
-            task.move(turn, TaskState.SCHEDULED)
-            self._line_up(turn, task)
+            child.upstream_counts.pending += added
 
-    def _sized_along_with(self, family: TaskInstances) -> list[TaskInstances]:
-        """Itself, and what comes before it in its mapped group. An index must not find its parent's missing."""
-        found = {family.spec.task_id: family}
-        for each in (line := [family]):
-            for name in self.graph.mapped_group_parents.get(each.spec.task_id, ()):
-                if name not in found and (parent := self.families.get(name)) and parent.expanded and not parent.sized:
-                    line.append(found.setdefault(name, parent))
-        return line
 
-    def _expand(self, turn: Effects, family: TaskInstances, length: int) -> None:
-        """Give a family that many members. After a clear it may have had some other number."""
-        family.sized, name = True, family.spec.task_id
-        if (stand_in := family.members.get(UNMAPPED)) and not length:
-            self._end_task(turn, stand_in, TaskState.SKIPPED, Reason(ReasonCode.EMPTY_MAP))
-            return
-        if length > MAX_INSTANCES:
-            for task in [each for each in family.members.values() if each.state is TaskState.NONE]:
-                self._end_task(
-                    turn, task, TaskState.FAILED, Reason(ReasonCode.MAP_TOO_LONG, "", f"{length:,}", MAX_INSTANCES)
-                )
-            return
-        before = len(family.members)
-        if stand_in:
-            del family.members[UNMAPPED], self.unfinished[stand_in]
-            turn.changes.remove(stand_in.record)
-        for index in (each for each in range(length) if each not in family.members):
-            instance = TaskInstance(run=self.record.id, task_id=name, map_index=index, max_tries=family.spec.retries)
-            self.unfinished[self.adopt(instance)] = None
-            turn.changes.add(instance)
-        for index, task in family.members.items():
-            if index >= length and task.state is TaskState.NONE:
-                self._end_task(turn, task, TaskState.REMOVED, Reason(ReasonCode.MAP_SHRANK))
-        self._undecided += family.members.values()
-        family.own.pending += len(family.members) - before
-        for child in filter(None, map(self.families.get, self.graph.children[name])):
-            if self.graph.same_mapped_group(name, child.spec.task_id):
-                self._undecided += child.members.values()
-            else:
-                child.upstream.pending += len(family.members) - before
+def _end_undecided(effects: Effects, tasks: Iterable[ActiveInstance], state: TaskState, reason: Reason) -> None:
+    for task in tasks:
+        if task.state is TaskState.NONE:
+            _end_task(effects, task, state, reason)
 
-    def _rule_out(self, turn: Effects, by: ActiveInstance) -> None:
-        index = by.record.map_index
-        for family in filter(None, map(self.families.get, by.record.ruled_out)):
-            # One instance of a mapped branch speaks only for its own index.
-            speaks_for = family.members.values() if index == UNMAPPED else filter(None, [family.members.get(index)])
-            for task in speaks_for:
-                if task.state is TaskState.NONE:
-                    self._end_task(turn, task, TaskState.SKIPPED, Reason(ReasonCode.SKIPPED_BY, by.spec.task_id))
 
-    def _overrule(self, turn: Effects, by: ActiveInstance) -> list[str]:
-        """A task that a branch leaves out is skipped even if another of its parents has failed by then."""
-        overruled = []
-        for family in filter(None, map(self.families.get, by.record.ruled_out)):
-            task, name = family.members.get(by.record.map_index), family.spec.task_id
-            if task and task.state is TaskState.UPSTREAM_FAILED:
-                family.own.reopen(task.state)
-                for child in filter(None, map(self.families.get, self.graph.children[name])):
-                    if not self.graph.same_mapped_group(name, child.spec.task_id):
-                        child.upstream.reopen(task.state)
-                self.unfinished[task] = None
-                self._end_task(turn, task, TaskState.SKIPPED, Reason(ReasonCode.SKIPPED_BY, by.spec.task_id))
-                overruled.append(name)
-        return overruled
+def _skip_unchosen(effects: Effects, branch: ActiveInstance) -> None:
+    """Skip the tasks that a branch or a short circuit did not choose. A mapped one skips only its own index."""
+    map_index = branch.record.map_index
+    for task in branch.run.tasks_named(branch.record.ruled_out):
+        reason = Reason(ReasonCode.SKIPPED_BY, branch.spec.task_id)
+        if map_index == UNMAPPED:
+            _end_undecided(effects, task.instances.values(), TaskState.SKIPPED, reason)
+        elif map_index in task.instances:
+            _end_undecided(effects, [task.instances[map_index]], TaskState.SKIPPED, reason)
 
-    def _cut_short(
-        self, turn: Effects, tasks: list[ActiveInstance], reason: Reason, state_if_under_way: TaskState
-    ) -> None:
-        for task in tasks:
-            state = state_if_under_way if task.in_flight or task.state in SUSPENDED_STATES else TaskState.SKIPPED
-            task.abandon(turn, state, str(reason))
-            self._end_task(turn, task, state, reason)
 
-    def _end_if_over(self, turn: Effects) -> None:
-        if self.record.state is not RunState.RUNNING:
-            return
-        if not self.unfinished:
-            self.end(turn, *self.outcome())
-        elif len(self.families) < len(self.graph.tasks) and all(
-            task.record.reason and task.record.reason.code in _WAITS_FOR_UPSTREAM for task in self.unfinished
-        ):
-            self.end(turn, RunState.FAILED, Reason(ReasonCode.DEADLOCK, next(iter(self.unfinished)).spec.task_id))
+def _skip_upstream_failed(effects: Effects, branch: ActiveInstance) -> list[str]:
+    """Skip the unchosen tasks that are already `upstream_failed` because of another parent, and return their ids."""
+    run, skipped = branch.run, []
+    for task_id in branch.record.ruled_out:
+        task = run.find(task_id, branch.record.map_index)
+        if not task or task.state is not TaskState.UPSTREAM_FAILED:
+            continue
+        run.tasks[task_id].counts.reopen(task.state)
+        for child in run.tasks_named(run.graph.children[task_id]):
+            if not run.graph.same_mapped_group(task_id, child.spec.task_id):
+                child.upstream_counts.reopen(task.state)
+        run.unfinished[task] = None
+        _end_task(effects, task, TaskState.SKIPPED, Reason(ReasonCode.SKIPPED_BY, branch.spec.task_id))
+        skipped.append(task_id)
+    return skipped
+
+
+def _abort_tasks(effects: Effects, tasks: list[ActiveInstance], reason: Reason, state_if_started: TaskState) -> None:
+    """Stop the tasks because their run is stopped. Those that have not started are skipped."""
+    for task in tasks:
+        state = state_if_started if task.in_flight or task.state in SUSPENDED_STATES else TaskState.SKIPPED
+        task.abort_attempt(effects, state, str(reason))
+        _end_task(effects, task, state, reason, forced=True)

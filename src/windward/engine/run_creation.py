@@ -1,16 +1,19 @@
-"""What a new run looks like: its id, its dates and its tasks."""
+"""Creates DAG runs: when one is due, what its id, dates and task instances are, and when a queued one may start."""
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from datetime import datetime
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import datetime, timedelta
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from windward import timetables
 from windward.engine.graph import Graph
-from windward.engine.run import MAX_INSTANCES
+from windward.engine.run import MAX_INSTANCES, preempt_run, start_run
+from windward.engine.state import ActiveRun, Effects
+from windward.engine.trigger_rules import only_waits_for_other_runs
 from windward.model.assets import partition_key_problem
 from windward.model.errors import NotFoundError, WindwardError, suggestion
 from windward.model.i18n import Phrase
@@ -18,140 +21,203 @@ from windward.model.ids import digest, run_id_problem
 from windward.model.params import params_problem
 from windward.model.reasons import Reason, ReasonCode
 from windward.model.records import UNMAPPED, Backfill, Dag, Run, TaskInstance
-from windward.model.schedules import CronTriggers, Custom, Interval
+from windward.model.schedules import Continuous, CronTriggers, Custom, Interval, ParseDelay
 from windward.model.spec import TaskSpec, evaluate_length, length_sources
 from windward.model.states import RunState, RunType
-from windward.protocol.commands import MAX_CONF_BYTES, BackfillRequest, TriggerDagRun
+from windward.protocol.commands import MAX_CONF_BYTES, TriggerDagRun
 
-#: Ids that only the scheduler gives, so that a manual run can never take one that it will need.
-_RESERVED_PREFIXES = ("scheduled__", "backfill__", "dataset_triggered__", "asset_triggered__")
 MAX_NOTE_LENGTH = 1000
+#: A file that has failed to parse for longer than this counts as broken, and `catchup` decides about its missed runs.
+MAX_PARSE_DELAY = timedelta(hours=1)
+
+#: Only the scheduler gives ids with these prefixes, so a manual run can never take one that it will need.
+_RESERVED_PREFIXES = ("scheduled__", "backfill__", "dataset_triggered__", "asset_triggered__")
+
+#: Returns whether the DAG already has a run with that logical date.
+DateIsTaken = Callable[[datetime], object]
+
+
+def next_interval(dag: Dag, now: datetime) -> Interval | None:
+    """Return the DAG's next scheduled run. Return None for a custom timetable, which only a runner can evaluate."""
+    if not allows_run_type(dag, RunType.SCHEDULED):
+        return None
+    return _delayed_interval(dag) or timetables.next_run(dag.spec.timing, dag.last_interval, now)
+
+
+def interval_to_run(dag: Dag, planned: Interval, now: datetime) -> Interval:
+    """Return the interval to create a run for, once `planned` is due. Without catch-up a later one replaces it."""
+    timing = dag.spec.timing
+    if timing.catchup and not isinstance(timing.schedule, Continuous):
+        return planned
+    latest = next_interval(dag, now)
+    return latest if latest and latest.end <= now else planned
+
+
+def due_run_type(dag: Dag, now: datetime, *, assets_updated: bool) -> RunType | None:
+    """Return the type of the run that the DAG is due for, if any. `assets_updated` says its asset condition is met."""
+    if assets_updated and allows_run_type(dag, RunType.ASSET_TRIGGERED):
+        return RunType.ASSET_TRIGGERED
+    if dag.next_interval and dag.next_interval.due <= now:
+        return RunType.SCHEDULED
+    return None
+
+
+def creation_blocking_reason(
+    dag: Dag, run_type: RunType, active: Iterable[Run], backfills: Mapping[int, Backfill], now: datetime
+) -> Reason | None:
+    """Return why the scheduler does not create a run that is due, by time or by assets."""
+    if dag.problem:
+        return Reason(ReasonCode.DAG_BROKEN, detail=dag.problem)
+    if dag.paused:
+        return Reason(ReasonCode.PAUSED)
+    if not allows_run_type(dag, run_type):
+        return Reason(ReasonCode.RUN_TYPE_NOT_ALLOWED, run_type)
+    # A backfill has its own limit, and a manual run for next week takes no place from the schedule.
+    own = [run for run in active if not backfill_of(run, backfills)]
+    if sum(run.state is RunState.RUNNING or due_at(run) <= now for run in own) >= dag.spec.max_active_runs:
+        return Reason(ReasonCode.MAX_ACTIVE_RUNS, limit=dag.spec.max_active_runs)
+    return None
+
+
+def begin_parse_delay(effects: Effects, dag: Dag) -> None:
+    """Record that the DAG gets no runs until its file has been parsed.
+
+    Without catch-up a schedule skips to its latest run. That is meant for a DAG that was paused or broken, or a server
+    that was down. A run that falls due during a slow or retried parse is still created afterwards.
+    """
+    if has_time_schedule(dag) and not dag.spec.timing.catchup and not dag.paused:
+        since = dag.parse_delay.since if dag.parse_delay else effects.now
+        effects.changes.update(dag, parse_delay=ParseDelay(since))
+
+
+def end_parse_delay(effects: Effects, dag: Dag, *, was_broken: bool) -> None:
+    """Record that the DAG's file has been parsed. If it `was_broken`, the runs that it missed are not kept."""
+    delay = dag.parse_delay
+    if not delay or delay.until:
+        return
+    is_kept = not was_broken and effects.now - delay.since <= MAX_PARSE_DELAY
+    effects.changes.update(dag, parse_delay=ParseDelay(delay.since, effects.now) if is_kept else None)
+    if not has_custom_timetable(dag):
+        drop_parse_delay_if_over(effects, dag, _delayed_interval(dag))
+
+
+def drop_parse_delay_if_over(effects: Effects, dag: Dag, upcoming: Interval | None) -> None:
+    """Forget the DAG's parse delay if `upcoming`, its next run, did not fall due during it."""
+    delay = dag.parse_delay
+    if delay and delay.until and not (upcoming and upcoming.due <= delay.until):
+        effects.changes.update(dag, parse_delay=None)
+
+
+def _delayed_interval(dag: Dag) -> Interval | None:
+    """Return the next run that fell due during the DAG's parse delay, if one is left."""
+    timing, last, delay = dag.spec.timing, dag.last_interval, dag.parse_delay
+    if not delay or not delay.until or not timetables.is_periodic(timing.schedule):
+        return None
+    interval = timetables.next_run(timing, last, max(delay.since, last.due) if last else delay.since)
+    return interval if interval and interval.due <= delay.until else None
 
 
 def scheduled_run(dag: Dag, interval: Interval, now: datetime) -> Run:
-    named_for = interval.start if dag.spec.dialect.rules.names_runs_by_logical_date else interval.due
-    run_id = interval.run_id or f"scheduled__{named_for.isoformat()}"
-    key, covered = interval.partition_key, interval if interval.dated else None
+    """Return a new run for an interval of the DAG's timetable."""
+    id_date = interval.start if dag.spec.dialect.rules.names_runs_by_logical_date else interval.due
+    run_id = interval.run_id or f"scheduled__{id_date.isoformat()}"
+    key = interval.partition_key
     if key and not interval.run_id:
-        # The digest tells apart keys that differ only in what an id cannot hold.
+        # The digest tells apart keys that differ only in characters that an id cannot hold.
         run_id += f"__{re.sub(r'[^A-Za-z0-9_.~:+-]', '_', key)[:180]}__{digest(key)[:8]}"
-    run = _run(
-        dag, RunType.SCHEDULED, run_id, covered.start if covered else None, covered, run_after=interval.due, now=now
-    )
+    run = _new_run(dag, RunType.SCHEDULED, run_id, interval.due, now)
+    if interval.dated:
+        _set_dates(run, interval.start, interval)
     run.partition_key, run.partition_date = key, interval.partition_date
     return run
 
 
-def manual_run(dag: Dag, trigger: TriggerDagRun, now: datetime) -> Run:
-    rules = dag.spec.dialect.rules
-    conf = _checked_conf(dag, trigger.conf)
-    logical_date = trigger.logical_date or (now if rules.always_has_logical_date or trigger.backdated else None)
-    if logical_date and rules.always_has_logical_date and not trigger.keep_microseconds:
-        logical_date = logical_date.replace(microsecond=0)
-    dated_back = logical_date if rules.always_has_logical_date or trigger.backdated else None
-    run_after, schedule = trigger.run_after or dated_back or now, dag.spec.timing.schedule
-    by_task = trigger.launch is not None
-    named_for = (logical_date if by_task else None) or run_after
-    inferred = logical_date and not isinstance(schedule, Custom) and not trigger.interval
-    covered = (logical_date if trigger.interval_from_logical_date else None) or named_for
-    interval = timetables.manual_interval(schedule, covered) if inferred else trigger.interval
-    if trigger.interval and (not logical_date or trigger.interval.start > trigger.interval.end):
-        raise WindwardError("A data interval needs a logical date, and cannot end before it starts.")
-    run_id = f"manual__{named_for.isoformat()}" if trigger.run_id is None else _checked_run_id(trigger.run_id)
-    kind = RunType.OPERATOR_TRIGGERED if by_task and rules.has_operator_run_type else RunType.MANUAL
-    run = _run(dag, kind, run_id, logical_date, interval, run_after=run_after, now=now, conf=conf)
-    check_note(trigger.note)
-    run.note = trigger.note
-    if trigger.partition_key is not None:
-        _give_key(run, dag, trigger.partition_key)
-    return run
-
-
-def check_partition_key(key: str) -> None:
-    if problem := partition_key_problem(key):
-        raise WindwardError(Phrase("The partition key {key!r} {problem}.", key=key[:60], problem=problem))
-
-
-def _give_key(run: Run, dag: Dag, key: str) -> None:
-    check_partition_key(key)
-    timing = dag.spec.timing
-    if not timing.partitioned:
-        raise WindwardError(
-            f"DAG {dag.dag_id!r} is not partitioned, so its runs take no partition key. "
-            "Leave the key out, or give it schedule=PartitionedAtRuntime()."
-        )
-    run.partition_key, run.key_unread = key, bool(timing.mappers) or isinstance(timing.schedule, Custom)
-    if isinstance(timing.schedule, CronTriggers):
-        run.partition_date = timetables.partition_date(timing.schedule, key)
-
-
-def check_note(note: str | None) -> None:
-    if len(note or "") > MAX_NOTE_LENGTH:
-        raise WindwardError(
-            Phrase(
-                "The note has {size} characters, and the limit is {limit}. Shorten it.",
-                size=len(note or ""),
-                limit=MAX_NOTE_LENGTH,
-            )
-        )
-
-
 def backfill_run(dag: Dag, interval: Interval, conf: dict[str, Any], now: datetime) -> Run:
+    """Return a new run for one date of a backfill."""
     run = scheduled_run(dag, replace(interval, run_id=None), now)
-    run.run_id, run.run_type, run.conf = run.run_id.replace("scheduled", "backfill", 1), RunType.BACKFILL, conf
+    run.run_id = run.run_id.replace("scheduled", "backfill", 1)
+    run.run_type, run.conf = RunType.BACKFILL, conf
     return run
 
 
-def check_backfill(dag: Dag, graph: Graph, order: BackfillRequest) -> None:
-    if not allows_run_type(dag, RunType.BACKFILL):
-        raise WindwardError(
-            Phrase(
-                "DAG {dag_id!r} cannot be backfilled: its allowed_run_types leave out 'backfill'.", dag_id=dag.dag_id
-            )
-        )
-    check_tasks_exist(dag, graph, sorted(order.task_ids))
-    if order.backwards and (task := next((task for task in graph.spec.tasks if task.depends_on_past), None)):
-        raise WindwardError(
-            Phrase("It cannot run backwards, since task {task_id!r} has depends_on_past.", task_id=task.task_id)
-        )
-    if order.max_active_runs is not None and not 0 < order.max_active_runs <= 10_000:
-        raise WindwardError(
-            Phrase(
-                "max_active_runs is {max_active_runs}. Give a number from 1 to 10,000.",
-                max_active_runs=str(order.max_active_runs),
-            )
-        )
-    _checked_conf(dag, order.conf)
-
-
-def check_tasks_exist(dag: Dag, graph: Graph, task_ids: Iterable[str]) -> None:
-    for task_id in task_ids:
-        if task_id not in graph.tasks:
-            fix = suggestion(task_id, graph.tasks)
-            raise NotFoundError(f"DAG {dag.dag_id!r} has no task {task_id!r}. {fix}".strip())
-
-
-def asset_run(dag: Dag, last_event_at: datetime, sources: Sequence[Interval], suffix: str, now: datetime) -> Run:
-    """`sources` are the intervals of the runs that produced the events."""
+def asset_run(dag: Dag, last_event_at: datetime, producers: Iterable[Run], suffix: str, now: datetime) -> Run:
+    """Return a new run for asset events. `producers` are the runs that emitted them."""
     rules = dag.spec.dialect.rules
     run_id = f"{rules.asset_term}_triggered__{last_event_at.isoformat()}"
     if not rules.always_has_logical_date:
-        return _run(dag, RunType.ASSET_TRIGGERED, f"{run_id}_{suffix}", None, None, run_after=last_event_at, now=now)
-    interval = Interval(
-        min((source.start for source in sources), default=last_event_at),
-        max((source.end for source in sources), default=last_event_at),
-    )
-    return _run(dag, RunType.ASSET_TRIGGERED, run_id, last_event_at, interval, run_after=last_event_at, now=now)
+        return _new_run(dag, RunType.ASSET_TRIGGERED, f"{run_id}_{suffix}", last_event_at, now)
+    intervals = [(run.interval_start, run.interval_end) for run in producers if run.interval_start and run.interval_end]
+    start = min((start for start, _ in intervals), default=last_event_at)
+    end = max((end for _, end in intervals), default=last_event_at)
+    run = _new_run(dag, RunType.ASSET_TRIGGERED, run_id, last_event_at, now)
+    _set_dates(run, last_event_at, Interval(start, end))
+    return run
+
+
+def manual_run(dag: Dag, trigger: TriggerDagRun, now: datetime) -> Run:
+    """Return a new run that a user or a TriggerDagRunOperator asks for, or raise if the request is invalid."""
+    rules, schedule = dag.spec.dialect.rules, dag.spec.timing.schedule
+    conf = parse_conf(dag, trigger.conf)
+    logical_date, run_after = trigger.logical_date, now
+    if rules.always_has_logical_date or trigger.backdated:
+        logical_date = logical_date or now
+        if rules.always_has_logical_date and not trigger.keep_microseconds:
+            logical_date = logical_date.replace(microsecond=0)
+        run_after = logical_date
+    run_after = trigger.run_after or run_after
+    by_task = trigger.launch is not None
+    id_date = logical_date if by_task and logical_date else run_after
+
+    interval = trigger.interval
+    if interval and (not logical_date or interval.start > interval.end):
+        raise WindwardError("A data interval needs a logical date, and cannot end before it starts.")
+    if logical_date and not interval and not isinstance(schedule, Custom):
+        interval = timetables.manual_interval(schedule, logical_date if trigger.interval_from_logical_date else id_date)
+
+    if trigger.run_id is not None:
+        _check_run_id(trigger.run_id)
+    check_note(trigger.note)
+    run_type = RunType.OPERATOR_TRIGGERED if by_task and rules.has_operator_run_type else RunType.MANUAL
+    run = _new_run(dag, run_type, trigger.run_id or f"manual__{id_date.isoformat()}", run_after, now)
+    _set_dates(run, logical_date, interval)
+    run.conf, run.note = conf, trigger.note
+    if trigger.partition_key is not None:
+        _set_partition_key(run, dag, trigger.partition_key)
+    return run
+
+
+def unique_manual_run(dag: Dag, trigger: TriggerDagRun, now: datetime, is_taken: DateIsTaken) -> Run:
+    """Return a `manual_run` whose default logical date is free. Airflow 2 would reject two triggers in one second."""
+    run = manual_run(dag, trigger, now)
+    if trigger.logical_date is None and run.logical_date and is_taken(run.logical_date):
+        return manual_run(dag, replace(trigger, keep_microseconds=True), unused_date(now, is_taken))
+    return run
+
+
+def unused_date(moment: datetime, is_taken: DateIsTaken) -> datetime:
+    """Return the first logical date from `moment` on that no run has."""
+    while is_taken(moment):
+        moment += timetables.MICROSECOND
+    return moment
+
+
+def create_instances(run: Run, dag: Dag, graph: Graph) -> list[TaskInstance]:
+    """Return the task instances of a new run. A task that is mapped over literal values is expanded at once."""
+    queued = Reason(ReasonCode.RUN_QUEUED)
+    return [
+        TaskInstance(run=run.id, task_id=task.task_id, map_index=index, max_tries=task.retries, reason=queued)
+        for task in graph.spec.tasks
+        if task_in_date_range(run, dag, task)
+        for index in _initial_map_indexes(graph, task.task_id)
+    ]
 
 
 def task_in_date_range(run: Run, dag: Dag, task: TaskSpec) -> bool:
-    """Whether the run has the task, given the task's own dates."""
-    start, end, date = task.start or dag.spec.timing.start, task.end or dag.spec.timing.end, run.logical_date
-    return (
-        date is None
-        or run.run_type is RunType.BACKFILL
-        or ((start is None or start <= date) and (end is None or date <= end))
-    )
+    """Return whether the run includes the task, given the task's `start_date` and `end_date`."""
+    if run.logical_date is None or run.run_type is RunType.BACKFILL:
+        return True
+    start, end = task.start or dag.spec.timing.start, task.end or dag.spec.timing.end
+    return (start is None or start <= run.logical_date) and (end is None or run.logical_date <= end)
 
 
 def no_tasks_reason(run: Run, dag: Dag, graph: Graph) -> Reason | None:
@@ -168,95 +234,118 @@ def no_tasks_reason(run: Run, dag: Dag, graph: Graph) -> Reason | None:
     return Reason(ReasonCode.NO_TASKS)
 
 
-def create_instances(run: Run, dag: Dag, graph: Graph) -> list[TaskInstance]:
-    def indexes(task: TaskSpec) -> Sequence[int]:
-        """A task that is mapped over what the file itself holds is expanded from the start."""
-        length = graph.lengths.get(task.task_id)
-        known = 0 if length is None or any(length_sources(length)) else evaluate_length(length, {})
-        return range(known) if 0 < known <= MAX_INSTANCES else [UNMAPPED]
+class QueuedRuns(NamedTuple):
+    """What the runs that `start_queued_runs` left queued are waiting for."""
 
-    queued = Reason(ReasonCode.RUN_QUEUED)
-    return [
-        TaskInstance(run=run.id, task_id=task.task_id, map_index=index, max_tries=task.retries, reason=queued)
-        for task in graph.spec.tasks
-        if task_in_date_range(run, dag, task)
-        for index in indexes(task)
-    ]
+    #: The times at which runs with a future date are due.
+    due_times: list[datetime]
+    #: Running runs that keep an earlier one queued. They can be preempted once they only wait for other runs.
+    blockers: list[ActiveRun]
+
+
+def start_queued_runs(
+    effects: Effects, dag: Dag, active: Iterable[ActiveRun], backfills: Mapping[int, Backfill], now: datetime
+) -> QueuedRuns:
+    """Start those of a DAG's queued runs that may start at `now`, oldest first, and give the others a reason."""
+    active = sorted(active, key=_start_order)
+    # Each backfill has its own max_active_runs, and so do the runs that are in no backfill.
+    running: dict[Backfill | None, list[ActiveRun]] = defaultdict(list)
+    for run in active:
+        if run.record.state is RunState.RUNNING:
+            running[backfill_of(run.record, backfills)].append(run)
+    queued = [run for run in active if run.record.state is RunState.QUEUED]
+    result = QueuedRuns([], [])
+    full: set[Backfill | None] = set()
+    for run in queued:
+        backfill = backfill_of(run.record, backfills)
+        reason = blocking_reason(run.record, dag, backfill, len(running[backfill]), now)
+        if reason and reason.code in (ReasonCode.MAX_ACTIVE_RUNS, ReasonCode.BACKFILL_FULL) and backfill not in full:
+            if _preempt_later_runs(effects, run, running[backfill], reason, result.blockers):
+                reason = None
+            else:
+                full.add(backfill)
+        if reason:
+            effects.changes.update(run.record, reason=reason)
+            if reason.until:
+                result.due_times.append(reason.until)
+        else:
+            start_run(effects, run)
+            running[backfill].append(run)
+    return result
 
 
 def blocking_reason(run: Run, dag: Dag, backfill: Backfill | None, running: int, now: datetime) -> Reason | None:
-    """What keeps a queued run from starting. `running` counts those of its backfill, or those of none."""
+    """Return why a queued run cannot start. `running` counts the runs of its backfill, or else those of no backfill."""
     if is_running_in_airflow(run):
         return run.reason
     if is_blocked_by_pause(run, dag, backfill):
         return Reason(ReasonCode.PAUSED)
-    if (due := due_at(run)) > now:
-        return Reason(ReasonCode.NOT_DUE, until=due)
-    if run.logical_date and not run.interval_start and isinstance(dag.spec.timing.schedule, Custom):
-        return Reason(ReasonCode.DAG_BROKEN, detail=dag.problem) if dag.problem else Reason(ReasonCode.TIMETABLE)
-    if run.key_unread:
-        return Reason(ReasonCode.DAG_BROKEN, detail=dag.problem) if dag.problem else Reason(ReasonCode.PARTITION_DATE)
-    if backfill and belongs_to(run, backfill):
-        return (
-            Reason(ReasonCode.BACKFILL_FULL, limit=backfill.max_active_runs)
-            if running >= backfill.max_active_runs
-            else None
-        )
-    return (
-        Reason(ReasonCode.MAX_ACTIVE_RUNS, limit=dag.spec.max_active_runs)
-        if running >= dag.spec.max_active_runs
-        else None
-    )
+    if due_at(run) > now:
+        return Reason(ReasonCode.NOT_DUE, until=due_at(run))
+    needs_interval = run.logical_date and not run.interval_start and has_custom_timetable(dag)
+    if needs_interval or run.key_unread:  # A runner must evaluate the timetable first.
+        if dag.problem:
+            return Reason(ReasonCode.DAG_BROKEN, detail=dag.problem)
+        return Reason(ReasonCode.TIMETABLE if needs_interval else ReasonCode.PARTITION_DATE)
+    if backfill and run.backfill == backfill.id:
+        code, limit = ReasonCode.BACKFILL_FULL, backfill.max_active_runs
+    else:
+        code, limit = ReasonCode.MAX_ACTIVE_RUNS, dag.spec.max_active_runs
+    return Reason(code, limit=limit) if running >= limit else None
 
 
-def start_order(run: Run) -> tuple[datetime, int]:
-    """Return the key by which a DAG's queued runs are started."""
-    return run.logical_date or run.run_after, run.id
+def _preempt_later_runs(
+    effects: Effects, run: ActiveRun, running: list[ActiveRun], at_limit: Reason, blockers: list[ActiveRun]
+) -> bool:
+    """Queue later runs that only wait for other runs, if that lets `run` start, and return whether it does.
+
+    Otherwise a cleared run could wait for ever for a place that is held by a run which depends on it. Preempted runs
+    are removed from `running`. If there are too few, the later runs that are still working are added to `blockers`.
+    """
+    assert at_limit.limit is not None
+    later = [other for other in running if _start_order(other) >= _start_order(run)]
+    waiting = [other for other in later if only_waits_for_other_runs(other)]
+    needed = len(running) - at_limit.limit + 1
+    if len(waiting) < needed:
+        blockers += [other for other in later if other not in waiting]
+        return False
+    for other in waiting[-needed:]:
+        preempt_run(effects, other, at_limit)
+        running.remove(other)
+    return True
 
 
-def creation_blocking_reason(
-    dag: Dag, run_type: RunType, active: Iterable[Run], backfills: Mapping[int, Backfill], now: datetime
-) -> Reason | None:
-    """Return what keeps the scheduler from making a run that is due, by time or by assets."""
-    if dag.problem:
-        return Reason(ReasonCode.DAG_BROKEN, detail=dag.problem)
-    if dag.paused:
-        return Reason(ReasonCode.PAUSED)
-    if not allows_run_type(dag, run_type):
-        return Reason(ReasonCode.RUN_TYPE_NOT_ALLOWED, run_type)
-    # A backfill has its own limit, and a manual run for next week takes no place from the schedule.
-    own = [run for run in active if not backfill_of(run, backfills)]
-    if sum(run.state is RunState.RUNNING or due_at(run) <= now for run in own) >= dag.spec.max_active_runs:
-        return Reason(ReasonCode.MAX_ACTIVE_RUNS, limit=dag.spec.max_active_runs)
-    return None
+def _start_order(run: ActiveRun) -> tuple[datetime, int]:
+    return run.record.logical_date or run.record.run_after, run.record.id
 
 
 def due_at(run: Run) -> datetime:
+    """Return the earliest time at which the run may start."""
     return max(run.run_after, run.logical_date or run.run_after)
 
 
-def backfill_of(run: Run, under_way: Mapping[int, Backfill]) -> Backfill | None:
-    """Return the backfill that has the run, if that has not ended."""
-    return under_way.get(run.backfill) if run.backfill else None
-
-
-def belongs_to(run: Run, backfill: Backfill | None) -> bool:
-    return backfill is not None and run.backfill == backfill.id
+def backfill_of(run: Run, active_backfills: Mapping[int, Backfill]) -> Backfill | None:
+    """Return the backfill that the run belongs to, unless that has ended."""
+    return active_backfills.get(run.backfill) if run.backfill else None
 
 
 def is_running_in_airflow(run: Run) -> bool:
-    """Only an import gives this reason, and only an import takes it away."""
+    """Return whether the run was imported while Airflow was still running it. Only a later import releases it."""
     return run.reason is not None and run.reason.code is ReasonCode.UNFINISHED_IN_AIRFLOW
 
 
 def is_blocked_by_pause(run: Run, dag: Dag, backfill: Backfill | None) -> bool:
-    return dag.paused and not (backfill and backfill.despite_pause and belongs_to(run, backfill))
+    """Return whether the DAG is paused, and the run is not in a backfill that was started in spite of that."""
+    return dag.paused and not (backfill and backfill.despite_pause and run.backfill == backfill.id)
+
+
+def has_custom_timetable(dag: Dag) -> bool:
+    return isinstance(dag.spec.timing.schedule, Custom)
 
 
 def has_time_schedule(dag: Dag) -> bool:
-    """Whether its schedule has dates of its own, which a backfill can fill."""
-    schedule = dag.spec.timing.schedule
-    return isinstance(schedule, Custom) or timetables.is_periodic(schedule)
+    """Return whether the DAG's schedule produces dates, which a backfill can fill."""
+    return has_custom_timetable(dag) or timetables.is_periodic(dag.spec.timing.schedule)
 
 
 def allows_run_type(dag: Dag, run_type: RunType) -> bool:
@@ -264,6 +353,7 @@ def allows_run_type(dag: Dag, run_type: RunType) -> bool:
 
 
 def check_allowed(dag: Dag, run: Run) -> None:
+    """Raise if the DAG's `allowed_run_types` do not include the run's type."""
     if not allows_run_type(dag, run.run_type):
         raise WindwardError(
             Phrase(
@@ -274,7 +364,31 @@ def check_allowed(dag: Dag, run: Run) -> None:
         )
 
 
-def _checked_conf(dag: Dag, text: bytes) -> dict[str, Any]:
+def check_tasks_exist(dag: Dag, graph: Graph, task_ids: Iterable[str]) -> None:
+    for task_id in task_ids:
+        if task_id not in graph.tasks:
+            fix = suggestion(task_id, graph.tasks)
+            raise NotFoundError(f"DAG {dag.dag_id!r} has no task {task_id!r}. {fix}".strip())
+
+
+def check_note(note: str | None) -> None:
+    if note and len(note) > MAX_NOTE_LENGTH:
+        raise WindwardError(
+            Phrase(
+                "The note has {size} characters, and the limit is {limit}. Shorten it.",
+                size=len(note),
+                limit=MAX_NOTE_LENGTH,
+            )
+        )
+
+
+def check_partition_key(key: str) -> None:
+    if problem := partition_key_problem(key):
+        raise WindwardError(Phrase("The partition key {key!r} {problem}.", key=key[:60], problem=problem))
+
+
+def parse_conf(dag: Dag, text: bytes) -> dict[str, Any]:
+    """Return a run's conf from its JSON, or raise if it is too large or violates the DAG's params."""
     if len(text) > MAX_CONF_BYTES:
         raise WindwardError(
             Phrase(
@@ -287,7 +401,7 @@ def _checked_conf(dag: Dag, text: bytes) -> dict[str, Any]:
     return conf
 
 
-def _checked_run_id(run_id: str) -> str:
+def _check_run_id(run_id: str) -> None:
     if problem := run_id_problem(run_id):
         raise WindwardError(Phrase("Run id {run_id!r} {problem}.", run_id=run_id[:80], problem=problem))
     if run_id.startswith(_RESERVED_PREFIXES):
@@ -296,31 +410,47 @@ def _checked_run_id(run_id: str) -> str:
                 "Run id {run_id!r} starts with a prefix that is kept for the scheduler. Choose another.", run_id=run_id
             )
         )
-    return run_id
 
 
-def _run(
-    dag: Dag,
-    run_type: RunType,
-    run_id: str,
-    logical_date: datetime | None,
-    interval: Interval | None,
-    *,
-    run_after: datetime,
-    now: datetime,
-    conf: dict[str, Any] | None = None,
-) -> Run:
+def _initial_map_indexes(graph: Graph, task_id: str) -> Sequence[int]:
+    length = graph.lengths.get(task_id)
+    if length is None or any(length_sources(length)):
+        return [UNMAPPED]
+    count = evaluate_length(length, {})
+    return range(count) if 0 < count <= MAX_INSTANCES else [UNMAPPED]
+
+
+def _set_partition_key(run: Run, dag: Dag, key: str) -> None:
+    check_partition_key(key)
+    timing = dag.spec.timing
+    if not timing.partitioned:
+        raise WindwardError(
+            f"DAG {dag.dag_id!r} is not partitioned, so its runs take no partition key. "
+            "Leave the key out, or give it schedule=PartitionedAtRuntime()."
+        )
+    run.partition_key = key
+    run.key_unread = bool(timing.mappers) or has_custom_timetable(dag)
+    if isinstance(timing.schedule, CronTriggers):
+        run.partition_date = timetables.partition_date(timing.schedule, key)
+
+
+def _set_dates(run: Run, logical_date: datetime | None, interval: Interval | None) -> None:
+    run.logical_date = logical_date
+    if interval:
+        run.interval_start, run.interval_end = interval.start, interval.end
+
+
+def _new_run(dag: Dag, run_type: RunType, run_id: str, run_after: datetime, now: datetime) -> Run:
     return Run(
-        id=0,  # Given when it is stored.
+        id=0,  # The scheduler assigns it when the run is stored.
         dag_id=dag.dag_id,
         run_id=run_id,
         run_type=run_type,
         dialect=dag.spec.dialect,
         graph=dag.graph,
-        logical_date=logical_date,
-        interval_start=interval.start if interval else None,
-        interval_end=interval.end if interval else None,
+        logical_date=None,
+        interval_start=None,
+        interval_end=None,
         run_after=run_after,
-        conf=conf or {},
         queued_at=now,
     )

@@ -1,50 +1,94 @@
-"""What the engine decides at one moment, for the caller to commit and then act on."""
+"""The in-memory state of a run, the allowed state transitions, and the effects that the engine reports."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple, TypeVar
 
-from windward.engine.trigger_rules import StateCounts
+from windward.engine.graph import Graph
 from windward.model.reasons import STOPPED, Failure, Reason
-from windward.model.records import UNMAPPED, Attempt, Callback, Launch, Record, Run, TaskInstance, Wait
+from windward.model.records import UNMAPPED, Attempt, Callback, Launch, Record, Run, TaskInstance, TaskKey, Wait
 from windward.model.spec import TaskSpec
-from windward.model.states import SUSPENDED_STATES, TERMINAL_STATES, CallbackEvent
-from windward.model.states import TaskState as S
+from windward.model.states import SUSPENDED_STATES, TERMINAL_STATES, CallbackEvent, RunState, TaskState
 from windward.model.waits import TriggerWait
 from windward.protocol.jobs import Stop
 
-if TYPE_CHECKING:
-    from windward.engine.run import ActiveRun
+StateT = TypeVar("StateT", TaskState, RunState)
+
+_S = TaskState
+_RESULTS = {_S.SUCCESS, _S.FAILED, _S.SKIPPED}
+_ATTEMPT_ENDS = {*_RESULTS, _S.RESTARTING}
+
+#: The states that scheduling can move a task instance to, from each state.
+TASK_TRANSITIONS: dict[TaskState, set[TaskState]] = {
+    _S.NONE: {_S.SCHEDULED, _S.UPSTREAM_FAILED, _S.REMOVED, *_RESULTS},
+    _S.SCHEDULED: {_S.QUEUED, _S.NONE},
+    _S.QUEUED: {_S.RUNNING, _S.SCHEDULED, _S.UP_FOR_RETRY, *_RESULTS},
+    _S.RUNNING: {_S.SCHEDULED, _S.UP_FOR_RETRY, *SUSPENDED_STATES, *_RESULTS},
+    _S.UP_FOR_RETRY: {_S.SCHEDULED, _S.NONE},
+    _S.UPSTREAM_FAILED: {_S.SKIPPED},
+    **{state: {_S.SCHEDULED} for state in SUSPENDED_STATES},
+}
+#: The states that a clear, a mark, a backfill or a stopped run can force a task instance into, from any state.
+FORCED_TASK_STATES = {_S.NONE, _S.REMOVED, *_RESULTS}
+
+#: An attempt that has ended never changes again, not even by force.
+ATTEMPT_TRANSITIONS: dict[TaskState, set[TaskState]] = {
+    _S.SCHEDULED: {_S.QUEUED, *_ATTEMPT_ENDS},
+    _S.QUEUED: {_S.RUNNING, _S.SCHEDULED, *_ATTEMPT_ENDS},
+    _S.RUNNING: {*SUSPENDED_STATES, *_ATTEMPT_ENDS},
+    **{state: {_S.QUEUED, *_ATTEMPT_ENDS} for state in SUSPENDED_STATES},
+}
+
+RUN_TRANSITIONS: dict[RunState, set[RunState]] = {
+    RunState.QUEUED: {RunState.RUNNING},
+    RunState.RUNNING: {RunState.QUEUED, RunState.SUCCESS, RunState.FAILED},
+}
+FORCED_RUN_STATES = {RunState.QUEUED, RunState.SUCCESS, RunState.FAILED}
+
+
+class InvalidTransitionError(RuntimeError):
+    """A state change that the transition tables do not allow. It means a bug in Windward."""
+
+
+def _check_transition(record: Record, old: StateT, new: StateT, allowed: Iterable[StateT]) -> None:
+    if new not in allowed:
+        raise InvalidTransitionError(f"{old} -> {new} is not allowed for {record!r}")
 
 
 class Changes:
-    """The records to write. Dicts serve as ordered sets."""
+    """The records to insert, update and delete at the next flush. Dicts serve as ordered sets."""
 
     def __init__(self) -> None:
         self.added: dict[Record, None] = {}
         self.changed: dict[Record, None] = {}
         self.removed: dict[Record, None] = {}
-        #: The DAGs that have a run among these.
-        self.runs_of: set[str] = set()
+        #: The ids of the DAGs that have an added or changed run.
+        self.dags_with_runs: set[str] = set()
 
     def __bool__(self) -> bool:
         return bool(self.added or self.changed or self.removed)
+
+    def clear(self) -> None:
+        for collection in (self.added, self.changed, self.removed, self.dags_with_runs):
+            collection.clear()
 
     def add(self, record: Record) -> None:
         self.added[record] = None
         self.touch(record)
 
     def touch(self, record: Record) -> None:
+        """Note that the record's fields have been modified."""
         if record not in self.added:
             self.changed[record] = None
         if isinstance(record, Run):
-            self.runs_of.add(record.dag_id)
+            self.dags_with_runs.add(record.dag_id)
 
     def update(self, record: Record, **fields: object) -> None:
-        """Set fields, and write the record only if that changed any."""
+        """Set fields of the record, and write it only if any of them changed."""
         for name, value in fields.items():
             if getattr(record, name) != value:
                 setattr(record, name, value)
@@ -58,30 +102,88 @@ class Changes:
             self.removed[record] = None
 
 
+class TaskReady(NamedTuple):
+    """The task instance's dependencies are met, so it needs only a slot."""
+
+    task: ActiveInstance
+
+
+class TaskFinished(NamedTuple):
+    """The task instance has reached a terminal state."""
+
+    task: ActiveInstance
+
+
+class AttemptAborted(NamedTuple):
+    """The task instance's attempt was ended from outside, so the slots that it holds must be counted again."""
+
+    task: ActiveInstance
+
+
+class CheckPreviousRun(NamedTuple):
+    """The task instance has `depends_on_past`, and the caller must read the previous run to decide it."""
+
+    task: ActiveInstance
+
+
+class RunFinished(NamedTuple):
+    run: ActiveRun
+
+
+class SetTimer(NamedTuple):
+    """Evaluate the task instance or the run again at that time."""
+
+    key: ActiveInstance | ActiveRun
+    when: datetime
+
+
+class WaitRemoved(NamedTuple):
+    wait: Wait
+
+
+class CallbackQueued(NamedTuple):
+    callback: Callback
+
+
+class OfferWithdrawn(NamedTuple):
+    """A launch was stopped before any worker claimed it, so there is no process to wait for."""
+
+    launch: str
+
+
+Effect = (
+    TaskReady
+    | TaskFinished
+    | AttemptAborted
+    | CheckPreviousRun
+    | RunFinished
+    | SetTimer
+    | WaitRemoved
+    | CallbackQueued
+    | OfferWithdrawn
+    | Stop
+)
+
+
 @dataclass
 class Effects:
+    """The output of the engine: the records to write, and the effects for the caller to handle in order.
+
+    It also carries the current time and a source of ids, so that the engine needs no clock or randomness.
+    """
+
     now: datetime
     new_id: Callable[[], str]
     changes: Changes = field(default_factory=Changes)
+    pending: deque[Effect] = field(default_factory=deque)
 
-    #: Tasks that need only a slot.
-    ready: list[ActiveInstance] = field(default_factory=list)
-    #: Tasks and runs to wake at a time.
-    alarms: list[tuple[datetime, ActiveInstance | ActiveRun]] = field(default_factory=list)
-    #: Tasks that cannot go on without news of the previous run.
-    need_past: list[ActiveInstance] = field(default_factory=list)
-    settled: list[ActiveInstance] = field(default_factory=list)
-    #: Tasks whose attempt was ended from outside.
-    abandoned: list[ActiveInstance] = field(default_factory=list)
-    dropped_waits: list[Wait] = field(default_factory=list)
-    ended: list[ActiveRun] = field(default_factory=list)
-    callbacks: list[Callback] = field(default_factory=list)
-    stops: list[Stop] = field(default_factory=list)
+    def add(self, effect: Effect) -> None:
+        self.pending.append(effect)
 
-    def owe(
-        self, event: CallbackEvent, run: ActiveRun, task: ActiveInstance | None, *, of_dag: bool = True, **more: Any
+    def enqueue_callback(
+        self, event: CallbackEvent, run: ActiveRun, task: ActiveInstance | None, *, of_dag: bool = True, **fields: Any
     ) -> None:
-        """Put a callback in the outbox. It gets the context of `task`, and writes to its log."""
+        """Store a callback to run after the commit. It gets the context of `task`, and writes to its log."""
         callback = Callback(
             id=self.new_id(),
             run=run.record.id,
@@ -90,106 +192,258 @@ class Effects:
             map_index=task.record.map_index if task else UNMAPPED,
             try_number=task.record.try_number if task else 0,
             event=event,
-            log=task.attempt.log if task and task.attempt else self.new_log(),
-            **more,
+            log=task.attempt.log if task and task.attempt else self.new_log_path(),
+            **fields,
         )
         self.changes.add(callback)
-        self.callbacks.append(callback)
+        self.add(CallbackQueued(callback))
 
-    def new_log(self) -> str:
-        """A log's path is made of our own ids, never of the user's."""
+    def new_log_path(self) -> str:
+        """Return a path for a new log. It holds no DAG, run or task id, because users choose those."""
         return f"{self.now:%Y-%m-%d}/{self.new_id()}.log"
 
 
-#: Any task can be cleared, marked or cut short.
-_FROM_OUTSIDE = {S.NONE, S.SUCCESS, S.SKIPPED, S.FAILED}
-
-LEGAL_MOVES: dict[S, set[S]] = {
-    S.NONE: {S.SCHEDULED, S.UPSTREAM_FAILED, S.REMOVED},
-    S.SCHEDULED: {S.QUEUED},
-    S.QUEUED: {S.RUNNING, S.SCHEDULED, S.UP_FOR_RETRY},
-    S.RUNNING: {S.SCHEDULED, S.UP_FOR_RETRY, *SUSPENDED_STATES},
-    S.UP_FOR_RETRY: {S.SCHEDULED},
-    **{state: {S.SCHEDULED} for state in SUSPENDED_STATES},
-}
+def transition_run(
+    effects: Effects, run: Run, state: RunState, reason: Reason | None, *, forced: bool = False, **fields: object
+) -> None:
+    """Change a run's state, reason and any other `fields`. `forced` is for changes from outside scheduling."""
+    _check_transition(run, run.state, state, FORCED_RUN_STATES if forced else RUN_TRANSITIONS.get(run.state, ()))
+    effects.changes.update(run, state=state, reason=reason, **fields)
 
 
-class IllegalMoveError(RuntimeError):
-    pass
+def transition_instance(
+    effects: Effects, record: TaskInstance, state: TaskState, reason: Reason | None = None, *, forced: bool = False
+) -> None:
+    """Change a task instance's state and reason. `forced` is for changes from outside scheduling."""
+    allowed = FORCED_TASK_STATES if forced else TASK_TRANSITIONS.get(record.state, ())
+    _check_transition(record, record.state, state, allowed)
+    record.state, record.reason = state, reason
+    if state in TERMINAL_STATES or state is TaskState.UP_FOR_RETRY:
+        # A launch and a clear reset it, so a task that has already ended keeps its duration.
+        record.ended_at = record.ended_at or effects.now
+    effects.changes.touch(record)
+
+
+def transition_attempt(effects: Effects, attempt: Attempt, state: TaskState, **fields: object) -> None:
+    """Change an attempt's state and any other `fields`, and record the time if that ends it."""
+    _check_transition(attempt, attempt.state, state, ATTEMPT_TRANSITIONS.get(attempt.state, ()))
+    effects.changes.update(attempt, state=state, ended_at=effects.now if state in _ATTEMPT_ENDS else None, **fields)
+
+
+@dataclass(slots=True)
+class StateCounts:
+    """The number of task instances in each terminal state, and the number that have not ended."""
+
+    pending: int = 0
+    success: int = 0
+    failed: int = 0
+    upstream_failed: int = 0
+    skipped: int = 0
+
+    @classmethod
+    def of(cls, states: Iterable[TaskState]) -> StateCounts:
+        counts = cls()
+        for state in states:
+            counts.pending += 1
+            if state in TERMINAL_STATES:
+                counts.finish(state)
+        return counts
+
+    def finish(self, state: TaskState) -> bool:
+        """Count one pending instance as ended in `state`, and return whether it is the first in that state."""
+        self.pending -= 1
+        if state is TaskState.REMOVED:  # Trigger rules ignore removed instances.
+            return False
+        count: int = getattr(self, state) + 1
+        setattr(self, state, count)
+        return count == 1
+
+    def reopen(self, state: TaskState) -> None:
+        """Count one instance that had ended in `state` as pending again."""
+        self.pending += 1
+        setattr(self, state, getattr(self, state) - 1)
+
+    def __add__(self, other: StateCounts) -> StateCounts:
+        return StateCounts(
+            self.pending + other.pending,
+            self.success + other.success,
+            self.failed + other.failed,
+            self.upstream_failed + other.upstream_failed,
+            self.skipped + other.skipped,
+        )
+
+    @property
+    def failures(self) -> int:
+        return self.failed + self.upstream_failed
+
+    @property
+    def total(self) -> int:
+        return self.pending + self.success + self.failures + self.skipped
 
 
 @dataclass(eq=False, slots=True)
 class ActiveInstance:
+    """A task instance of a run that is in memory, with its latest attempt, its launch and its wait."""
+
     run: ActiveRun
     spec: TaskSpec
     record: TaskInstance
-    #: The latest one.
     attempt: Attempt | None = None
     #: Set for as long as a process may exist, which can be longer than the task runs.
     launch: Launch | None = None
     wait: Wait | None = None
-    past_allows: bool = False
+    #: True once the previous run has been found to satisfy `depends_on_past`.
+    past_is_met: bool = False
 
     @property
-    def state(self) -> S:
+    def state(self) -> TaskState:
         return self.record.state
 
     @property
     def in_flight(self) -> bool:
-        """Whether its launch still owns it."""
-        return self.record.state in (S.QUEUED, S.RUNNING)
+        """Whether it is queued or running, so that the reports of its launch count."""
+        return self.record.state in (TaskState.QUEUED, TaskState.RUNNING)
 
-    def move(self, turn: Effects, state: S, reason: Reason | None = None) -> None:
-        record = self.record
-        if state not in _FROM_OUTSIDE and state not in LEGAL_MOVES.get(record.state, ()):
-            raise IllegalMoveError(f"{record.state} -> {state} is not allowed for {record!r}, after {self.attempt!r}")
-        record.state, record.reason = state, reason
-        if state in TERMINAL_STATES or state is S.UP_FOR_RETRY:
-            # A launch and a clear reset it, so a task that has already ended keeps its duration.
-            record.ended_at = record.ended_at or turn.now
-        turn.changes.touch(record)
+    def transition(
+        self, effects: Effects, state: TaskState, reason: Reason | None = None, *, forced: bool = False
+    ) -> None:
+        transition_instance(effects, self.record, state, reason, forced=forced)
 
-    def explain(self, turn: Effects, reason: Reason | None) -> None:
-        turn.changes.update(self.record, reason=reason)
+    def set_reason(self, effects: Effects, reason: Reason | None) -> None:
+        effects.changes.update(self.record, reason=reason)
 
-    def abandon(self, turn: Effects, state: S, why: str) -> None:
-        """Stop whatever it has under way, and end its attempt in `state`."""
+    def abort_attempt(self, effects: Effects, state: TaskState, cause: str) -> None:
+        """Stop the instance's process or trigger, if it has one, and end its attempt in `state`."""
         if self.launch and self.in_flight:
-            turn.stops.append(Stop(self.launch.id, why))
+            effects.add(Stop(self.launch.id, cause))
         if self.wait and isinstance(self.wait.awaited, TriggerWait) and self.state in SUSPENDED_STATES:
-            turn.stops.append(Stop(self.wait.id, why))
+            effects.add(Stop(self.wait.id, cause))
         if self.attempt and not self.attempt.ended_at:
-            turn.changes.update(self.attempt, state=state, ended_at=turn.now, failure=Failure(STOPPED, why))
-        self.drop_wait(turn)
-        turn.abandoned.append(self)
+            transition_attempt(effects, self.attempt, state, failure=Failure(STOPPED, cause))
+        self.remove_wait(effects)
+        effects.add(AttemptAborted(self))
 
-    def drop_wait(self, turn: Effects) -> None:
+    def remove_wait(self, effects: Effects) -> None:
         if self.wait:
-            turn.changes.remove(self.wait)
-            turn.dropped_waits.append(self.wait)
+            effects.changes.remove(self.wait)
+            effects.add(WaitRemoved(self.wait))
             self.wait = None
 
 
 @dataclass(eq=False, slots=True)
 class TaskInstances:
-    """The instances of one task in a run. Until a mapped task is expanded, one with no index stands for them all."""
+    """All instances of one task in a run. A mapped task has one placeholder, with index -1, until it is expanded."""
 
     spec: TaskSpec
-    members: dict[int, ActiveInstance] = field(default_factory=dict)
-    own: StateCounts = field(default_factory=StateCounts)
-    #: The parents that all its members share. Those that are in step with it are counted index by index.
-    upstream: StateCounts = field(default_factory=StateCounts)
-    #: Whether the number of its members is known to be right.
-    sized: bool = False
-    #: Where to go on looking for an unfinished parent to name.
-    cursor: int = 0
+    instances: dict[int, ActiveInstance] = field(default_factory=dict)
+    counts: StateCounts = field(default_factory=StateCounts)
+    #: The states of its upstream tasks, except those in its mapped group, which are counted for each index.
+    upstream_counts: StateCounts = field(default_factory=StateCounts)
+    #: False for a mapped task until the length of its input has been read.
+    length_known: bool = False
+    #: The position in `spec.upstream` at which to resume the search for an unfinished upstream task.
+    upstream_position: int = 0
 
     @property
     def expanded(self) -> bool:
-        return UNMAPPED not in self.members
+        return UNMAPPED not in self.instances
 
-    def at(self, map_index: int) -> list[ActiveInstance]:
-        """The members that a task in step with it, at that index, has to do with."""
+    def for_index(self, map_index: int) -> list[ActiveInstance]:
+        """Return the instances that correspond to `map_index` of another task in the same mapped group."""
         if map_index == UNMAPPED or not self.expanded:
-            return list(self.members.values())
-        return [self.members[map_index]] if map_index in self.members else []
+            return list(self.instances.values())
+        return [self.instances[map_index]] if map_index in self.instances else []
+
+
+class ActiveRun:
+    """A DAG run that is in memory, with its graph and its task instances. Iterating yields the instances."""
+
+    def __init__(
+        self,
+        record: Run,
+        graph: Graph,
+        instances: Iterable[TaskInstance],
+        latest_attempts: Mapping[TaskKey, Attempt] | None = None,
+    ) -> None:
+        self.record = record
+        self.graph = graph
+        self.tasks: dict[str, TaskInstances] = {}
+        self.unfinished: dict[ActiveInstance, None] = {}
+        #: Instances whose task is no longer in the run's graph.
+        self.removed_instances: list[TaskInstance] = []
+        #: The work lists of `engine.run`: instances that have ended and are not counted yet, and ones to evaluate.
+        self.uncounted: list[ActiveInstance] = []
+        self.undecided: deque[ActiveInstance] = deque()
+        self._latest_attempts = latest_attempts or {}
+        in_graph = []
+        for instance in instances:
+            if instance.task_id in graph.tasks:
+                in_graph.append(instance)
+            else:
+                self.removed_instances.append(instance)
+        in_graph.sort(key=lambda instance: (graph.position[instance.task_id], instance.map_index))
+        for instance in in_graph:
+            self.add_instance(instance)
+        self.recount()
+
+    def __iter__(self) -> Iterator[ActiveInstance]:
+        for task in self.tasks.values():
+            yield from task.instances.values()
+
+    def find(self, task_id: str, map_index: int) -> ActiveInstance | None:
+        task = self.tasks.get(task_id)
+        return task.instances.get(map_index) if task else None
+
+    def tasks_named(self, task_ids: Iterable[str]) -> list[TaskInstances]:
+        """Return the tasks with those ids, leaving out any that the run does not have."""
+        return [self.tasks[task_id] for task_id in task_ids if task_id in self.tasks]
+
+    def add_instance(self, record: TaskInstance) -> ActiveInstance:
+        spec = self.graph.tasks[record.task_id]
+        task = ActiveInstance(self, spec, record, self._latest_attempts.get(record.key))
+        self.tasks.setdefault(spec.task_id, TaskInstances(spec)).instances[record.map_index] = task
+        # An instance that is created again, after its task was removed or mapped, continues the earlier try numbers.
+        if task.attempt and task.attempt.try_number > record.try_number:
+            record.max_tries += task.attempt.try_number - record.try_number
+            record.try_number = task.attempt.try_number
+        return task
+
+    def recount(self) -> None:
+        """Compute all that is derived from the instances' states. Call it after they were changed by force."""
+        self.unfinished = {task: None for task in self if task.state not in TERMINAL_STATES}
+        for task_id, task in self.tasks.items():
+            task.counts = StateCounts.of(instance.state for instance in task.instances.values())
+            task.length_known = task_id not in self.graph.lengths
+            task.upstream_position = 0
+        for task in self.tasks.values():
+            task.upstream_counts = self.count_upstream(task.spec)
+
+    def count_upstream(self, spec: TaskSpec) -> StateCounts:
+        """Count the states of a task's upstream tasks outside its mapped group. A missing one counts as pending."""
+        counts = StateCounts()
+        for parent in spec.upstream:
+            if not self.graph.same_mapped_group(spec.task_id, parent):
+                counts += self.tasks[parent].counts if parent in self.tasks else StateCounts(pending=1)
+        return counts
+
+
+def validate_state(run: ActiveRun) -> None:
+    """Raise AssertionError if a queued or running run is inconsistent. Tests call this; scheduling does not."""
+    assert not run.uncounted, run.uncounted
+    assert not run.undecided, run.undecided
+    assert set(run.unfinished) == {task for task in run if task.state not in TERMINAL_STATES}, run.record
+    for task in run.tasks.values():
+        assert task.counts == StateCounts.of(instance.state for instance in task.instances.values()), task.spec
+        assert task.upstream_counts == run.count_upstream(task.spec), task.spec
+    for instance in run:
+        record, attempt = instance.record, instance.attempt
+        if instance.in_flight:
+            assert instance.launch, record
+        if instance.state in SUSPENDED_STATES:
+            assert instance.wait, record
+        if instance.in_flight or instance.state in SUSPENDED_STATES:
+            assert attempt, record
+            assert (attempt.state, attempt.try_number) == (record.state, record.try_number), (record, attempt)
+        if instance.state in TERMINAL_STATES:
+            assert not instance.wait, record
+            assert not attempt or attempt.ended_at, (record, attempt)

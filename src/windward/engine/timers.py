@@ -1,4 +1,4 @@
-"""Things to wake at a time."""
+"""A heap of timers."""
 
 import heapq
 import itertools
@@ -6,40 +6,45 @@ from collections.abc import Hashable, Iterator
 from datetime import datetime
 from typing import Generic, TypeVar
 
-T = TypeVar("T", bound=Hashable)
+Key = TypeVar("Key", bound=Hashable)
 
 
-class Timers(Generic[T]):
-    """Each sleeper has one alarm: setting another replaces it."""
+class Timers(Generic[Key]):
+    """At most one timer for each key. Setting another replaces it."""
 
     def __init__(self) -> None:
-        self._heap: list[tuple[datetime, int, T]] = []
-        self._set_for: dict[T, datetime] = {}
-        self._order = itertools.count()
+        self._heap: list[tuple[datetime, int, Key]] = []
+        self._due_at: dict[Key, datetime] = {}
+        self._serials = itertools.count()
 
-    def set(self, sleeper: T, when: datetime) -> None:
-        if self._set_for.get(sleeper) != when:
-            self._set_for[sleeper] = when
-            heapq.heappush(self._heap, (when, next(self._order), sleeper))
-            self._shed()
+    def set(self, key: Key, when: datetime) -> None:
+        if self._due_at.get(key) != when:
+            self._due_at[key] = when
+            heapq.heappush(self._heap, (when, next(self._serials), key))
+            self._compact()
 
-    def cancel(self, sleeper: T) -> None:
-        if self._set_for.pop(sleeper, None):
-            self._shed()
+    def cancel(self, key: Key) -> None:
+        if self._due_at.pop(key, None):
+            self._compact()
 
     def earliest(self) -> datetime | None:
-        while self._heap and self._set_for.get(self._heap[0][2]) != self._heap[0][0]:
+        """Return when the next timer is due."""
+        while self._heap:
+            when, _, key = self._heap[0]
+            if self._due_at.get(key) == when:
+                return when
             heapq.heappop(self._heap)
-        return self._heap[0][0] if self._heap else None
+        return None
 
-    def due(self, now: datetime) -> Iterator[T]:
+    def pop_due(self, now: datetime) -> Iterator[Key]:
+        """Remove the timers that are due, and yield their keys."""
         while (when := self.earliest()) and when <= now:
-            sleeper = heapq.heappop(self._heap)[2]
-            del self._set_for[sleeper]
-            yield sleeper
+            _, _, key = heapq.heappop(self._heap)
+            del self._due_at[key]
+            yield key
 
-    def _shed(self) -> None:
-        # A dead entry would otherwise keep its whole run in memory until its time came.
-        if len(self._heap) > 2 * len(self._set_for) + 16:
-            self._heap = [entry for entry in self._heap if self._set_for.get(entry[2]) == entry[0]]
+    def _compact(self) -> None:
+        # A cancelled entry would otherwise keep its whole run in memory until its time came.
+        if len(self._heap) > 2 * len(self._due_at) + 16:
+            self._heap = [(when, serial, key) for when, serial, key in self._heap if self._due_at.get(key) == when]
             heapq.heapify(self._heap)

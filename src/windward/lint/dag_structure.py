@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
-from windward.engine.trigger_rules import SKIP, StateCounts, evaluate_rule
+from windward.engine.state import StateCounts
+from windward.engine.trigger_rules import SKIP, evaluate_rule
 from windward.lint import functions, syntax
 from windward.model.findings import Finding, LintRule
 from windward.model.schedules import Never

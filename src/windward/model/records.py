@@ -12,7 +12,7 @@ from windward.model.dialects import Dialect
 from windward.model.findings import Finding
 from windward.model.nodes import ExecutorName
 from windward.model.reasons import Failure, Reason
-from windward.model.schedules import Backlog, Interval
+from windward.model.schedules import Backlog, Interval, ParseDelay
 from windward.model.spec import DagSpec
 from windward.model.states import CallbackEvent, RunState, RunType, TaskState
 from windward.model.waits import WaitCondition
@@ -85,6 +85,8 @@ class Dag(Record, kw_only=True):
     next_interval: Interval | None = None
     #: For a paused DAG with a custom timetable, the runs that were due when its file was last parsed.
     backlog: Backlog | None = None
+    #: The runs that fell due in this period are created even without catch-up.
+    parse_delay: ParseDelay | None = None
 
 
 class Run(Record, kw_only=True):

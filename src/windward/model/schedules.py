@@ -40,6 +40,14 @@ class Backlog(NamedTuple):
     truncated: bool = False
 
 
+class ParseDelay(NamedTuple):
+    """A period in which a DAG got no runs because its file was being parsed, or failed to parse."""
+
+    since: datetime
+    #: None until the file has been parsed.
+    until: datetime | None = None
+
+
 class CalendarDelta(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A `relativedelta` as data. The plural fields are added to a date, and the singular ones replace a part of it."""
 

@@ -10,7 +10,7 @@ from windward.model.dialects import Dialect, DialectEvidence
 from windward.model.findings import Finding
 from windward.model.reasons import Failure, Reason
 from windward.model.records import UNMAPPED, DeliveryStatus
-from windward.model.schedules import Backlog, Interval
+from windward.model.schedules import Backlog, Interval, ParseDelay
 from windward.model.spec import DagSpec, GraphSpec, WatcherSpec
 from windward.model.states import CallbackEvent, RunState, RunType, TaskState
 
@@ -241,6 +241,8 @@ class EvaluateTimetable(Struct, frozen=True, kw_only=True, tag="Consult"):
     dag_id: str
     dialect: Dialect
     last: Interval | None
+    #: If a run after `last` fell due in this period, it is the next one even without catch-up.
+    parse_delay: ParseDelay | None = None
     #: The trigger times of manual runs, for their data intervals.
     manual: list[datetime] = []
     #: How many runs after `last` to list.

@@ -169,7 +169,7 @@ def plan_mark_runs(tx: Transaction, selection: Selection, state: RunState) -> Pl
 def plan_backfill(tx: Transaction, order: BackfillRequest, now: datetime) -> Plan:
     dag, planner, left_alone = lookups.get_dag(tx, order.dag_id), _Planner(tx), Counter[str]()
     graph = planner.graph(dag.graph)
-    run_creation.check_backfill(dag, graph, order)
+    backfill_rules.check_request(dag, graph, order)
     existing = {
         run.logical_date: run
         for run in runs.find_runs(tx, FindRuns(dag_ids=[dag.dag_id], start=order.start, end=order.end))
@@ -185,8 +185,8 @@ def plan_backfill(tx: Transaction, order: BackfillRequest, now: datetime) -> Pla
             run = run_creation.backfill_run(dag, interval, {}, now)
             tasks = run_creation.create_instances(run, dag, graph)
             date_plan = DatePlan([task for task in tasks if not order.task_ids or task.task_id in order.task_ids])
-        if date_plan.left_alone:
-            left_alone[date_plan.left_alone] += 1
+        if date_plan.skip_reason:
+            left_alone[date_plan.skip_reason] += 1
             continue
         planner.add(run, _in_order(date_plan.tasks, graph), will_run=graph)
         if run.conf and run.conf != conf:
@@ -203,11 +203,11 @@ def plan_existing_run(tx: Transaction, dag: Dag, run: Run, subset: Sequence[str]
     if run.state in ACTIVE_RUN_STATES:
         owner = backfills.by_id(tx, run.backfill) if run.backfill else None
         if not (owner and owner.cancelled):
-            return DatePlan(left_alone="still running")
+            return DatePlan(skip_reason="still running")
     elif not subset and not run.backfill and (why := backfill_rules.skip_reason_for(run, reprocess)):
-        return DatePlan(left_alone=why)  # The common case, which needs no look at the tasks.
+        return DatePlan(skip_reason=why)  # The common case, which needs no look at the tasks.
     elif run.graph != dag.graph and runs.launches(tx, run.id):
-        return DatePlan(left_alone="still running")
+        return DatePlan(skip_reason="still running")
     return _plan_date(tx, dag, run, subset, reprocess)
 
 

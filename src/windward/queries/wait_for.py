@@ -167,7 +167,7 @@ def wait_progress(tx: Transaction, wanted: IntervalWait) -> WaitProgress:
     if len(slots) > MAX_RUNS:
         problem = f"Over {MAX_RUNS:,} runs of DAG {dag.dag_id!r} cover this one. Wait for a DAG that sums them up."
         return WaitProgress(IntervalProgress(done=0, total=len(slots), problem=problem))
-    slots = [slot for slot in slots if not (slot.absence and wanted.missing_ok)]
+    slots = [slot for slot in slots if not (slot.no_run_reason and wanted.missing_ok)]
     judge = _Judge(tx, dag, wanted, [slot.run for slot in slots if slot.run])
     lagging = [(slot, tasks) for slot in slots if (tasks := judge.lagging(slot))]
     if not lagging:
@@ -216,10 +216,10 @@ class _Judge:
     def problem(self, slot: RequiredRun, task_id: str | None) -> str | None:
         """Why waiting is of no use."""
         dag, run = self._dag, slot.run
-        if slot.absence and slot.date:
+        if slot.no_run_reason and slot.date:
             date = slot.date.isoformat()
             return (
-                f"DAG {dag.dag_id!r} will get no run for {date}: {describe_no_run(dag, slot.absence)}. "
+                f"DAG {dag.dag_id!r} will get no run for {date}: {describe_no_run(dag, slot.no_run_reason)}. "
                 f"Make one with `windward {' '.join(command_to_create_run(dag, slot.date))}`, or pass missing_ok=True."
             )
         if not run:

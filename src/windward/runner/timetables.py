@@ -8,7 +8,7 @@ from itertools import islice
 from windward.model.assets import KeyedEvent, MappedEvent, PartitionTarget, RequiredKeys, partition_key_problem
 from windward.model.ids import run_id_problem
 from windward.model.reasons import Failure
-from windward.model.schedules import Backlog, Interval
+from windward.model.schedules import Backlog, Interval, ParseDelay
 from windward.protocol.jobs import CountDue, DueRuns, EvaluateTimetable, TimetableResult
 from windward.runner.failures import failure_from_exception, sendable_text
 from windward.sdk import dates, runtime
@@ -29,6 +29,8 @@ from windward.sdk.timetables import (
 MAX_SPAN = 10_000
 #: The most partition targets in one result, which is one commit. The remaining events are sent again.
 MAX_TARGETS = 5000
+#: How many runs are stepped through from a DAG's last run to its parse delay. With more, `catchup` decides.
+MAX_MISSED_RUNS = 1000
 
 
 def evaluate_timetable(job: EvaluateTimetable, dag: DAG) -> TimetableResult:
@@ -40,7 +42,7 @@ def evaluate_timetable(job: EvaluateTimetable, dag: DAG) -> TimetableResult:
         mapped_events = map_events(job.events, mappers)
         return TimetableResult(
             question=job,
-            following=next_run(dag, job.last, _restriction(dag)),
+            following=_delayed_run(dag, job.last, job.parse_delay) or next_run(dag, job.last, _restriction(dag)),
             manual=manual,
             ahead=_next_runs(dag, job.last, job.ahead),
             due=_due_runs(dag, job.last, job.due) if job.due else None,
@@ -56,6 +58,21 @@ def evaluate_timetable(job: EvaluateTimetable, dag: DAG) -> TimetableResult:
 def _restriction(dag: DAG) -> TimeRestriction:
     timing = serialize_timing(dag)
     return TimeRestriction(dates.convert_to_utc(timing.start), dates.convert_to_utc(timing.end), timing.catchup)
+
+
+def _delayed_run(dag: DAG, last: Interval | None, delay: ParseDelay | None) -> Interval | None:
+    """Return the run that was the latest due one when a parse delay began, or else the first that fell due in it."""
+    if not last or not delay or not delay.until:
+        return None
+    limits = _restriction(dag)
+    with_catchup = TimeRestriction(limits.earliest, limits.latest, catchup=True)
+    latest = None
+    for _ in range(MAX_MISSED_RUNS):
+        following = next_run(dag, latest or last, with_catchup)
+        if not following or following.due > delay.until or (latest and following.due > delay.since):
+            return latest
+        latest = following
+    return None
 
 
 def _next_runs(dag: DAG, last: Interval | None, count: int) -> list[Interval]:

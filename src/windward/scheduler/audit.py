@@ -1,4 +1,4 @@
-"""Writes a command's entry in the audit log: what changed and how, but none of a user's data."""
+"""Writes each command to the audit log: what it changed and how, but none of the user's data."""
 
 from typing import Any
 
@@ -30,6 +30,7 @@ _NESTED_FIELDS = frozenset({"selection", "request"})
 
 
 def record(step: Step, actor: str, command: Any, result: object) -> None:
+    """Write an entry for a command that has been applied, one for each DAG or value that it names."""
     if isinstance(command, commands.SetMany):
         for change in command.changes:
             record(step, actor, change, None)
@@ -47,7 +48,9 @@ def record(step: Step, actor: str, command: Any, result: object) -> None:
     masker = Masker(command.secrets, within=step.masker) if isinstance(command, commands.SetXCom) else step.masker
     detail = {name: masker.mask_strings(msgspec.to_builtins(value)) for name, value in fields.items()}
     for dag_id in dag_ids:
-        auth.add_audit_entry(step.tx, step.now, actor, _event(command), dag_id=dag_id, detail=detail, **where)
+        auth.add_audit_entry(
+            step.unflushed_tx, step.now, actor, _event_name(command), dag_id=dag_id, detail=detail, **where
+        )
 
 
 def _audited_fields(command: msgspec.Struct) -> dict[str, Any]:
@@ -61,7 +64,7 @@ def _audited_fields(command: msgspec.Struct) -> dict[str, Any]:
     return found
 
 
-def _event(command: msgspec.Struct) -> str:
+def _event_name(command: msgspec.Struct) -> str:
     match command:
         case commands.SetPaused(paused=paused):
             return "pause" if paused else "unpause"
@@ -73,11 +76,11 @@ def _event(command: msgspec.Struct) -> str:
             | commands.SetPool(slots=None)
             | commands.SetXCom(value=None)
         ):
-            return _in_words(command).replace("set_", "delete_")
-    return _in_words(command)
+            return _snake_case_tag(command).replace("set_", "delete_")
+    return _snake_case_tag(command)
 
 
-def _in_words(command: msgspec.Struct) -> str:
+def _snake_case_tag(command: msgspec.Struct) -> str:
     """Return the command's wire tag in snake case. Unlike the class name, the tag never changes."""
     name = str(command.__struct_config__.tag).replace("XCom", "Xcom")
     return "".join(f"_{letter.lower()}" if letter.isupper() else letter for letter in name)[1:]

@@ -1,205 +1,130 @@
-"""Backfills: stored lists of dates, which become runs a few at a time."""
+"""Creates and controls backfills, and starts their stored dates. `engine.backfills` makes the decisions."""
 
 import json
-from collections.abc import Sequence
 
-from windward.engine import backfills as rules
-from windward.engine import clear_and_mark, run_creation
-from windward.engine.backfills import BackfillState
+from windward.engine import backfills, run_creation
 from windward.model.errors import WindwardError
-from windward.model.reasons import Reason, ReasonCode
-from windward.model.records import Backfill, BackfillItem, Dag, Reprocess, Run, TaskInstance
-from windward.model.states import ACTIVE_RUN_STATES, FAILED_STATES, TERMINAL_STATES, RunState, TaskState
+from windward.model.records import Backfill, BackfillItem, Dag, Reprocess, Run
+from windward.model.states import ACTIVE_RUN_STATES, RunState
 from windward.protocol.commands import CreateBackfill, UpdateBackfill
-from windward.queries import backfills as queries
 from windward.queries import plans
-from windward.scheduler.clear_and_mark import agreed, on_latest_graph, revive
-from windward.scheduler.creation import create_run
+from windward.queries.backfills import check_action, check_no_active_backfill, get_backfill
+from windward.scheduler.clear_and_mark import check_plan_unchanged, rerun
 from windward.scheduler.messages import BackfillEnded
+from windward.scheduler.runs import create_run
 from windward.scheduler.step import Step
 from windward.store import backfills as stored
 from windward.store import runs
 
-DEFAULT_RUNS_AT_ONCE = 10
-
 
 def create(step: Step, command: CreateBackfill) -> int:
-    order, dag = command.request, step.state.dag(command.request.dag_id)
-    plan = agreed(plans.plan_backfill(step.flushed(), order, step.now), command.plan_digest)
-    queries.check_no_active_backfill(step.tx, dag.dag_id)
-    backfill = Backfill(
-        id=stored.next_id(step.tx),
-        dag_id=dag.dag_id,
-        start=order.start,
-        end=order.end,
-        task_ids=order.task_ids,
-        reprocess=order.reprocess,
-        max_active_runs=order.max_active_runs or max(min(DEFAULT_RUNS_AT_ONCE, dag.spec.max_active_runs), 1),
-        backwards=order.backwards,
-        conf=step.encrypt_if_secret(json.loads(order.conf)),
-        replaces_conf=order.replaces_conf,
-        despite_pause=dag.paused,
-        created_at=step.now,
-    )
+    """Store a backfill with its list of dates, and return its id."""
+    request = command.request
+    dag = step.state.get_dag(request.dag_id)
+    plan = plans.plan_backfill(step.tx, request, step.now)
+    check_plan_unchanged(plan, command.plan_digest)
+    check_no_active_backfill(step.tx, dag.dag_id)
+    conf = step.encrypt_if_secret(json.loads(request.conf))
+    backfill = backfills.new_backfill(stored.next_id(step.tx), dag, request, conf, step.now)
     step.changes.add(backfill)
-    dated = {interval.start: interval for interval in order.intervals}
-    undated = {(interval.partition_key, interval.partition_date): interval for interval in order.intervals}
-    for position, planned in enumerate(plan.runs):
-        date = planned.logical_date
-        interval = dated[date] if date else undated[planned.partition_key, planned.partition_date]
+    by_date = {interval.start: interval for interval in request.intervals}
+    by_partition = {(interval.partition_key, interval.partition_date): interval for interval in request.intervals}
+    for position, run in enumerate(plan.runs):
+        date = run.logical_date
+        interval = by_date[date] if date else by_partition[run.partition_key, run.partition_date]
         step.changes.add(BackfillItem(backfill=backfill.id, position=position, interval=interval))
-    step.state.add_backfill(backfill)
-    step.tend(dag.dag_id)
+    step.state.backfills.add(backfill)
+    step.mark_dirty(dag.dag_id)
     return backfill.id
 
 
-def steer(step: Step, command: UpdateBackfill) -> None:
-    backfill = step.state.backfills.get(command.id) or queries.get_backfill(step.flushed(), command.id)
+def update(step: Step, command: UpdateBackfill) -> None:
+    """Pause, unpause or cancel a backfill, or retry its failed dates."""
+    backfill = step.state.backfills.by_id.get(command.id) or get_backfill(step.tx, command.id)
     dag = step.state.dags[backfill.dag_id]
-    queries.check_action(step.flushed(), backfill, dag, command.action)
-    step.changes.update(backfill, **rules.transition(backfill, dag, command.action, step.now))
-    step.state.add_backfill(backfill)
+    check_action(step.tx, backfill, dag, command.action)
+    backfills.transition(step.effects, backfill, dag, command.action)
+    step.state.backfills.add(backfill)
     if command.action == "pause":
         stored.hold_retries(step.tx, backfill.id)
     elif command.action == "cancel":
-        _drop_waiting_dates(step, backfill)
-        _drop_idle_runs(step, backfill)
+        _skip_waiting_dates(step, backfill)
+        for record in runs.of_backfill(step.tx, backfill.id, ACTIVE_RUN_STATES):
+            if backfills.cancel_if_idle(step.effects, step.get_run(record.dag_id, record.run_id)):
+                stored.skip_date(step.tx, backfill.id, record.id, "cancelled")
     elif command.action == "retry":
         for item in stored.retryable_dates(step.tx, backfill):
             step.changes.update(item, run=None, result=RunState.FAILED, despite_pause=True)
-    step.tend(dag.dag_id)
+    step.mark_dirty(dag.dag_id)
 
 
-def follow_dag_pause(step: Step, dag: Dag) -> None:
-    """Make the DAG's backfills obey its pause flag, which has just been set or cleared."""
-    for backfill in step.state.backfills_by_dag[dag.dag_id].values():
-        step.changes.update(backfill, despite_pause=False)
-
-
-def tend(step: Step, dag: Dag) -> None:
+def advance(step: Step, dag: Dag) -> None:
     """Start as many dates as the DAG's backfills have room for, and end those that have nothing left."""
-    for backfill in list(step.state.backfills_by_dag[dag.dag_id].values()):
-        _tend_one(step, dag, backfill)
+    for backfill in list(step.state.backfills.by_dag[dag.dag_id].values()):
+        _advance_one(step, dag, backfill)
 
 
-def complete_run(step: Step, dag: Dag, record: Run) -> bool:
-    """Run, for the DAG's schedule, the tasks that a backfill left out. Return False if the run must end first."""
-    tasks = plans.tasks_to_catch_up(step.flushed(), dag, record)
-    if not tasks:
-        return True
-    if record.state in ACTIVE_RUN_STATES:
-        return False
-    _run_again(step, dag, record, tasks, backfill=None)
-    return True
-
-
-def _tend_one(step: Step, dag: Dag, backfill: Backfill) -> None:
-    state, is_held = rules.state_of(backfill, dag), rules.is_blocked_by_dag_pause(backfill, dag)
-    if state is BackfillState.CANCELLING and is_held:
-        # Its runs cannot finish now. They stay as the DAG's own, and go on when that is unpaused.
-        _drop_waiting_dates(step, backfill)
+def _advance_one(step: Step, dag: Dag, backfill: Backfill) -> None:
+    is_blocked = backfills.is_blocked_by_dag_pause(backfill, dag)
+    if backfill.cancelled and is_blocked:
+        # Its runs cannot finish now. They stay as the DAG's own, and continue when that is unpaused.
+        _skip_waiting_dates(step, backfill)
         _end(step, dag, backfill)
         return
-    active = [run.record for run in step.state.active[dag.dag_id].values() if run.record.backfill == backfill.id]
-    room = backfill.max_active_runs - len(active)
-    items: list[BackfillItem] = []
-    if not (is_held or dag.problem or step.state.limits.stopping):
-        items = stored.waiting_dates(
-            step.flushed(), backfill.id, max(room, 1), despite_pause=state is BackfillState.PAUSED
-        )
-    for item in items:
-        if room > 0 or _goes_ahead(backfill, item, active):
-            _start(step, dag, backfill, item)
-            step.tend(dag.dag_id)
-    if not (active or items or stored.waiting_dates(step.flushed(), backfill.id, 1)):
+    active = [run.record for run in step.state.runs.active[dag.dag_id].values() if run.record.backfill == backfill.id]
+    waiting: list[BackfillItem] = []
+    if not (is_blocked or dag.problem or step.state.limits.stopping):
+        limit = max(backfill.max_active_runs - len(active), 1)
+        is_paused = backfills.state_of(backfill, dag) is backfills.BackfillState.PAUSED
+        waiting = stored.waiting_dates(step.tx, backfill.id, limit, despite_pause=is_paused)
+    for item in backfills.dates_to_start(backfill, waiting, active):
+        _start_date(step, dag, backfill, item)
+        step.mark_dirty(dag.dag_id)
+    if not (active or waiting or stored.waiting_dates(step.tx, backfill.id, 1)):
         _end(step, dag, backfill)
-
-
-def _goes_ahead(backfill: Backfill, item: BackfillItem, active: Sequence[Run]) -> bool:
-    """Return whether a date to retry gets its run although later dates, which may depend on it, fill the backfill.
-
-    That run is queued, and takes the place of one that only waits.
-    """
-    if item.result is None or backfill.backwards:
-        return False
-    earlier = [run for run in active if (run.logical_date or run.run_after) <= item.interval.start]
-    return len(earlier) < backfill.max_active_runs
 
 
 def _end(step: Step, dag: Dag, backfill: Backfill) -> None:
-    step.changes.update(backfill, **rules.transition(backfill, dag, "end", step.now))
-    step.state.remove_backfill(backfill)
-    step.actions.notices.append(BackfillEnded(backfill, stored.progress(step.flushed(), backfill)))
+    backfills.transition(step.effects, backfill, dag, "end")
+    step.state.backfills.remove(backfill)
+    step.actions.notices.append(BackfillEnded(backfill, stored.progress(step.tx, backfill)))
 
 
-def _start(step: Step, dag: Dag, backfill: Backfill, item: BackfillItem) -> None:
-    existing = runs.for_interval(step.flushed(), dag.dag_id, item.interval)
+def _start_date(step: Step, dag: Dag, backfill: Backfill, item: BackfillItem) -> None:
+    existing = runs.for_interval(step.tx, dag.dag_id, item.interval)
     try:
         if existing:
-            _start_existing(step, dag, backfill, item, existing)
+            _start_existing_run(step, dag, backfill, item, existing)
         else:
-            step.changes.update(item, run=_create_run(step, dag, backfill, item).id, result=None)
+            _start_new_run(step, dag, backfill, item)
     except WindwardError as error:
         step.changes.update(item, left_alone=str(error))
 
 
-def _create_run(step: Step, dag: Dag, backfill: Backfill, item: BackfillItem) -> Run:
+def _start_new_run(step: Step, dag: Dag, backfill: Backfill, item: BackfillItem) -> None:
     record = run_creation.backfill_run(dag, item.interval, backfill.conf, step.now)
     record.backfill = backfill.id
     run = create_run(step, dag, record)
-    if backfill.task_ids:
-        subset = set(backfill.task_ids)
-        rules.leave_out(step.turn, run, [task for task in run if task.spec.task_id not in subset])
-    return record
-
-
-def _start_existing(step: Step, dag: Dag, backfill: Backfill, item: BackfillItem, record: Run) -> None:
-    is_retry = item.result is RunState.FAILED or record.backfill == backfill.id
-    reprocess = Reprocess.FAILED if is_retry else backfill.reprocess
-    plan = plans.plan_existing_run(step.tx, dag, record, backfill.task_ids, reprocess)
-    if plan.left_alone and not is_retry:
-        step.changes.update(item, left_alone=plan.left_alone)
-        return
-    if not plan.left_alone:
-        # What is still to come in the run of a cancelled backfill just goes on, unless all is to start afresh.
-        tasks = [task for task in plan.tasks if task.state in TERMINAL_STATES or reprocess is Reprocess.ALL]
-        _run_again(step, dag, record, tasks if record.state in ACTIVE_RUN_STATES else plan.tasks, backfill)
+    if subset := set(backfill.task_ids):
+        backfills.exclude(step.effects, run, [task for task in run if task.spec.task_id not in subset])
     step.changes.update(item, run=record.id, result=None)
 
 
-def _run_again(step: Step, dag: Dag, record: Run, tasks: Sequence[TaskInstance], backfill: Backfill | None) -> None:
-    """Hand the run to a backfill, or with none to the DAG's schedule, and run those tasks and no others."""
-    run = step.run_named(dag.dag_id, record.run_id)
-    stored.record_results(step.tx, record.id)
-    if plans.backfill_takes_latest_graph(step.tx, dag, record):
-        run = on_latest_graph(step, run)
-    chosen = {task.key for task in tasks}
-    if record.state not in ACTIVE_RUN_STATES:
-        others = [task for task in run if task.record.key not in chosen]
-        never_ran = [task for task in others if task.state is TaskState.NONE or rules.is_excluded(record, task.record)]
-        rules.leave_out(step.turn, run, never_ran)
-    step.changes.update(run.record, backfill=backfill.id if backfill else None)
-    if backfill and backfill.replaces_conf:
-        step.changes.update(run.record, conf=backfill.conf)
-    clear_and_mark.clear(step.turn, run, [task for task in run if task.record.key in chosen])
-    revive(step, run)
+def _start_existing_run(step: Step, dag: Dag, backfill: Backfill, item: BackfillItem, run: Run) -> None:
+    is_retry = item.result is RunState.FAILED or run.backfill == backfill.id
+    reprocess = Reprocess.FAILED if is_retry else backfill.reprocess
+    plan = plans.plan_existing_run(step.tx, dag, run, backfill.task_ids, reprocess)
+    if not plan.skip_reason:
+        rerun(step, dag, run, backfills.tasks_to_clear(run, plan, reprocess), backfill)
+    elif not is_retry:
+        step.changes.update(item, left_alone=plan.skip_reason)
+        return
+    step.changes.update(item, run=run.id, result=None)
 
 
-def _drop_waiting_dates(step: Step, backfill: Backfill) -> None:
-    """Drop the dates that have not started. One that waits for a retry goes back to being failed."""
-    for item in stored.dates_waiting_for_retry(step.flushed(), backfill.id):
-        if record := runs.for_interval(step.tx, backfill.dag_id, item.interval):
-            step.changes.update(item, run=record.id, result=None if record.backfill == backfill.id else item.result)
-    stored.skip_waiting_dates(step.flushed(), backfill.id, "cancelled")
-
-
-def _drop_idle_runs(step: Step, backfill: Backfill) -> None:
-    """Fail the runs that are not at work, as Airflow does. They count as not run, unless a task has failed."""
-    for record in runs.of_backfill(step.tx, backfill.id, ACTIVE_RUN_STATES):
-        run = step.run_named(record.dag_id, record.run_id)
-        if not rules.is_dropped_by_cancel(run):
-            continue
-        clear_and_mark.mark_run(step.turn, run, RunState.FAILED)
-        if not any(task.state in FAILED_STATES for task in run):
-            step.changes.update(run.record, reason=Reason(ReasonCode.BACKFILL_CANCELLED))
-            stored.skip_date(step.tx, backfill.id, record.id, "cancelled")
+def _skip_waiting_dates(step: Step, backfill: Backfill) -> None:
+    """Skip the dates that have not started. One that waits for a retry goes back to being failed."""
+    for item in stored.dates_waiting_for_retry(step.tx, backfill.id):
+        if run := runs.for_interval(step.tx, backfill.dag_id, item.interval):
+            step.changes.update(item, run=run.id, result=None if run.backfill == backfill.id else item.result)
+    stored.skip_waiting_dates(step.tx, backfill.id, "cancelled")

@@ -1,4 +1,4 @@
-"""The callback outbox. A callback stays owed, across crashes, until a process says that it has run."""
+"""Launches callbacks. Each stays stored, across crashes, until a process reports that it has run."""
 
 from windward.engine import deadlines
 from windward.model.reasons import Failure
@@ -12,62 +12,68 @@ from windward.scheduler.messages import CallbackFailed
 from windward.scheduler.step import Step
 from windward.store import runs
 
-#: Callbacks that need a process of their own take no task's slot, so they have this limit instead.
+#: Callbacks that need a process of their own use no task slot, so they have this limit instead.
 MAX_PROCESSES = 8
 
 
-def take_on(step: Step, callback: Callback) -> None:
+def register(step: Step, callback: Callback) -> None:
+    """Track a stored callback: as running if it has a launch, and otherwise as waiting for one."""
     if callback.launch:
-        step.state.claimed_callbacks[callback.launch] = callback
+        step.state.callbacks.running[callback.launch] = callback
     else:
-        step.state.owed_callbacks[runs.by_id(step.flushed(), callback.run).dag_id].append(callback)
+        step.state.callbacks.pending[runs.by_id(step.tx, callback.run).dag_id].append(callback)
 
 
-def claimed_by(step: Step, launch: str) -> Callback | None:
-    return step.state.claimed_callbacks.get(launch)
-
-
-def launch_owed(step: Step) -> None:
+def launch_pending(step: Step) -> None:
+    """Launch waiting callbacks, up to the limit. Those of a DAG whose file is broken keep waiting."""
     state = step.state
-    if state.limits.stopping or not state.owed_callbacks:
+    if state.limits.stopping or not state.callbacks.pending:
         return
-    room = MAX_PROCESSES - sum(launch not in state.launches for launch in state.claimed_callbacks)
-    for dag_id, owed in list(state.owed_callbacks.items()):
-        while owed and room > 0 and not state.dags[dag_id].problem:
-            _launch(step, owed.popleft())
-            room -= 1
-        if not owed:
-            del state.owed_callbacks[dag_id]
+    free = MAX_PROCESSES - sum(launch not in state.launches for launch in state.callbacks.running)
+    for dag_id, pending in list(state.callbacks.pending.items()):
+        while pending and free > 0 and not state.dags[dag_id].problem:
+            _launch(step, pending.popleft())
+            free -= 1
+        if not pending:
+            del state.callbacks.pending[dag_id]
 
 
-def done(step: Step, launch: str, failure: Failure | None) -> None:
-    if callback := step.state.claimed_callbacks.pop(launch, None):
-        step.changes.remove(callback)
-        if failure:
-            name = f"the {callback.event} callback" + ("" if callback.of_dag else f" of {callback.task_id}")
-            step.actions.notices.append(CallbackFailed(runs.by_id(step.tx, callback.run).dag_id, name, failure))
+def finish(step: Step, launch: str, failure: Failure | None) -> None:
+    """Delete the launch's callback, if it has one, and report its failure."""
+    callback = step.state.callbacks.running.pop(launch, None)
+    if not callback:
+        return
+    step.changes.remove(callback)
+    if failure:
+        name = f"the {callback.event} callback"
+        if not callback.of_dag:
+            name += f" of {callback.task_id}"
+        step.actions.notices.append(CallbackFailed(runs.by_id(step.tx, callback.run).dag_id, name, failure))
 
 
-def take_deadlines(step: Step, report: CallbacksDone) -> None:
-    if report.deadlines and (callback := claimed_by(step, report.launch)):
-        dag_id = runs.by_id(step.flushed(), callback.run).dag_id
-        if run := step.state.active[dag_id].get(callback.run):
-            deadlines.expect(step.turn, run, report.deadlines)
-
-
-def owe_again(step: Step, launch: str) -> None:
-    if callback := step.state.claimed_callbacks.pop(launch, None):
+def requeue(step: Step, launch: str) -> None:
+    """Have the callback of an interrupted launch, if it has one, run again in a new process."""
+    if callback := step.state.callbacks.running.pop(launch, None):
         step.changes.update(callback, launch=None)
-        take_on(step, callback)
+        register(step, callback)
+
+
+def add_deadlines(step: Step, report: CallbacksDone) -> None:
+    """Add the deadlines that a callback process has computed from custom references to its run."""
+    callback = step.state.callbacks.running.get(report.launch)
+    if callback and report.deadlines:
+        dag_id = runs.by_id(step.tx, callback.run).dag_id
+        if run := step.state.runs.active[dag_id].get(callback.run):
+            deadlines.add(step.effects, run, report.deadlines)
 
 
 def _launch(step: Step, callback: Callback) -> None:
-    run = runs.by_id(step.flushed(), callback.run)
+    run = runs.by_id(step.tx, callback.run)
     instances = runs.task_instances(step.tx, run.id, callback.task_id)
-    instance = next((each for each in instances if each.map_index == callback.map_index), None)
-    launch = step.turn.new_id()
+    instance = next((instance for instance in instances if instance.map_index == callback.map_index), None)
+    launch = step.effects.new_id()
     step.changes.update(callback, launch=launch)
-    step.state.claimed_callbacks[launch] = callback
+    step.state.callbacks.running[launch] = callback
     task = TaskInfo(
         task_id=callback.task_id,
         map_index=callback.map_index,
@@ -79,7 +85,7 @@ def _launch(step: Step, callback: Callback) -> None:
     )
     job = RunCallback(
         id=launch,
-        code=launches.code_of(step, run.dag_id),
+        code=launches.dag_code(step, run.dag_id),
         log=callback.log,
         run=run_info(run),
         task=task,
@@ -90,4 +96,4 @@ def _launch(step: Step, callback: Callback) -> None:
         reason=run.reason,
         late=callback.late,
     )
-    launches.run_here(step, job)
+    launches.run_locally(step, job)

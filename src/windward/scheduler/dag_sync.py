@@ -1,6 +1,8 @@
-"""Keeps the stored DAGs in step with their files."""
+"""Stores the results of the DAG processor: it creates, updates and removes DAGs to match their files."""
 
 from windward.dag_processor import dialects
+from windward.dag_processor.dialects import DialectChoice
+from windward.engine import run_creation
 from windward.model.dialects import Dialect
 from windward.model.errors import WindwardError
 from windward.model.ids import digest
@@ -8,143 +10,186 @@ from windward.model.reasons import AWAITS_CUT_OVER, Failure, StackFrame
 from windward.model.records import Dag, DagFile
 from windward.model.spec import DagSpec
 from windward.protocol.jobs import ParsedDag, ParseResult, SerializedDag
-from windward.scheduler import load_delays, runs
+from windward.scheduler import runs
 from windward.scheduler.assets import events, filters
 from windward.scheduler.messages import DagChanged, FileParsed, FileRemoved, ImportFailed
-from windward.scheduler.step import Role, Step
+from windward.scheduler.step import Step
 from windward.settings.schema import UNKNOWN_EXECUTOR
 from windward.store import airflow_imports, dags
+from windward.worker.supervisor.supervisor import IMPORT_TIMEOUT
 
-_KEPT = "kept from earlier loads: "
+_KEPT_PREFIX = "kept from earlier loads: "
 
 
-def on_file_parsed(step: Step, news: FileParsed) -> None:
-    loaded, state = news.loaded, step.state
-    step.loaded_at[loaded.path] = step.now
-    failures = {each.dag_id: _take_in(step, each, news) for each in loaded.dags}
-    error = loaded.error or next(filter(None, failures.values()), None)
+def on_file_parsed(step: Step, message: FileParsed) -> None:
+    """Store a file's DAGs and its import error, and remove the DAGs that it no longer defines."""
+    result = message.result
+    step.parsed_at[result.path] = step.now
+    failures = {parsed.dag_id: _sync_dag(step, parsed, message) for parsed in result.dags}
+    error = result.error or next(filter(None, failures.values()), None)
+    _sync_file(step, result, error)
+    for dag_id in sorted(step.state.dag_index.by_path[result.path]):
+        dag = step.state.dags[dag_id]
+        if failure := failures.get(dag_id, error):
+            # The last good graph is kept, and its tasks wait until the file parses again.
+            if not dag.removed_at:
+                step.changes.update(dag, problem=_describe_failure(result, failure))
+                run_creation.begin_parse_delay(step.effects, dag)
+        elif dag_id not in failures:
+            _remove_dag(step, dag, f"{result.path} no longer defines the DAG")
+        elif result.snapshot:
+            dags.record_version(step.tx, dag_id, result.snapshot.version, step.now)
 
-    if not (file := state.files.get(loaded.path)):
-        file = state.files[loaded.path] = DagFile(id=digest(loaded.path), path=loaded.path)
+
+def on_file_removed(step: Step, message: FileRemoved) -> None:
+    """Remove a file and its DAGs. Their history is kept."""
+    if file := step.state.files.pop(message.path, None):
+        step.changes.remove(file)
+    step.parsed_at.pop(message.path, None)
+    for dag_id in sorted(step.state.dag_index.by_path[message.path]):
+        _remove_dag(step, step.state.dags[dag_id], f"its file {message.path} is gone, or ignored")
+
+
+def _sync_file(step: Step, result: ParseResult, error: Failure | None) -> None:
+    file = step.state.files.get(result.path)
+    if not file:
+        file = step.state.files[result.path] = DagFile(id=digest(result.path), path=result.path)
         step.changes.add(file)
     if error and error != file.error:
         step.actions.notices.append(ImportFailed(file))
-    step.changes.update(file, error=error, findings=loaded.findings)
-    if loaded.snapshot and loaded.dags:
-        dags.put_snapshot(step.tx, loaded.snapshot, step.now)
-        sources = list(loaded.snapshot.sources)
-        step.changes.update(file, version=loaded.snapshot.version, sources=sources, libraries=loaded.libraries)
-        step.changes.update(file, data_files=sorted(loaded.data_files))
-        for dag_id in sorted(state.dags_in[loaded.path] & failures.keys()):
-            if not failures[dag_id]:
-                dags.record_version(step.flushed(), dag_id, loaded.snapshot.version, step.now)
-
-    for dag in [state.dags[dag_id] for dag_id in sorted(state.dags_in[loaded.path])]:
-        if failure := failures.get(dag.dag_id, error):
-            # The last good graph stays in force, and its work waits for a file that loads.
-            step.changes.update(dag, problem=dag.problem if dag.removed_at else _describe_failure(loaded, failure))
-            load_delays.load_failed(step, dag)
-        elif dag.dag_id not in failures:
-            _remove(step, dag, f"{loaded.path} no longer defines the DAG")
+    step.changes.update(file, error=error, findings=result.findings)
+    if result.snapshot and result.dags:
+        dags.put_snapshot(step.unflushed_tx, result.snapshot, step.now)
+        step.changes.update(
+            file,
+            version=result.snapshot.version,
+            sources=list(result.snapshot.sources),
+            libraries=result.libraries,
+            data_files=sorted(result.data_files),
+        )
 
 
-def on_file_removed(step: Step, news: FileRemoved) -> None:
-    if file := step.state.files.pop(news.path, None):
-        step.changes.remove(file)
-    step.loaded_at.pop(news.path, None)
-    for dag_id in sorted(step.state.dags_in[news.path]):
-        _remove(step, step.state.dags[dag_id], f"its file {news.path} is gone, or ignored")
+def _sync_dag(step: Step, parsed: ParsedDag, message: FileParsed) -> Failure | None:
+    """Create or update one DAG, or return the import error that prevents it."""
+    path, dag = message.result.path, step.state.dags.get(parsed.dag_id)
+    choice = _choose_dialect(step, dag, message)
+    serialized = parsed.by_dialect[choice.dialect]
+    if not isinstance(serialized, SerializedDag):
+        return serialized[0]
+    # A file that defines a DAG takes it over from one that only imports it.
+    if dag and dag.path != path and not dag.removed_at and (parsed.borrowed or not dag.borrowed):
+        step.state.dag_index.duplicate_files[dag.dag_id].add(path)
+        return None if parsed.borrowed else _duplicate_id_error(dag, path, serialized.spec.line)
+    if failure := _unknown_executor_error(step, serialized, path):
+        return failure
 
-
-def _describe_failure(loaded: ParseResult, failure: Failure) -> str:
-    """Return why a DAG cannot run. All who see the DAG read this, so it omits an error that may be another DAG's."""
-    sources = loaded.snapshot.sources.values() if loaded.snapshot else []
-    if any(b"access_control" in source for source in sources):
-        return f"its file does not load ({failure.kind})"
-    return f"its file does not load ({failure})"
-
-
-def _remove(step: Step, dag: Dag, why: str) -> None:
-    load_delays.forget(step, dag)
-    if not dag.removed_at:
-        step.changes.update(dag, removed_at=step.now, problem=why)
-        step.actions.notices.append(DagChanged(dag, "removed"))
-        step.actions.loads |= step.state.claimants.pop(dag.dag_id, set())
-
-
-def _take_in(step: Step, loaded: ParsedDag, news: FileParsed) -> Failure | None:
-    path, dag = news.loaded.path, step.state.dags.get(loaded.dag_id)
-    stored = None
-    afresh = dialects.choose_dialect(news.loaded.marks, step.settings.core.dialect, None, news.neighbours)
-    if dag and dag.dialect_reason and (afresh.dialect != dag.spec.dialect or afresh.ambiguous):
-        stored = dialects.DialectChoice(dag.spec.dialect, _KEPT + dag.dialect_reason.removeprefix(_KEPT))
-    choice = dialects.choose_dialect(news.loaded.marks, step.settings.core.dialect, stored, news.neighbours)
-    reading = loaded.by_dialect[choice.dialect]
-    if not isinstance(reading, SerializedDag):
-        return reading[0]
-    if dag and dag.path != path and not dag.removed_at and (loaded.borrowed or not dag.borrowed):
-        step.state.claimants[dag.dag_id].add(path)
-        return None if loaded.borrowed else _clash(dag, path, reading.spec.line)
-    refusal = _unknown_executor(step, reading, path)
-    if refusal:
-        return refusal
-
-    graph = dags.graph_digest(reading.graph)
-    if not dag or dag.graph != graph or dag.problem or not _is_readable(step, graph):
-        dags.put_graph(step.tx, graph, reading.graph)
+    graph = dags.graph_digest(serialized.graph)
+    if not dag or dag.graph != graph or dag.problem or not _is_graph_readable(step, graph):
+        dags.put_graph(step.unflushed_tx, graph, serialized.graph)
     if dag:
-        file = step.state.files.get(dag.path)
-        load_delays.load_succeeded(step, dag, file.error if file else None, was_edited=news.noticed_at is not None)
-        _revise(step, dag, reading, graph, choice, news)
+        _update_dag(step, dag, serialized.spec, graph, choice, message)
     else:
-        dag = _create(step, loaded, reading, graph, choice, news)
-    step.changes.update(dag, borrowed=loaded.borrowed)
-    step.tend(dag.dag_id)
-    step.state.to_consult[dag.dag_id] = None  # A user's timetable may have changed its code, or its mind.
+        dag = _create_dag(step, parsed, serialized.spec, graph, choice, message)
+    step.changes.update(dag, borrowed=parsed.borrowed)
+    step.mark_dirty(dag.dag_id)
+    step.evaluate_timetable(dag.dag_id)  # A custom timetable's code or inputs may have changed.
     return None
 
 
-def _is_readable(step: Step, graph: str) -> bool:
+def _choose_dialect(step: Step, dag: Dag | None, message: FileParsed) -> DialectChoice:
+    """Choose a DAG's dialect. Where its file does not show one, a stored DAG keeps the dialect that it has."""
+    evidence, setting = message.result.marks, step.settings.core.dialect
+    choice = dialects.choose_dialect(evidence, setting, None, message.folder_dialects)
+    if dag and dag.dialect_reason and (choice.dialect != dag.spec.dialect or choice.ambiguous):
+        stored = DialectChoice(dag.spec.dialect, _KEPT_PREFIX + dag.dialect_reason.removeprefix(_KEPT_PREFIX))
+        return dialects.choose_dialect(evidence, setting, stored, message.folder_dialects)
+    return choice
+
+
+def _create_dag(
+    step: Step, parsed: ParsedDag, spec: DagSpec, graph: str, choice: DialectChoice, message: FileParsed
+) -> Dag:
+    paused = spec.paused_at_creation
+    if paused is None:
+        paused = step.settings.core.dags_are_paused_at_creation
+    pause_reason = _dialect_pause_reason(step, parsed, spec, choice)
+    if not pause_reason and not paused and airflow_imports.awaits_cut_over(step.unflushed_tx):
+        pause_reason = AWAITS_CUT_OVER
+    dag = Dag(
+        dag_id=spec.dag_id,
+        path=message.result.path,
+        spec=spec,
+        graph=graph,
+        dialect_reason=choice.reason,
+        paused=paused or pause_reason is not None,
+        pause_reason=pause_reason,
+    )
+    step.changes.add(dag)
+    step.state.dags[dag.dag_id] = dag
+    step.state.dag_index.add(dag)
+    runs.plan_next_run(step, dag)
+    if spec.timing.assets:
+        events.on_condition_changed(step, dag, message.noticed_at)
+    step.actions.notices.append(DagChanged(dag, "found"))
+    return dag
+
+
+def _update_dag(step: Step, dag: Dag, spec: DagSpec, graph: str, choice: DialectChoice, message: FileParsed) -> None:
+    old, old_graph, had_problem = dag.spec, dag.graph, dag.problem
+    # A file that needed an edit to parse was broken. One that only timed out, or recovered by itself, was delayed.
+    file = step.state.files.get(dag.path)
+    was_broken = bool(message.noticed_at and file and file.error and file.error.kind != IMPORT_TIMEOUT)
+    moves_dates = old.dialect != spec.dialect and dialects.changes_intervals(old.timing, spec.timing)
+    if moves_dates and dag.dialect_reason and not dag.paused:
+        reason = f"it changed from Airflow {old.dialect} to {spec.dialect}, which moves its dates. Check them first"
+        step.changes.update(dag, paused=True, pause_reason=reason)
+        step.actions.notices.append(DagChanged(dag, "paused"))
+    elif had_problem:
+        step.actions.notices.append(DagChanged(dag, "loads again"))
+    step.state.dag_index.remove(dag)
+    path = message.result.path
+    step.changes.update(
+        dag, path=path, spec=spec, graph=graph, dialect_reason=choice.reason, problem=None, removed_at=None
+    )
+    step.state.dag_index.add(dag)
+    step.state.watchers.is_stale = True
+    run_creation.end_parse_delay(step.effects, dag, was_broken=was_broken)
+    if old.max_active_tasks != spec.max_active_tasks:
+        step.state.limits.update_all(lambda task: task.run.record.dag_id == dag.dag_id)
+    if old.timing != spec.timing or had_problem:
+        runs.plan_next_run(step, dag)
+    if any(getattr(old.timing, name) != getattr(spec.timing, name) for name in ("assets", "mappers", "event_filters")):
+        events.on_condition_changed(step, dag, message.noticed_at)
+    if had_problem or message.noticed_at:
+        filters.retry_all(step, dag)
+    if old_graph != graph:
+        dags.delete_graph_if_unused(step.tx, old_graph)
+
+
+def _remove_dag(step: Step, dag: Dag, cause: str) -> None:
+    if not dag.removed_at:
+        step.changes.update(dag, removed_at=step.now, problem=cause, parse_delay=None)
+        step.actions.notices.append(DagChanged(dag, "removed"))
+        step.actions.files_to_parse |= step.state.dag_index.duplicate_files.pop(dag.dag_id, set())
+
+
+def _is_graph_readable(step: Step, graph: str) -> bool:
     try:
-        dags.get_graph(step.tx, graph)
+        dags.get_graph(step.unflushed_tx, graph)
     except WindwardError:
         return False
     return True
 
 
-def _create(
-    step: Step, loaded: ParsedDag, reading: SerializedDag, graph: str, choice: dialects.DialectChoice, news: FileParsed
-) -> Dag:
-    spec = reading.spec
-    paused = (
-        step.settings.core.dags_are_paused_at_creation if spec.paused_at_creation is None else spec.paused_at_creation
-    )
-    dag = Dag(
-        dag_id=spec.dag_id, path=news.loaded.path, spec=spec, graph=graph, dialect_reason=choice.reason, paused=paused
-    )
-    dialect_doubt = _dialect_doubt(step, loaded, spec, choice)
-    if dialect_doubt:
-        dag.paused, dag.pause_reason = True, dialect_doubt
-    elif not paused and airflow_imports.awaits_cut_over(step.tx):
-        dag.paused, dag.pause_reason = True, AWAITS_CUT_OVER
-    step.changes.add(dag)
-    step.state.index(dag)
-    runs.plan_next_run(step, dag)
-    if spec.timing.assets:
-        events.adopt_condition(step, dag, news.noticed_at)
-    step.actions.notices.append(DagChanged(dag, "found"))
-    return dag
-
-
-def _dialect_doubt(step: Step, loaded: ParsedDag, spec: DagSpec, choice: dialects.DialectChoice) -> str | None:
-    """Return why a new DAG must not run until someone has confirmed its dialect."""
-    in_three = loaded.by_dialect.get(Dialect.THREE)
-    if not isinstance(in_three, SerializedDag):
+def _dialect_pause_reason(step: Step, parsed: ParsedDag, spec: DagSpec, choice: DialectChoice) -> str | None:
+    """Return why a new DAG must not run until a user has confirmed its dialect."""
+    as_airflow_3 = parsed.by_dialect.get(Dialect.THREE)
+    if not isinstance(as_airflow_3, SerializedDag):
         return None
     fix = "Unpause it to accept 2; for 3, import DAG from airflow.sdk or set [core] dialect"
-    if choice.ambiguous and dialects.changes_intervals(spec.timing, in_three.spec.timing):
+    if choice.ambiguous and dialects.changes_intervals(spec.timing, as_airflow_3.spec.timing):
         return f"its dates differ between Airflow 2 and 3, and nothing shows which it was written for. {fix}"
-    omitted = choice.by_default and dialects.cause_of_extra_runs(spec.timing, in_three.spec.timing, step.now)
+    omitted = choice.by_default and dialects.cause_of_extra_runs(spec.timing, as_airflow_3.spec.timing, step.now)
     if omitted:
         return (
             f"it has no {omitted}=, so Airflow 2 makes runs that Airflow 3 does not, and nothing shows which it was "
@@ -153,54 +198,34 @@ def _dialect_doubt(step: Step, loaded: ParsedDag, spec: DagSpec, choice: dialect
     return None
 
 
-def _unknown_executor(step: Step, reading: SerializedDag, path: str) -> Failure | None:
-    """Return the import error for a task whose executor is not configured. A test runs every task itself."""
-    if step.role is Role.TEST:
+def _describe_failure(result: ParseResult, failure: Failure) -> str:
+    """Return why a DAG cannot run. All who see the DAG read this, so it omits an error that may be another DAG's."""
+    sources = result.snapshot.sources.values() if result.snapshot else []
+    if any(b"access_control" in source for source in sources):
+        return f"its file does not load ({failure.kind})"
+    return f"its file does not load ({failure})"
+
+
+def _unknown_executor_error(step: Step, serialized: SerializedDag, path: str) -> Failure | None:
+    """Return the import error for a task whose executor is not configured."""
+    if not step.policy.checks_deployment:
         return None
-    for task in reading.graph.tasks:
+    for task in serialized.graph.tasks:
         if task.executor and not step.settings.executors.named(task.executor):
             return Failure(
                 UNKNOWN_EXECUTOR,
-                f"Task {task.task_id!r} of DAG {reading.spec.dag_id!r} has executor={task.executor!r}, "
+                f"Task {task.task_id!r} of DAG {serialized.spec.dag_id!r} has executor={task.executor!r}, "
                 f"but [core] executor is {step.settings.core.executor!r}",
-                (StackFrame(path, reading.spec.line, "<module>", ""),),
+                (StackFrame(path, serialized.spec.line, "<module>", ""),),
                 "Add it to that setting, or remove the argument.",
             )
     return None
 
 
-def _revise(
-    step: Step, dag: Dag, reading: SerializedDag, graph: str, choice: dialects.DialectChoice, news: FileParsed
-) -> None:
-    old, new, old_graph, had_problem = dag.spec, reading.spec, dag.graph, dag.problem
-    moves_dates = old.dialect != new.dialect and dialects.changes_intervals(old.timing, new.timing)
-    if moves_dates and dag.dialect_reason and not dag.paused:
-        reason = f"it changed from Airflow {old.dialect} to {new.dialect}, which moves its dates. Check them first"
-        step.changes.update(dag, paused=True, pause_reason=reason)
-        step.actions.notices.append(DagChanged(dag, "paused"))
-    elif had_problem:
-        step.actions.notices.append(DagChanged(dag, "loads again"))
-    step.state.unindex(dag)
-    step.changes.update(
-        dag, path=news.loaded.path, spec=new, graph=graph, dialect_reason=choice.reason, problem=None, removed_at=None
-    )
-    step.state.index(dag)
-    if old.max_active_tasks != new.max_active_tasks:
-        step.state.limits.update_all(lambda task: task.run.record.dag_id == dag.dag_id)
-    if old.timing != new.timing or had_problem:
-        runs.plan_next_run(step, dag)
-    if any(getattr(old.timing, name) != getattr(new.timing, name) for name in ("assets", "mappers", "event_filters")):
-        events.adopt_condition(step, dag, news.noticed_at)
-    if had_problem or news.noticed_at:
-        filters.examine_again(step, dag)
-    if old_graph != graph:
-        dags.delete_graph_if_unused(step.flushed(), old_graph)
-
-
-def _clash(owner: Dag, path: str, line: int) -> Failure:
+def _duplicate_id_error(existing: Dag, path: str, line: int) -> Failure:
     return Failure(
         "DuplicateDagId",
-        f"DAG id {owner.dag_id!r} in {path} is already used in {owner.path}, line {owner.spec.line}",
+        f"DAG id {existing.dag_id!r} in {path} is already used in {existing.path}, line {existing.spec.line}",
         (StackFrame(path, line, "<module>", ""),),
         "Rename one of the two.",
     )

@@ -1,6 +1,6 @@
-"""Sends each launch its way: to this server's own processes, or on offer to an executor, under a lease."""
+"""Sends each launch to where it runs: to this server's own processes, or to an executor as an offer with a lease."""
 
-from windward.engine.state import ActiveInstance
+from windward.engine.state import ActiveInstance, OfferWithdrawn
 from windward.model.errors import WindwardError
 from windward.model.nodes import ExecutorName
 from windward.model.reasons import Reason, ReasonCode
@@ -8,42 +8,43 @@ from windward.model.records import Lease, Run
 from windward.protocol.jobs import DagCode, LaunchJob, RunInfo, Stop
 from windward.protocol.worker_api import Offer
 from windward.queries.task_api import run_info
-from windward.scheduler.step import Role, Step
+from windward.scheduler.step import Step
 from windward.secrets.cipher import Cipher
 from windward.store import runs
 
-_TOKEN = b"offer of "
+_TOKEN_PREFIX = b"offer of "
 
 
 def executor_of(step: Step, task: ActiveInstance) -> ExecutorName:
-    """A command that stands in for a server has no port, and so no workers."""
-    return (
-        step.settings.executors.of_task(task.spec.executor, task.spec.queue)
-        if step.role is Role.SERVER
-        else ExecutorName.LOCAL
-    )
+    if not step.policy.uses_executors:
+        return ExecutorName.LOCAL
+    return step.settings.executors.of_task(task.spec.executor, task.spec.queue)
 
 
-def run_here(step: Step, job: LaunchJob) -> None:
+def run_locally(step: Step, job: LaunchJob) -> None:
+    """Launch a job on this server. On a shared database it gets a lease, so that it survives a change of leader."""
     if step.server:
-        _add(step, Lease(id=job.id, executor=ExecutorName.LOCAL, log=job.log, holder=step.server))
+        _add_lease(step, Lease(id=job.id, executor=ExecutorName.LOCAL, log=job.log, holder=step.server))
     step.actions.launches.append(job)
 
 
-def put_on_offer(step: Step, task: ActiveInstance, executor: ExecutorName) -> None:
+def offer(step: Step, task: ActiveInstance, executor: ExecutorName) -> None:
+    """Create a lease for the task's launch, and offer that to the executor's workers."""
     assert task.launch
     assert task.attempt
-    _add(step, lease := Lease(id=task.launch.id, executor=executor, log=task.attempt.log))
+    lease = Lease(id=task.launch.id, executor=executor, log=task.attempt.log)
+    _add_lease(step, lease)
     if executor is ExecutorName.CELERY:
-        task.explain(step.turn, Reason(ReasonCode.OFFERED, task.spec.queue))
-    tell_executor(step, task, lease)
+        task.set_reason(step.effects, Reason(ReasonCode.OFFERED, task.spec.queue))
+    send_offer(step, task, lease)
 
 
-def tell_executor(step: Step, task: ActiveInstance, lease: Lease) -> None:
-    offer = Offer(
+def send_offer(step: Step, task: ActiveInstance, lease: Lease) -> None:
+    """Tell the executor about a launch, and whether a worker has claimed it."""
+    message = Offer(
         id=lease.id,
         executor=lease.executor,
-        token=step.cipher.encrypt(_TOKEN + lease.id.encode()).decode(),
+        token=step.cipher.encrypt(_TOKEN_PREFIX + lease.id.encode()).decode(),
         taken=lease.holder is not None,
         queue=task.spec.queue,
         dag_id=task.run.record.dag_id,
@@ -53,46 +54,47 @@ def tell_executor(step: Step, task: ActiveInstance, lease: Lease) -> None:
         try_number=task.record.try_number,
         config=task.spec.executor_config,
     )
-    step.actions.offers.append(offer)
+    step.actions.offers.append(message)
 
 
 def is_valid_offer_token(cipher: Cipher, token: str, launch: str) -> bool:
-    """Any server can tell, and none has to store it."""
+    """Return whether the token was issued for that launch. It is the encrypted launch id, so none is stored."""
     try:
-        return cipher.decrypt(token.encode(), "The token") == _TOKEN + launch.encode()
+        return cipher.decrypt(token.encode(), "The token") == _TOKEN_PREFIX + launch.encode()
     except WindwardError:
         return False
 
 
-def stop(step: Step, order: Stop) -> None:
-    """Its holder learns of it with the next renewal."""
-    step.actions.stops.append(order)
-    if lease := step.state.leases.get(order.launch):
-        step.changes.update(lease, stop=order.why)
-        if not lease.holder:
-            step.state.withdrawn.append(lease.id)
+def stop(step: Step, request: Stop) -> None:
+    """Stop a launch or a trigger. A worker that holds its lease learns of that at its next heartbeat."""
+    step.actions.stops.append(request)
+    if lease := step.state.leases.get(request.launch):
+        step.changes.update(lease, stop=request.why)
+        if not lease.holder and step.policy.runs_tasks:
+            step.effects.add(OfferWithdrawn(lease.id))
 
 
-def end(step: Step, launch: str) -> None:
+def release_lease(step: Step, launch: str) -> None:
     if lease := step.state.leases.pop(launch, None):
         step.changes.remove(lease)
         step.actions.released.append(lease)
 
 
-def _add(step: Step, lease: Lease) -> None:
-    step.state.leases[lease.id] = lease
-    step.changes.add(lease)
-
-
-def code_of(step: Step, dag_id: str) -> DagCode:
-    path = step.state.dags[dag_id].path
-    file = step.state.files[path]
-    return DagCode(path=path, version=file.version, sources=file.sources or [], libraries=file.libraries or [])
+def dag_code(step: Step, dag_id: str) -> DagCode:
+    """Return what a runner needs to know about the DAG's file."""
+    file = step.state.files[step.state.dags[dag_id].path]
+    return DagCode(path=file.path, version=file.version, sources=file.sources or [], libraries=file.libraries or [])
 
 
 def previous_success(step: Step, run: Run) -> RunInfo | None:
-    known = step.state.previous_successes[run.dag_id]
-    if run.id not in known:
-        previous = runs.previous_success(step.with_runs_of(run.dag_id), run)
-        known[run.id] = run_info(previous) if previous else None
-    return known[run.id]
+    """Return the DAG's last successful run before this one, for the task context's `prev_*` values."""
+    cached = step.state.runs.previous_successes[run.dag_id]
+    if run.id not in cached:
+        previous = runs.previous_success(step.tx_for_runs_of(run.dag_id), run)
+        cached[run.id] = run_info(previous) if previous else None
+    return cached[run.id]
+
+
+def _add_lease(step: Step, lease: Lease) -> None:
+    step.state.leases[lease.id] = lease
+    step.changes.add(lease)

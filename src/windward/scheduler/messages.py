@@ -1,4 +1,4 @@
-"""Everything that the scheduler can be told, and what it gives back."""
+"""The messages that the scheduler receives, and the actions and notices that a step returns."""
 
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -9,49 +9,47 @@ from windward.model.dialects import Dialect
 from windward.model.reasons import Failure
 from windward.model.records import Attempt, Backfill, BackfillProgress, Dag, DagFile, Lease, Run, TaskInstance
 from windward.model.waits import InputWait
-from windward.protocol import wire
+from windward.protocol import jobs, wire
 from windward.protocol.commands import AdvanceCursor, Command
-from windward.protocol.jobs import (
-    EvaluateTimetable,
-    FilterEvents,
-    FilterResult,
-    LaunchJob,
-    ParseResult,
-    Stop,
-    TimetableResult,
-    TriggerJob,
-)
 from windward.protocol.reports import OfferDelayed, OfferRevoked, Report
 from windward.protocol.task_api import ClaimScratch, PushXCom, Reply, SetState
 from windward.protocol.worker_api import Claim, Offer, TaskMessage
 
-#: What another server passes on for a holder of leases.
+#: What a worker sends about its launches. A server that is not the leader forwards these.
 WorkerMessage = Claim | TaskMessage
+#: A job that evaluates user code for the scheduler. Its result comes back as a message.
+RunnerCall = jobs.EvaluateTimetable | jobs.FilterEvents
 
 
 @dataclass(frozen=True)
 class FileParsed:
-    loaded: ParseResult
-    #: The dialects that the folder's files are marked with.
-    neighbours: frozenset[Dialect] = frozenset()
-    #: When the file was seen to be new or changed.
+    """The DAG processor has parsed a file, with or without an error."""
+
+    result: jobs.ParseResult
+    #: The dialects that other files in the DAG folder are clearly written for.
+    folder_dialects: frozenset[Dialect] = frozenset()
+    #: When the file was seen to be new or edited. None for a routine parse.
     noticed_at: datetime | None = None
 
 
 @dataclass(frozen=True)
 class FileRemoved:
+    """A DAG file has been deleted, or is now ignored."""
+
     path: str
 
 
 @dataclass(frozen=True)
 class InboxMessage:
+    """A message from another process, read from a row of the inbox table. Its reply is stored in that row."""
+
     row: str
-    #: A reply in place of the command refuses it.
+    #: A `Reply` here is the error to store for a command that cannot be applied.
     command: Command | WorkerMessage | Reply
     actor: str
 
     @classmethod
-    def of(cls, row: str, body: bytes, actor: str) -> "InboxMessage":
+    def decode(cls, row: str, body: bytes, actor: str) -> "InboxMessage":
         try:
             return cls(row, wire.decode(body, Command | WorkerMessage), actor)
         except msgspec.DecodeError as error:
@@ -61,10 +59,15 @@ class InboxMessage:
 
 @dataclass(frozen=True)
 class Stopping:
-    """Start nothing more."""
+    """The server is shutting down, so the scheduler must start nothing more."""
 
 
-#: A reply is its own answer, and so serves to wait for all that came before it.
+@dataclass(frozen=True)
+class Barrier:
+    """Changes nothing. Its reply shows that all earlier messages have been committed."""
+
+
+#: A `Reply` takes the place of a message that was rejected, and is returned to its sender as it is.
 Message = (
     Command
     | InboxMessage
@@ -76,11 +79,12 @@ Message = (
     | ClaimScratch
     | SetState
     | AdvanceCursor
-    | TimetableResult
-    | FilterResult
+    | jobs.TimetableResult
+    | jobs.FilterResult
     | FileParsed
     | FileRemoved
     | Stopping
+    | Barrier
     | Reply
 )
 
@@ -92,7 +96,7 @@ class RunEnded:
 
 @dataclass(frozen=True)
 class TaskEnded:
-    """A task reached a final state, or one of its attempts ended and another will follow."""
+    """A task instance reached a terminal state, or one of its attempts ended and another will follow."""
 
     run: Run
     task: TaskInstance
@@ -101,9 +105,11 @@ class TaskEnded:
 
 @dataclass(frozen=True)
 class InputRequested:
+    """A task instance has started to wait for an approval."""
+
     run: Run
     task: TaskInstance
-    asking: InputWait
+    request: InputWait
     question_id: str
 
 
@@ -125,27 +131,33 @@ class WatcherFailed:
     dag_id: str
     name: str
     error: str
+    #: Where the user finds its log, in words.
     log: str
 
 
 @dataclass(frozen=True)
 class AssetProblem:
+    """A watcher or an event filter has started to fail on an asset or, if `problem` is None, has recovered."""
+
     uri: str
-    #: None when it is over.
     problem: str | None
 
 
 @dataclass(frozen=True)
 class DagChanged:
     dag: Dag
+    #: One of "found", "removed", "paused", "loads again" and "stuck".
     how: str
 
 
 @dataclass(frozen=True)
 class ImportFailed:
+    """A DAG file has a new import error."""
+
     file: DagFile
 
 
+#: Something that has been committed, for the console and the metrics.
 Notice = (
     RunEnded
     | TaskEnded
@@ -161,18 +173,20 @@ Notice = (
 
 @dataclass
 class Actions:
-    """What to do once a step has committed."""
+    """What the scheduler's caller must do once a step has committed."""
 
-    launches: list[LaunchJob] = field(default_factory=list)
+    #: Tasks and callbacks to run on this machine.
+    launches: list[jobs.LaunchJob] = field(default_factory=list)
+    #: Launches to hand to an executor, and the leases that executors can forget.
     offers: list[Offer] = field(default_factory=list)
     released: list[Lease] = field(default_factory=list)
-    triggers: list[TriggerJob] = field(default_factory=list)
-    consultations: list[EvaluateTimetable] = field(default_factory=list)
-    examinations: list[FilterEvents] = field(default_factory=list)
-    stops: list[Stop] = field(default_factory=list)
-    loads: set[str] = field(default_factory=set)
+    triggers: list[jobs.TriggerJob] = field(default_factory=list)
+    runner_calls: list[RunnerCall] = field(default_factory=list)
+    stops: list[jobs.Stop] = field(default_factory=list)
+    files_to_parse: set[str] = field(default_factory=set)
+    #: A Variable or a connection has changed, so files that read them must be parsed again.
     secrets_changed: bool = False
-    #: The scheduler sees to these two itself.
-    stale_logs: list[str] = field(default_factory=list)
-    retire_old_keys: bool = False
     notices: list[Notice] = field(default_factory=list)
+    #: The scheduler does these two itself.
+    logs_to_delete: list[str] = field(default_factory=list)
+    retire_old_keys: bool = False

@@ -1,6 +1,8 @@
-"""Reads the work in progress back into memory: at a start, and after a transaction has failed."""
+"""Reads the work in progress back into memory: when the scheduler starts, and after a transaction has failed."""
 
-from windward.engine import deadlines, run_creation
+from windward.engine import run_creation
+from windward.engine.run import reevaluate_all, set_run_timer
+from windward.engine.state import OfferWithdrawn, transition_run
 from windward.model.errors import WindwardError
 from windward.model.nodes import ExecutorName
 from windward.model.reasons import Reason, ReasonCode
@@ -9,64 +11,72 @@ from windward.model.states import ACTIVE_RUN_STATES, RunState, TaskState
 from windward.protocol.jobs import Stop
 from windward.scheduler import callbacks, launches, waits
 from windward.scheduler.assets import filters
-from windward.scheduler.step import Role, Step
+from windward.scheduler.step import Step
 from windward.store import assets, runs
 from windward.store.db import records
 from windward.store.db.database import Transaction
 
 
 def launches_without_lease(tx: Transaction) -> list[str]:
-    """The launches that cannot have outlived the last scheduler."""
-    launches = {each.id for each in records.fetch(tx, Launch)}
-    launches |= {each.launch for each in records.fetch(tx, Callback) if each.launch}
-    return sorted(launches - {each.id for each in records.fetch(tx, Lease)})
+    """Return the ids of the stored launches that have no lease. They cannot have outlived the last scheduler."""
+    launch_ids = {launch.id for launch in records.fetch(tx, Launch)}
+    launch_ids |= {callback.launch for callback in records.fetch(tx, Callback) if callback.launch}
+    return sorted(launch_ids - {lease.id for lease in records.fetch(tx, Lease)})
 
 
 def recover(step: Step) -> None:
-    state, tx = step.state, step.tx
-    for delivery in assets.pending_deliveries(tx):
-        state.pending[delivery.dag_id].append(delivery)
-    if step.role is Role.CLERK:
+    """Fill a new `State` with the stored runs, launches, waits, asset events and callbacks that are unfinished."""
+    state = step.state
+    for delivery in assets.pending_deliveries(step.tx):
+        state.assets.pending[delivery.dag_id].add(delivery)
+    if not step.policy.runs_tasks:
         return
-    for record in runs.live_runs(tx):
-        if step.role is not Role.ERRAND or run_creation.backfill_of(record, state.backfills):
-            _restore_run(step, record)
-    for lease in state.leases.values() if step.role is Role.SERVER else ():
-        if (task := state.launches.get(lease.id)) and lease.executor is not ExecutorName.LOCAL:
-            launches.tell_executor(step, task, lease)
-        elif not lease.holder:
-            state.withdrawn.append(lease.id)
-    for held in assets.deliveries_with_status(step.flushed(), HELD_BY_FILTER):
-        filters.admit(step, *held)
-    for callback in records.fetch(tx, Callback):
-        callbacks.take_on(step, callback)
+    for record in runs.live_runs(step.tx):
+        if not step.policy.backfills_only or run_creation.backfill_of(record, state.backfills.by_id):
+            _recover_run(step, record)
+    for lease in state.leases.values():
+        _recover_lease(step, lease)
+    for delivery, event, producer in assets.deliveries_with_status(step.tx, HELD_BY_FILTER):
+        filters.apply(step, delivery, event, producer)
+    for callback in records.fetch(step.tx, Callback):
+        callbacks.register(step, callback)
     for dag_id in state.dags:
-        step.tend(dag_id)
-        state.to_consult[dag_id] = None
+        step.mark_dirty(dag_id)
+        step.evaluate_timetable(dag_id)
 
 
-def _restore_run(step: Step, record: Run) -> None:
+def _recover_run(step: Step, record: Run) -> None:
     try:
         run = step.read_run(record)
     except WindwardError as error:
         reason = Reason(ReasonCode.UNREADABLE, detail=str(error))
-        step.changes.update(record, state=RunState.FAILED, reason=reason, ended_at=step.now)
-        for leftover in (*runs.launches(step.tx, record.id), *runs.waits(step.tx, record.id)):
-            step.changes.remove(leftover)
+        transition_run(step.effects, record, RunState.FAILED, reason, forced=True, ended_at=step.now)
+        for orphan in (*runs.launches(step.tx, record.id), *runs.waits(step.tx, record.id)):
+            step.changes.remove(orphan)
         return
     for task in run:
         if task.launch:
             step.state.launches[task.launch.id] = task
-            if (
-                task.state is TaskState.FAILED
-                and task.record.reason
-                and task.record.reason.code is ReasonCode.UNREADABLE
-            ):
-                step.turn.stops.append(Stop(task.launch.id, "a damaged value of its run was set aside"))
+            code = task.record.reason.code if task.record.reason else None
+            if task.state is TaskState.FAILED and code is ReasonCode.UNREADABLE:
+                step.effects.add(Stop(task.launch.id, "a damaged value of its run was set aside"))
         step.state.limits.update(task)
-        waits.take_up(step, task)
+        waits.register(step, task)
     if record.state in ACTIVE_RUN_STATES:
-        step.state.active[record.dag_id][record.id] = run
-        deadlines.set_alarm(step.turn, run)
+        step.state.runs.active[record.dag_id][record.id] = run
+        set_run_timer(step.effects, run)
     if record.state is RunState.RUNNING:
-        run.carry_on(step.turn)
+        reevaluate_all(step.effects, run)
+
+
+def _recover_lease(step: Step, lease: Lease) -> None:
+    """Tell an executor about its launch again, or withdraw an offer that was stopped or has lost its task."""
+    task = step.state.launches.get(lease.id)
+    is_withdrawn = bool(lease.stop)
+    if step.policy.uses_executors:
+        if task and lease.executor is not ExecutorName.LOCAL:
+            launches.send_offer(step, task, lease)
+        else:
+            is_withdrawn = True
+    if is_withdrawn and not lease.holder:
+        step.effects.add(OfferWithdrawn(lease.id))

@@ -1,245 +1,251 @@
-"""Makes runs, starts them, and clears up after them."""
+"""Creates, starts and ends DAG runs, and pauses DAGs. `engine.run_creation` makes the decisions."""
 
+import functools
 import logging
-from collections import defaultdict
 from datetime import UTC, datetime, timedelta
 
-import msgspec
-
 from windward import timetables
-from windward.engine import past, run_creation
-from windward.engine.run import ActiveRun
+from windward.engine import assets, deadlines, run_creation
+from windward.engine.run import set_run_timer
+from windward.engine.state import ActiveRun
 from windward.model.errors import WindwardError
 from windward.model.reasons import Reason, ReasonCode
-from windward.model.records import Backfill, Dag
-from windward.model.schedules import Continuous, Interval
-from windward.model.states import RunState, RunType
-from windward.protocol.commands import TriggerDagRun
+from windward.model.records import Dag, Run
+from windward.model.schedules import Interval
+from windward.model.states import ACTIVE_RUN_STATES, RunState, RunType
+from windward.protocol.commands import SetPaused, TriggerDagRun
 from windward.protocol.jobs import RunInfo
-from windward.queries import lookups
+from windward.queries import lookups, plans
 from windward.queries.task_api import run_info
-from windward.scheduler import backfills, load_delays, tasks
-from windward.scheduler.assets import events, filters, partitions
-from windward.scheduler.creation import create_run
+from windward.scheduler import clear_and_mark, tasks
+from windward.scheduler.assets import filters, partitions
 from windward.scheduler.messages import DagChanged, RunEnded
-from windward.scheduler.step import Role, Step
-from windward.store import runs as stored
+from windward.scheduler.step import Step
+from windward.store import runs
+from windward.store.assets import pending_events
 
 log = logging.getLogger(__name__)
 
-#: A test does not wait for a date in the future.
+PARTITION_RUNS_PER_STEP = 100
 _END_OF_TIME = datetime.max.replace(tzinfo=UTC)
 
 
+def create_run(step: Step, dag: Dag, run: Run) -> ActiveRun:
+    """Store a new queued run with its task instances. Every run is created here, whatever caused it."""
+    graph = step.get_graph(dag.graph)
+    # Under the other dialect, the DAG may have given this run id to another date.
+    if runs.by_run_id(step.tx_for_runs_of(dag.dag_id), dag.dag_id, run.run_id):
+        run.run_id += f"_{_random_suffix(step)}"
+    run.id = step.state.counters.next_id()
+    runs_to_average = max((deadline.runs[1] for deadline in graph.spec.alerts), default=0)
+    run.alerts = deadlines.due_times(graph.spec.alerts, run, _recent_durations(step, dag, runs_to_average))
+    instances = run_creation.create_instances(run, dag, graph)
+    for record in (run, *instances):
+        step.changes.add(record)
+    active = step.state.runs.active[dag.dag_id][run.id] = ActiveRun(run, graph, instances)
+    set_run_timer(step.effects, active)
+    # It may have become the previous run of a task that has `depends_on_past`.
+    step.recheck_depends_on_past(dag.dag_id)
+    return active
+
+
 def trigger(step: Step, command: TriggerDagRun) -> RunInfo:
+    """Create a run that a user or a TriggerDagRunOperator asks for."""
     tasks.check_sender(step, command.launch)
-    dag = step.state.dag(command.dag_id)
-    run = run_creation.manual_run(dag, command, step.now)
-    if step.role is not Role.TEST:
+    dag = step.state.get_dag(command.dag_id)
+    run = run_creation.unique_manual_run(dag, command, step.now, functools.partial(_has_run_at, step, dag))
+    if step.policy.checks_deployment:
         run_creation.check_allowed(dag, run)
-    if (
-        command.logical_date is None
-        and run.logical_date
-        and stored.by_logical_date(step.flushed(), dag.dag_id, run.logical_date)
-    ):
-        # Two triggers within one second are two runs, though Airflow 2 dates a run to the second.
-        exact = msgspec.structs.replace(command, keep_microseconds=True)
-        run = run_creation.manual_run(dag, exact, _unused(step, dag, step.now))
-    lookups.check_run_is_new(step.flushed(), dag.dag_id, run.run_id, run.logical_date)
+    lookups.check_run_is_new(step.tx, dag.dag_id, run.run_id, run.logical_date)
     run.conf = step.encrypt_if_secret(run.conf, command.secrets)
     run.note = step.stored_note(run, run.note)
     run.triggered_by = step.actor
-    create_run(step, dag, run)
+    # With no server running, this reason stays until one starts.
     run.reason = run_creation.blocking_reason(run, dag, None, 0, step.now) or Reason(ReasonCode.STOPPING)
-    step.tend(dag.dag_id)
-    step.state.to_consult[dag.dag_id] = None
+    create_run(step, dag, run)
+    step.mark_dirty(dag.dag_id)
+    step.evaluate_timetable(dag.dag_id)
     return run_info(run)
 
 
-def plan_next_run(step: Step, dag: Dag) -> None:
-    step.changes.update(dag, next_interval=_next(step, dag))
-    step.state.to_consult[dag.dag_id] = None
-
-
-def tend(step: Step, dag: Dag) -> None:
-    """Make the runs that are due, start those that may start, and set the alarm for the next that will."""
-    wake_at: list[datetime | None] = []
-    if step.role is Role.SERVER and not (dag.paused or dag.problem or step.state.limits.stopping):
-        try:
-            wake_at += _make_due_runs(step, dag), _make_partition_runs(step, dag)
-        except WindwardError as error:
-            step.changes.update(dag, problem=str(error))
-            step.actions.loads.add(dag.path)
+def create_due_runs(step: Step, dag: Dag) -> list[datetime]:
+    """Create the runs that the DAG's timetable and asset events call for, and return the times to check again."""
     if dag.paused:
-        load_delays.forget(step, dag)
-    backfills.tend(step, dag)
-    wake_at += _start_queued_runs(step, dag)
-    if when := min(filter(None, wake_at), default=None):
-        step.state.alarms.set(dag.dag_id, when)
+        step.changes.update(dag, parse_delay=None)
+    if not step.policy.creates_runs or dag.paused or dag.problem or step.state.limits.stopping:
+        return []
+    try:
+        times = [_create_scheduled_and_asset_runs(step, dag), _create_partition_runs(step, dag)]
+    except WindwardError as error:
+        step.changes.update(dag, problem=str(error))
+        step.actions.files_to_parse.add(dag.path)
+        return []
+    return [when for when in times if when]
 
 
-def review_later_runs(step: Step) -> None:
-    """Tend each DAG in which a run that keeps an earlier one queued has come to a halt."""
-    for dag_id, later in step.state.later_runs.items():
-        if any(map(past.only_waits_for_other_runs, later)):
-            step.state.untended[dag_id] = None
+def start_queued_runs(step: Step, dag: Dag) -> list[datetime]:
+    """Start the DAG's queued runs that may start, and return the times at which others are due."""
+    index = step.state.runs
+    now = step.now if step.policy.waits_until_due else _END_OF_TIME
+    active = index.active[dag.dag_id].values()
+    queued = run_creation.start_queued_runs(step.effects, dag, active, step.state.backfills.by_id, now)
+    index.blockers.pop(dag.dag_id, None)
+    if queued.blockers:
+        index.blockers[dag.dag_id] = queued.blockers
+    return queued.due_times
 
 
-def _start_queued_runs(step: Step, dag: Dag) -> list[datetime]:
-    """Start the runs that may start, oldest first, and return the times at which others are due."""
-    active = sorted(step.state.active[dag.dag_id].values(), key=lambda run: run_creation.start_order(run.record))
-    backfill_of = {run: run_creation.backfill_of(run.record, step.state.backfills) for run in active}
-    # Each backfill has its own max_active_runs, and so have the runs of none.
-    running: dict[Backfill | None, list[ActiveRun]] = defaultdict(list)
-    for run in active:
-        if run.record.state is RunState.RUNNING:
-            running[backfill_of[run]].append(run)
-    now = _END_OF_TIME if step.role is Role.TEST else step.now
-    due_times: list[datetime] = []
-    full: set[Backfill | None] = set()
-    step.state.later_runs.pop(dag.dag_id, None)
-    for run in [run for run in active if run.record.state is RunState.QUEUED]:
-        backfill = backfill_of[run]
-        peers = running[backfill]
-        reason = run_creation.blocking_reason(run.record, dag, backfill, len(peers), now)
-        if reason and reason.code in (ReasonCode.MAX_ACTIVE_RUNS, ReasonCode.BACKFILL_FULL) and backfill not in full:
-            if _make_room(step, run, peers, reason):
-                reason = None
-            else:
-                full.add(backfill)
-        if not reason:
-            run.start(step.turn)
-            peers.append(run)
-            continue
-        step.changes.update(run.record, reason=reason)
-        if reason.until:
-            due_times.append(reason.until)
-    return due_times
+def plan_next_run(step: Step, dag: Dag) -> None:
+    """Compute the DAG's next scheduled run. For a custom timetable, a runner does that after the commit."""
+    try:
+        step.changes.update(dag, next_interval=run_creation.next_interval(dag, step.now))
+    except (ArithmeticError, ValueError, LookupError) as error:
+        log.exception("The schedule of DAG %s cannot be followed", dag.dag_id)
+        step.changes.update(dag, next_interval=None, problem=f"its schedule cannot be followed ({error})")
+    if not run_creation.has_custom_timetable(dag):
+        run_creation.drop_parse_delay_if_over(step.effects, dag, dag.next_interval)
+    step.evaluate_timetable(dag.dag_id)
 
 
-def _make_room(step: Step, run: ActiveRun, running: list[ActiveRun], at_limit: Reason) -> bool:
-    """Queue later runs that only wait, and take them out of `running`, if that lets `run` start.
-
-    Otherwise a run that is cleared would wait for a place which is held by a run that depends on it.
-    """
-    assert at_limit.limit is not None
-    place = run_creation.start_order(run.record)
-    waiting, working = [], []
-    for other in running:
-        if run_creation.start_order(other.record) < place:
-            continue
-        if past.only_waits_for_other_runs(other):
-            waiting.append(other)
-        else:
-            working.append(other)
-    needed = len(running) - at_limit.limit + 1
-    if len(waiting) < needed:
-        if working:
-            step.state.later_runs.setdefault(run.record.dag_id, []).extend(working)
-        return False
-    for other in waiting[-needed:]:
-        other.make_way(step.turn, at_limit)
-        running.remove(other)
-    return True
-
-
-def ended(step: Step, run: ActiveRun) -> None:
-    dag = step.state.dags[run.record.dag_id]
-    step.state.active[dag.dag_id].pop(run.record.id, None)
-    step.state.alarms.cancel(run)
-    if not run.families and run.record.state is RunState.SUCCESS:  # Only the DAG knows which of its dates is why.
-        step.changes.update(
-            run.record, reason=run_creation.no_tasks_reason(run.record, dag, run.graph) or run.record.reason
-        )
-    step.state.previous_successes.pop(dag.dag_id, None)
-    step.tend(dag.dag_id)
-    step.actions.notices.append(RunEnded(run.record))
-    filters.follow_run(step, run.record)
-    if (limit := dag.spec.max_consecutive_failed_runs) and run.record.state is RunState.FAILED and not dag.paused:
-        latest = stored.list_runs(step.flushed(), dag.dag_id, limit=limit)
-        if len(latest) == limit and all(each.state is RunState.FAILED for each in latest):
+def on_run_finished(step: Step, run: ActiveRun) -> None:
+    """Forget a run that has ended, release the events that waited for it, and apply the DAG's limit on failures."""
+    record = run.record
+    dag = step.state.dags[record.dag_id]
+    step.state.runs.active[dag.dag_id].pop(record.id, None)
+    step.state.runs.previous_successes.pop(dag.dag_id, None)
+    step.state.timers.cancel(run)
+    if not run.tasks and record.state is RunState.SUCCESS:
+        step.changes.update(record, reason=run_creation.no_tasks_reason(record, dag, run.graph) or record.reason)
+    step.mark_dirty(dag.dag_id)
+    step.actions.notices.append(RunEnded(record))
+    filters.on_producer_changed(step, record)
+    limit = dag.spec.max_consecutive_failed_runs
+    if limit and record.state is RunState.FAILED and not dag.paused:
+        latest = runs.list_runs(step.tx, dag.dag_id, limit=limit)
+        if len(latest) == limit and all(other.state is RunState.FAILED for other in latest):
             step.changes.update(dag, paused=True, pause_reason=f"its last {limit} runs failed")
             step.actions.notices.append(DagChanged(dag, "paused"))
 
 
-def _make_due_runs(step: Step, dag: Dag) -> datetime | None:
-    """Returns when to look again, unless that depends on an event."""
-    active = step.state.active[dag.dag_id]
-    # Bounded, so that a long stretch of dates which need no run cannot hold up other DAGs.
+def set_paused(step: Step, command: SetPaused) -> None:
+    """Pause or unpause DAGs. Unpausing can skip the runs that fell due meanwhile."""
+    for dag in [step.state.get_dag(dag_id) for dag_id in command.dag_ids]:
+        if dag.paused and not command.paused:
+            if command.catch_up != "as_specified":
+                _skip_due_runs(step, dag, command)
+            plan_next_run(step, dag)
+        if command.paused or dag.paused:  # From now on its backfills follow its pause flag.
+            for backfill in step.state.backfills.by_dag[dag.dag_id].values():
+                step.changes.update(backfill, despite_pause=False)
+        step.changes.update(dag, paused=command.paused, pause_reason=None)
+        step.evaluate_timetable(dag.dag_id)
+        step.mark_dirty(dag.dag_id)
+
+
+def _skip_due_runs(step: Step, dag: Dag, command: SetPaused) -> None:
+    """Move the schedule past the runs that are due, or past all but the latest."""
+    keep_latest, latest = command.catch_up == "latest", command.latest_due
+    if not run_creation.has_custom_timetable(dag):
+        last = timetables.last_skipped(dag.spec.timing, dag.last_interval, step.now, keep_latest=keep_latest)
+        step.changes.update(dag, last_interval=last)
+    elif latest and (not dag.last_interval or latest.start > dag.last_interval.start):
+        if keep_latest:
+            _create_scheduled_run(step, dag, latest)
+        step.changes.update(dag, last_interval=latest)
+
+
+def _create_scheduled_and_asset_runs(step: Step, dag: Dag) -> datetime | None:
+    """Create the runs that are due, and return when to check again, unless that depends on an event."""
+    state = step.state
+    # The loop is bounded, so that a long stretch of dates which already have runs cannot delay other DAGs.
     for _ in range(dag.spec.max_active_runs + 1):
-        due = dag.next_interval if dag.next_interval and dag.next_interval.due <= step.now else None
-        by_assets = events.condition_is_met(step, dag) and run_creation.allows_run_type(dag, RunType.ASSET_TRIGGERED)
-        if not (due or by_assets):
+        run_type = run_creation.due_run_type(
+            dag, step.now, assets_updated=state.assets.pending[dag.dag_id].satisfy(dag)
+        )
+        if not run_type:
             return dag.next_interval.due if dag.next_interval else None
-        run_type = RunType.ASSET_TRIGGERED if by_assets else RunType.SCHEDULED
-        if run_creation.creation_blocking_reason(
-            dag, run_type, (run.record for run in active.values()), step.state.backfills, step.now
-        ):
+        active = (run.record for run in state.runs.active[dag.dag_id].values())
+        if run_creation.creation_blocking_reason(dag, run_type, active, state.backfills.by_id, step.now):
             return None
-        if _is_stale(step, dag):
-            step.actions.loads.add(dag.path)
-            load_delays.load_requested(step, dag)
+        if _request_parse_if_stale(step, dag):
+            if not dag.parse_delay:  # One whose runs are still being created is not extended.
+                run_creation.begin_parse_delay(step.effects, dag)
             return None
-        if by_assets:
-            _make_asset_run(step, dag)
-        elif due and not make_scheduled_run(step, dag, due):
+        if run_type is RunType.ASSET_TRIGGERED:
+            _create_asset_run(step, dag)
+        elif dag.next_interval and not _create_scheduled_run(step, dag, dag.next_interval):
             return None
     return step.now
 
 
-def _make_partition_runs(step: Step, dag: Dag) -> datetime | None:
-    if not (complete := partitions.complete(step, dag)):
-        return None
-    if _is_stale(step, dag):
-        step.actions.loads.add(dag.path)
-        return None
-    partitions.make_runs(step, dag, complete)
-    return step.now if len(complete) == partitions.RUNS_PER_STEP else None
-
-
-def make_scheduled_run(step: Step, dag: Dag, planned: Interval) -> bool:
-    """Make or complete the run, and move the schedule on. Return False if a backfill's run must end first."""
-    # Without catch-up, time may have passed the planned run by.
-    timing = dag.spec.timing
-    interval = planned if timing.catchup and not isinstance(timing.schedule, Continuous) else _next(step, dag)
-    if not interval or interval.end > step.now:
+def _create_scheduled_run(step: Step, dag: Dag, planned: Interval) -> bool:
+    """Create the run for a due interval, and advance the schedule. Return False if an existing run must end first."""
+    try:
+        interval = run_creation.interval_to_run(dag, planned, step.now)
+    except (ArithmeticError, ValueError, LookupError):  # `plan_next_run` reports it below.
         interval = planned
-    existing = stored.for_interval(step.with_runs_of(dag.dag_id), dag.dag_id, interval)
+    existing = runs.for_interval(step.tx_for_runs_of(dag.dag_id), dag.dag_id, interval)
     if not existing:
         create_run(step, dag, run_creation.scheduled_run(dag, interval, step.now))
-    elif not backfills.complete_run(step, dag, existing):
-        return False
+    elif excluded := plans.tasks_to_catch_up(step.tx, dag, existing):  # A backfill ran only some of its tasks.
+        if existing.state in ACTIVE_RUN_STATES:
+            return False
+        clear_and_mark.rerun(step, dag, existing, excluded, backfill=None)
     step.changes.update(dag, last_interval=interval)
     plan_next_run(step, dag)
     return True
 
 
-def _make_asset_run(step: Step, dag: Dag) -> None:
-    last_event_at, sources = events.pending_summary(step, dag)
-    run = run_creation.asset_run(dag, _unused(step, dag, last_event_at), sources, step.turn.new_id()[:8], step.now)
+def _create_asset_run(step: Step, dag: Dag) -> None:
+    events = pending_events(step.tx, dag.dag_id)
+    # It is never ahead of the clock, which may have been set back since.
+    last_event_at = min(max(event.created_at for event, _ in events), step.now)
+    date = run_creation.unused_date(last_event_at, functools.partial(_has_run_at, step, dag))
+    producers = [producer for _, producer in events if producer]
+    run = run_creation.asset_run(dag, date, producers, _random_suffix(step), step.now)
     create_run(step, dag, run)
-    events.consume(step, dag, run)
+    step.state.assets.pending[dag.dag_id].consume(step.changes, run)
 
 
-def _next(step: Step, dag: Dag) -> Interval | None:
-    if not run_creation.allows_run_type(dag, RunType.SCHEDULED):
+def _create_partition_runs(step: Step, dag: Dag) -> datetime | None:
+    """Create a run for each complete partition, and return `now` if more may be waiting.
+
+    They are created even beyond `max_active_runs`, and queued, so that a key which comes again gets its own run.
+    """
+    complete = partitions.complete_partitions(step, dag, PARTITION_RUNS_PER_STEP)
+    if not complete or _request_parse_if_stale(step, dag):
         return None
-    try:
-        return load_delays.next_delayed(step, dag) or timetables.next_run(dag.spec.timing, dag.last_interval, step.now)
-    except (ArithmeticError, ValueError, LookupError) as error:
-        log.exception("The schedule of DAG %s cannot be followed", dag.dag_id)
-        step.changes.update(dag, problem=f"its schedule cannot be followed ({error})")
-        return None
+    run_of_event: dict[int, int] = {}
+    for partition, events in complete:
+        run = assets.partition_run(dag, partition, events, _random_suffix(step), step.now)
+        create_run(step, dag, run)
+        step.changes.update(partition, run=run.id, needs={})
+        run_of_event |= {event.event: run.id for event in events}
+    partitions.mark_triggered(step, dag, run_of_event)
+    return step.now if len(complete) == PARTITION_RUNS_PER_STEP else None
 
 
-def _is_stale(step: Step, dag: Dag) -> bool:
-    loaded_at = step.loaded_at.get(dag.path)
-    limit = timedelta(seconds=step.settings.scheduler.min_file_process_interval)
-    return loaded_at is None or step.now - loaded_at > limit
+def _request_parse_if_stale(step: Step, dag: Dag) -> bool:
+    """Ask for a new parse of the DAG's file, and return True, if the last one is too old to create a run from."""
+    parsed_at = step.parsed_at.get(dag.path)
+    max_age = timedelta(seconds=step.settings.scheduler.min_file_process_interval)
+    if parsed_at and step.now - parsed_at <= max_age:
+        return False
+    step.actions.files_to_parse.add(dag.path)
+    return True
 
 
-def _unused(step: Step, dag: Dag, moment: datetime) -> datetime:
-    """The first logical date from `moment` on that no run of the DAG has."""
-    while stored.by_logical_date(step.with_runs_of(dag.dag_id), dag.dag_id, moment):
-        moment += timedelta(microseconds=1)
-    return moment
+def _has_run_at(step: Step, dag: Dag, logical_date: datetime) -> bool:
+    return runs.by_logical_date(step.tx_for_runs_of(dag.dag_id), dag.dag_id, logical_date) is not None
+
+
+def _recent_durations(step: Step, dag: Dag, count: int) -> list[timedelta]:
+    """Return the durations of the DAG's latest `count` successful runs, newest first."""
+    if not count:
+        return []
+    latest = runs.list_runs(step.tx, dag.dag_id, states=[RunState.SUCCESS], limit=count)
+    return [run.ended_at - run.started_at for run in latest if run.started_at and run.ended_at]
+
+
+def _random_suffix(step: Step) -> str:
+    return step.effects.new_id()[:8]

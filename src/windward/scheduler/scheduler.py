@@ -1,4 +1,4 @@
-"""The scheduler itself: take messages, let the engine decide, commit, and say what to do next.
+"""The scheduler's main class: it takes messages, commits their effects in steps, and returns what to do next.
 
 It has no clock, loop or process of its own. The server, `dags test` and the tests each drive it.
 """
@@ -12,7 +12,7 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import cast
 
-import msgspec
+from msgspec.structs import replace
 
 from windward.engine.state import Effects
 from windward.logs.writer import remove_logs
@@ -24,10 +24,10 @@ from windward.protocol.worker_api import TaskMessage
 from windward.queries import lookups
 from windward.scheduler.messages import Actions, FileParsed, InboxMessage, Message, Stopping
 from windward.scheduler.recovery import recover
-from windward.scheduler.routing import HalfDoneError, handle
+from windward.scheduler.routing import PartialBatchError, handle
 from windward.scheduler.state import State
-from windward.scheduler.step import Role, Step
-from windward.scheduler.tick import advance, follow_up
+from windward.scheduler.step import Policy, Step
+from windward.scheduler.tick import apply_effects, tick
 from windward.secrets.masking import SharedMasker
 from windward.settings import Settings
 from windward.store import cluster
@@ -43,18 +43,21 @@ MAX_BATCH = 500
 
 
 def tune_garbage_collector() -> None:
-    """For a process that schedules. Active runs are many objects that live long, and each collection walks them."""
+    """Make Python collect garbage less often. Active runs are many long-lived objects, which each collection walks."""
     gc.set_threshold(20_000, 10, 20)
 
 
 class Scheduler:
-    """Making one takes the lease of a shared database, or raises. For SQLite, its maker must hold the file lock."""
+    """The only writer of run state.
+
+    Creating one takes the leadership of a shared database, or raises. On SQLite the caller must hold the file lock.
+    """
 
     def __init__(
         self,
         store: Store,
         settings: Settings,
-        role: Role,
+        policy: Policy,
         new_id: Callable[[], str] = lambda: uuid.uuid4().hex,
         *,
         server: str | None = None,
@@ -62,104 +65,105 @@ class Scheduler:
     ) -> None:
         #: None until the first step, and after one that failed. Others may read it, and must not change it.
         self.state: State | None = None
-        self._store, self._settings, self._role, self._new_id = store, settings, role, new_id
-        self._waiting: deque[tuple[Message, OnReply | None]] = deque()
-        self._suspects = 0
-        #: As of the last commit. They run on while the state is read again, and the store does not know of them.
-        self._watchers: dict[str, RunWatcher] = {}
-        self._stopping, self._server = False, server
-        #: A step whose commit was sent and not confirmed, with its replies.
-        self._in_doubt: tuple[list[Reply], Step] | None = None
         #: While this is set, no task starts. It takes effect at the next step.
         self.disk_shortage: Reason | None = None
-        self.loaded_at: dict[str, datetime] = {}
+        #: When each DAG file was last parsed.
+        self.parsed_at: dict[str, datetime] = {}
+        self._store = store
+        self._settings = settings
+        self._policy = policy
+        self._new_id = new_id
+        self._server = server
+        self._stopping = False
+        self._messages: deque[tuple[Message, OnReply | None]] = deque()
+        #: After a failed step: how many of its messages are still to be retried one at a time.
+        self._retry_singly = 0
+        #: The watchers that ran at the last commit. The store does not record them, and they outlive a reload.
+        self._watchers: dict[str, RunWatcher] = {}
+        #: A step whose commit was sent and not confirmed, with its replies.
+        self._unconfirmed_commit: tuple[list[Reply], Step] | None = None
         with store.write() as tx:
             self.epoch = cluster.take_leadership(tx, server, settings.scheduler.lease_timeout)
             self.installation = cluster.installation_id(tx)
             if not store.backend.is_shared:
-                blobs.abandon_all(tx)  # Whoever was writing them has died.
-            #: A task can come by a secret without asking for it, so the stored ones are known from the start.
+                blobs.abandon_all(tx)  # The process that was writing them has died.
+            # A task can obtain a secret without asking the server, so all stored ones are masked from the start.
             self.masker = masker or lookups.load_masker(tx, settings)
 
     def submit(self, message: Message, on_reply: OnReply | None = None) -> None:
-        """`on_reply` is called once the message's effects have committed."""
-        self._waiting.append((message, on_reply))
+        """Queue a message for the next step. `on_reply` is called once its effects have committed."""
+        self._messages.append((message, on_reply))
 
     def has_work(self, now: datetime) -> bool:
-        alarm = self.next_timer()
-        return self.state is None or bool(self._waiting or self.state.untended) or (alarm is not None and alarm <= now)
+        """Return whether `step` has anything to do."""
+        if self.state is None or self._messages or (self._policy.runs_tasks and self.state.dirty_dags):
+            return True
+        timer = self.next_timer()
+        return timer is not None and timer <= now
 
     def next_timer(self) -> datetime | None:
-        times = (
-            (self.state.alarms.earliest(), self.state.queue.relabel_at)
-            if self.state and self._role is not Role.CLERK
-            else ()
-        )
-        return min(filter(None, times), default=None)
+        """Return when the next step is needed even if no message arrives."""
+        if not self.state or not self._policy.runs_tasks:
+            return None
+        return min(filter(None, (self.state.timers.earliest(), self.state.queue.refresh_at)), default=None)
 
     def step(self, now: datetime) -> Actions:
-        """Commit the messages that wait, and all that follows from them. If this raises, none is lost."""
-        if settled := self._settle_doubt():
-            return self._answer(*settled)
-        # After a failure, first step with no message: if that fails too, no message is to blame.
-        size = 0 if self._suspects and self.state is None else 1 if self._suspects else MAX_BATCH
-        batch = list(itertools.islice(self._waiting, size))
+        """Commit the queued messages and all that follows from them. If this raises, no message is lost."""
+        if committed := self._check_unconfirmed_commit():
+            return self._after_commit(*committed)
+        batch = [message for message, _ in itertools.islice(self._messages, self._batch_size())]
         try:
-            replies, step = self._commit([message for message, _ in batch], now)
-        except HalfDoneError:  # The batch comes again, with a refusal in that command's place.
+            replies, step = self._commit(batch, now)
+        except PartialBatchError:  # The next step repeats the batch, with an error in place of that command.
             self.state = None
-            return Actions()
         except DamagedRowError as error:
-            self.repair(error)
-            return Actions()
+            self.quarantine(error)
         except BaseException as error:
             self.state = None
-            outside = isinstance(error, StoreUnavailableError | cluster.LeadershipLostError)
-            if outside or not isinstance(error, Exception):
+            is_external = isinstance(error, StoreUnavailableError | cluster.LeadershipLostError)
+            if is_external or not isinstance(error, Exception):
                 raise
-            with self._store.read() as tx:  # What a former leader writes can clash before it comes to the fence.
+            with self._store.read() as tx:  # A former leader's writes can conflict before they reach the fence.
                 cluster.last_commit(tx, self.epoch)
             if not batch:
                 raise
             log.exception("A step failed, and has been rolled back")
-            if self._suspects:
-                self._set_aside(error)
-            self._suspects = self._suspects or len(batch)
-            return Actions()
-        return self._answer(replies, step)
+            if self._retry_singly:
+                self._replace_poison_message(error)
+            else:
+                self._retry_singly = len(batch)
+        else:
+            return self._after_commit(replies, step)
+        return Actions()
 
-    def repair(self, error: DamagedRowError) -> None:
-        """Set aside the values that keep it from scheduling. A command that only stands in for a server raises."""
+    def quarantine(self, error: DamagedRowError) -> None:
+        """Move aside the stored values that cannot be decoded. An offline command raises `error` instead."""
         self.state = None
-        if self._role is Role.CLERK:
+        if not self._policy.runs_tasks:
             raise error
         with self._store.read() as tx:
-            places = quarantine.find_unreadable(tx, error.decoder)
-        if not places:
+            cells = quarantine.find_unreadable(tx, error.decoder)
+        if not cells:
             raise error
         with self._store.write() as tx:
             cluster.last_commit(tx, self.epoch)
-            quarantine.quarantine_values(tx, places)
+            quarantine.quarantine_values(tx, cells)
 
-    def _settle_doubt(self) -> tuple[list[Reply], Step] | None:
-        """A link can drop after the database has committed. Doing that step again would do its work twice."""
-        if not self._in_doubt:
+    def _batch_size(self) -> int:
+        if not self._retry_singly:
+            return MAX_BATCH
+        # After a failure the first step has no message: if that fails too, no message is the cause.
+        return 0 if self.state is None else 1
+
+    def _check_unconfirmed_commit(self) -> tuple[list[Reply], Step] | None:
+        """Return the last step if the database committed it before the connection dropped, so it is not repeated."""
+        if not self._unconfirmed_commit:
             return None
         with self._store.write() as tx:
             sequence = cluster.last_commit(tx, self.epoch)
-        doubted, self._in_doubt = self._in_doubt, None
-        return doubted if sequence == doubted[1].state.counters.sequence else None
-
-    def _answer(self, replies: list[Reply], step: Step) -> Actions:
-        self._watchers = dict(step.state.running_watchers)
-        if step.actions.retire_old_keys:
-            self._store.cipher.retire_old_keys()
-        remove_logs(self._settings.log_folders, step.actions.stale_logs)
-        self._suspects = max(self._suspects - len(replies), 0)
-        for reply in replies:
-            if on_reply := self._waiting.popleft()[1]:
-                on_reply(reply)
-        return step.actions
+        replies, step = self._unconfirmed_commit
+        self._unconfirmed_commit = None
+        return (replies, step) if sequence == step.state.counters.sequence else None
 
     def _commit(self, messages: list[Message], now: datetime) -> tuple[list[Reply], Step]:
         with self._store.write() as tx:
@@ -168,67 +172,81 @@ class Scheduler:
             self._stopping = state.limits.stopping = self._stopping or Stopping() in messages
             state.limits.disk_shortage = self.disk_shortage
             step = Step(
-                tx=tx,
-                turn=Effects(now, self._new_id),
+                unflushed_tx=tx,
+                effects=Effects(now, self._new_id),
                 state=state,
-                role=self._role,
+                policy=self._policy,
                 settings=self._settings,
                 cipher=self._store.cipher,
                 masker=self.masker,
-                loaded_at=self.loaded_at,
+                parsed_at=self.parsed_at,
                 server=self._server,
             )
             if self.state is None:
-                # Another server may have changed them, or a step that was rolled back.
+                # Another server may have changed the secrets, or a step that was rolled back.
                 lookups.load_masker(tx, self._settings, self.masker)
-                state.running_watchers = dict(self._watchers)
+                state.watchers.running = dict(self._watchers)
                 recover(step)
             replies = []
             for position, message in enumerate(messages):
                 try:
                     replies.append(handle(step, message))
-                except HalfDoneError as error:
-                    self._refuse(position, error.refusal)
+                except PartialBatchError as error:
+                    self._reject(position, error.reply)
                     raise
-                follow_up(step)
-                if step.reload_state:  # The rest wait for the next step.
+                apply_effects(step)
+                if step.reload_state:  # The other messages wait for the next step.
                     break
-            if self._role is not Role.CLERK and not step.reload_state:
-                advance(step)
-            cluster.fence(step.flushed(), self.epoch, state.counters)
-            self._in_doubt = replies, step
-        self.state, self._in_doubt = None if step.reload_state else state, None
+            if self._policy.runs_tasks and not step.reload_state:
+                tick(step)
+            cluster.fence(step.tx, self.epoch, state.counters)
+            self._unconfirmed_commit = replies, step
+        self._unconfirmed_commit = None
+        self.state = None if step.reload_state else state
         return replies, step
 
-    def _refuse(self, position: int, refusal: Reply) -> None:
-        message, on_reply = self._waiting[position]
-        refused = InboxMessage(message.row, refusal, message.actor) if isinstance(message, InboxMessage) else refusal
-        self._waiting[position] = refused, on_reply
+    def _after_commit(self, replies: list[Reply], step: Step) -> Actions:
+        self._watchers = dict(step.state.watchers.running)
+        if step.actions.retire_old_keys:
+            self._store.cipher.retire_old_keys()
+        remove_logs(self._settings.log_folders, step.actions.logs_to_delete)
+        self._retry_singly = max(self._retry_singly - len(replies), 0)
+        for reply in replies:
+            _, on_reply = self._messages.popleft()
+            if on_reply:
+                on_reply(reply)
+        return step.actions
 
-    def _set_aside(self, error: Exception) -> None:
-        """Replace the message that cannot be applied, so that what waits for it learns why and goes on."""
-        message, on_reply = self._waiting.popleft()
+    def _reject(self, position: int, error: Reply) -> None:
+        """Replace a queued message with the error that its sender is to get."""
+        message, on_reply = self._messages[position]
+        if isinstance(message, InboxMessage):
+            self._messages[position] = InboxMessage(message.row, error, message.actor), on_reply
+        else:
+            self._messages[position] = error, on_reply
+
+    def _replace_poison_message(self, error: Exception) -> None:
+        """Replace the first message, which cannot be applied, so that whatever waits for it fails with a reason."""
+        message, on_reply = self._messages.popleft()
         failure = Failure("InternalError", f"it could not be stored ({type(error).__name__}); see the server's output")
-        if stand_in := _stand_in(message, failure):
-            self._waiting.appendleft((stand_in, on_reply))
+        if replacement := _as_failure(message, failure):
+            self._messages.appendleft((replacement, on_reply))
         elif on_reply:
             on_reply(Reply(error=str(failure)))
 
 
-def _stand_in(message: Message, failure: Failure) -> Message | None:
+def _as_failure(message: Message, failure: Failure) -> Message | None:
+    """Return a message that reports `failure` for the same task, file or inbox row, or None if there is none."""
     match message:
         case Suspended(launch=launch):
             return Finished(launch=launch, outcome=Outcome.FAILED, failure=failure)
-        case Finished() if message.failure != failure:
-            return Finished(
-                launch=message.launch, outcome=Outcome.FAILED, failure=failure, runs_callbacks=message.runs_callbacks
-            )
-        case FileParsed(loaded) if loaded.error != failure:
-            return FileParsed(ParseResult(path=loaded.path, error=failure))
-        case TaskMessage(request=Suspended() | Finished() as report) if plain := _stand_in(report, failure):
-            return msgspec.structs.replace(message, progress=[], request=plain)
+        case Finished(launch=launch, runs_callbacks=runs_callbacks) if message.failure != failure:
+            return Finished(launch=launch, outcome=Outcome.FAILED, failure=failure, runs_callbacks=runs_callbacks)
+        case FileParsed(result) if result.error != failure:
+            return FileParsed(ParseResult(path=result.path, error=failure))
+        case TaskMessage(request=Suspended() | Finished() as report) if failed := _as_failure(report, failure):
+            return replace(message, progress=[], request=failed)
         case InboxMessage(row, command, actor) if not isinstance(command, Reply):
-            return InboxMessage(
-                row, cast(TaskMessage | None, _stand_in(command, failure)) or Reply(error=str(failure)), actor
-            )
+            forwarded = cast(TaskMessage | None, _as_failure(command, failure))
+            return InboxMessage(row, forwarded or Reply(error=str(failure)), actor)
     return None

@@ -1,18 +1,22 @@
-"""What the scheduler keeps in memory. All of it can be read back from the store."""
+"""What the scheduler keeps in memory between steps, in one class for each subject. All of it comes from the store."""
 
+import itertools
 from collections import defaultdict, deque
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from datetime import datetime
+from enum import Enum, auto
 from weakref import WeakValueDictionary
 
 from windward.engine.admission import Limits, ReadyQueue
+from windward.engine.assets import PendingDeliveries
 from windward.engine.graph import Graph
-from windward.engine.run import ActiveRun
-from windward.engine.state import ActiveInstance
+from windward.engine.state import ActiveInstance, ActiveRun, validate_state
 from windward.engine.timers import Timers
 from windward.model.assets import expression_keys
-from windward.model.records import AssetCursor, Backfill, Callback, Dag, DagFile, Delivery, Lease
+from windward.model.records import AssetCursor, Backfill, Callback, Dag, DagFile, Lease, Record, Run, TaskInstance
 from windward.model.spec import WatcherSpec
+from windward.model.states import ACTIVE_RUN_STATES
 from windward.model.waits import ExternalTaskWait, IntervalWait
 from windward.protocol.jobs import RunInfo, RunWatcher
 from windward.queries.lookups import get_pools, unknown_dag_error
@@ -21,109 +25,236 @@ from windward.store import backfills, cluster, dags
 from windward.store.db import records
 from windward.store.db.database import Transaction
 
-
-@dataclass
-class LoadDelay:
-    """A stretch of time in which a DAG got no runs because its file had yet to load."""
-
-    since: datetime
-    until: datetime | None = None
+#: What a timer wakes: a task instance, a run, a failed watcher, an event filter's cursor, or a DAG by its id.
+TimerKey = ActiveInstance | ActiveRun | WatcherSpec | AssetCursor | str
 
 
-class State:
-    def __init__(self, tx: Transaction, settings: Settings) -> None:
-        self.counters = cluster.read_counters(tx)
-        self.files = {file.path: file for file in records.fetch(tx, DagFile)}
-        self.pools = get_pools(tx, settings)
-        self.dags: dict[str, Dag] = {}
-        self.dags_in: dict[str, set[str]] = defaultdict(set)
-        #: For each asset key, the DAGs whose condition names it.
+class DagIndex:
+    """The ids of DAGs, by their file and by the features that they use."""
+
+    def __init__(self) -> None:
+        self.by_path: dict[str, set[str]] = defaultdict(set)
+        #: For each asset key, the DAGs whose schedule names it.
         self.consumers: dict[str, set[str]] = defaultdict(set)
-        #: The DAGs that declare a watcher of an asset.
         self.with_watchers: set[str] = set()
-        self.with_gates: set[str] = set()
-        for dag in dags.list_dags(tx):
-            self.index(dag)
-        #: Files that also define a DAG id, and get their turn if its owner gives it up.
-        self.claimants: dict[str, set[str]] = defaultdict(set)
+        self.with_event_filters: set[str] = set()
+        #: For each DAG id, other files that define it too. They are parsed again when its own file drops it.
+        self.duplicate_files: dict[str, set[str]] = defaultdict(set)
 
-        self.active: dict[str, dict[int, ActiveRun]] = defaultdict(dict)
-        self.launches: dict[str, ActiveInstance] = {}
-        #: By DAG and run, until a run of that DAG ends or is repaired.
-        self.previous_successes: dict[str, dict[int, RunInfo | None]] = defaultdict(dict)
-        #: DAGs that were due for tending in a step that had too many.
-        self.untended: dict[str, None] = {}
-        self.load_delays: dict[str, LoadDelay] = {}
-        self.leases = {each.id: each for each in records.fetch(tx, Lease)}
-        #: Launches that were stopped while they were still on offer, and so have no process to wait for.
-        self.withdrawn = [each.id for each in self.leases.values() if each.stop and not each.holder]
-        #: Callbacks that need a process, by DAG; and those that have one, by its launch.
-        self.owed_callbacks: dict[str, deque[Callback]] = defaultdict(deque)
-        self.claimed_callbacks: dict[str, Callback] = {}
-        self.pending: dict[str, list[Delivery]] = defaultdict(list)
-        #: For each DAG, the tasks that wait for a (run, task) of the past.
-        self.held_by_past: dict[str, dict[tuple[int, str], list[ActiveInstance]]] = defaultdict(dict)
-        #: For each DAG, the running runs that keep an earlier one queued, and make way once they only wait.
-        self.later_runs: dict[str, list[ActiveRun]] = {}
-        self.waits: dict[str, ActiveInstance] = {}
-        #: The waits that watch each run, which they name by its DAG and its id or logical date.
-        self.watchings: dict[tuple[str, str | datetime | None], dict[str, ExternalTaskWait]] = defaultdict(dict)
-        #: For each DAG, the waits for those of its runs that cover some time.
-        self.coverings: dict[str, dict[str, IntervalWait]] = defaultdict(dict)
-        self.unstarted_triggers: dict[str, None] = {}
-        #: The watchers of assets, by their jobs' ids: those that run, and when those that failed may again.
-        self.running_watchers: dict[str, RunWatcher] = {}
-        self.resting_watchers: dict[str, datetime] = {}
-        #: Whether anything has happened that may change which should run.
-        self.watchers_due = True
-        self.observations = {each.id: each for each in records.fetch(tx, AssetCursor)}
-        #: By their observations: the gates with events for a runner, and those that have a runner now.
-        self.to_examine: dict[str, None] = {}
-        self.examining: set[str] = set()
-        #: DAGs whose own timetable is to be asked, and those for which it is being.
-        self.to_consult: dict[str, None] = {}
-        self.consulting: set[str] = set()
-        #: Those that have not ended, by id. Of a DAG's, all but one are cancelled and wait for their last runs.
-        self.backfills: dict[int, Backfill] = {}
-        self.backfills_by_dag: dict[str, dict[int, Backfill]] = defaultdict(dict)
-        for backfill in reversed(backfills.list_backfills(tx, under_way=True)):
-            self.add_backfill(backfill)
-        self.limits = Limits(settings.core, self.dags, self.pools, self.backfills)
-        self.queue = ReadyQueue(self.limits)
-        self.alarms: Timers[ActiveInstance | ActiveRun | WatcherSpec | AssetCursor | str] = Timers()
-        self._graphs: WeakValueDictionary[str, Graph] = WeakValueDictionary()
-
-    def index(self, dag: Dag) -> None:
-        self.dags[dag.dag_id] = dag
-        self.dags_in[dag.path].add(dag.dag_id)
+    def add(self, dag: Dag) -> None:
+        self.by_path[dag.path].add(dag.dag_id)
         if dag.spec.watchers:
             self.with_watchers.add(dag.dag_id)
         if dag.spec.timing.event_filters:
-            self.with_gates.add(dag.dag_id)
+            self.with_event_filters.add(dag.dag_id)
         for key in expression_keys(dag.spec.timing.assets):
             self.consumers[key].add(dag.dag_id)
 
-    def unindex(self, dag: Dag) -> None:
-        self.dags_in[dag.path].discard(dag.dag_id)
+    def remove(self, dag: Dag) -> None:
+        self.by_path[dag.path].discard(dag.dag_id)
         self.with_watchers.discard(dag.dag_id)
-        self.with_gates.discard(dag.dag_id)
-        self.watchers_due = True
+        self.with_event_filters.discard(dag.dag_id)
         for key in expression_keys(dag.spec.timing.assets):
             self.consumers[key].discard(dag.dag_id)
 
-    def add_backfill(self, backfill: Backfill) -> None:
-        self.backfills[backfill.id] = self.backfills_by_dag[backfill.dag_id][backfill.id] = backfill
 
-    def remove_backfill(self, backfill: Backfill) -> None:
-        del self.backfills[backfill.id], self.backfills_by_dag[backfill.dag_id][backfill.id]
+class RunIndex:
+    """The queued and running runs, and what they wait for in other runs. Each dict is keyed by DAG id."""
 
-    def dag(self, dag_id: str) -> Dag:
-        if (dag := self.dags.get(dag_id)) and not dag.removed_at:
+    def __init__(self) -> None:
+        self.active: dict[str, dict[int, ActiveRun]] = defaultdict(dict)
+        #: A cache of each run's previous successful run, until a run of that DAG ends or is changed.
+        self.previous_successes: dict[str, dict[int, RunInfo | None]] = defaultdict(dict)
+        #: Task instances that `depends_on_past` blocks, by the earlier run's key and the task that they wait for.
+        self.blocked_by_past: dict[str, dict[tuple[int, str], list[ActiveInstance]]] = defaultdict(dict)
+        #: Running runs that keep an earlier one queued. They are preempted once they only wait for other runs.
+        self.blockers: dict[str, list[ActiveRun]] = {}
+
+
+class DirtyDags:
+    """The DAGs that may be able to create or start a run. Dicts serve as ordered sets."""
+
+    def __init__(self) -> None:
+        self._new: dict[str, None] = {}
+        self._deferred: dict[str, None] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._new or self._deferred)
+
+    def add(self, dag_id: str) -> None:
+        self._new[dag_id] = None
+
+    def take(self, limit: int) -> list[str]:
+        """Remove and return up to `limit` of those added in this step, and up to `limit` left from earlier steps."""
+        taken = dict.fromkeys([*itertools.islice(self._new, limit), *itertools.islice(self._deferred, limit)])
+        self.defer()
+        for dag_id in taken:
+            del self._deferred[dag_id]
+        return list(taken)
+
+    def defer(self) -> None:
+        """Leave those added in this step for the next, behind the ones that already wait."""
+        self._deferred |= self._new
+        self._new = {}
+
+
+class BackfillIndex:
+    """The backfills that have not ended. All but one of a DAG's are cancelled, and wait for their last runs."""
+
+    def __init__(self) -> None:
+        self.by_id: dict[int, Backfill] = {}
+        self.by_dag: dict[str, dict[int, Backfill]] = defaultdict(dict)
+
+    def add(self, backfill: Backfill) -> None:
+        self.by_id[backfill.id] = self.by_dag[backfill.dag_id][backfill.id] = backfill
+
+    def remove(self, backfill: Backfill) -> None:
+        del self.by_id[backfill.id], self.by_dag[backfill.dag_id][backfill.id]
+
+
+@dataclass
+class CallbackQueue:
+    """The callbacks that have not finished."""
+
+    #: Those that need a process, by DAG id.
+    pending: dict[str, deque[Callback]] = field(default_factory=lambda: defaultdict(deque))
+    #: Those that have a process, by its launch id.
+    running: dict[str, Callback] = field(default_factory=dict)
+
+
+class WaitIndex:
+    """The suspended task instances, by what they wait for. The inner dicts are keyed by the id of the wait."""
+
+    def __init__(self) -> None:
+        self.tasks: dict[str, ActiveInstance] = {}
+        #: `ExternalTaskSensor` waits, by the other run's DAG id and its run id or logical date.
+        self.on_runs: dict[tuple[str, str | datetime | None], dict[str, ExternalTaskWait]] = {}
+        #: `WaitFor` waits, by the other DAG's id.
+        self.on_intervals: dict[str, dict[str, IntervalWait]] = {}
+        self.unstarted_triggers: dict[str, None] = {}
+        #: Since the waits were last checked: each changed run with its changed tasks, where None is the run itself.
+        self.changed_runs: dict[int, set[str | None]] = defaultdict(set)
+        #: Likewise, the DAGs whose future runs may have changed.
+        self.changed_dags: set[str] = set()
+
+    def on_saved(self, saved: Iterable[Record]) -> None:
+        """Note which of the saved records could end a wait for another DAG."""
+        if not (self.on_runs or self.on_intervals):
+            return
+        for record in saved:
+            if isinstance(record, Run):
+                self.changed_runs[record.id].add(None)
+            elif isinstance(record, TaskInstance):
+                self.changed_runs[record.run].add(record.task_id)
+            elif isinstance(record, Dag | Backfill):
+                self.changed_dags.add(record.dag_id)
+
+
+@dataclass
+class AssetIndex:
+    """The asset events that wait to trigger a run, and the positions of watchers and event filters."""
+
+    cursors: dict[str, AssetCursor]
+    #: By the consumer's DAG id.
+    pending: dict[str, PendingDeliveries] = field(default_factory=lambda: defaultdict(PendingDeliveries))
+
+
+@dataclass
+class WatcherIndex:
+    """The asset watchers, by the ids of their jobs."""
+
+    running: dict[str, RunWatcher] = field(default_factory=dict)
+    #: When each one that has failed may start again.
+    retry_at: dict[str, datetime] = field(default_factory=dict)
+    #: True if the set of watchers that should run may have changed.
+    is_stale: bool = True
+
+
+class CallKind(Enum):
+    """A kind of user code that the scheduler has a runner evaluate."""
+
+    #: A DAG's custom timetable or partition mappers. Its key is the DAG id.
+    TIMETABLE = auto()
+    #: A consumer's `changed()` or `checked()` on one asset. Its key is the id of the cursor.
+    EVENT_FILTER = auto()
+
+
+class RunnerCalls:
+    """The calls to make to runners. Only one runs at a time for each key, as the next depends on its result."""
+
+    def __init__(self) -> None:
+        self.requested: dict[tuple[CallKind, str], None] = {}
+        self.running: set[tuple[CallKind, str]] = set()
+
+    def request(self, kind: CallKind, key: str) -> None:
+        self.requested[kind, key] = None
+
+    def finish(self, kind: CallKind, key: str) -> None:
+        self.running.discard((kind, key))
+
+    def take_startable(self) -> list[tuple[CallKind, str]]:
+        """Remove and return the requested calls for which no earlier one is still running."""
+        startable = [call for call in self.requested if call not in self.running]
+        for call in startable:
+            del self.requested[call]
+        return startable
+
+
+class State:
+    """All of the scheduler's memory. This reads the DAGs, pools and leases; `recovery` adds the runs in progress."""
+
+    def __init__(self, tx: Transaction, settings: Settings) -> None:
+        self.counters = cluster.read_counters(tx)
+        self.files = {file.path: file for file in records.fetch(tx, DagFile)}
+        self.dags = {dag.dag_id: dag for dag in dags.list_dags(tx)}
+        self.dag_index = DagIndex()
+        for dag in self.dags.values():
+            self.dag_index.add(dag)
+        self.dirty_dags = DirtyDags()
+        self.runs = RunIndex()
+        self.backfills = BackfillIndex()
+        for backfill in reversed(backfills.list_backfills(tx, under_way=True)):
+            self.backfills.add(backfill)
+        self.pools = get_pools(tx, settings)
+        self.limits = Limits(settings.core, self.dags, self.pools, self.backfills.by_id)
+        self.queue = ReadyQueue(self.limits)
+        #: The task instances that may have a process, and the leases, by launch id.
+        self.launches: dict[str, ActiveInstance] = {}
+        self.leases = {lease.id: lease for lease in records.fetch(tx, Lease)}
+        self.callbacks = CallbackQueue()
+        self.waits = WaitIndex()
+        self.assets = AssetIndex({cursor.id: cursor for cursor in records.fetch(tx, AssetCursor)})
+        self.watchers = WatcherIndex()
+        self.runner_calls = RunnerCalls()
+        self.timers: Timers[TimerKey] = Timers()
+        #: By digest, for as long as a run uses them.
+        self.graphs: WeakValueDictionary[str, Graph] = WeakValueDictionary()
+
+    def get_dag(self, dag_id: str) -> Dag:
+        """Return a DAG that a file still defines, or raise an error that suggests a similar id."""
+        dag = self.dags.get(dag_id)
+        if dag and not dag.removed_at:
             return dag
-        known = [each.dag_id for each in self.dags.values() if not each.removed_at]
-        raise unknown_dag_error(dag_id, known, sum(bool(file.error) for file in self.files.values()))
+        known = [other.dag_id for other in self.dags.values() if not other.removed_at]
+        raise unknown_dag_error(dag_id, known, sum(1 for file in self.files.values() if file.error))
 
-    def graph(self, tx: Transaction, name: str) -> Graph:
-        if (graph := self._graphs.get(name)) is None:
-            graph = self._graphs[name] = Graph(dags.get_graph(tx, name))
-        return graph
+    def on_saved(self, saved: list[Record]) -> None:
+        """Tell the subjects that depend on other records which of those have been written."""
+        self.waits.on_saved(saved)
+        if self.dag_index.with_watchers or self.watchers.running:
+            self.watchers.is_stale |= any(isinstance(record, Dag | DagFile) for record in saved)
+
+    def validate(self) -> None:
+        """Raise AssertionError if the state is inconsistent between two steps. Tests call this."""
+        for runs in self.runs.active.values():
+            for run in runs.values():
+                assert run.record.state in ACTIVE_RUN_STATES, run.record
+                validate_state(run)
+                for task in run:
+                    assert not task.launch or task.launch.id in self.launches, task.record
+        for launch_id, task in self.launches.items():
+            assert task.launch, task.record
+            assert task.launch.id == launch_id, task.record
+        for wait_id, task in self.waits.tasks.items():
+            assert task.wait, task.record
+            assert task.wait.id == wait_id, task.record

@@ -1,159 +1,174 @@
-"""One transaction of the scheduler, while it is open."""
+"""One open transaction of the scheduler, with all that a message handler needs."""
 
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
-from enum import Enum, auto
 from typing import Any
 
-from windward.engine.run import ActiveRun
-from windward.engine.state import Changes, Effects
+from windward.engine.graph import Graph
+from windward.engine.state import ActiveRun, Changes, CheckPreviousRun, Effects
 from windward.model.errors import NotFoundError, WindwardError
-from windward.model.records import (
-    Backfill,
-    Dag,
-    DagFile,
-    Run,
-    SecretDict,
-    SecretText,
-    TaskInstance,
-    TaskKey,
-    stored_secrets,
-)
+from windward.model.records import Run, SecretDict, SecretText, stored_secrets
 from windward.scheduler.messages import Actions
-from windward.scheduler.state import State
+from windward.scheduler.state import CallKind, State
 from windward.secrets.cipher import Cipher
 from windward.secrets.masking import MASK, Masker, SharedMasker, secrets_of_value
 from windward.settings import Settings
-from windward.store import runs
+from windward.store import dags, runs
 from windward.store.db import records
 from windward.store.db.database import Transaction
 
 
-class Role(Enum):
-    SERVER = auto()
-    #: Runs what is triggered, and nothing of its own accord.
-    TEST = auto()
-    #: Stands in for a server, to run one command's backfill and nothing else.
-    ERRAND = auto()
-    #: Records a command while no server is up, and starts nothing.
-    CLERK = auto()
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    """Which of its jobs a scheduler does. The defaults are a server's; other callers turn some off."""
+
+    #: If false, it only stores commands, for a server to act on later.
+    runs_tasks: bool = True
+    #: Whether it creates runs from schedules and asset events, and runs asset watchers.
+    creates_runs: bool = True
+    #: If false, every task runs on this machine, whatever its executor.
+    uses_executors: bool = True
+    #: If true, it leaves alone the stored runs that are not in a backfill.
+    backfills_only: bool = False
+    #: If false, a run starts even if its date is in the future.
+    waits_until_due: bool = True
+    #: Whether it rejects a run type that the DAG does not allow, and an executor that is not configured.
+    checks_deployment: bool = True
+
+
+SERVER = Policy()
+#: The policy of a command that changes the store while no server is running.
+OFFLINE = Policy(runs_tasks=False, creates_runs=False, uses_executors=False)
 
 
 @dataclass
 class Step:
-    tx: Transaction
-    turn: Effects
+    """The context of one transaction. Handlers change records through `changes`, and query through `tx`."""
+
+    #: The transaction without a flush. It is only for tables that hold no `Record`, such as XComs and the audit log.
+    unflushed_tx: Transaction
+    effects: Effects
     state: State
-    role: Role
+    policy: Policy
     settings: Settings
     cipher: Cipher
-    #: The secrets of the whole server. Those of a conf or an XCom travel with it instead.
+    #: Knows the server's secrets. Those of a conf or an XCom are stored with that value instead.
     masker: SharedMasker
-    #: When each file was last loaded by this process.
-    loaded_at: dict[str, datetime]
-    #: This server's node, if others can share its database.
+    #: When this process last parsed each file.
+    parsed_at: dict[str, datetime]
+    #: This server's node id, if other servers can share its database.
     server: str | None = None
     actions: Actions = field(default_factory=Actions)
-    #: DAGs that may now be able to make or start a run. A dict keeps the order repeatable.
-    to_tend: dict[str, None] = field(default_factory=dict)
-    #: While any run is watched: the runs that have changed, each with its changed tasks, and None for itself.
-    touched: dict[int, set[str | None]] = field(default_factory=dict)
-    #: Likewise the DAGs whose coming runs may have changed.
-    replanned: set[str] = field(default_factory=set)
-    #: Rows were changed behind the back of `state`, so it is to be read again after the commit.
+    #: Set by a handler that changed rows directly, so that `state` is read again after the commit.
     reload_state: bool = False
     #: Who sent the command that is being handled.
     actor: str | None = None
 
     @property
     def now(self) -> datetime:
-        return self.turn.now
+        return self.effects.now
 
     @property
     def changes(self) -> Changes:
-        return self.turn.changes
+        return self.effects.changes
 
-    def tend(self, dag_id: str) -> None:
-        self.to_tend[dag_id] = None
+    @property
+    def tx(self) -> Transaction:
+        """The transaction, with all changes so far written to it, so that a query never reads a stale row."""
+        self.flush()
+        return self.unflushed_tx
 
-    def flushed(self) -> Transaction:
-        """The transaction, with everything decided so far written, so that a query sees it."""
-        if self.changes:
-            records.save(self.tx, self.changes, self.state.counters.sequence)
-            if self.state.with_watchers or self.state.running_watchers:
-                saved = (*self.changes.added, *self.changes.changed)
-                self.state.watchers_due |= any(isinstance(each, Dag | DagFile) for each in saved)
-            is_watched = self.state.watchings or self.state.coverings
-            for record in (*self.changes.added, *self.changes.changed) if is_watched else ():
-                if isinstance(record, Run):
-                    self.touched.setdefault(record.id, set()).add(None)
-                elif isinstance(record, TaskInstance):
-                    self.touched.setdefault(record.run, set()).add(record.task_id)
-                elif isinstance(record, Dag | Backfill):
-                    self.replanned.add(record.dag_id)
-            self.turn.changes = Changes()
-        return self.tx
+    def tx_for_runs_of(self, dag_id: str) -> Transaction:
+        """Return the transaction for a query on one DAG's runs, flushing only if one of them has changed.
 
-    def with_runs_of(self, dag_id: str) -> Transaction:
-        """For a query on one DAG's runs. Writing for each of many DAGs in turn would cost ten times as much."""
-        return self.flushed() if dag_id in self.changes.runs_of else self.tx
+        When many DAGs are due at once, a flush for each would cost ten times as much.
+        """
+        return self.tx if dag_id in self.changes.dags_with_runs else self.unflushed_tx
 
-    def run_named(self, dag_id: str, run_id: str) -> ActiveRun:
-        """A run in memory, even one that is over."""
-        if not (record := runs.by_run_id(self.flushed(), dag_id, run_id)):
+    def flush(self) -> None:
+        """Write the changed records to the transaction."""
+        changes = self.changes
+        if changes:
+            records.save(self.unflushed_tx, changes, self.state.counters.sequence)
+            self.state.on_saved([*changes.added, *changes.changed])
+            changes.clear()
+
+    def mark_dirty(self, dag_id: str) -> None:
+        """Have the scheduler check whether the DAG can create or start a run."""
+        self.state.dirty_dags.add(dag_id)
+
+    def evaluate_timetable(self, dag_id: str) -> None:
+        """Have a runner evaluate the DAG's custom timetable or partition mappers, if it has any."""
+        self.state.runner_calls.request(CallKind.TIMETABLE, dag_id)
+
+    def recheck_depends_on_past(self, dag_id: str) -> None:
+        """Check again all of the DAG's task instances that wait for an earlier run."""
+        for blocked in self.state.runs.blocked_by_past.pop(dag_id, {}).values():
+            self.effects.pending += map(CheckPreviousRun, blocked)
+
+    def get_graph(self, digest: str) -> Graph:
+        graph = self.state.graphs.get(digest)
+        if graph is None:
+            graph = self.state.graphs[digest] = Graph(dags.get_graph(self.unflushed_tx, digest))
+        return graph
+
+    def get_run(self, dag_id: str, run_id: str) -> ActiveRun:
+        """Return a run from memory, or else read it from the store. It may have ended."""
+        record = runs.by_run_id(self.tx, dag_id, run_id)
+        if not record:
             raise NotFoundError(f"DAG {dag_id!r} has no run {run_id!r}. `windward dags list-runs` shows them.")
-        lingering = (task.run for task in self.state.launches.values() if task.run.record.id == record.id)
-        return self.state.active[dag_id].get(record.id) or next(lingering, None) or self.read_run(record)
+        if run := self.state.runs.active[dag_id].get(record.id):
+            return run
+        for task in self.state.launches.values():  # A run that has ended stays in memory while it has a process.
+            if task.run.record.id == record.id:
+                return task.run
+        return self.read_run(record)
 
     def read_run(self, record: Run) -> ActiveRun:
+        """Read a run's task instances, latest attempts, launches and waits from the store."""
         if isinstance(record.conf, SecretDict) and record.conf.lost:
             raise WindwardError(f"The conf of run {record.run_id} was encrypted with a key that is gone.")
-        latest = {key: attempts[-1] for key, attempts in runs.attempts(self.tx, record.id).items()}
-        run = ActiveRun(
-            record, self.state.graph(self.tx, record.graph), runs.task_instances(self.tx, record.id), latest
-        )
-        for launch in runs.launches(self.tx, record.id):
-            if task := run.find(TaskKey(launch.run, launch.task_id, launch.map_index)):
+        tx = self.tx
+        latest = {key: attempts[-1] for key, attempts in runs.attempts(tx, record.id).items()}
+        run = ActiveRun(record, self.get_graph(record.graph), runs.task_instances(tx, record.id), latest)
+        for launch in runs.launches(tx, record.id):
+            if task := run.find(launch.task_id, launch.map_index):
                 task.launch = launch
-        for wait in runs.waits(self.tx, record.id):
-            if task := run.find(TaskKey(wait.run, wait.task_id, wait.map_index)):
+        for wait in runs.waits(tx, record.id):
+            if task := run.find(wait.task_id, wait.map_index):
                 task.wait = wait
         return run
 
-    def recheck_past(self, dag_id: str) -> None:
-        for held in self.state.held_by_past.pop(dag_id, {}).values():
-            self.turn.need_past += held
+    def secrets_in(self, encoded: bytes, sender_secrets: Iterable[str] = ()) -> list[str]:
+        """Return the secrets that occur in a value: the server's, and those that only its sender knows."""
+        return Masker(sender_secrets, within=self.masker).found_in(encoded)
 
-    def secrets_in(self, encoded: bytes, also: Iterable[str] = ()) -> list[str]:
-        """Those that the whole server knows, and those of `also`, which only its sender does."""
-        return Masker(also, within=self.masker).found_in(encoded)
+    def encrypt_if_secret(self, value: dict[str, Any], sender_secrets: Iterable[str] = ()) -> dict[str, Any]:
+        """Return a conf or an extra to store, marked for encryption if it holds a secret or a sensitive key."""
+        if not value:
+            return value
+        by_name = secrets_of_value(value, more_names=self.settings.core.sensitive_var_conn_names)
+        marked = SecretDict(value)
+        marked.secrets = sorted({*by_name, *self.secrets_in(json.dumps(value).encode(), sender_secrets)})
+        return marked if marked.secrets else value
 
-    def encrypt_if_secret(self, given: dict[str, Any], also: Iterable[str] = ()) -> dict[str, Any]:
-        """Marked for encryption, if it holds a secret or has a sensitive name in it."""
-        if not given:
-            return given
-        named = secrets_of_value(given, more_names=self.settings.core.sensitive_var_conn_names)
-        sealed = SecretDict(given)
-        sealed.secrets = sorted({*named, *self.secrets_in(json.dumps(given).encode(), also)})
-        return sealed if sealed.secrets else given
-
-    def stored_text(self, given: str, also: Iterable[str] = (), old: str | None = None) -> str:
+    def stored_text(self, text: str, sender_secrets: Iterable[str] = (), old: str | None = None) -> str:
         """Return a note or a description to store, marked for encryption if it holds a secret.
 
-        `old` is the text that it replaces. If `given` is only that text as it is shown, with masks, `old` is kept.
+        `old` is the text that it replaces. If `text` is only the masked form of `old`, then `old` is kept.
         """
-        masker = Masker([*also, *stored_secrets(old)], within=self.masker)
-        if old and MASK in given and given == masker.mask(old):
-            given = old
-        secrets = masker.found_in(given.encode())
+        masker = Masker([*sender_secrets, *stored_secrets(old)], within=self.masker)
+        if old and MASK in text and text == masker.mask(old):
+            text = old
+        secrets = masker.found_in(text.encode())
         if not secrets:
-            return given
-        sealed = SecretText(given)
-        sealed.secrets = secrets
-        return sealed
+            return text
+        marked = SecretText(text)
+        marked.secrets = secrets
+        return marked
 
     def stored_note(self, run: Run, note: str | None, old: str | None = None) -> str | None:
-        """Return a note to store on a run or on one of its tasks."""
+        """Return a note to store on a run or on one of its task instances."""
         return self.stored_text(note, stored_secrets(run.conf), old) if note else None

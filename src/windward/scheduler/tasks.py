@@ -1,4 +1,4 @@
-"""Launches tasks, and takes their reports."""
+"""Launches task instances, and handles the reports and requests of their processes."""
 
 import copy
 import functools
@@ -7,31 +7,15 @@ from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
-from windward.engine import attempts, past
-from windward.engine.state import ActiveInstance
+from windward.engine import attempts, trigger_rules
+from windward.engine.run import reevaluate
+from windward.engine.state import ActiveInstance, CheckPreviousRun
 from windward.model.errors import WindwardError
 from windward.model.nodes import ExecutorName
 from windward.model.reasons import Reason, ReasonCode
-from windward.model.records import Run
 from windward.model.states import RunState, TaskState
-from windward.protocol.commands import DropExpiredState
+from windward.protocol import reports
 from windward.protocol.jobs import RunInfo, RunTask
-from windward.protocol.reports import (
-    MAX_IN_REASON,
-    MIN_POKE_REPORTED,
-    STALE_LAUNCH,
-    CallbacksDone,
-    Finished,
-    Interrupted,
-    NotStarted,
-    OfferDelayed,
-    OfferRevoked,
-    Outcome,
-    Rendered,
-    SensorSleeping,
-    Started,
-    Suspended,
-)
 from windward.protocol.task_api import ClaimScratch, OffloadedValue, PushXCom, SetState, StateValue
 from windward.protocol.worker_api import Claim, RequiredFiles
 from windward.queries import lookups
@@ -41,169 +25,190 @@ from windward.scheduler import callbacks, launches, waits
 from windward.scheduler.assets import events
 from windward.scheduler.messages import TaskEnded
 from windward.scheduler.step import Step
-from windward.store import dags, runs, xcoms
-from windward.store import state_stores as stored
+from windward.store import dags, runs, state_stores, xcoms
 
 
 def launch_ready(step: Step) -> None:
-    about = functools.cache(lambda run: _about(step, run))
-    for task in step.state.queue.admit(step.turn):
-        record = task.record
+    """Launch each ready task instance that gets a slot."""
+    cached_run_info = functools.cache(run_info)  # It encodes the conf, which must not happen once for each task.
+    for task in step.state.queue.admit(step.effects):
+        # As in Airflow, a retry and a rescheduled sensor start without XComs, while a deferred task keeps its own.
         if task.attempt and (not task.wait or task.attempt.state is TaskState.UP_FOR_RESCHEDULE):
-            xcoms.clear(step.tx, record.key)
-        launch = attempts.launch(step.turn, task)
+            xcoms.clear(step.unflushed_tx, task.record.key)
+        launch = attempts.launch(step.effects, task)
         step.state.launches[launch.id] = task
-        if (executor := launches.executor_of(step, task)) is ExecutorName.LOCAL:
-            launches.run_here(step, _job(step, task, *about(task.run.record)))
+        executor = launches.executor_of(step, task)
+        if executor is ExecutorName.LOCAL:
+            launches.run_locally(step, _build_job(step, task, cached_run_info(task.run.record)))
         else:
-            launches.put_on_offer(step, task, executor)
+            launches.offer(step, task, executor)
 
 
-def claimed(step: Step, bid: Claim) -> tuple[RunTask, RequiredFiles] | None:
-    """The first node to ask gets it, and may ask again."""
-    lease, task = step.state.leases.get(bid.launch), _owned_by(step, bid.launch)
-    if not lease or lease.holder not in (None, bid.holder) or lease.serial:
-        return None
-    if not task or step.state.dags[task.run.record.dag_id].path not in step.state.files:
-        if not lease.holder:  # Otherwise it may have a process by now, and only its holder can tell.
-            cut_off(step, Interrupted(bid.launch, "its file is gone", planned=True))
-        return None
-    step.changes.update(lease, holder=bid.holder)
-    task.explain(step.turn, Reason(ReasonCode.STARTING))
-    step.state.limits.update(task)
-    launches.tell_executor(step, task, lease)
-    dag = step.state.dags[task.run.record.dag_id]
-    return _job(step, task, *_about(step, task.run.record)), RequiredFiles.of(step.state.files[dag.path], dag.spec)
-
-
-def delayed(step: Step, report: OfferDelayed) -> None:
-    if (task := _owned_by(step, report.launch)) and not step.state.leases[report.launch].holder:
-        task.explain(step.turn, replace(report.reason, detail=step.masker.mask(report.reason.detail)[:MAX_IN_REASON]))
+def close_launch(step: Step, launch: str) -> None:
+    """Forget a launch whose process has exited, and release its lease and its slots."""
+    launches.release_lease(step, launch)
+    if task := step.state.launches.pop(launch, None):
+        attempts.close_launch(step.effects, task)
         step.state.limits.update(task)
 
 
-def recalled(step: Step, recall: OfferRevoked) -> None:
-    if (lease := step.state.leases.get(recall.launch)) and not lease.holder:
-        report = recall.report
-        if not isinstance(report, Interrupted) and report.failure:
-            report = replace(report, failure=report.failure.masked(step.masker.mask))
-        if isinstance(report, Finished):
-            finished(step, report)
-        else:
-            cut_off(step, report)
+def on_claim(step: Step, claim: Claim) -> tuple[RunTask, RequiredFiles] | None:
+    """Give an offered launch to the first worker that claims it, which may claim it again. Others get None."""
+    state = step.state
+    lease, task = state.leases.get(claim.launch), _current_task(step, claim.launch)
+    if not lease or lease.holder not in (None, claim.holder) or lease.serial:
+        return None
+    if not task or state.dags[task.run.record.dag_id].path not in state.files:
+        if not lease.holder:  # Otherwise it may have a process by now, and only its worker can tell.
+            on_interrupted(step, reports.Interrupted(claim.launch, "its file is gone", planned=True))
+        return None
+    step.changes.update(lease, holder=claim.holder)
+    _set_reason(step, task, Reason(ReasonCode.STARTING))
+    launches.send_offer(step, task, lease)
+    dag = state.dags[task.run.record.dag_id]
+    return _build_job(step, task, run_info(task.run.record)), RequiredFiles.of(state.files[dag.path], dag.spec)
 
 
-def started(step: Step, report: Started) -> None:
-    if task := _owned_by(step, report.launch):
-        attempts.start(step.turn, task, report)
+def on_offer_delayed(step: Step, report: reports.OfferDelayed) -> None:
+    """Record why no worker has claimed a launch yet."""
+    task = _current_task(step, report.launch)
+    if task and not step.state.leases[report.launch].holder:
+        detail = step.masker.mask(report.reason.detail)[: reports.MAX_IN_REASON]
+        _set_reason(step, task, replace(report.reason, detail=detail))
+
+
+def on_offer_revoked(step: Step, revoked: reports.OfferRevoked) -> None:
+    """End a launch that its executor cannot get started, unless a worker has claimed it meanwhile."""
+    lease, report = step.state.leases.get(revoked.launch), revoked.report
+    if not lease or lease.holder:
+        return
+    if not isinstance(report, reports.Interrupted) and report.failure:
+        report = replace(report, failure=report.failure.masked(step.masker.mask))
+    if isinstance(report, reports.Finished):
+        on_finished(step, report)
+    else:
+        on_interrupted(step, report)
+
+
+def on_started(step: Step, report: reports.Started) -> None:
+    if task := _current_task(step, report.launch):
+        attempts.start(step.effects, task, report)
         if report.snapshot:
-            dags.put_snapshot(step.tx, report.snapshot, step.now)
+            dags.put_snapshot(step.unflushed_tx, report.snapshot, step.now)
 
 
-def rendered(step: Step, report: Rendered) -> None:
-    if task := _owned_by(step, report.launch):
-        runs.put_rendering(step.tx, task.record.key, report.content)
+def on_rendered(step: Step, report: reports.Rendered) -> None:
+    if task := _current_task(step, report.launch):
+        runs.put_rendering(step.unflushed_tx, task.record.key, report.content)
 
 
-def dozing(step: Step, report: SensorSleeping) -> None:
-    if task := _owned_by(step, report.launch):
-        reason = (
-            None if report.interval is None else Reason(ReasonCode.SENSOR_SLEEPING, detail=time_span(report.interval))
-        )
-        if reason and report.interval and report.interval >= MIN_POKE_REPORTED:
+def on_sensor_sleep(step: Step, report: reports.SensorSleeping) -> None:
+    """Free the slot of a sensor that sleeps between pokes, or take it back when the sensor wakes."""
+    task = _current_task(step, report.launch)
+    if not task:
+        return
+    reason = None
+    if report.interval is not None:
+        reason = Reason(ReasonCode.SENSOR_SLEEPING, detail=time_span(report.interval))
+        if report.interval >= reports.MIN_POKE_REPORTED:
             reason = replace(reason, since=step.now, until=step.now + report.interval)
-        task.explain(step.turn, reason)
-        step.state.limits.update(task)
+    _set_reason(step, task, reason)
 
 
-def suspended(step: Step, report: Suspended) -> None:
-    if task := _owned_by(step, report.launch):
-        pool = step.state.pools.get(task.spec.pool)
-        counts = bool(pool and pool.include_deferred) and report.state is not TaskState.UP_FOR_RESCHEDULE
-        waits.suspend(step, task, replace(report, keeps_place=report.keeps_place or counts))
-    close(step, report.launch)
+def on_suspended(step: Step, report: reports.Suspended) -> None:
+    """Handle a task that has deferred, rescheduled itself or asked for input, and whose process has exited."""
+    task = _current_task(step, report.launch)
     if task:
-        waits.take_up(step, task)
+        pool = step.state.pools.get(task.spec.pool)
+        if pool and pool.include_deferred and report.state is not TaskState.UP_FOR_RESCHEDULE:
+            report = replace(report, keeps_place=True)
+        waits.suspend(step, task, report)
+    close_launch(step, report.launch)
+    if task:
+        waits.register(step, task)
 
 
-def push_xcom(step: Step, request: PushXCom) -> None:
-    put_xcom(step, _writable_by(step, request.launch), request.key, request.value, request.secrets, request.offloaded)
-
-
-def claim_scratch(step: Step, request: ClaimScratch) -> str:
-    run = lookups.get_run(step.flushed(), request.dag_id, request.run_id)
-    return runs.claim_scratch_folder(step.tx, run.id, step.settings.scratch_root)
-
-
-def finished(step: Step, report: Finished) -> TaskState | None:
-    """Returns the task's new state, or None if the report came too late or a second time."""
+def on_finished(step: Step, report: reports.Finished) -> TaskState | None:
+    """Store an attempt's result, XComs and asset events. Return the task's new state, or None for a stale report."""
     state = None
-    if task := _owned_by(step, report.launch):
+    if task := _current_task(step, report.launch):
         for key, value in report.xcoms.items():
             put_xcom(step, task, key, value, report.secrets)
-        for emitted in report.events if report.outcome is Outcome.SUCCESS else ():
-            events.emit(step, task, emitted, report.secrets)
-        state = attempts.finish(step.turn, task, report)
-        _notice_retry(step, task)
+        if report.outcome is reports.Outcome.SUCCESS:
+            for event in report.events:
+                events.emit(step, task, event, report.secrets)
+        state = attempts.finish(step.effects, task, report)
+        _notify_if_retrying(step, task)
     if not report.runs_callbacks:
-        close(step, report.launch)
+        close_launch(step, report.launch)
     return state
 
 
-def cut_off(step: Step, report: NotStarted | Interrupted) -> None:
-    if task := _owned_by(step, report.launch):
-        attempts.relaunch(step.turn, task, report)
-        _notice_retry(step, task)
-        if isinstance(report, NotStarted):
-            step.actions.loads.add(step.state.dags[task.run.record.dag_id].path)
-    if isinstance(report, NotStarted):
-        callbacks.done(step, report.launch, report.failure)
+def on_interrupted(step: Step, report: reports.NotStarted | reports.Interrupted) -> None:
+    """Handle a launch of a task or a callback that ended without a result."""
+    task = _current_task(step, report.launch)
+    if task:
+        attempts.relaunch(step.effects, task, report)
+        _notify_if_retrying(step, task)
+    if isinstance(report, reports.Interrupted):
+        callbacks.requeue(step, report.launch)
     else:
-        callbacks.owe_again(step, report.launch)
-    close(step, report.launch)
+        callbacks.finish(step, report.launch, report.failure)
+        if task:  # Its file may have changed or broken since it was last parsed.
+            step.actions.files_to_parse.add(step.state.dags[task.run.record.dag_id].path)
+    close_launch(step, report.launch)
 
 
-def closed(step: Step, report: CallbacksDone) -> None:
-    callbacks.take_deadlines(step, report)
-    callbacks.done(step, report.launch, report.failure)
-    if not _owned_by(step, report.launch):
-        close(step, report.launch)
+def on_callbacks_done(step: Step, report: reports.CallbacksDone) -> None:
+    callbacks.add_deadlines(step, report)
+    callbacks.finish(step, report.launch, report.failure)
+    if not _current_task(step, report.launch):
+        close_launch(step, report.launch)
 
 
-def consult_past(step: Step, task: ActiveInstance) -> None:
-    if task.state is not TaskState.NONE or task.past_allows or task not in task.run.unfinished:
-        return
-    run, task_id = task.run.record, task.spec.task_id
-    if run.state is not RunState.RUNNING:  # It has made way for an earlier run, and asks again when it restarts.
-        return
-    scheduled_only = step.state.dags[run.dag_id].spec.timing.catchup
-    previous = runs.previous_run(step.flushed(), run, scheduled_only=scheduled_only) if run.logical_date else None
-    if previous:
-        states = runs.task_states(step.tx, previous.id, past.watched_by(task))
-        facts = past.Past(previous, states, task_id in states or runs.task_ran_before(step.tx, run, task_id))
-        if obstacle := past.obstacle(task, facts):
-            task.explain(step.turn, Reason(ReasonCode.PREVIOUS_RUN, previous.run_id, obstacle))
-            waiting = step.state.held_by_past[run.dag_id].setdefault((previous.id, obstacle), [])
-            if task not in waiting:
-                waiting.append(task)
-            return
-    task.past_allows = True
-    task.run.reconsider(step.turn, task)
-
-
-def settled(step: Step, task: ActiveInstance) -> None:
+def on_task_finished(step: Step, task: ActiveInstance) -> None:
+    """Clean up after a task instance that has reached a terminal state, and wake tasks that depend on its past."""
     run = task.run.record
-    step.state.alarms.cancel(task)
-    if task.state is TaskState.REMOVED:  # Or whoever gathers the map's results would get this one too.
-        xcoms.clear(step.tx, task.record.key)
-    step.turn.need_past += step.state.held_by_past[run.dag_id].pop((run.id, task.spec.task_id), [])
+    step.state.timers.cancel(task)
+    if task.state is TaskState.REMOVED:  # Otherwise a task that collects the map's results would get this one too.
+        xcoms.clear(step.unflushed_tx, task.record.key)
+    elif task.state is TaskState.SUCCESS and step.settings.state_store.clear_on_success:
+        state_stores.delete(step.unflushed_tx, task.record.key, None)
+    blocked = step.state.runs.blocked_by_past[run.dag_id].pop((run.id, task.spec.task_id), [])
+    step.effects.pending += map(CheckPreviousRun, blocked)
     step.actions.notices.append(TaskEnded(run, task.record, task.attempt))
 
 
+def check_depends_on_past(step: Step, task: ActiveInstance) -> None:
+    """Read the previous run, and either let the task instance proceed or record which task it waits for."""
+    run, task_id = task.run.record, task.spec.task_id
+    if task.state is not TaskState.NONE or task.past_is_met or task not in task.run.unfinished:
+        return
+    if run.state is not RunState.RUNNING:  # It was preempted, and is checked again when it restarts.
+        return
+    scheduled_only = step.state.dags[run.dag_id].spec.timing.catchup
+    previous = runs.previous_run(step.tx, run, scheduled_only=scheduled_only) if run.logical_date else None
+    if previous:
+        states = runs.task_states(step.tx, previous.id, trigger_rules.required_in_previous_run(task))
+        ran_before = task_id in states or runs.task_ran_before(step.tx, run, task_id)
+        if blocker := trigger_rules.check_previous_run(task, trigger_rules.PreviousRun(previous, states, ran_before)):
+            task.set_reason(step.effects, Reason(ReasonCode.PREVIOUS_RUN, previous.run_id, blocker))
+            blocked = step.state.runs.blocked_by_past[run.dag_id].setdefault((previous.id, blocker), [])
+            if task not in blocked:
+                blocked.append(task)
+            return
+    task.past_is_met = True
+    reevaluate(step.effects, task)
+
+
 def check_sender(step: Step, launch: str | None) -> None:
-    """Refuse a command from a process that has lost its task. Callbacks and people may always send one."""
-    if launch and not callbacks.claimed_by(step, launch):
-        _writable_by(step, launch)
+    """Raise if a command comes from a task process that has been replaced. Users and callbacks always pass."""
+    if launch and launch not in step.state.callbacks.running:
+        _writable_task(step, launch)
+
+
+def push_xcom(step: Step, request: PushXCom) -> None:
+    put_xcom(step, _writable_task(step, request.launch), request.key, request.value, request.secrets, request.offloaded)
 
 
 def put_xcom(
@@ -211,81 +216,80 @@ def put_xcom(
     task: ActiveInstance,
     key: str,
     value: bytes,
-    secrets: Iterable[str],
+    sender_secrets: Iterable[str],
     offloaded: OffloadedValue | None = None,
 ) -> None:
-    # The start of an offloaded value has been searched already, with the rest of it.
-    held = step.secrets_in(key.encode() if offloaded else b"%s\n%s" % (key.encode(), value), secrets)
-    if offloaded:
-        held = sorted({*held, *offloaded.secrets})
-    xcoms.put(step.tx, task.record.key, key, value, step.state.counters.next_id(), step.now, held, offloaded)
+    """Store an XCom, together with the secrets that occur in its key or its value."""
+    if offloaded:  # Its value was searched when it was written to its file.
+        secrets = sorted({*step.secrets_in(key.encode(), sender_secrets), *offloaded.secrets})
+    else:
+        secrets = step.secrets_in(key.encode() + b"\n" + value, sender_secrets)
+    serial = step.state.counters.next_id()
+    xcoms.put(step.unflushed_tx, task.record.key, key, value, serial, step.now, secrets, offloaded)
 
 
-def close(step: Step, launch: str) -> None:
-    launches.end(step, launch)
-    if task := step.state.launches.pop(launch, None):
-        attempts.close(step.turn, task)
-        step.state.limits.update(task)
+def claim_scratch(step: Step, request: ClaimScratch) -> str:
+    """Return the path of a run's scratch folder, and record it so that it is deleted with the run."""
+    run = lookups.get_run(step.tx, request.dag_id, request.run_id)
+    return runs.claim_scratch_folder(step.tx, run.id, step.settings.scratch_root)
 
 
-def _writable_by(step: Step, launch: str) -> ActiveInstance:
-    """The task that a launch may write for: while it runs, and then from its callbacks."""
-    task = _owned_by(step, launch) or (callbacks.claimed_by(step, launch) and step.state.launches.get(launch))
-    if not task:
-        raise WindwardError(STALE_LAUNCH)
-    return task
+def set_state_value(step: Step, request: SetState) -> None:
+    """Set or delete a value in the state store of a task instance or an asset."""
+    check_sender(step, request.launch)
+    owner = state_stores.owner_of(step.tx, request.scope)
+    if not owner:
+        return  # A callback can outlive its run, and then nothing could read the value.
+    if request.key is None or request.value is None:
+        state_stores.delete(step.tx, owner, request.key)
+    else:
+        value = StateValue(request.value, step.secrets_in(request.value, request.secrets))
+        state_stores.put(step.tx, owner, request.key, value, step.now, _expiry(step.now, request.retention))
 
 
-def _owned_by(step: Step, launch: str) -> ActiveInstance | None:
+def _current_task(step: Step, launch: str) -> ActiveInstance | None:
+    """Return the launch's task instance, unless a result, a clear or a mark has made the launch stale."""
     task = step.state.launches.get(launch)
     return task if task and task.in_flight else None
 
 
-def _about(step: Step, run: Run) -> tuple[RunInfo, RunInfo | None]:
-    return run_info(run), launches.previous_success(step, run)
+def _writable_task(step: Step, launch: str) -> ActiveInstance:
+    """Return the task instance for which a launch may write: while it runs, and then from its callbacks."""
+    task = step.state.launches.get(launch)
+    if not task or not (task.in_flight or launch in step.state.callbacks.running):
+        raise WindwardError(reports.STALE_LAUNCH)
+    return task
 
 
-def _job(step: Step, task: ActiveInstance, run: RunInfo, previous_success: RunInfo | None) -> RunTask:
+def _set_reason(step: Step, task: ActiveInstance, reason: Reason | None) -> None:
+    """Set the reason of a launched task, which also decides the slots that it holds."""
+    task.set_reason(step.effects, reason)
+    step.state.limits.update(task)
+
+
+def _build_job(step: Step, task: ActiveInstance, run: RunInfo) -> RunTask:
     assert task.launch
     assert task.attempt
     return RunTask(
         id=task.launch.id,
-        code=launches.code_of(step, run.dag_id),
+        code=launches.dag_code(step, run.dag_id),
         log=task.attempt.log,
         run=run,
-        previous_success=previous_success,
+        previous_success=launches.previous_success(step, task.run.record),
         task=replace(task_info(task.record), state=TaskState.RUNNING, started_at=task.attempt.started_at),
-        resume=waits.resume_of(step, task.wait) if task.wait else None,
+        resume=waits.resume_info(step, task.wait) if task.wait else None,
     )
 
 
-def _notice_retry(step: Step, task: ActiveInstance) -> None:
+def _notify_if_retrying(step: Step, task: ActiveInstance) -> None:
     if task in task.run.unfinished and task.attempt and task.attempt.ended_at:
         step.actions.notices.append(TaskEnded(task.run.record, copy.copy(task.record), task.attempt))
 
 
-def set_value(step: Step, request: SetState) -> None:
-    check_sender(step, request.launch)
-    if not (holder := stored.owner_of(step.flushed(), request.scope)):
-        return  # A callback can outlive its run, and then there is nobody left to read the value.
-    if request.key is None or request.value is None:
-        stored.delete(step.tx, holder, request.key)
-    else:
-        kept = StateValue(request.value, step.secrets_in(request.value, request.secrets))
-        stored.put(step.tx, holder, request.key, kept, step.now, _expiry(step.now, request.retention))
-
-
-def clear_state_on_success(step: Step, task: ActiveInstance) -> None:
-    if step.settings.state_store.clear_on_success and task.state is TaskState.SUCCESS:
-        stored.delete(step.tx, task.record.key, None)
-
-
-def drop_expired(step: Step, _: DropExpiredState) -> int:
-    return stored.delete_expired(step.tx, step.now)
-
-
 def _expiry(now: datetime, retention: timedelta | None) -> datetime | None:
+    if retention is None:
+        return None
     try:
-        return None if retention is None else now + retention
-    except OverflowError:  # Beyond the calendar, one way or the other.
-        return None if retention and retention > timedelta(0) else now
+        return now + retention
+    except OverflowError:  # It lies outside the range of datetime, in the future or in the past.
+        return None if retention > timedelta(0) else now

@@ -1,87 +1,100 @@
-"""What a step does besides its messages: ring alarms, follow up the engine's decisions, and start what may start."""
+"""The part of a step that follows its messages: fire timers, schedule DAGs, and launch whatever may start."""
 
-import itertools
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any
 
 from windward.engine import deadlines
-from windward.engine.run import ActiveRun
-from windward.engine.state import ActiveInstance
+from windward.engine import state as engine
+from windward.engine.run import try_schedule
+from windward.engine.trigger_rules import only_waits_for_other_runs
 from windward.model.records import AssetCursor
-from windward.scheduler import callbacks, launches, runner_calls, runs, tasks, waits
+from windward.protocol.jobs import Stop
+from windward.scheduler import backfills, callbacks, custom_timetables, launches, runs, tasks, waits
 from windward.scheduler.assets import filters, watchers
-from windward.scheduler.step import Role, Step
+from windward.scheduler.messages import RunnerCall
+from windward.scheduler.state import CallKind
+from windward.scheduler.step import Step
 
-T = TypeVar("T")
+#: At midnight every DAG is due, and that must not be one commit that all other work waits for.
+MAX_DAGS_PER_STEP = 250
 
-MAX_TENDED = 250
+_EFFECT_HANDLERS: dict[type, Callable[[Step, Any], object]] = {
+    engine.TaskReady: lambda step, effect: step.state.queue.add(effect.task),
+    engine.TaskFinished: lambda step, effect: tasks.on_task_finished(step, effect.task),
+    engine.AttemptAborted: lambda step, effect: step.state.limits.update(effect.task),
+    engine.CheckPreviousRun: lambda step, effect: tasks.check_depends_on_past(step, effect.task),
+    engine.RunFinished: lambda step, effect: runs.on_run_finished(step, effect.run),
+    engine.SetTimer: lambda step, effect: step.state.timers.set(effect.key, effect.when),
+    engine.WaitRemoved: lambda step, effect: waits.unregister(step, effect.wait),
+    engine.CallbackQueued: lambda step, effect: callbacks.register(step, effect.callback),
+    engine.OfferWithdrawn: lambda step, effect: tasks.close_launch(step, effect.launch),
+    Stop: launches.stop,
+}
+
+#: For each kind of runner call, the function that builds its job. It returns None if there is nothing to evaluate.
+_CALL_BUILDERS: dict[CallKind, Callable[[Step, str], RunnerCall | None]] = {
+    CallKind.TIMETABLE: custom_timetables.build_call,
+    CallKind.EVENT_FILTER: filters.build_call,
+}
 
 
-def advance(step: Step) -> None:
+def apply_effects(step: Step) -> None:
+    """Handle the engine's effects in order, including any that those cause."""
+    pending = step.effects.pending
+    while pending:
+        effect = pending.popleft()
+        _EFFECT_HANDLERS[type(effect)](step, effect)
+
+
+def tick(step: Step) -> None:
+    """Do all that is due: fire timers, create and start runs, end waits, and launch tasks, callbacks and triggers."""
     state = step.state
-    for sleeper in list(state.alarms.due(step.now)):
-        if isinstance(sleeper, ActiveInstance):
-            sleeper.run.offer(step.turn, sleeper)
-        elif isinstance(sleeper, ActiveRun):
-            deadlines.ring(step.turn, sleeper)
-        elif isinstance(sleeper, AssetCursor):
-            state.to_examine[sleeper.id] = None
-        elif isinstance(sleeper, str):
-            step.tend(sleeper)
-        else:
-            state.watchers_due = True
-    follow_up(step)
-    # At midnight every DAG is due, and that must not be one commit that all other work waits for.
-    due = [*itertools.islice(step.to_tend, MAX_TENDED), *itertools.islice(state.untended, MAX_TENDED)]
-    state.untended |= step.to_tend
-    step.to_tend = {}
-    for dag_id in dict.fromkeys(due):
-        del state.untended[dag_id]
-        runs.tend(step, state.dags[dag_id])
-        follow_up(step)
-    # Runs that ended as they began make room for more, in the next step: a long catch-up must not be one commit.
-    state.untended |= step.to_tend
-    waits.review(step)
-    follow_up(step)
-    runs.review_later_runs(step)
+    _fire_timers(step)
+    apply_effects(step)
+    for dag_id in state.dirty_dags.take(MAX_DAGS_PER_STEP):
+        _schedule_dag(step, dag_id)
+        apply_effects(step)
+    waits.check_changed(step)
+    apply_effects(step)
+    for dag_id, blockers in state.runs.blockers.items():
+        if any(map(only_waits_for_other_runs, blockers)):
+            step.mark_dirty(dag_id)
+    # Runs that ended at once make room for more in the next step, since a long catch-up must not be one commit.
+    state.dirty_dags.defer()
     tasks.launch_ready(step)
-    callbacks.launch_owed(step)
+    callbacks.launch_pending(step)
     waits.start_triggers(step)
-    watchers.review(step)
-    runner_calls.ask_all(step)
-    filters.ask_all(step)
+    watchers.start_and_stop(step)
+    _start_runner_calls(step)
 
 
-def follow_up(step: Step) -> None:
-    """Act on what the engine has decided, until that leads to nothing more."""
-    turn, state = step.turn, step.state
-    while True:
-        for when, sleeper in _drain(turn.alarms):
-            state.alarms.set(sleeper, when)
-        for wait in _drain(turn.dropped_waits):
-            waits.forget(step, wait)
-        for task in _drain(turn.abandoned):
-            state.limits.update(task)
-        for task in _drain(turn.ready):
-            state.queue.add(task)
-        for task in _drain(turn.settled):
-            tasks.settled(step, task)
-            tasks.clear_state_on_success(step, task)
-        for run in _drain(turn.ended):
-            runs.ended(step, run)
-        for callback in _drain(turn.callbacks):
-            callbacks.take_on(step, callback)
-        for order in _drain(turn.stops):
-            launches.stop(step, order)
-        withdrawn = _drain(state.withdrawn) if step.role is not Role.CLERK else []
-        if not (withdrawn or turn.need_past):
-            return
-        for launch in withdrawn:
-            tasks.close(step, launch)
-        for task in _drain(turn.need_past):
-            tasks.consult_past(step, task)
+def _fire_timers(step: Step) -> None:
+    for key in list(step.state.timers.pop_due(step.now)):
+        if isinstance(key, engine.ActiveInstance):
+            try_schedule(step.effects, key)
+        elif isinstance(key, engine.ActiveRun):
+            deadlines.fire_due(step.effects, key)
+        elif isinstance(key, AssetCursor):
+            step.state.runner_calls.request(CallKind.EVENT_FILTER, key.id)
+        elif isinstance(key, str):
+            step.mark_dirty(key)
+        else:
+            step.state.watchers.is_stale = True
 
 
-def _drain(items: list[T]) -> list[T]:
-    taken = items.copy()
-    items.clear()
-    return taken
+def _schedule_dag(step: Step, dag_id: str) -> None:
+    """Create the DAG's due runs, start its queued ones, and set a timer for when more will be due."""
+    dag = step.state.dags[dag_id]
+    due_times = runs.create_due_runs(step, dag)
+    backfills.advance(step, dag)
+    due_times += runs.start_queued_runs(step, dag)
+    if due_times:
+        step.state.timers.set(dag_id, min(due_times))
+
+
+def _start_runner_calls(step: Step) -> None:
+    calls = step.state.runner_calls
+    for kind, key in calls.take_startable():
+        if job := _CALL_BUILDERS[kind](step, key):
+            calls.running.add((kind, key))
+            step.actions.runner_calls.append(job)

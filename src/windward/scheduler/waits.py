@@ -1,13 +1,12 @@
-"""Tasks that wait without a process: for another DAG, a trigger or a person. The engine minds the clock."""
+"""Handles tasks that wait without a process: for another DAG, a trigger or an approval. The engine handles time."""
 
 import json
-from collections.abc import Iterator
 from datetime import datetime
 
 import msgspec
 from msgspec.structs import replace
 
-from windward.engine import waiting
+from windward.engine import attempts
 from windward.engine.state import ActiveInstance
 from windward.model.errors import ConflictError, WindwardError, suggestion
 from windward.model.i18n import Phrase
@@ -30,187 +29,190 @@ from windward.store import runs
 
 
 def suspend(step: Step, task: ActiveInstance, report: Suspended) -> None:
-    notes = step.cipher.encrypt(msgspec.msgpack.encode((report.notes, list(report.secrets))))
-    waiting.suspend(step.turn, task, replace(report, notes=notes))
+    """Store what a task waits for. Its resume state is encrypted, since it can hold a trigger's credentials."""
+    encrypted = step.cipher.encrypt(msgspec.msgpack.encode((report.notes, list(report.secrets))))
+    attempts.suspend(step.effects, task, replace(report, notes=encrypted))
     if isinstance(report.awaited, InputWait):
         assert task.wait
         question_id = lookups.question_id(task.wait)
         step.actions.notices.append(InputRequested(task.run.record, task.record, report.awaited, question_id))
 
 
-def take_up(step: Step, task: ActiveInstance) -> None:
-    """Begin to look out for what a task waits for: when its process has gone, and after a restart."""
-    if not (wait := task.wait) or task.state not in SUSPENDED_STATES:
+def register(step: Step, task: ActiveInstance) -> None:
+    """Start to track a suspended task's wait, and resume the task at once if that is already over."""
+    wait, index = task.wait, step.state.waits
+    if not wait or task.state not in SUSPENDED_STATES:
         return
-    step.state.waits[wait.id] = task
-    if isinstance(wait.awaited, ExternalTaskWait):
-        for key in _keys(wait.awaited):
-            step.state.watchings[key][wait.id] = wait.awaited
-        _look(step, wait.id, wait.awaited)
-    elif isinstance(wait.awaited, IntervalWait):
-        step.state.coverings[wait.awaited.dag_id][wait.id] = wait.awaited
-        _count(step, wait.id, wait.awaited)
-    elif isinstance(wait.awaited, TriggerWait):
-        step.state.unstarted_triggers[wait.id] = None
+    index.tasks[wait.id] = task
+    awaited = wait.awaited
+    if isinstance(awaited, ExternalTaskWait):
+        for key in _run_keys(awaited):
+            index.on_runs.setdefault(key, {})[wait.id] = awaited
+        _check_external_task(step, wait.id, awaited)
+    elif isinstance(awaited, IntervalWait):
+        index.on_intervals.setdefault(awaited.dag_id, {})[wait.id] = awaited
+        _check_interval(step, wait.id, awaited)
+    elif isinstance(awaited, TriggerWait):
+        index.unstarted_triggers[wait.id] = None
 
 
-def forget(step: Step, wait: Wait) -> None:
-    step.state.waits.pop(wait.id, None)
-    step.state.unstarted_triggers.pop(wait.id, None)
-    for key in _keys(wait.awaited) if isinstance(wait.awaited, ExternalTaskWait) else ():
-        step.state.watchings[key].pop(wait.id, None)
-        if not step.state.watchings[key]:
-            del step.state.watchings[key]
-    if isinstance(wait.awaited, IntervalWait):
-        step.state.coverings[wait.awaited.dag_id].pop(wait.id, None)
-        if not step.state.coverings[wait.awaited.dag_id]:
-            del step.state.coverings[wait.awaited.dag_id]
+def unregister(step: Step, wait: Wait) -> None:
+    """Stop tracking a wait that has been removed."""
+    index, awaited = step.state.waits, wait.awaited
+    if not index.tasks.pop(wait.id, None):
+        return
+    index.unstarted_triggers.pop(wait.id, None)
+    if isinstance(awaited, ExternalTaskWait):
+        for key in _run_keys(awaited):
+            del index.on_runs[key][wait.id]
+            if not index.on_runs[key]:
+                del index.on_runs[key]
+    elif isinstance(awaited, IntervalWait):
+        del index.on_intervals[awaited.dag_id][wait.id]
+        if not index.on_intervals[awaited.dag_id]:
+            del index.on_intervals[awaited.dag_id]
 
 
-def review(step: Step) -> None:
-    """Look again for the tasks that watch a run which has changed."""
-    step.flushed()
-    touched, step.touched = step.touched, {}
-    replanned, step.replanned = step.replanned, set()
-    stale: dict[str, IntervalWait] = {}
-    for dag_id in sorted(replanned.intersection(step.state.coverings)):
-        coming = step.state.dags[dag_id].next_interval
-        for wait_id, wanted in step.state.coverings[dag_id].items():
-            reason = step.state.waits[wait_id].record.reason
-            if not (reason and reason.code is ReasonCode.WAIT_FOR) or _may_matter(
-                coming.due if coming else None, wanted
-            ):
-                stale[wait_id] = wanted
-    for key, task_ids in touched.items():
-        run = runs.by_id(step.tx, key)
+def check_changed(step: Step) -> None:
+    """Check again the waits for other DAGs whose runs or schedules have changed."""
+    step.flush()  # The index learns of changes when they are saved.
+    index = step.state.waits
+    changed_runs, changed_dags = dict(index.changed_runs), sorted(index.changed_dags)
+    index.changed_runs.clear()
+    index.changed_dags.clear()
+    to_recount: dict[str, IntervalWait] = {}
+    for dag_id in changed_dags:
+        for wait_id, awaited in index.on_intervals.get(dag_id, {}).items():
+            upcoming, reason = step.state.dags[dag_id].next_interval, index.tasks[wait_id].record.reason
+            shows_progress = reason and reason.code is ReasonCode.WAIT_FOR
+            if not shows_progress or not upcoming or _can_affect(upcoming.due, awaited):
+                to_recount[wait_id] = awaited
+    for run_key, task_ids in changed_runs.items():
+        run = runs.by_id(step.tx, run_key)
         for name in (run.run_id, run.logical_date):
-            for wait_id, watching in list(step.state.watchings.get((run.dag_id, name), {}).items()):
-                if not task_ids.isdisjoint(watching.task_ids or [None]):
-                    _look(step, wait_id, watching)
-        for wait_id, wanted in step.state.coverings.get(run.dag_id, {}).items():
-            is_wanted = wanted.group or not task_ids.isdisjoint([None, *wanted.task_ids])
-            if is_wanted and _may_matter(run.interval_end or run.logical_date or run.run_after, wanted):
-                stale[wait_id] = wanted
-    for wait_id, wanted in stale.items():
-        _count(step, wait_id, wanted)
+            for wait_id, external in index.on_runs.get((run.dag_id, name), {}).items():
+                if not task_ids.isdisjoint(external.task_ids or [None]):
+                    _check_external_task(step, wait_id, external)
+        for wait_id, awaited in index.on_intervals.get(run.dag_id, {}).items():
+            is_relevant = awaited.group or not task_ids.isdisjoint([None, *awaited.task_ids])
+            if is_relevant and _can_affect(run.interval_end or run.logical_date or run.run_after, awaited):
+                to_recount[wait_id] = awaited
+    for wait_id, awaited in to_recount.items():
+        _check_interval(step, wait_id, awaited)
 
 
 def start_triggers(step: Step) -> None:
-    for wait_id in [] if step.state.limits.stopping else list(step.state.unstarted_triggers):
-        task = step.state.waits[wait_id]
+    """Hand the triggers of newly deferred tasks to the triggerer."""
+    index = step.state.waits
+    if step.state.limits.stopping:
+        return
+    for wait_id in list(index.unstarted_triggers):
+        task = index.tasks[wait_id]
         run = task.run.record
         if step.state.dags[run.dag_id].removed_at:
             continue
-        del step.state.unstarted_triggers[wait_id]
+        del index.unstarted_triggers[wait_id]
         if task.wait and task.attempt and task.state in SUSPENDED_STATES:
-            notes, secrets = _notes(step, task.wait)
+            resume = resume_info(step, task.wait)
             job = RunTrigger(
                 id=wait_id,
-                code=launches.code_of(step, run.dag_id),
+                code=launches.dag_code(step, run.dag_id),
                 log=task.attempt.log,
                 run=run_info(run),
                 task=task_info(task.record),
-                notes=notes,
-                secrets=secrets,
+                notes=resume.notes,
+                secrets=resume.secrets,
             )
             step.actions.triggers.append(job)
 
 
-def fired(step: Step, report: TriggerFired) -> None:
-    if task := step.state.waits.get(report.wait):
-        waiting.wake(step.turn, task, step.cipher.encrypt(report.news))
+def on_trigger_fired(step: Step, report: TriggerFired) -> None:
+    """Resume the deferred task whose trigger has ended, or handle the end of an asset watcher."""
+    if task := step.state.waits.tasks.get(report.wait):
+        attempts.resume(step.effects, task, step.cipher.encrypt(report.news))
     else:
-        watchers.ended(step, report)
+        watchers.on_ended(step, report)
 
 
-def respond(step: Step, answer: RespondToApproval) -> None:
-    run = step.run_named(answer.dag_id, answer.run_id)
-    family = run.families.get(answer.task_id)
-    task = family.members.get(answer.map_index) if family else None
-    if not (
-        task and task.wait and task.state in SUSPENDED_STATES and isinstance(asking := task.wait.awaited, InputWait)
-    ):
+def respond(step: Step, response: RespondToApproval) -> None:
+    """Check a user's response to an approval, and resume its task with it."""
+    task = step.get_run(response.dag_id, response.run_id).find(response.task_id, response.map_index)
+    if not (task and task.wait and task.state in SUSPENDED_STATES and isinstance(task.wait.awaited, InputWait)):
         raise ConflictError(
             Phrase(
                 "Task {task_id!r} is not waiting for an answer in run {run_id}.",
-                task_id=answer.task_id,
-                run_id=answer.run_id,
+                task_id=response.task_id,
+                run_id=response.run_id,
             )
         )
-    lookups.check_question_is_current(answer.question_id, task.wait)
-    answer = replace(answer, options=[_unmasked_option(step, asking, option) for option in answer.options])
-    given = json.loads(answer.params)
-    if problem := _problem_with(answer, asking) or params_problem(asking.params, given):
+    request = task.wait.awaited
+    lookups.check_question_is_current(response.question_id, task.wait)
+    response = replace(response, options=[_unmasked_option(step, request, option) for option in response.options])
+    params = json.loads(response.params)
+    if problem := _response_problem(response, request) or params_problem(request.params, params):
         if not isinstance(problem, Phrase):
             problem = problem.partition(". Give it")[0]
         stop = "" if problem.endswith("?") else "."
         raise WindwardError(Phrase("The answer was not taken: {problem}{stop}", problem=problem, stop=stop))
     event = {
-        "chosen_options": answer.options,
-        "params_input": {name: param.default for name, param in asking.params.items()} | given,
+        "chosen_options": response.options,
+        "params_input": {name: param.default for name, param in request.params.items()} | params,
         "responded_at": step.now,
-        "responded_by_user": {"id": answer.user, "name": answer.user},
+        "responded_by_user": {"id": response.user, "name": response.user},
     }
-    waiting.wake(step.turn, task, step.cipher.encrypt(values.encode({"event": event})))
+    attempts.resume(step.effects, task, step.cipher.encrypt(values.encode({"event": event})))
 
 
-def _unmasked_option(step: Step, asking: InputWait, chosen: str) -> str:
-    """Return the option that is shown as `chosen`, since one that holds a secret is shown masked."""
-    shown_so = [option for option in asking.options if step.masker.mask(option) == chosen]
-    return shown_so[0] if len(shown_so) == 1 else chosen
-
-
-def resume_of(step: Step, wait: Wait) -> Resume:
-    notes, secrets = _notes(step, wait)
-    return Resume(notes=notes, secrets=secrets, news=wait.news and _opened(step, wait.news), timed_out=wait.timed_out)
-
-
-def _notes(step: Step, wait: Wait) -> tuple[bytes, list[str]]:
-    """With the secrets that the attempt had come by."""
+def resume_info(step: Step, wait: Wait) -> Resume:
+    """Decrypt what a suspended attempt needs to continue. If the key is lost, the runner gets that error instead."""
+    event = None
     try:
-        content = step.cipher.decrypt(wait.notes, "The task's deferral")
+        state, secrets = msgspec.msgpack.decode(
+            step.cipher.decrypt(wait.notes, "The task's deferral"), type=tuple[bytes, list[str]]
+        )
+        if wait.news:
+            event = step.cipher.decrypt(wait.news, "The task's deferral")
     except WindwardError as error:
-        return values.encode({"error": str(error)}), []
-    return msgspec.msgpack.decode(content, type=tuple[bytes, list[str]])
+        state, secrets = values.encode({"error": str(error)}), []
+        event = state if wait.news else None
+    return Resume(notes=state, secrets=secrets, news=event, timed_out=wait.timed_out)
 
 
-def _opened(step: Step, sealed: bytes) -> bytes:
-    """Under a lost key there is nothing to resume from. The runner then fails that attempt, and no other."""
-    try:
-        return step.cipher.decrypt(sealed, "The task's deferral")
-    except WindwardError as error:
-        return values.encode({"error": str(error)})
+def _unmasked_option(step: Step, request: InputWait, chosen: str) -> str:
+    """Return the option that is displayed as `chosen`, since one that holds a secret is displayed masked."""
+    matching = [option for option in request.options if step.masker.mask(option) == chosen]
+    return matching[0] if len(matching) == 1 else chosen
 
 
-def _problem_with(answer: RespondToApproval, asking: InputWait) -> str | None:
-    if asking.users and answer.user not in asking.users:
-        return Phrase("only {users} may answer", users=", ".join(asking.users))
-    for option in answer.options:
-        if option not in asking.options:
-            others = f"The options are: {', '.join(asking.options)}"
-            return f"{option!r} is not an option. {suggestion(option, asking.options, others)}"
-    if not answer.options or (len(answer.options) > 1 and not asking.multiple):
-        return f"choose {'some' if asking.multiple else 'one'} of: {', '.join(asking.options)}"
+def _response_problem(response: RespondToApproval, request: InputWait) -> str | None:
+    if request.users and response.user not in request.users:
+        return Phrase("only {users} may answer", users=", ".join(request.users))
+    listed = ", ".join(request.options)
+    for option in response.options:
+        if option not in request.options:
+            return f"{option!r} is not an option. {suggestion(option, request.options, f'The options are: {listed}')}"
+    if not response.options or (len(response.options) > 1 and not request.multiple):
+        return f"choose {'some' if request.multiple else 'one'} of: {listed}"
     return None
 
 
-def _look(step: Step, wait_id: str, watching: ExternalTaskWait) -> None:
-    task = step.state.waits[wait_id]
-    if task.state in SUSPENDED_STATES and runs.external_state(step.flushed(), watching):
-        waiting.wake(step.turn, task)
+def _check_external_task(step: Step, wait_id: str, awaited: ExternalTaskWait) -> None:
+    task = step.state.waits.tasks[wait_id]
+    if task.state in SUSPENDED_STATES and runs.external_state(step.tx, awaited):
+        attempts.resume(step.effects, task)
 
 
-def _may_matter(due: datetime | None, wanted: IntervalWait) -> bool:
-    """A DAG that is catching up changes all the time, which should cost nothing for days that it has not reached."""
-    return due is None or due > wanted.start or wanted.start == wanted.end
-
-
-def _count(step: Step, wait_id: str, wanted: IntervalWait) -> None:
-    task = step.state.waits[wait_id]
+def _check_interval(step: Step, wait_id: str, awaited: IntervalWait) -> None:
+    task = step.state.waits.tasks[wait_id]
     if task.state in SUSPENDED_STATES:
-        waiting.count(step.turn, task, wanted, wait_for.wait_progress(step.flushed(), wanted).coverage)
+        attempts.report_progress(step.effects, task, awaited, wait_for.wait_progress(step.tx, awaited).coverage)
 
 
-def _keys(watching: ExternalTaskWait) -> Iterator[tuple[str, str | datetime | None]]:
-    names: set[str | datetime] = {*watching.run_ids, *watching.logical_dates}
-    return ((watching.dag_id, name) for name in names)
+def _can_affect(due: datetime, awaited: IntervalWait) -> bool:
+    """Return whether a run due then can matter to the wait, so that a long catch-up costs nothing before its window."""
+    return due > awaited.start or awaited.start == awaited.end
+
+
+def _run_keys(awaited: ExternalTaskWait) -> set[tuple[str, str | datetime]]:
+    names: list[str | datetime] = [*awaited.run_ids, *awaited.logical_dates]
+    return {(awaited.dag_id, name) for name in names}

@@ -18,12 +18,12 @@ from windward.model.errors import WindwardError
 from windward.model.nodes import ExecutorName
 from windward.model.records import Lease
 from windward.protocol.commands import SetPaused, TriggerDagRun
-from windward.protocol.jobs import EvaluateTimetable, FilterEvents, LaunchJob, Stop
+from windward.protocol.jobs import EvaluateTimetable, LaunchJob, Stop
 from windward.protocol.reports import Interrupted, Rendered, Report, Started
 from windward.protocol.task_api import FindTasks, GetExternalState, Query, Reply
 from windward.protocol.worker_api import TaskMessage, WorkerHeartbeat
 from windward.queries import lookups
-from windward.scheduler.messages import Actions, InboxMessage, Message, Notice
+from windward.scheduler.messages import Actions, Barrier, InboxMessage, Message, Notice, RunnerCall
 from windward.scheduler.recovery import launches_without_lease
 from windward.scheduler.scheduler import Scheduler
 from windward.secrets.masking import Masker
@@ -82,9 +82,9 @@ class LeaderLoop:
         self._wake, self._bell, self._has_stepped = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._asking: set[asyncio.Future[Reply]] = set()
         self._taken_from_inbox: set[str] = set()
-        self._consulting = asyncio.Semaphore(2 * self._settings.scheduler.parsing_processes)
+        self._timetable_slots = asyncio.Semaphore(2 * self._settings.scheduler.parsing_processes)
         # Apart, since a check can take minutes, and no timetable should wait for that.
-        self._examining = asyncio.Semaphore(self._settings.core.parallelism)
+        self._filter_slots = asyncio.Semaphore(self._settings.core.parallelism)
 
     async def run(self, on_start: Callable[["LeaderLoop"], None], on_ready: Callable[[DagProcessor], None]) -> None:
         """Until it is cancelled, or raises LeaseLostError. `on_ready` is called when the folder has loaded."""
@@ -98,7 +98,7 @@ class LeaderLoop:
                     )
                 break
             except DamagedRowError as error:
-                self.scheduler.repair(error)
+                self.scheduler.quarantine(error)
         self._recover(lost)
         self._supervisor.fork_servers.warm_up()
         try:
@@ -131,7 +131,7 @@ class LeaderLoop:
 
     async def ask(self, message: Query | Message) -> Reply:
         if isinstance(message, FindTasks | GetExternalState):  # The asker's own start may not be stored yet.
-            await self.commit(Reply())
+            await self.commit(Barrier())
         while True:
             with contextlib.suppress(StoreUnavailableError):
                 transfers = self._parts.transfers
@@ -215,24 +215,22 @@ class LeaderLoop:
         for order in actions.stops:
             for stop in (self.local.stop, self._parts.stop, self._triggers.stop):
                 stop(order)
-        for question in actions.consultations:
-            self._group.create_task(self._consult(question))
-        for events in actions.examinations:
-            self._group.create_task(self._examine(events))
-        for path in actions.loads:
+        for call in actions.runner_calls:
+            self._group.create_task(self._call_runner(call))
+        for path in actions.files_to_parse:
             self.folder.request(path)
         if actions.secrets_changed:
             self.folder.secrets_changed()
         for notice in actions.notices:
             self._parts.on_notice(notice)
 
-    async def _consult(self, question: EvaluateTimetable) -> None:
-        async with self._consulting:
-            self.tell(await self._supervisor.evaluate_timetable(question))
-
-    async def _examine(self, question: FilterEvents) -> None:
-        async with self._examining:
-            self.tell(await self._supervisor.filter_events(question))
+    async def _call_runner(self, call: RunnerCall) -> None:
+        if isinstance(call, EvaluateTimetable):
+            async with self._timetable_slots:
+                self.tell(await self._supervisor.evaluate_timetable(call))
+        else:
+            async with self._filter_slots:
+                self.tell(await self._supervisor.filter_events(call))
 
     async def _keep_leases(self) -> None:
         await self._has_stepped.wait()
@@ -267,7 +265,7 @@ class LeaderLoop:
             found = inbox.unanswered_commands(tx, self._taken_from_inbox)
         for row, body, actor in found:
             self._taken_from_inbox.add(row)
-            self._group.create_task(self._obey(InboxMessage.of(row, body, actor)))
+            self._group.create_task(self._obey(InboxMessage.decode(row, body, actor)))
         return bool(found)
 
     async def _obey(self, message: InboxMessage) -> None:

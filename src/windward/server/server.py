@@ -25,7 +25,7 @@ from windward.protocol.task_api import ClaimScratch, PushXCom, Query, Reply, Set
 from windward.queries import lookups
 from windward.scheduler.messages import Notice, Stopping, WorkerMessage
 from windward.scheduler.scheduler import Scheduler
-from windward.scheduler.step import Role
+from windward.scheduler.step import SERVER, Policy
 from windward.server import heartbeats
 from windward.server.leader_inbox import LeaderProxy
 from windward.server.leader_loop import LeaderLoop, ServerResources
@@ -78,13 +78,13 @@ class Server:
     """On SQLite, whoever runs one must hold the file lock."""
 
     def __init__(
-        self, settings: Settings, store: Store, on_notice: Callable[[Notice], None], role: Role = Role.SERVER
+        self, settings: Settings, store: Store, on_notice: Callable[[Notice], None], policy: Policy = SERVER
     ) -> None:
         self.metrics = Metrics()
         #: None until it runs.
         self.loop: asyncio.AbstractEventLoop | None = None
-        self._settings, self._store, self._on_notice, self._role = settings, store, on_notice, role
-        self._executors = load_executors(settings) if role is Role.SERVER else {}
+        self._settings, self._store, self._on_notice, self._policy = settings, store, on_notice, policy
+        self._executors = load_executors(settings) if policy.uses_executors else {}
         with store.read() as tx:
             #: Every secret that is known here.
             self.masker, self._secrets = lookups.load_masker(tx, settings), cluster.secrets_version(tx)
@@ -113,7 +113,7 @@ class Server:
     @property
     def loaded_at(self) -> dict[str, datetime]:
         """When this server last loaded each file."""
-        return term.scheduler.loaded_at if (term := self._term) else {}
+        return term.scheduler.parsed_at if (term := self._term) else {}
 
     def scanned_at(self) -> datetime | None:
         return term.folder.scanned_at if (term := self._term) else None
@@ -130,7 +130,7 @@ class Server:
                 environment=watchdog_env(self._settings.scheduler.launch_lease_timeout) if seat else {},
             )
             stack.callback(self._supervisor.fork_servers.close)
-            if self._role is Role.SERVER:
+            if self._policy == SERVER:
                 await self._supervisor.with_link(client.OfflineLink(self._store, self._settings)).check_policies()
             group = await stack.enter_async_context(service_group())
             if node and seat:
@@ -156,7 +156,7 @@ class Server:
         seat = stack.enter_context(node_dir.acquire_node_dir(self._settings.home, NodeKind.SERVER))
         name = f"{socket.gethostname()}:{os.getpid()}"
         node = Node(id=seat.node_id, kind=NodeKind.SERVER, name=name, started_at=datetime.now(UTC))
-        if self._role is Role.SERVER:
+        if self._policy == SERVER:
             node = replace(node, url=self._settings.base_url, dags_folder=str(self._settings.dags_folder))
         stack.enter_context(heartbeats.send_heartbeats(self._store, self._settings, node, lambda: self._came_round_at))
         return node, seat
@@ -212,7 +212,9 @@ class Server:
             # Until its own sign of life is fresh, any other could take the lease straight back.
             if all(each.node.id != node.id for each in servers):
                 return None
-        return Scheduler(self._store, self._settings, self._role, server=node.id if node else None, masker=self.masker)
+        return Scheduler(
+            self._store, self._settings, self._policy, server=node.id if node else None, masker=self.masker
+        )
 
     def _begin(self, term: LeaderLoop) -> None:
         if self._stood_by:

@@ -21,7 +21,16 @@ from windward.model.spec import TaskSpec
 from windward.model.states import TaskState
 from windward.model.waits import ExternalTaskWait, IntervalWait, TimeWait
 from windward.protocol.commands import SetPaused, SetPool, TriggerDagRun
-from windward.protocol.jobs import LaunchJob, ParsedDag, ParseResult, RunInfo, SerializedDag, SetTimeout, TriggerJob
+from windward.protocol.jobs import (
+    EvaluateTimetable,
+    LaunchJob,
+    ParsedDag,
+    ParseResult,
+    RunInfo,
+    SerializedDag,
+    SetTimeout,
+    TriggerJob,
+)
 from windward.protocol.reports import Finished, Rendered, SensorSleeping, Started, Suspended, TriggerFired
 from windward.protocol.task_api import (
     FindAssets,
@@ -49,7 +58,7 @@ from windward.runner.timetables import evaluate_timetable
 from windward.runner.triggers import RunningTrigger
 from windward.scheduler.messages import Actions, FileParsed, Message, Notice
 from windward.scheduler.scheduler import Scheduler
-from windward.scheduler.step import Role
+from windward.scheduler.step import Policy
 from windward.sdk import runtime
 from windward.sdk.definitions.dag import DAG
 from windward.sdk.serialization import serialize_dag
@@ -162,7 +171,9 @@ class Sandbox:
 
     def _new_scheduler(self) -> Scheduler:
         one_at_a_time = replace(self._settings, core=replace(self._settings.core, parallelism=1))
-        return Scheduler(self.store, one_at_a_time, Role.TEST)
+        # It runs only what the test triggers, at once and in this process.
+        policy = Policy(creates_runs=False, uses_executors=False, waits_until_due=False, checks_deployment=False)
+        return Scheduler(self.store, one_at_a_time, policy)
 
     def _take_in(self, dag: DAG, described: SerializedDag, tasks: tuple[TaskSpec, ...]) -> None:
         spec = described.spec
@@ -276,8 +287,9 @@ class Sandbox:
         for order in actions.stops:
             if stopped := self._triggers.pop(order.launch, None):
                 stopped.stop(for_good=order.for_good)
-        for question in actions.consultations:
-            self._scheduler.submit(evaluate_timetable(question, self.dags[question.dag_id]))
+        for call in actions.runner_calls:
+            if isinstance(call, EvaluateTimetable):
+                self._scheduler.submit(evaluate_timetable(call, self.dags[call.dag_id]))
         for notice in actions.notices:
             self.on_notice(notice)
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from windward.model.errors import WindwardError
 from windward.protocol.task_api import PushXCom, Reply
 from windward.scheduler.scheduler import Scheduler
-from windward.scheduler.step import Role
+from windward.scheduler.step import SERVER
 from windward.secrets.masking import Masker
 from windward.server.garbage_collection import delete_orphans
 from windward.server.xcom_storage import XComStorage
@@ -31,7 +31,7 @@ def test_a_file_is_kept_while_it_is_written_and_collected_if_its_writer_died(sto
     assert delete_orphans(store) is None
     assert (empty_home / "xcoms/a").exists()
 
-    Scheduler(store, load_settings(), Role.SERVER)
+    Scheduler(store, load_settings(), SERVER)
 
     with store.read() as tx, pytest.raises(WindwardError, match="Set it again"):
         blobs.check_pending(tx, "a")

@@ -238,7 +238,7 @@ def test_the_simulated_runs_are_those_that_the_scheduler_creates(both_dialects, 
             server.wait(seconds=(alarm - server.now).total_seconds())
         made = [run for run in server.runs(dag) if run.run_after >= start]
 
-    shown = [each.run for each in Simulator(LinkedDags({"d": dag}, notes), {"d"}, start, end, notes).play()]
+    shown = [each.run for each in Simulator(LinkedDags({"d": dag}, notes), {"d"}, start, end, notes).run()]
 
     dates = attrgetter("run_id", "logical_date", "interval_start", "interval_end", "run_after")
     assert list(map(dates, shown)) == list(map(dates, made))

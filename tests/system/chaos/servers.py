@@ -3,7 +3,7 @@
 from windward.protocol.reports import Interrupted, TriggerFired
 from windward.scheduler.recovery import launches_without_lease
 from windward.scheduler.scheduler import Scheduler
-from windward.scheduler.step import Role
+from windward.scheduler.step import SERVER
 from windward.store.cluster import LeadershipLostError
 from windward.store.db.database import StoreUnavailableError
 
@@ -23,7 +23,7 @@ class Server:
         world.note(f"{self.name} takes the lease")
         self._stand_down()
         node = self.name if world.is_shared else None
-        self.scheduler = Scheduler(world.store, world.settings, Role.SERVER, world.new_id, server=node)
+        self.scheduler = Scheduler(world.store, world.settings, SERVER, world.new_id, server=node)
         self.loads, world.leader = dict.fromkeys(world.folder.paths), self
         with world.store.read() as tx:
             for launch in launches_without_lease(tx):
@@ -102,7 +102,7 @@ class Server:
             for process in fleet.on(self.name):
                 if process.job.id == order.launch:
                     process.stop(order.why)
-        self.loads |= dict.fromkeys(sorted(actions.loads))
+        self.loads |= dict.fromkeys(sorted(actions.files_to_parse))
 
     def _stand_down(self):
         for letter in self._letters:

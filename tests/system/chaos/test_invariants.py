@@ -8,8 +8,7 @@ import textwrap
 
 import pytest
 
-from windward.engine import past
-from windward.engine.run import ActiveRun
+from windward.engine import run, trigger_rules
 from windward.scheduler import launches, recovery, tasks
 from windward.scheduler.scheduler import Scheduler
 from windward.store import cluster
@@ -26,19 +25,19 @@ RARE = (1338, 1439, 1812, 1841, 2385, 2747, 3410, 3717, 4187, 4773, 4839, 6010, 
 BUGS = {
     "a cleared task does not wait for its old process": (
         launches.stop,
-        "if not lease.holder:",
+        "if not lease.holder and step.policy.runs_tasks:",
         "if True:",
         "beside itself",
     ),
     "a launch that lost its task can still report": (
-        tasks._owned_by,
+        tasks._current_task,
         " and task.in_flight",
         "",
         "an attempt ends once|only the launch that owns|no step fails",
     ),
     "an unconfirmed commit is taken for a failed one": (
-        Scheduler._settle_doubt,
-        "doubted if sequence == doubted[1].state.counters.sequence else None",
+        Scheduler._check_unconfirmed_commit,
+        "(replies, step) if sequence == step.state.counters.sequence else None",
         "None",
         "all work ends|nothing is left over|callbacks run|a reload changes nothing",
     ),
@@ -50,24 +49,24 @@ BUGS = {
     ),
     "pending events are forgotten at a restart": (
         recovery.recover,
-        "state.pending[delivery.dag_id].append(delivery)",
+        "state.assets.pending[delivery.dag_id].add(delivery)",
         "pass",
         "each event reaches its consumer|a reload changes nothing",
     ),
     "slots in use are forgotten at a restart": (
-        recovery._restore_run,
+        recovery._recover_run,
         "step.state.limits.update(task)",
         "pass",
         " holds|a reload changes nothing|free slots",
     ),
     "a run that was stopped can succeed": (
-        ActiveRun.outcome,
-        "self._unrepaired_stop()",
+        run.final_state,
+        "_stop_reason(run)",
         "None",
         "a failure fails its run",
     ),
     "a run keeps its place while it waits for a queued one": (
-        past.only_waits_for_other_runs,
+        trigger_rules.only_waits_for_other_runs,
         "return is_waiting",
         "return False",
         "no run waits for one that waits for it",

@@ -59,7 +59,7 @@ TAGGED = {
         "dag_id run_id logical_date conf keep_microseconds backdated covers_its_date interval run_after "
         "partition_key note launch secrets"
     ),
-    "Consult": "code dag_id dialect last manual ahead due span keys events mappers",
+    "Consult": "code dag_id dialect last parse_delay manual ahead due span keys events mappers",
     "Consulted": "question following manual ahead due span dates placed needs error",
     "Deadline": "timeout",
     "Examine": "code dag_id dialect gate baseline events watched_at task_started_at secrets",

@@ -58,7 +58,7 @@ def entries(sim):
 
 def record(sim, command):
     with sim.store.write() as tx:
-        audit.record(SimpleNamespace(tx=tx, now=NOW, masker=Masker()), "ana", command, None)
+        audit.record(SimpleNamespace(unflushed_tx=tx, now=NOW, masker=Masker()), "ana", command, None)
 
 
 def test_no_field_of_any_command_reaches_the_log_unless_it_names_what_changed(sim):

@@ -102,7 +102,7 @@ def test_a_plan_that_has_changed_since_its_preview_is_rejected(sim):
         preview = plans.plan_clear(tx, only("a"))
     sim.trigger(dag)
 
-    with pytest.raises(ConflictError, match="changed since the preview"):
+    with pytest.raises(ConflictError, match="changed after the preview"):
         sim.ask(ClearTaskInstances(only("a"), preview.digest))
     assert sim.runs(dag)[0].state is RunState.SUCCESS
 

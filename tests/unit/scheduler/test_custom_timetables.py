@@ -36,8 +36,8 @@ def loaded(sim, timetable=EveryThirdDay, **options):
 
 
 def answer_all(sim, dag):
-    while sim.consultations:
-        sim.send(evaluate_timetable(sim.consultations.pop(), dag))
+    while sim.timetable_calls:
+        sim.send(evaluate_timetable(sim.timetable_calls.pop(), dag))
 
 
 def test_runs_follow_the_timetable_as_a_runner_evaluates_it(sim):
@@ -101,6 +101,8 @@ def test_a_count_that_runs_out_of_time_says_so_and_never_takes_an_old_run_for_th
     dag = loaded(sim, timetable, is_paused_upon_creation=True)
     until = sim.now if latest else sim.now + timedelta(days=100)
 
-    due = evaluate_timetable(replace(sim.consultations.pop(), due=CountDue(until=until, seconds=0, listed=5)), dag).due
+    due = evaluate_timetable(
+        replace(sim.timetable_calls.pop(), due=CountDue(until=until, seconds=0, listed=5)), dag
+    ).due
 
     assert (due.backlog.runs, due.backlog.truncated, due.latest and due.latest.start.day) == (1, True, latest)

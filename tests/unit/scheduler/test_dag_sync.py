@@ -11,7 +11,7 @@ from windward.protocol.commands import SetPaused, SetPool
 from windward.protocol.jobs import ParsedDag, ParseResult
 from windward.scheduler.messages import FileParsed, FileRemoved
 from windward.scheduler.scheduler import Scheduler
-from windward.scheduler.step import Role
+from windward.scheduler.step import SERVER
 from windward.sdk.serialization import serialize_dag
 from windward.store import dags
 from windward.store.cluster import LeadershipLostError
@@ -168,7 +168,7 @@ def test_an_unknown_dag_gets_a_suggestion(sim):
 
 
 def test_a_former_leader_can_commit_nothing(sim):
-    Scheduler(sim.store, sim.settings, Role.SERVER)
+    Scheduler(sim.store, sim.settings, SERVER)
 
     with pytest.raises(LeadershipLostError):
         sim.ask(SetPool("db", 1))

@@ -45,8 +45,8 @@ def emit(sim, asset=ORDERS, **extra):
 
 
 def examine_all(sim, dag):
-    while sim.examinations:
-        sim.send(filter_events(sim.examinations.pop(0), dag))
+    while sim.filter_calls:
+        sim.send(filter_events(sim.filter_calls.pop(0), dag))
 
 
 def fates(sim, dag_id="consumer"):
@@ -196,7 +196,7 @@ def test_an_unreachable_store_is_a_problem_that_is_retried_with_back_off_and_los
     emit(sim, fingerprint="a")
     waits = []
     for _ in range(4):
-        sim.send(FilterResult(question=sim.examinations.pop(), error=Failure("OSError", "no route")))
+        sim.send(FilterResult(question=sim.filter_calls.pop(), error=Failure("OSError", "no route")))
         waits.append((sim.scheduler.next_timer() - sim.now).total_seconds())
         sim.wait(seconds=waits[-1])
     assert waits == [2, 2, 4, 8]
@@ -212,11 +212,11 @@ def test_an_unreachable_store_is_a_problem_that_is_retried_with_back_off_and_los
 def test_an_answer_that_comes_twice_counts_once(sim):
     consumer = consumer_of(sim, ORDERS.checked(bool))
     emit(sim)
-    answer = filter_events(sim.examinations.pop(), consumer)
+    answer = filter_events(sim.filter_calls.pop(), consumer)
 
     sim.send(answer), sim.send(answer)
 
-    assert (len(sim.runs(consumer)), sim.examinations) == (1, [])
+    assert (len(sim.runs(consumer)), sim.filter_calls) == (1, [])
 
 
 def test_a_held_event_can_be_dropped(sim):
@@ -263,7 +263,7 @@ def test_a_source_feeds_only_the_dags_that_follow_it_and_each_step_counts_once(s
 
 def observe(sim, asset, **extra):
     key = sim.triggers[0].watcher.key
-    old = sim.scheduler.state.observations[key].position
+    old = sim.scheduler.state.assets.cursors[key].position
     sim.ask(
         AdvanceCursor(
             key=key, old=old, new=f"{old}.", events=[EmitAssetEvent(asset.uri, asset.name, json.dumps(extra).encode())]

@@ -10,7 +10,7 @@ from windward.protocol.reports import Finished, Interrupted, OfferDelayed, Outco
 from windward.protocol.worker_api import Claim, TaskMessage
 from windward.scheduler import launches
 from windward.scheduler.scheduler import Scheduler
-from windward.scheduler.step import Role
+from windward.scheduler.step import SERVER
 from windward.settings.schema import ConfiguredExecutors
 from windward.store.cluster import LeadershipLostError
 from windward.store.db.database import StoreUnavailableError
@@ -49,7 +49,7 @@ def test_a_launch_goes_to_the_first_node_that_claims_it_and_executors_mix(sim, d
 
     jobs = [sim.ask(Claim(launch, holder)) for holder in ("one", "two", "one")]
     assert [job and job[0].task.task_id for job in jobs] == ["a", None, "a"]
-    assert post(sim, launch, 1, Finished(launch=launch, outcome=Outcome.FAILED), holder="two").refusal
+    assert post(sim, launch, 1, Finished(launch=launch, outcome=Outcome.FAILED), holder="two").error
     post(sim, launch, 1, Finished(launch=launch, outcome=Outcome.SUCCESS))
 
     assert (sim.launched, sim.ask(Claim(launch, "two")), sim.scheduler.state.leases) == (["b"], None, {})
@@ -65,7 +65,7 @@ def test_a_repeated_message_gets_the_same_reply_and_no_second_effect_even_at_ano
     assert post(sim, launch, 1, trigger) == first
     assert len(sim.runs(dag)) == 2
     post(sim, launch, 2, None)
-    assert post(sim, launch, 1, trigger).refusal
+    assert post(sim, launch, 1, trigger).error
 
 
 def test_a_new_scheduler_repeats_its_offers_and_leaves_claimed_launches_running(sim, dag, launch):
@@ -86,7 +86,7 @@ def test_a_lost_node_costs_no_retry_and_its_late_result_is_rejected(sim, dag, la
 
     sim.send(Interrupted(launch, "its worker was lost"))
 
-    assert post(sim, launch, 2, Finished(launch=launch, outcome=Outcome.SUCCESS)).refusal
+    assert post(sim, launch, 2, Finished(launch=launch, outcome=Outcome.SUCCESS)).error
     assert (sim.states(dag)["a"], sim.offers[-1].try_number) == ("queued", 2)
 
 
@@ -121,7 +121,7 @@ def test_a_token_is_for_one_launch(sim, dag):
 
 
 def test_a_former_scheduler_can_write_nothing(sim, dag):
-    Scheduler(sim.store, sim.settings, Role.SERVER)
+    Scheduler(sim.store, sim.settings, SERVER)
 
     with pytest.raises(LeadershipLostError):
         sim.trigger(dag)

@@ -99,8 +99,8 @@ def test_a_run_that_is_reset_follows_the_new_length(sim):
 
 
 def test_two_wide_maps_in_a_row_cost_decisions_in_proportion_to_their_width(sim, monkeypatch):
-    rulings, ruling_on = [], engine.ruling_on
-    monkeypatch.setattr(engine, "ruling_on", lambda task: rulings.append(task) or ruling_on(task))
+    checks, check_dependencies = [], engine.check_dependencies
+    monkeypatch.setattr(engine, "check_dependencies", lambda task: checks.append(task) or check_dependencies(task))
     with DAG("d", schedule=None) as dag:
         named("first").expand(value=[0] * 100) >> named("second").expand(value=[0] * 100)
     sim.trigger(dag)
@@ -109,7 +109,7 @@ def test_two_wide_maps_in_a_row_cost_decisions_in_proportion_to_their_width(sim,
         sim.finish(f"first[{index}]")
 
     assert sim.launched[0] == "second[0]"
-    assert len(rulings) < 600
+    assert len(checks) < 600
 
 
 def test_a_teardown_runs_after_failed_work_even_in_a_dag_that_fails_fast(sim):

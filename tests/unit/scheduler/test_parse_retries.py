@@ -4,6 +4,7 @@ import asyncio
 from datetime import timedelta
 from types import SimpleNamespace
 
+import pendulum
 import pytest
 from msgspec.structs import replace
 
@@ -13,8 +14,10 @@ from windward.model.dialects import Dialect
 from windward.model.reasons import Failure
 from windward.protocol.commands import SetPaused
 from windward.protocol.jobs import ParseResult
+from windward.runner.timetables import evaluate_timetable
 from windward.scheduler.messages import FileParsed
 from windward.sdk.definitions.dag import DAG
+from windward.sdk.timetables import DagRunInfo, Timetable
 from windward.settings import Settings
 from windward.worker.supervisor.supervisor import IMPORT_TIMEOUT
 
@@ -151,3 +154,42 @@ def test_a_dag_at_max_active_runs_still_skips_to_its_latest_run(sim, minutely):
     sim.load(minutely)
 
     assert minutes_with_a_run(sim, minutely) == [5]
+
+
+def test_runs_delayed_by_a_failing_parse_survive_a_restart(sim, minutely):
+    fail_for(sim, TIMEOUT, minutes=3)
+
+    sim.restart()
+
+    assert minutes_with_a_run(sim, minutely) == [1, 2, 3, 4]
+
+
+class EveryMinute(Timetable):
+    """A custom timetable that skips to the latest minute without catch-up, by the simulation's clock."""
+
+    now = None
+
+    def next_dagrun_info(self, *, last_automated_data_interval, restriction):
+        due = last_automated_data_interval.end.add(minutes=1) if last_automated_data_interval else restriction.earliest
+        return DagRunInfo.exact(due if restriction.catchup else max(due, pendulum.instance(self.now)))
+
+
+@pytest.mark.parametrize(("minutes", "expected"), [(3, [1, 2, 3, 4]), (70, [71])])
+def test_a_custom_timetable_keeps_the_runs_of_a_short_parse_delay(sim, monkeypatch, minutes, expected):
+    with DAG("d", schedule=EveryMinute(), start_date=START, catchup=False) as dag:
+        work("a")
+
+    def parse_and_evaluate():
+        monkeypatch.setattr(EveryMinute, "now", sim.now)
+        sim.load(dag)
+        while sim.timetable_calls:
+            sim.send(evaluate_timetable(sim.timetable_calls.pop(), dag))
+
+    parse_and_evaluate()
+    sim.now += timedelta(seconds=30)
+    sim.send(FileParsed(ParseResult(path=PATH, error=TIMEOUT)))
+    sim.wait(minutes=minutes, seconds=30)
+    parse_and_evaluate()
+
+    assert minutes_with_a_run(sim, dag) == expected
+    assert sim.dag("d").parse_delay is None

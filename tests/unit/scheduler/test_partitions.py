@@ -65,8 +65,8 @@ def emit(sim, key, asset=SALES):
 
 
 def answer_all(sim, dag):
-    while sim.consultations:
-        sim.send(evaluate_timetable(sim.consultations.pop(), dag))
+    while sim.timetable_calls:
+        sim.send(evaluate_timetable(sim.timetable_calls.pop(), dag))
 
 
 def keys(sim, dag):
@@ -89,7 +89,7 @@ def test_events_outlive_a_restart_before_and_after_they_are_mapped(sim):
     first = emit(sim, "eu")
     assert (fates(sim, first), told(sim)) == (["pending"], ["1 event yet to go through its mappers"])
 
-    sim.consultations.clear()
+    sim.timetable_calls.clear()
     sim.restart()
     assert (keys(sim, dag), fates(sim, first)) == ([], ["in_partition"])
     sim.restart()
@@ -102,7 +102,7 @@ def test_events_outlive_a_restart_before_and_after_they_are_mapped(sim):
 def test_an_answer_that_comes_twice_counts_once(sim):
     dag = consumer(sim)
     emit(sim, "eu")
-    answer = evaluate_timetable(sim.consultations.pop(), dag)
+    answer = evaluate_timetable(sim.timetable_calls.pop(), dag)
 
     sim.send(answer)
     sim.send(answer)
@@ -157,7 +157,7 @@ def test_what_a_mapper_gets_wrong_costs_only_that_event(sim, given):
 
 def test_a_wide_fan_out_is_processed_in_batches_and_loses_nothing(sim, monkeypatch):
     monkeypatch.setattr("windward.runner.timetables.MAX_TARGETS", 5)
-    monkeypatch.setattr("windward.scheduler.assets.partitions.RUNS_PER_STEP", 3)
+    monkeypatch.setattr("windward.scheduler.runs.PARTITION_RUNS_PER_STEP", 3)
     dag = consumer(sim, WEEK)
     events = [emit(sim, f"2024-01-{day:02}T00:00:00") for day in (1, 8, 15)]
 
@@ -170,7 +170,7 @@ def test_new_mappers_take_over_the_events_that_wait(sim):
     emit(sim, "eu")
     answer_all(sim, dag)
     emit(sim, "us")
-    stale = evaluate_timetable(sim.consultations.pop(), dag)
+    stale = evaluate_timetable(sim.timetable_calls.pop(), dag)
 
     dag = consumer(sim, regions("eu", "us"))
     sim.send(stale)

@@ -119,7 +119,7 @@ def test_a_launch_that_never_reached_the_task_keeps_its_try(sim):
 
 def test_a_retry_waits_for_the_process_of_the_last_attempt(sim):
     sim.trigger(dag := chain_of_two(retries=1, retry_delay=0, on_retry_callback=print))
-    job = sim.finish("a", "failed", lingers=True)
+    job = sim.finish("a", "failed", runs_callbacks=True)
     assert (sim.launched, sim.why(dag, "a")) == ([], "waits for the process of its last attempt to end")
 
     sim.send(CallbacksDone(job.id))
@@ -128,7 +128,7 @@ def test_a_retry_waits_for_the_process_of_the_last_attempt(sim):
 
 def test_a_callback_stays_pending_if_its_process_is_lost(sim):
     sim.trigger(chain_of_two(on_failure_callback=print))
-    job = sim.finish("a", "failed", lingers=True)
+    job = sim.finish("a", "failed", runs_callbacks=True)
 
     sim.restart()
     sim.send(Interrupted(job.id, "the server died"))

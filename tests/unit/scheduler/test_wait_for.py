@@ -70,7 +70,7 @@ def test_a_daily_wait_counts_hourly_runs_across_a_restart_and_ends_with_the_last
 
     assert sim.launched == ["down_task"]
     sim.finish("down_task")
-    assert sim.scheduler.state.coverings == {}
+    assert sim.scheduler.state.waits.on_intervals == {}
 
 
 @pytest.mark.parametrize("theirs", [TWO, THREE])

@@ -141,7 +141,7 @@ def test_an_external_task_sensor_is_woken_by_its_commit_even_if_that_run_came_la
 
     assert sim.launched == ["d_task"]
     sim.finish("d_task")
-    assert (sim.scheduler.state.watchings, sim.scheduler.state.waits) == ({}, {})
+    assert (sim.scheduler.state.waits.on_runs, sim.scheduler.state.waits.tasks) == ({}, {})
 
 
 def test_only_a_valid_answer_from_an_assigned_user_resumes_an_approval(sim):

@@ -29,7 +29,7 @@ def test_a_push_that_timed_out_in_the_inbox_does_not_fail_its_retry(airflow3, tm
         stale = post_of("first")
         blobs.abandon(sim.store, "first")
 
-        assert sim.send(stale).refusal
+        assert sim.send(stale).error
         assert [sim.send(post_of(name)).error for name in ("second", "third")] == [None, None]
         with sim.store.read() as tx:
             assert xcoms.get(tx, sim.tasks(dag)["a"].key, "key").value == VALUE

@@ -1,31 +1,31 @@
-"""Asset events. Each gets one delivery row per consumer, in the commit of the result that emitted it."""
+"""Stores asset events, and delivers each to its consumers in the commit of the result that emitted it."""
 
 import json
 from collections.abc import Iterable
 from datetime import datetime
 
 from windward.engine import run_creation
-from windward.engine.assets import initial_status, mismatch_status
+from windward.engine.assets import consumers_of, mismatch_status, new_delivery
 from windward.engine.state import ActiveInstance
-from windward.model.assets import AssetSpec, expression_keys, is_met
+from windward.model.assets import AssetSpec, expression_keys
 from windward.model.errors import WindwardError
 from windward.model.i18n import Phrase
-from windward.model.records import HELD_BY_FILTER, AssetEvent, Dag, Delivery, DeliveryStatus, Run
-from windward.model.schedules import Interval
+from windward.model.records import HELD_BY_FILTER, AssetEvent, Dag, DeliveryStatus, Run
 from windward.protocol.commands import DropAssetEvents, EmitAssetEvent
 from windward.protocol.reports import MAX_EXTRA_BYTES, EmittedEvent
 from windward.scheduler.assets import filters, partitions
 from windward.scheduler.step import Step
-from windward.store import assets as stored
+from windward.store import assets
 
 
 def emit(
     step: Step,
-    source: ActiveInstance | None,
+    task: ActiveInstance | None,
     emitted: EmittedEvent,
     secrets: Iterable[str] = (),
     watcher: str | None = None,
 ) -> int:
+    """Store an event from a task, a watcher or a user, deliver it, and return its id."""
     event = AssetEvent(
         id=step.state.counters.next_id(),
         uri=emitted.asset.uri,
@@ -36,22 +36,24 @@ def emit(
         partition_key=emitted.partition_key,
         watcher=watcher,
     )
-    run = source.run.record if source else None
-    if source and run:
-        event.run, event.task_id, event.map_index = source.record.key
-        if emitted.partition_key in (None, run.partition_key):
-            event.partition_key, event.partition_date = run.partition_key, run.partition_date
+    producer = None
+    if task:
+        producer = task.run.record
+        event.run, event.task_id, event.map_index = task.record.key
+        if emitted.partition_key in (None, producer.partition_key):
+            event.partition_key, event.partition_date = producer.partition_key, producer.partition_date
     step.changes.add(event)
-    for dag_id in sorted({dag_id for key in event.keys for dag_id in step.state.consumers.get(key, ())}):
-        _deliver(step, event, run, step.state.dags[dag_id])
+    for dag_id in consumers_of(event, step.state.dag_index.consumers):
+        _deliver(step, event, producer, step.state.dags[dag_id])
     return event.id
 
 
-def emit_by_hand(step: Step, command: EmitAssetEvent) -> int:
-    return emit(step, None, checked(command))
+def emit_manually(step: Step, command: EmitAssetEvent) -> int:
+    return emit(step, None, validated_event(command))
 
 
-def checked(command: EmitAssetEvent) -> EmittedEvent:
+def validated_event(command: EmitAssetEvent) -> EmittedEvent:
+    """Return the event that a command describes, or raise if its extra or its partition key is invalid."""
     if len(command.extra) > MAX_EXTRA_BYTES:
         raise WindwardError(
             Phrase(
@@ -59,94 +61,67 @@ def checked(command: EmitAssetEvent) -> EmittedEvent:
                 size=len(command.extra),
             )
         )
-    if (key := command.partition_key) is not None:
-        run_creation.check_partition_key(key)
-    return EmittedEvent(AssetSpec(command.uri, command.name), command.extra, partition_key=key)
+    if command.partition_key is not None:
+        run_creation.check_partition_key(command.partition_key)
+    return EmittedEvent(AssetSpec(command.uri, command.name), command.extra, partition_key=command.partition_key)
 
 
 def drop_events(step: Step, command: DropAssetEvents) -> int:
+    """Drop matching events that have not triggered a run yet, and return how many deliveries that was."""
     dropped = 0
     consumers = [dag.dag_id for dag in step.state.dags.values() if dag.spec.timing.assets]
     for dag_id in [command.dag_id] if command.dag_id else consumers:
-        events = stored.queued_events(step.flushed(), dag_id)
-        unwanted = {
-            each.id
-            for each in events
-            if command.uri in (None, each.uri) and not (command.before and each.created_at >= command.before)
+        event_ids = {
+            event.id
+            for event in assets.queued_events(step.tx, dag_id)
+            if command.uri in (None, event.uri) and (not command.before or event.created_at < command.before)
         }
-        partitions.release(step, dag_id, unwanted)
-        held = (each for each, *_ in stored.deliveries_with_status(step.flushed(), HELD_BY_FILTER, dag_id=dag_id))
-        for delivery in (*step.state.pending[dag_id], *held):
-            if delivery.event in unwanted:
+        partitions.release(step, dag_id, event_ids)
+        pending = step.state.assets.pending[dag_id]
+        held = [delivery for delivery, _, _ in assets.deliveries_with_status(step.tx, HELD_BY_FILTER, dag_id=dag_id)]
+        for delivery in pending.deliveries + held:
+            if delivery.event in event_ids:
                 step.changes.update(delivery, fate=DeliveryStatus.DROPPED)
-        filters.examine_again(step, step.state.dags[dag_id])
-        step.state.pending[dag_id] = [
-            each for each in step.state.pending[dag_id] if each.fate is DeliveryStatus.PENDING
-        ]
-        dropped += len(unwanted)
+        pending.prune()
+        filters.retry_all(step, step.state.dags[dag_id])
+        dropped += len(event_ids)
     return dropped
 
 
-def adopt_condition(step: Step, dag: Dag, noticed_at: datetime | None) -> None:
-    """Follow a new or changed condition, or other mappers or gates."""
-    wanted = set(expression_keys(dag.spec.timing.assets))
+def on_condition_changed(step: Step, dag: Dag, noticed_at: datetime | None) -> None:
+    """Check a DAG's waiting events against its new asset condition, mappers or event filters.
+
+    `noticed_at` is when its file was seen to change. It also gets the events that were emitted since then.
+    """
+    timing, pending = dag.spec.timing, step.state.assets.pending[dag.dag_id]
+    wanted_keys = set(expression_keys(timing.assets))
     partitions.release(step, dag.dag_id)
-    events = stored.unpartitioned_events(step.flushed(), dag.dag_id) if step.state.pending[dag.dag_id] else []
-    unfit = {event.id for event in events if mismatch_status(dag, event.partition_key, event.watcher)}
-    for delivery in step.state.pending[dag.dag_id]:
-        if wanted.isdisjoint(delivery.keys) or delivery.event in unfit:
+    events = assets.unpartitioned_events(step.tx, dag.dag_id) if pending.deliveries else []
+    mismatched = {event.id for event in events if mismatch_status(dag, event.partition_key, event.watcher)}
+    for delivery in pending.deliveries:
+        if wanted_keys.isdisjoint(delivery.keys) or delivery.event in mismatched:
             step.changes.update(delivery, fate=DeliveryStatus.NO_LONGER_WANTED)
-    step.state.pending[dag.dag_id] = [
-        each for each in step.state.pending[dag.dag_id] if each.fate is DeliveryStatus.PENDING
-    ]
-    filters.forget_others(step, dag)
-    for delivery, event, source in stored.deliveries_with_status(
-        step.flushed(), [*HELD_BY_FILTER, DeliveryStatus.RUN_FAILED], dag_id=dag.dag_id
-    ):
-        no_longer_gated = (
-            delivery.fate is DeliveryStatus.RUN_FAILED and not dag.spec.timing.event_filter_for(event.uri).after_run
-        )
-        if (
-            wanted.isdisjoint(delivery.keys)
-            or mismatch_status(dag, event.partition_key, event.watcher)
-            or no_longer_gated
-        ):
+    pending.prune()
+
+    filters.delete_unused_cursors(step, dag)
+    statuses = [*HELD_BY_FILTER, DeliveryStatus.RUN_FAILED]
+    for delivery, event, producer in assets.deliveries_with_status(step.tx, statuses, dag_id=dag.dag_id):
+        is_unwanted = wanted_keys.isdisjoint(delivery.keys) or mismatch_status(dag, event.partition_key, event.watcher)
+        lost_filter = delivery.fate is DeliveryStatus.RUN_FAILED and not timing.event_filter_for(event.uri).after_run
+        if is_unwanted or lost_filter:
             step.changes.update(delivery, fate=DeliveryStatus.NO_LONGER_WANTED)
         elif delivery.fate in HELD_BY_FILTER:
-            filters.admit(step, delivery, event, source)
-    # A producer can finish while its consumer's file, saved at the same time, is still loading.
-    for key in sorted(wanted) if noticed_at else ():
-        for event, source in stored.undelivered_events(step.flushed(), key, dag.dag_id, noticed_at or step.now):
-            _deliver(step, event, source, dag)
+            filters.apply(step, delivery, event, producer)
+
+    # A producer can finish while its consumer's file, saved at the same time, is still being parsed.
+    if noticed_at:
+        for key in sorted(wanted_keys):
+            for event, producer in assets.undelivered_events(step.tx, key, dag.dag_id, noticed_at):
+                _deliver(step, event, producer, dag)
 
 
-def condition_is_met(step: Step, dag: Dag) -> bool:
-    condition, pending = dag.spec.timing.assets, step.state.pending.get(dag.dag_id)
-    if dag.spec.timing.mappers:
-        return False
-    return bool(condition and pending and is_met(condition, {key for each in pending for key in each.keys}))
-
-
-def pending_summary(step: Step, dag: Dag) -> tuple[datetime, list[Interval]]:
-    """The time of the last waiting event, and the intervals of the runs behind them all."""
-    events = stored.pending_events(step.flushed(), dag.dag_id)
-    sources = [
-        Interval(run.interval_start, run.interval_end)
-        for _, run in events
-        if run and run.interval_start and run.interval_end
-    ]
-    # Never ahead of the clock, which may have stepped back since.
-    return min(max(event.created_at for event, _ in events), step.now), sources
-
-
-def consume(step: Step, dag: Dag, run: Run) -> None:
-    for delivery in step.state.pending.pop(dag.dag_id):
-        step.changes.update(delivery, fate=DeliveryStatus.TRIGGERED, run=run.id)
-
-
-def _deliver(step: Step, event: AssetEvent, source: Run | None, dag: Dag) -> None:
-    keys = [key for key in event.keys if dag.dag_id in step.state.consumers.get(key, ())]
-    fate = initial_status(dag, step.now, event.partition_key, event.watcher)
-    step.changes.add(delivery := Delivery(event=event.id, dag_id=dag.dag_id, keys=keys, fate=fate))
-    if fate is DeliveryStatus.PENDING:
-        filters.admit(step, delivery, event, source)
+def _deliver(step: Step, event: AssetEvent, producer: Run | None, dag: Dag) -> None:
+    delivery = new_delivery(dag, event, step.state.dag_index.consumers, step.now)
+    step.changes.add(delivery)
+    if delivery.fate is DeliveryStatus.PENDING:
+        filters.apply(step, delivery, event, producer)

@@ -1,9 +1,13 @@
-"""What a consumer's `after_run()`, `changed()` and `checked()` do with an event, before it is pending."""
+"""Applies a consumer's event filters, `after_run()`, `changed()` and `checked()`, before an event can trigger it.
+
+The last two read data or run user code, so a runner evaluates them. A cursor stores what it last saw of the asset.
+"""
 
 import json
 from datetime import timedelta
 
-from windward.model.assets import EventFilter, FileSource, QuerySource, RemoteInstance
+from windward.engine.assets import Hold, data_watchers, possible_writers_hold, producer_hold
+from windward.model.assets import RemoteInstance
 from windward.model.ids import digest
 from windward.model.records import (
     AssetCursor,
@@ -15,181 +19,188 @@ from windward.model.records import (
     backoff_delay,
     stored_secrets,
 )
-from windward.model.states import ACTIVE_RUN_STATES, RunState
 from windward.protocol.jobs import FilterEvents, FilterResult
 from windward.scheduler import launches
-from windward.scheduler.assets import cursors
+from windward.scheduler.messages import AssetProblem
+from windward.scheduler.state import CallKind
 from windward.scheduler.step import Step
-from windward.store import assets as stored
+from windward.store import assets
 
-EVENTS_PER_QUESTION = 500
-#: Beyond its period, how long after a write a watch may tell of it.
-WATCH_LAG = timedelta(seconds=4)
-_AFTER_RUN = (DeliveryStatus.AWAITS_RUN, DeliveryStatus.RUN_FAILED)
+EVENTS_PER_CALL = 500
+#: How long after a write, beyond its polling interval, a watcher may report it.
+WATCHER_LAG = timedelta(seconds=4)
 
 
-def admit(step: Step, delivery: Delivery, event: AssetEvent, source: Run | None) -> None:
-    """Take it as far as it can go now."""
+def apply(step: Step, delivery: Delivery, event: AssetEvent, producer: Run | None) -> None:
+    """Hold a delivery until its producer's run has succeeded or a runner has checked it, or else accept it."""
     dag = step.state.dags[delivery.dag_id]
-    gate = dag.spec.timing.event_filter_for(event.uri)
-    if gate.after_run and (obstacle := _of_its_run(step, dag, event, source)):
-        step.changes.update(delivery, fate=obstacle[0], detail=obstacle[1])
-    elif gate.needs_runner or _may_repeat_a_write(step, dag, event):
+    event_filter = dag.spec.timing.event_filter_for(event.uri)
+    if event_filter.after_run and (hold := _after_run_hold(step, dag, event, producer)):
+        status, detail = hold
+        step.changes.update(delivery, fate=status, detail=detail)
+    elif event_filter.needs_runner or _may_be_duplicate(step, dag, event):
         step.changes.update(delivery, fate=DeliveryStatus.AWAITS_FILTER, detail=None)
-        step.state.to_examine[_observation(step, dag, gate).id] = None
+        cursor = get_or_create_cursor(step, _cursor_id(dag.dag_id, event.uri), event.uri, dag.dag_id)
+        step.state.runner_calls.request(CallKind.EVENT_FILTER, cursor.id)
     else:
-        _let_through(step, delivery, None)
+        _accept(step, delivery, None)
 
 
-def follow_run(step: Step, run: Run) -> None:
-    """It has ended, or is to run again. Its events go on together, and so make one run of each consumer."""
-    if step.state.with_gates:
-        for delivery, event, _ in stored.deliveries_with_status(step.flushed(), _AFTER_RUN, source=run.id):
-            admit(step, delivery, event, run)
-        for delivery, event, _ in stored.deliveries_with_status(
-            step.flushed(), [DeliveryStatus.AWAITS_RUN], watched=True
-        ):
-            admit(step, delivery, event, None)
-
-
-def forget_others(step: Step, dag: Dag) -> None:
-    """What a gate that is gone had seen must not count if it comes back."""
-    kept = {gate.uri for gate in dag.spec.timing.event_filters if gate.needs_runner} | _watched_uris(dag)
-    for seen in list(step.state.observations.values()):
-        if seen.dag_id == dag.dag_id and seen.uri not in kept:
-            cursors.forget(step, seen)
-
-
-def ask_all(step: Step) -> None:
-    """One question for each gate at a time, since each answer moves the baseline of the next."""
-    state = step.state
-    for key in [each for each in state.to_examine if each not in state.examining]:
-        del state.to_examine[key]
-        if (seen := state.observations.get(key)) and seen.dag_id and not (dag := state.dags[seen.dag_id]).problem:
-            if events := _batch([event for _, event in _unexamined(step, dag, seen.uri)]):
-                state.examining.add(key)
-                step.actions.examinations.append(_question(step, dag, seen, events))
-            else:
-                cursors.set_problem(step, seen, None)
-
-
-def answered(step: Step, answer: FilterResult) -> None:
-    question, state = answer.question, step.state
-    key = _key(question.dag_id, question.gate.uri)
-    state.examining.discard(key)
-    if not (seen := state.observations.get(key)):
+def on_producer_changed(step: Step, run: Run) -> None:
+    """Apply `after_run()` again after a run has ended or been cleared. Its events pass together, as one trigger."""
+    if not step.state.dag_index.with_event_filters:
         return
-    dag = state.dags[question.dag_id]
-    waiting = {delivery.event: delivery for delivery, _ in _unexamined(step, dag, seen.uri)}
-    as_asked = (seen.position, dag.spec.timing.event_filter_for(seen.uri)) == (question.baseline, question.gate)
-    if not as_asked or not question.events.keys() <= waiting.keys():
-        state.to_examine[key] = None
-        return
-    for verdict in answer.verdicts:
-        if verdict.fate is DeliveryStatus.PENDING:
-            _let_through(step, waiting[verdict.event], verdict.detail)
-        else:
-            step.changes.update(waiting[verdict.event], fate=verdict.fate, detail=verdict.detail)
-    if answer.verdicts:
-        step.changes.update(seen, position=answer.baseline)
-    error = answer.error
-    cursors.set_problem(step, seen, f"{error.location}: {error}".removeprefix(": ") if error else None)
-    if seen.problem_since:
-        state.alarms.set(seen, step.now + backoff_delay(step.now - seen.problem_since))
-    elif len(waiting) > len(answer.verdicts):
-        state.to_examine[key] = None
+    statuses = [DeliveryStatus.AWAITS_RUN, DeliveryStatus.RUN_FAILED]
+    for delivery, event, _ in assets.deliveries_with_status(step.tx, statuses, source=run.id):
+        apply(step, delivery, event, run)
+    for delivery, event, _ in assets.deliveries_with_status(step.tx, [DeliveryStatus.AWAITS_RUN], watched=True):
+        apply(step, delivery, event, None)
 
 
-def examine_again(step: Step, dag: Dag) -> None:
-    """Its file has loaded, which may be the fix."""
-    for uri in sorted({gate.uri for gate in dag.spec.timing.event_filters} | _watched_uris(dag)):
-        if (key := _key(dag.dag_id, uri)) in step.state.observations:
-            step.state.to_examine[key] = None
-
-
-def _of_its_run(
-    step: Step, dag: Dag, event: AssetEvent, source: Run | None
-) -> tuple[DeliveryStatus, str | None] | None:
-    """None once there is no run to wait for."""
-    polled = next((each.source for each in dag.spec.watchers if each.key == event.watcher), None)
-    if isinstance(polled, RemoteInstance):
-        return (DeliveryStatus.RUN_FAILED, None) if event.extra["from_instance"].get("run_failed") else None
-    if polled:
-        return _of_its_writers(step, event, polled.every + WATCH_LAG)
-    if not event.task_id or (source and source.state is RunState.SUCCESS):
+def build_call(step: Step, cursor_id: str) -> FilterEvents | None:
+    """Return the job that filters the oldest events which wait at a cursor, or None if there are none."""
+    cursor = step.state.assets.cursors.get(cursor_id)
+    if not cursor or not cursor.dag_id:
         return None
-    if not source:
-        return DeliveryStatus.RUN_FAILED, "its run has been deleted"
-    return DeliveryStatus.AWAITS_RUN if source.state in ACTIVE_RUN_STATES else DeliveryStatus.RUN_FAILED, None
-
-
-def _of_its_writers(step: Step, event: AssetEvent, lag: timedelta) -> tuple[DeliveryStatus, str] | None:
-    """A watch cannot tell who wrote, so any run that has the asset as an outlet and was under way may have."""
-    writers = stored.runs_active_between(
-        step.flushed(), _producers(step, event.uri), event.created_at - lag, event.created_at
+    dag = step.state.dags[cursor.dag_id]
+    if dag.problem:
+        return None
+    events = _first_batch([event for _, event in _awaiting_filter(step, dag, cursor.uri)])
+    if not events:
+        set_cursor_problem(step, cursor, None)
+        return None
+    watcher_keys = {watcher.key for watcher in data_watchers(dag)}
+    return FilterEvents(
+        code=launches.dag_code(step, dag.dag_id),
+        dag_id=dag.dag_id,
+        dialect=dag.spec.dialect,
+        gate=dag.spec.timing.event_filter_for(cursor.uri),
+        baseline=cursor.position,
+        events={event.id: json.dumps(event.extra).encode() for event in events},
+        watched_at={event.id: event.created_at for event in events if event.watcher in watcher_keys},
+        task_started_at=assets.producer_start_times(step.tx, [event.id for event in events]) if watcher_keys else {},
+        secrets=sorted({secret for event in events for secret in stored_secrets(event.extra)}),
     )
-    for states, fate in (
-        (ACTIVE_RUN_STATES, DeliveryStatus.AWAITS_RUN),
-        ({RunState.FAILED}, DeliveryStatus.RUN_FAILED),
-    ):
-        if run := next((each for each in writers if each.state in states), None):
-            return fate, f"the change was seen during {run.run_id} of {run.dag_id}"
-    return None
 
 
-def _may_repeat_a_write(step: Step, dag: Dag, event: AssetEvent) -> bool:
-    """Return whether both a task and the consumer's watch can tell of one write, so that a runner must compare."""
+def on_result(step: Step, result: FilterResult) -> None:
+    """Accept or reject events as a runner has decided, unless the filter or its events have changed meanwhile."""
+    call, state = result.question, step.state
+    cursor_id = _cursor_id(call.dag_id, call.gate.uri)
+    state.runner_calls.finish(CallKind.EVENT_FILTER, cursor_id)
+    cursor = state.assets.cursors.get(cursor_id)
+    if not cursor:
+        return
+    dag = state.dags[call.dag_id]
+    waiting = {delivery.event: delivery for delivery, _ in _awaiting_filter(step, dag, cursor.uri)}
+    is_current = cursor.position == call.baseline and dag.spec.timing.event_filter_for(cursor.uri) == call.gate
+    if not is_current or not call.events.keys() <= waiting.keys():
+        state.runner_calls.request(CallKind.EVENT_FILTER, cursor_id)
+        return
+    for decision in result.verdicts:
+        if decision.fate is DeliveryStatus.PENDING:
+            _accept(step, waiting[decision.event], decision.detail)
+        else:
+            step.changes.update(waiting[decision.event], fate=decision.fate, detail=decision.detail)
+    if result.verdicts:
+        step.changes.update(cursor, position=result.baseline)
+    error = result.error
+    set_cursor_problem(step, cursor, f"{error.location}: {error}".removeprefix(": ") if error else None)
+    if cursor.problem_since:
+        state.timers.set(cursor, step.now + backoff_delay(step.now - cursor.problem_since))
+    elif len(waiting) > len(result.verdicts):
+        state.runner_calls.request(CallKind.EVENT_FILTER, cursor_id)
+
+
+def retry_all(step: Step, dag: Dag) -> None:
+    """Evaluate all of a DAG's event filters again without waiting, as after an edit that may have fixed them."""
+    uris = {event_filter.uri for event_filter in dag.spec.timing.event_filters} | _watched_uris(dag)
+    for uri in sorted(uris):
+        if _cursor_id(dag.dag_id, uri) in step.state.assets.cursors:
+            step.state.runner_calls.request(CallKind.EVENT_FILTER, _cursor_id(dag.dag_id, uri))
+
+
+def get_or_create_cursor(step: Step, cursor_id: str, uri: str, dag_id: str | None = None) -> AssetCursor:
+    """Return the cursor of a watcher or, with `dag_id`, of that DAG's event filter."""
+    cursors = step.state.assets.cursors
+    if cursor_id not in cursors:
+        cursors[cursor_id] = AssetCursor(id=cursor_id, uri=uri, dag_id=dag_id, since=step.now)
+        step.changes.add(cursors[cursor_id])
+    return cursors[cursor_id]
+
+
+def set_cursor_problem(step: Step, cursor: AssetCursor, problem: str | None) -> None:
+    """Record why the asset cannot be read, or with None that it can be again."""
+    if bool(problem) != bool(cursor.problem):
+        step.actions.notices.append(AssetProblem(cursor.uri, problem))
+    step.changes.update(cursor, problem=problem, problem_since=(cursor.problem_since or step.now) if problem else None)
+
+
+def delete_cursor(step: Step, cursor: AssetCursor) -> None:
+    step.changes.remove(step.state.assets.cursors.pop(cursor.id))
+    step.state.timers.cancel(cursor)
+
+
+def delete_unused_cursors(step: Step, dag: Dag) -> None:
+    """Delete the cursors of filters that the DAG no longer has, so that one which is added again starts fresh."""
+    filtered = {event_filter.uri for event_filter in dag.spec.timing.event_filters if event_filter.needs_runner}
+    used = filtered | _watched_uris(dag)
+    for cursor in list(step.state.assets.cursors.values()):
+        if cursor.dag_id == dag.dag_id and cursor.uri not in used:
+            delete_cursor(step, cursor)
+
+
+def _accept(step: Step, delivery: Delivery, detail: str | None) -> None:
+    step.changes.update(delivery, fate=DeliveryStatus.PENDING, detail=detail)
+    step.state.assets.pending[delivery.dag_id].add(delivery)
+    step.mark_dirty(delivery.dag_id)
+    if step.state.dags[delivery.dag_id].spec.timing.mappers:
+        step.evaluate_timetable(delivery.dag_id)
+
+
+def _after_run_hold(step: Step, dag: Dag, event: AssetEvent, producer: Run | None) -> Hold | None:
+    """Return why `after_run()` holds or rejects the event, or None if there is no run to wait for."""
+    source = next((watcher.source for watcher in dag.spec.watchers if watcher.key == event.watcher), None)
+    if not source:
+        return producer_hold(event, producer)
+    if isinstance(source, RemoteInstance):
+        return (DeliveryStatus.RUN_FAILED, None) if event.extra["from_instance"].get("run_failed") else None
+    # A watcher cannot tell who wrote, so any run that was active and has the asset as an outlet may have.
+    since = event.created_at - source.every - WATCHER_LAG
+    writers = assets.runs_active_between(step.tx, _producer_dag_ids(step, event.uri), since, event.created_at)
+    return possible_writers_hold(writers)
+
+
+def _may_be_duplicate(step: Step, dag: Dag, event: AssetEvent) -> bool:
+    """Return whether both a task and the consumer's watcher can report one write, so that a runner must compare."""
     if event.uri not in _watched_uris(dag):
         return False
-    return bool(event.task_id or (event.watcher and _producers(step, event.uri)))
+    return bool(event.task_id or (event.watcher and _producer_dag_ids(step, event.uri)))
 
 
 def _watched_uris(dag: Dag) -> set[str]:
-    return {watcher.asset.uri for watcher in dag.spec.watchers if isinstance(watcher.source, FileSource | QuerySource)}
+    return {watcher.asset.uri for watcher in data_watchers(dag)}
 
 
-def _producers(step: Step, uri: str) -> set[str]:
-    uses = ((dag.dag_id, use) for dag in step.state.dags.values() for use in dag.spec.assets)
-    return {dag_id for dag_id, use in uses if use.role == "outlet" and use.asset.uri == uri}
+def _producer_dag_ids(step: Step, uri: str) -> set[str]:
+    return {
+        dag.dag_id
+        for dag in step.state.dags.values()
+        if any(use.role == "outlet" and use.asset.uri == uri for use in dag.spec.assets)
+    }
 
 
-def _let_through(step: Step, delivery: Delivery, detail: str | None) -> None:
-    step.changes.update(delivery, fate=DeliveryStatus.PENDING, detail=detail)
-    step.state.pending[delivery.dag_id].append(delivery)
-    step.tend(delivery.dag_id)
-    if step.state.dags[delivery.dag_id].spec.timing.mappers:
-        step.state.to_consult[delivery.dag_id] = None
-
-
-def _key(dag_id: str, uri: str) -> str:
+def _cursor_id(dag_id: str, uri: str) -> str:
     return digest(repr((dag_id, uri)))
 
 
-def _observation(step: Step, dag: Dag, gate: EventFilter) -> AssetCursor:
-    return cursors.begun(step, _key(dag.dag_id, gate.uri), gate.uri, dag.dag_id)
-
-
-def _unexamined(step: Step, dag: Dag, uri: str) -> list[tuple[Delivery, AssetEvent]]:
-    found = stored.deliveries_with_status(step.flushed(), [DeliveryStatus.AWAITS_FILTER], dag_id=dag.dag_id)
+def _awaiting_filter(step: Step, dag: Dag, uri: str) -> list[tuple[Delivery, AssetEvent]]:
+    found = assets.deliveries_with_status(step.tx, [DeliveryStatus.AWAITS_FILTER], dag_id=dag.dag_id)
     return [(delivery, event) for delivery, event, _ in found if event.uri == uri]
 
 
-def _batch(events: list[AssetEvent]) -> list[AssetEvent]:
-    """The oldest, and all others of their runs."""
-    sources = {event.run for event in events[:EVENTS_PER_QUESTION] if event.run}
-    return [event for place, event in enumerate(events) if place < EVENTS_PER_QUESTION or event.run in sources]
-
-
-def _question(step: Step, dag: Dag, seen: AssetCursor, events: list[AssetEvent]) -> FilterEvents:
-    watches = {watcher.key for watcher in dag.spec.watchers if isinstance(watcher.source, FileSource | QuerySource)}
-    return FilterEvents(
-        code=launches.code_of(step, dag.dag_id),
-        dag_id=dag.dag_id,
-        dialect=dag.spec.dialect,
-        gate=dag.spec.timing.event_filter_for(seen.uri),
-        baseline=seen.position,
-        events={event.id: json.dumps(event.extra).encode() for event in events},
-        watched_at={event.id: event.created_at for event in events if event.watcher in watches},
-        task_started_at=stored.producer_start_times(step.tx, [event.id for event in events]) if watches else {},
-        secrets=sorted({secret for event in events for secret in stored_secrets(event.extra)}),
-    )
+def _first_batch(events: list[AssetEvent]) -> list[AssetEvent]:
+    """Return the oldest events, and all later ones from the same runs, so that no run's events are split."""
+    oldest, later = events[:EVENTS_PER_CALL], events[EVENTS_PER_CALL:]
+    producers = {event.run for event in oldest if event.run}
+    return oldest + [event for event in later if event.run in producers]

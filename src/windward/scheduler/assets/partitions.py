@@ -1,136 +1,102 @@
-"""Consumers of partitions. An event is pending until a runner has mapped it, and then has a share in each of those."""
+"""Tracks the partitions of consumers. An event is pending until a runner has mapped its key to the consumer's keys."""
 
-from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from msgspec.structs import replace
 
-from windward.engine import assets as partitions
 from windward.engine import run_creation
-from windward.model.assets import KeyedEvent, MappedEvent, RequiredKeys
-from windward.model.records import Dag, DeliveryStatus, Partition, PartitionEvent
+from windward.engine.assets import add_to_partitions, is_partition_complete
+from windward.model.assets import KeyedEvent, RequiredKeys
+from windward.model.records import Dag, DeliveryStatus
 from windward.model.states import RunType
 from windward.protocol.jobs import TimetableResult
-from windward.scheduler.creation import create_run
 from windward.scheduler.step import Step
 from windward.store import assets
-from windward.store import assets as stored
 
-EVENTS_PER_QUESTION = 1000
-RUNS_PER_STEP = 100
+EVENTS_PER_CALL = 1000
 MAX_DETAIL_LENGTH = 500
 
 
-def unmapped(step: Step, dag: Dag) -> list[KeyedEvent]:
-    if not dag.spec.timing.mappers or not (pending := step.state.pending.get(dag.dag_id)):
+def unmapped_events(step: Step, dag: Dag) -> list[KeyedEvent]:
+    """Return the oldest pending events of a partitioned consumer, for a runner to map."""
+    if not dag.spec.timing.mappers:
         return []
-    keys = {each.event: each.keys for each in pending}
-    events = assets.unpartitioned_events(step.flushed(), dag.dag_id, EVENTS_PER_QUESTION)
-    return [KeyedEvent(each.id, keys[each.id], each.partition_key or "", each.partition_date) for each in events]
+    keys = {delivery.event: delivery.keys for delivery in step.state.assets.pending[dag.dag_id].deliveries}
+    events = assets.unpartitioned_events(step.tx, dag.dag_id, EVENTS_PER_CALL) if keys else []
+    return [KeyedEvent(event.id, keys[event.id], event.partition_key or "", event.partition_date) for event in events]
 
 
-def take_in(step: Step, dag: Dag, answer: TimetableResult) -> None:
-    """Only for events that are still pending, since an answer can come twice, or after a drop."""
-    if not answer.placed or answer.question.mappers != dag.spec.timing.mappers:
-        return  # The load that changed the mappers asks again.
-    pending = {each.event: each for each in step.state.pending[dag.dag_id]}
-    asked = {each.id: each for each in answer.question.events}
-    placed = [
-        each for each in answer.placed if each.event in pending and pending[each.event].keys == asked[each.event].assets
-    ]
-    # An event that is mapped again must not start again what it has started.
-    made = {(event, key): run for event, key, run in stored.partitions_of_events(step.flushed(), dag.dag_id, asked)}
-    gathered = {
-        each.key: (each, shares) for each, shares in stored.waiting_partitions(step.tx, dag.dag_id, keys=answer.needs)
-    }
-    for each in placed:
-        shares = {
-            key: share for key, share in _shares(each, asked[each.event]).items() if (each.event, key) not in made
-        }
-        for key, share in shares.items():
-            if key not in gathered:
-                gathered[key] = _open(step, dag, key, answer.needs[key]), []
-            share.partition = gathered[key][0].id
-            gathered[key][1].append(share)
-            step.changes.add(share)
-        delivery = pending.pop(each.event)
-        if each.error:
-            step.changes.update(delivery, fate=DeliveryStatus.KEY_REJECTED, detail=_shown(step, each.error))
-        else:
-            step.changes.update(delivery, fate=DeliveryStatus.IN_PARTITION if shares else DeliveryStatus.TRIGGERED)
-    for partition, its_shares in gathered.values():
-        step.changes.update(
-            partition, complete=partitions.is_partition_complete(partition, its_shares, dag.spec.timing.assets)
+def apply_mapping(step: Step, dag: Dag, result: TimetableResult) -> None:
+    """Count events in the partitions that a runner has mapped them to."""
+    if not result.placed or result.question.mappers != dag.spec.timing.mappers:
+        return  # The parse that changed the mappers has requested a new mapping.
+    pending = step.state.assets.pending[dag.dag_id]
+    deliveries = {delivery.event: delivery for delivery in pending.deliveries}
+    events = {event.id: event for event in result.question.events}
+    counted = {(event_id, key) for event_id, key, _ in assets.partitions_of_events(step.tx, dag.dag_id, events)}
+    waiting = assets.waiting_partitions(step.tx, dag.dag_id, keys=result.needs)
+    partitions = {partition.key: (partition, received) for partition, received in waiting}
+    required = {key: _with_masked_problems(step, by_asset) for key, by_asset in result.needs.items()}
+    for mapped in result.placed:
+        delivery, event = deliveries.get(mapped.event), events[mapped.event]
+        if not delivery or delivery.keys != event.assets:  # A result can come twice, or after its event was dropped.
+            continue
+        keys = add_to_partitions(
+            step.changes, dag, partitions, event, mapped, required, step.state.counters.next_id, counted
         )
-    step.state.pending[dag.dag_id] = list(pending.values())
-    if pending:
-        step.state.to_consult[dag.dag_id] = None
+        if mapped.error:
+            step.changes.update(delivery, fate=DeliveryStatus.KEY_REJECTED, detail=_masked(step, mapped.error))
+        else:
+            step.changes.update(delivery, fate=DeliveryStatus.IN_PARTITION if keys else DeliveryStatus.TRIGGERED)
+    for partition, received in partitions.values():
+        step.changes.update(partition, complete=is_partition_complete(partition, received, dag.spec.timing.assets))
+    pending.prune()
+    if pending.deliveries:
+        step.evaluate_timetable(dag.dag_id)
 
 
-def complete(step: Step, dag: Dag) -> list[stored.PartitionWithEvents]:
+def complete_partitions(step: Step, dag: Dag, limit: int) -> list[assets.PartitionWithEvents]:
+    """Return up to `limit` of the DAG's partitions that are complete and have no run."""
     if not dag.spec.timing.mappers or not run_creation.allows_run_type(dag, RunType.ASSET_TRIGGERED):
         return []
-    return stored.waiting_partitions(step.flushed(), dag.dag_id, complete=True, limit=RUNS_PER_STEP)
+    return assets.waiting_partitions(step.tx, dag.dag_id, complete=True, limit=limit)
 
 
-def make_runs(step: Step, dag: Dag, gathered: list[stored.PartitionWithEvents]) -> None:
-    """Beyond `max_active_runs` they are queued, so that a key which comes again gets a run of its own."""
-    latest: dict[int, int] = {}
-    for partition, shares in gathered:
-        run = run_creation.asset_run(dag, step.now, [], step.turn.new_id()[:8], step.now)
-        run.partition_key, run.partition_date = partition.key, partitions.partition_date(shares)
-        create_run(step, dag, run)
-        step.changes.update(partition, run=run.id, needs={})
-        latest |= {share.event: run.id for share in shares}
-    unfinished = {
-        event for event, _, run in stored.partitions_of_events(step.flushed(), dag.dag_id, latest) if run is None
-    }
-    for delivery in stored.deliveries_in_partitions(step.tx, dag.dag_id, latest.keys() - unfinished):
-        step.changes.update(delivery, fate=DeliveryStatus.TRIGGERED, run=latest[delivery.event])
+def mark_triggered(step: Step, dag: Dag, run_of_event: Mapping[int, int]) -> None:
+    """Mark those of the events as triggered whose partitions all have a run now."""
+    counted = assets.partitions_of_events(step.tx, dag.dag_id, run_of_event)
+    unfinished = {event_id for event_id, _, run in counted if run is None}
+    for delivery in assets.deliveries_in_partitions(step.tx, dag.dag_id, run_of_event.keys() - unfinished):
+        step.changes.update(delivery, fate=DeliveryStatus.TRIGGERED, run=run_of_event[delivery.event])
 
 
-def release(step: Step, dag_id: str, events: Collection[int] | None = None) -> None:
-    """Take events, or all of them, out of the partitions that have no run. They are pending again."""
+def release(step: Step, dag_id: str, event_ids: Collection[int] | None = None) -> None:
+    """Take those events, or with None all events, out of the partitions that have no run, and make them pending."""
     released = set()
-    for partition, shares in stored.waiting_partitions(step.flushed(), dag_id):
-        kept = [share for share in shares if events is not None and share.event not in events]
-        for share in set(shares).difference(kept):
-            step.changes.remove(share)
-            released.add(share.event)
+    for partition, received in assets.waiting_partitions(step.tx, dag_id):
+        kept = []
+        for event in received:
+            if event_ids is None or event.event in event_ids:
+                step.changes.remove(event)
+                released.add(event.event)
+            else:
+                kept.append(event)
         if kept:
             condition = step.state.dags[dag_id].spec.timing.assets
-            step.changes.update(partition, complete=partitions.is_partition_complete(partition, kept, condition))
+            step.changes.update(partition, complete=is_partition_complete(partition, kept, condition))
         else:
             step.changes.remove(partition)
-    for delivery in stored.deliveries_in_partitions(step.tx, dag_id, released):
+    for delivery in assets.deliveries_in_partitions(step.tx, dag_id, released):
         step.changes.update(delivery, fate=DeliveryStatus.PENDING)
-        step.state.pending[dag_id].append(delivery)
+        step.state.assets.pending[dag_id].add(delivery)
 
 
-def _open(step: Step, dag: Dag, key: str, needs: dict[str, RequiredKeys]) -> Partition:
-    needs = {asset: replace(need, problem=need.problem and _shown(step, need.problem)) for asset, need in needs.items()}
-    partition = Partition(id=step.state.counters.next_id(), dag_id=dag.dag_id, key=key, needs=needs)
-    step.changes.add(partition)
-    return partition
-
-
-def _shares(placed: MappedEvent, event: KeyedEvent) -> dict[str, PartitionEvent]:
-    """One for each partition, even if the condition names the event's asset twice."""
-    places = defaultdict(list)
-    for place in placed.targets:
-        places[place.partition].append(place)
+def _with_masked_problems(step: Step, by_asset: Mapping[str, RequiredKeys]) -> dict[str, RequiredKeys]:
     return {
-        key: PartitionEvent(
-            partition=0,
-            event=event.id,
-            assets=[place.asset for place in some],
-            key=event.key,
-            date=some[0].date,
-            carried=some[0].carried,
-        )
-        for key, some in places.items()
+        asset: replace(keys, problem=_masked(step, keys.problem)) if keys.problem else keys
+        for asset, keys in by_asset.items()
     }
 
 
-def _shown(step: Step, text: str) -> str:
+def _masked(step: Step, text: str) -> str:
     return step.masker.mask(text)[:MAX_DETAIL_LENGTH]

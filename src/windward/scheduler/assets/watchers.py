@@ -1,4 +1,4 @@
-"""Keeps an asset's watchers running for as long as an unpaused DAG waits for that asset."""
+"""Keeps an asset's watchers running for as long as an unpaused DAG waits for that asset, and stores what they find."""
 
 from datetime import timedelta
 
@@ -6,82 +6,101 @@ import msgspec
 
 from windward.logs.writer import WATCHER_LOG_FOLDER
 from windward.model.ids import digest
+from windward.model.records import Dag
 from windward.model.spec import WatcherSpec
 from windward.protocol.commands import AdvanceCursor
 from windward.protocol.jobs import RunWatcher, StartTriggerer, Stop
 from windward.protocol.reports import TriggerFired
 from windward.scheduler import launches
-from windward.scheduler.assets import cursors, events
+from windward.scheduler.assets import events, filters
 from windward.scheduler.messages import WatcherFailed
-from windward.scheduler.step import Role, Step
+from windward.scheduler.step import Step
 from windward.secrets.masking import Masker
 
-REST_AFTER_FAILURE = timedelta(seconds=30)
+RETRY_DELAY = timedelta(seconds=30)
 MAX_PROBLEM_LENGTH = 1000
 
 
-def review(step: Step) -> None:
+def start_and_stop(step: Step) -> None:
+    """Start the watchers that are needed, stop the others, and delete the cursors of those that no DAG declares."""
     state = step.state
-    if step.role is not Role.SERVER or state.limits.stopping:
+    watchers, cursors = state.watchers, state.assets.cursors
+    if not step.policy.creates_runs or state.limits.stopping:
         return
-    step.flushed()
-    if not state.watchers_due:
+    step.flush()  # Saving a DAG or a file marks the watchers as stale.
+    if not watchers.is_stale:
         return
-    state.watchers_due = False
-    wanted = {job.id: job for job in _wanted(step)}
-    for key in state.running_watchers.keys() - wanted.keys():
-        if seen := state.observations.get(state.running_watchers.pop(key).watcher.key):
-            step.changes.update(seen, problem=None, problem_since=None)
-        step.actions.stops.append(Stop(key, "it has changed, or no DAG waits for its asset", for_good=False))
-    state.resting_watchers = {key: end for key, end in state.resting_watchers.items() if end > step.now}
-    for key in sorted(wanted.keys() - state.running_watchers.keys() - state.resting_watchers.keys()):
-        state.running_watchers[key] = wanted[key]
-        step.actions.triggers.append(wanted[key])
-        watcher = wanted[key].watcher
-        seen = cursors.begun(step, watcher.key, watcher.asset.uri)
-        if not watcher.source:  # A trigger does not say when it is well again.
-            step.changes.update(seen, problem=None, problem_since=None)
-    declared = {watcher.key for dag_id in state.with_watchers for watcher in state.dags[dag_id].spec.watchers}
-    for seen in [each for each in state.observations.values() if not each.dag_id and each.id not in declared]:
-        cursors.forget(step, seen)
+    watchers.is_stale = False
+    needed = {job.id: job for job in _needed_jobs(step)}
+    for job_id in watchers.running.keys() - needed.keys():
+        if cursor := cursors.get(watchers.running.pop(job_id).watcher.key):
+            step.changes.update(cursor, problem=None, problem_since=None)
+        step.actions.stops.append(Stop(job_id, "it has changed, or no DAG waits for its asset", for_good=False))
+    watchers.retry_at = {job_id: when for job_id, when in watchers.retry_at.items() if when > step.now}
+    for job_id in sorted(needed.keys() - watchers.running.keys() - watchers.retry_at.keys()):
+        job = watchers.running[job_id] = needed[job_id]
+        step.actions.triggers.append(job)
+        cursor = filters.get_or_create_cursor(step, job.watcher.key, job.watcher.asset.uri)
+        if not job.watcher.source:  # Unlike a built-in watcher, a user's trigger does not report that it works again.
+            step.changes.update(cursor, problem=None, problem_since=None)
+    declared = {watcher.key for dag_id in state.dag_index.with_watchers for watcher in state.dags[dag_id].spec.watchers}
+    for cursor in list(cursors.values()):
+        if not cursor.dag_id and cursor.id not in declared:
+            filters.delete_cursor(step, cursor)
 
 
-def observe(step: Step, report: AdvanceCursor) -> bool:
-    if not (seen := step.state.observations.get(report.key)) or seen.position != report.old:
+def advance_cursor(step: Step, report: AdvanceCursor) -> bool:
+    """Store a watcher's new position and its events together. Return False if the position had already moved."""
+    cursor = step.state.assets.cursors.get(report.key)
+    if not cursor or cursor.position != report.old:
         return False
-    for emitted in [events.checked(each) for each in report.events]:
-        events.emit(step, None, emitted, report.secrets, watcher=seen.id)
-    step.changes.update(seen, position=report.new)
+    for event in [events.validated_event(command) for command in report.events]:
+        events.emit(step, None, event, report.secrets, watcher=cursor.id)
+    step.changes.update(cursor, position=report.new)
     problem = report.problem and Masker(report.secrets, within=step.masker).mask(report.problem)[:MAX_PROBLEM_LENGTH]
-    cursors.set_problem(step, seen, problem)
+    filters.set_cursor_problem(step, cursor, problem)
     return True
 
 
-def ended(step: Step, report: TriggerFired) -> None:
-    if not (job := step.state.running_watchers.pop(report.wait, None)):
+def on_ended(step: Step, report: TriggerFired) -> None:
+    """Handle a watcher that has ended while it was needed. One that failed starts again after a delay."""
+    watchers = step.state.watchers
+    job = watchers.running.pop(report.wait, None)
+    if not job:
         return
-    if not report.news:  # It was stopped, and wanted again before it had gone.
-        step.state.watchers_due = True
+    if not report.news:  # It was stopped, and was needed again before it had ended.
+        watchers.is_stale = True
         return
-    step.state.resting_watchers[job.id] = step.now + REST_AFTER_FAILURE
-    step.state.alarms.set(job.watcher, step.now + REST_AFTER_FAILURE)
+    watchers.retry_at[job.id] = step.now + RETRY_DELAY
+    step.state.timers.set(job.watcher, step.now + RETRY_DELAY)
     error = step.masker.mask(msgspec.json.decode(report.news)["error"])
-    if seen := step.state.observations.get(job.watcher.key):
-        step.changes.update(seen, problem=error[:MAX_PROBLEM_LENGTH], problem_since=step.now)
-    in_pieces = step.settings.stores_logs_in_chunks(step.server is not None)
-    log = f"what `windward db logs {job.log}` prints" if in_pieces else str(step.settings.log_folder / job.log)
+    if cursor := step.state.assets.cursors.get(job.watcher.key):
+        step.changes.update(cursor, problem=error[:MAX_PROBLEM_LENGTH], problem_since=step.now)
+    if step.settings.stores_logs_in_chunks(step.server is not None):
+        log = f"what `windward db logs {job.log}` prints"
+    else:
+        log = str(step.settings.log_folder / job.log)
     step.actions.notices.append(WatcherFailed(job.host.dag_id, job.watcher.name, error, log))
 
 
-def _wanted(step: Step) -> list[RunWatcher]:
-    """Each once, however many DAGs declare it."""
-    state, found = step.state, dict[WatcherSpec, RunWatcher]()
-    for dag in [state.dags[each] for each in sorted(state.with_watchers) if not state.dags[each].removed_at]:
-        host = StartTriggerer(launches.code_of(step, dag.dag_id), dag.spec.dialect, dag.dag_id, dag.spec.watchers)
+def _needed_jobs(step: Step) -> list[RunWatcher]:
+    """Return one job for each watcher that is needed, however many DAGs declare it."""
+    jobs: dict[WatcherSpec, RunWatcher] = {}
+    for dag_id in sorted(step.state.dag_index.with_watchers):
+        dag = step.state.dags[dag_id]
+        if dag.removed_at:
+            continue
+        host = StartTriggerer(launches.dag_code(step, dag_id), dag.spec.dialect, dag_id, dag.spec.watchers)
         for watcher in dag.spec.watchers:
-            waiting = [each for key in watcher.asset.keys for each in state.consumers.get(key, ())]
-            consumers = [dag] if watcher.source else [state.dags[each] for each in waiting]
-            if watcher not in found and any(not (each.paused or each.removed_at) for each in consumers):
+            if watcher not in jobs and _has_active_consumer(step, dag, watcher):
                 log = f"{WATCHER_LOG_FOLDER}/{digest(repr((watcher.asset.uri, watcher.name)))}.log"
-                found[watcher] = RunWatcher(id=digest(repr((host, watcher))), host=host, log=log, watcher=watcher)
-    return list(found.values())
+                jobs[watcher] = RunWatcher(id=digest(repr((host, watcher))), host=host, log=log, watcher=watcher)
+    return list(jobs.values())
+
+
+def _has_active_consumer(step: Step, dag: Dag, watcher: WatcherSpec) -> bool:
+    """Return whether an unpaused DAG takes the watcher's events. A built-in watcher's go only to DAGs that have it."""
+    if watcher.source:
+        return not dag.paused
+    dag_ids = {dag_id for key in watcher.asset.keys for dag_id in step.state.dag_index.consumers.get(key, ())}
+    return any(not step.state.dags[dag_id].paused and not step.state.dags[dag_id].removed_at for dag_id in dag_ids)

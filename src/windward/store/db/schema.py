@@ -15,7 +15,7 @@ from windward.model.findings import Finding
 from windward.model.nodes import ExecutorName, Node, NodeKind
 from windward.model.reasons import Failure, Reason
 from windward.model.records import DeliveryStatus, Reprocess
-from windward.model.schedules import Backlog, Interval
+from windward.model.schedules import Backlog, Interval, ParseDelay
 from windward.model.spec import DagSpec, GraphSpec
 from windward.model.states import CallbackEvent, RunState, RunType, TaskState
 from windward.model.waits import WaitCondition
@@ -35,7 +35,7 @@ from windward.store.db.columns import (
 )
 
 #: The newest migration.
-REVISION = "0004"
+REVISION = "0005"
 VERSION_TABLE = "windward_version"
 
 metadata = sa.MetaData(
@@ -183,6 +183,7 @@ dag = _table(
     _optional("last_interval", StructJson(Interval)),
     _optional("next_interval", StructJson(Interval)),
     _optional("backlog", StructJson(Backlog, lenient=True)),
+    _optional("parse_delay", StructJson(ParseDelay, lenient=True)),
     _sequence(),
     sa.Index(None, "graph"),
 )

@@ -1,1 +1,1 @@
-"""`dags simulate`: the runs of a period, worked out with the scheduler's own rules and without running a task."""
+"""`dags simulate`: lists the runs of a period, using the engine's rules and without running a task."""

@@ -1,4 +1,4 @@
-"""What a simulation says beside its runs."""
+"""What a simulation produces: runs with their causes, and notes on what it assumed or could not know."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -25,7 +25,7 @@ class Note(NamedTuple):
 
 
 class Notes:
-    """Each is said once, and only if its DAG matters to the runs that are shown."""
+    """Collects notes by DAG, without duplicates."""
 
     def __init__(self) -> None:
         self._notes: dict[tuple[str, Note], None] = {}
@@ -34,24 +34,29 @@ class Notes:
         self._notes[dag_id, Note(kind, text)] = None
 
     def about(self, dag_ids: set[str]) -> list[Note]:
-        found = dict.fromkeys(note for dag_id, note in self._notes if dag_id in dag_ids)
-        return sorted(found, key=lambda note: list(NoteKind).index(note.kind))
+        """Return the notes on those DAGs, grouped by kind."""
+        notes = dict.fromkeys(note for dag_id, note in self._notes if dag_id in dag_ids)
+        return sorted(notes, key=lambda note: list(NoteKind).index(note.kind))
 
 
 class Cause(NamedTuple):
+    """A task of one simulated run that leads to another run."""
+
     by: "SimulatedRun"
     task_id: str
-    #: The dataset that the task updated. With none, the task triggered the run.
+    #: The asset that the task updated, or None if the task triggered the run.
     uri: str | None = None
 
 
 @dataclass(eq=False)
 class SimulatedRun:
+    """A run, the time at which it starts, and what caused it."""
+
     at: datetime
     run: Run
-    #: None for a scheduled run.
+    #: Empty for a scheduled run.
     causes: tuple[Cause, ...] = ()
-    #: The longest chain of DAGs that started each other at this moment, ending in its own.
+    #: The longest chain of DAGs that started each other at this time, ending in its own.
     chain: tuple[str, ...] = ()
-    #: An earlier run, which a trigger has cleared.
+    #: True if it is an earlier run that a trigger has cleared.
     again: bool = False
