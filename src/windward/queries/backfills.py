@@ -32,15 +32,25 @@ from windward.store.backfills import retryable_dates as retryable_dates
 from windward.store.backfills import run_keys as run_keys
 from windward.store.db.database import Transaction
 
-#: How many waiting tasks are examined for the one that holds up a backfill.
-_MAX_EXAMINED = 200
+#: How many waiting task instances are checked, in search of one that blocks a backfill.
+_MAX_TASKS_CHECKED = 200
+
+#: Which of its due runs a DAG gets when it is unpaused.
+CatchUp = Literal["as_specified", "latest", "none"]
+#: Asks a runner to count the due runs of a custom timetable.
+CountDueRuns = Callable[[Dag, CountDue], DueRuns]
+
+#: How many seconds a custom timetable may spend counting its due runs for a preview.
+COUNT_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
 class BackfillStatus:
+    """A backfill's state and progress, and what blocks it."""
+
     state: BackfillState
     progress: BackfillProgress
-    #: What holds it up, if anything does.
+    #: What blocks the backfill, if anything does.
     reason: str | None = None
     #: The task that `reason` is about.
     held_task: tuple[Run, TaskInstance] | None = None
@@ -60,19 +70,34 @@ class BackfillStatus:
 
     @property
     def actions(self) -> list[str]:
-        """The ones of pause, unpause and cancel that are allowed and would change something."""
+        """Those of pause, unpause and cancel that are allowed and would change something."""
         allowed = rules.TRANSITIONS[self.state]
         offered = ("unpause" if self.name == "paused" else "pause", "cancel")
         return [action for action in offered if action in allowed]
 
 
+@dataclass(frozen=True)
+class UnpausePreview:
+    """What unpausing a DAG would start, and the command that does it."""
+
+    #: All the runs that are due, whichever of them are chosen.
+    due: Backlog | None
+    #: What would start, with the choice that was made.
+    plan: Plan
+    #: The first run that is not due yet.
+    upcoming: Interval | None
+    command: SetPaused
+
+
 def get_backfill(tx: Transaction, key: int) -> Backfill:
-    if not (found := backfills.by_id(tx, key)):
+    """Return a backfill by its id. Raise if there is none."""
+    if not (found := by_id(tx, key)):
         raise NotFoundError(f"There is no backfill {key}. `windward backfill list` shows them.")
     return found
 
 
 def backfill_status(tx: Transaction, backfill: Backfill) -> BackfillStatus:
+    """Return a backfill's state and progress, and what blocks it."""
     dag = lookups.get_dag(tx, backfill.dag_id)
     state, progress = rules.state_of(backfill, dag), backfills.progress(tx, backfill)
     if state in rules.ENDED and not progress.running:
@@ -82,38 +107,26 @@ def backfill_status(tx: Transaction, backfill: Backfill) -> BackfillStatus:
         return BackfillStatus(state, progress, Reason(ReasonCode.PAUSED).phrase)
     if dag.problem:
         return BackfillStatus(state, progress, dag.problem)
-    return _with_held_task(tx, backfill, state, progress)
+    return _status_with_blocking_task(tx, backfill, state, progress)
 
 
 def check_action(tx: Transaction, backfill: Backfill, dag: Dag, action: str) -> None:
-    """Raise if the action would be refused."""
+    """Raise if the scheduler would reject an action on a backfill."""
     rules.next_state(backfill, dag, action)
     if action != "retry":
         return
     check_no_active_backfill(tx, backfill.dag_id, besides=backfill.id)
-    if not backfills.retryable_dates(tx, backfill):
+    if not retryable_dates(tx, backfill):
         raise ConflictError(Phrase("Backfill {key} has no date that is still failed.", key=str(backfill.id)))
 
 
 def check_no_active_backfill(tx: Transaction, dag_id: str, besides: int | None = None) -> None:
-    others = [backfill for backfill in backfills.list_backfills(tx, dag_id, under_way=True) if backfill.id != besides]
+    """Raise if a DAG has an active backfill, other than the one with the id `besides`."""
+    others = [backfill for backfill in list_backfills(tx, dag_id, under_way=True) if backfill.id != besides]
     if other := rules.blocking_backfill(others):
         raise ConflictError(
             Phrase("Backfill {key} of this DAG is under way. Wait for it, or cancel it.", key=str(other.id))
         )
-
-
-def _with_held_task(
-    tx: Transaction, backfill: Backfill, state: BackfillState, progress: BackfillProgress
-) -> BackfillStatus:
-    """Find a task that waits for a person, or for an earlier run that this backfill is not working on."""
-    active = {run.id: run for run in runs.of_backfill(tx, backfill.id, ACTIVE_RUN_STATES)}
-    own_run_ids = {run.run_id for run in active.values()}
-    for task in runs.waiting_with_reason(tx, list(active), [ReasonCode.PREVIOUS_RUN, *NEEDS_ATTENTION], _MAX_EXAMINED):
-        if task.reason and not (task.reason.code is ReasonCode.PREVIOUS_RUN and task.reason.subject in own_run_ids):
-            text = Phrase("{task}: {cause}", task=formatting.task_name(task), cause=task.reason.phrase)
-            return BackfillStatus(state, progress, text, (active[task.run], task))
-    return BackfillStatus(state, progress)
 
 
 def build_request(
@@ -126,9 +139,12 @@ def build_request(
     task_ids: Collection[str],
     conf: dict[str, Any] | None,
     with_upstream: bool = True,
-    **more: Any,
+    **fields: Any,
 ) -> BackfillRequest:
-    """Return the order. With no `conf`, runs that exist keep their own. `more` are further fields of the order."""
+    """Return the request for a backfill, with its dates. Finding those is slow, so the scheduler does not do it.
+
+    With no `conf`, existing runs keep their own. `fields` are further fields of the request.
+    """
     if not (intervals := plans.backfill_intervals(dag, start, end, datetime.now(UTC), ask_timetable)):
         raise WindwardError(
             Phrase(
@@ -137,63 +153,41 @@ def build_request(
         )
     graph = lookups.get_graph(tx, dag.graph)
     run_creation.check_tasks_exist(dag, graph, task_ids)
-    wanted = {*task_ids, *(graph.upstream_of(task_ids) if with_upstream else ())}
+    selected = set(task_ids)
+    if with_upstream:
+        selected |= graph.upstream_of(task_ids)
     return BackfillRequest(
         dag_id=dag.dag_id,
         start=start,
         end=end,
         intervals=intervals,
-        task_ids=sorted(wanted | clear_and_mark.setups_and_teardowns(wanted, graph)),
+        task_ids=sorted(selected | clear_and_mark.setups_and_teardowns(selected, graph)),
         conf=json.dumps(conf or {}).encode(),
         replaces_conf=conf is not None,
-        **more,
+        **fields,
     )
-
-
-CatchUp = Literal["as_specified", "latest", "none"]
-
-#: How long a custom timetable may count its due runs while somebody waits for a preview.
-COUNT_SECONDS = 5.0
-
-
-@dataclass(frozen=True)
-class UnpausePreview:
-    #: All the runs that are due, whichever of them are chosen.
-    due: Backlog | None
-    #: What would start, with the choice that was made.
-    plan: Plan
-    #: The first run that is not due yet.
-    upcoming: Interval | None
-    command: SetPaused
 
 
 def preview_unpause(
-    tx: Transaction,
-    dag: Dag,
-    count_due: Callable[[Dag, CountDue], DueRuns],
-    catch_up: CatchUp,
-    now: datetime,
-    most: int = plans.MAX_RUNS,
+    tx: Transaction, dag: Dag, count_due: CountDueRuns, catch_up: CatchUp, now: datetime, max_runs: int = plans.MAX_RUNS
 ) -> UnpausePreview:
-    """Return what unpausing would do, and the command that does it. The plan lists up to `most` due runs."""
+    """Return what unpausing a DAG would start. The plan lists up to `max_runs` due runs."""
     if isinstance(dag.spec.timing.schedule, Custom):
-        return _preview_custom(tx, dag, count_due, catch_up, now, most)
+        return _preview_custom(tx, dag, _count_custom(dag, count_due, catch_up, now), catch_up, now, max_runs)
     timing, last = dag.spec.timing, dag.last_interval
-    after_all = timetables.last_skipped(timing, last, now, keep_latest=False)
+    last_due = timetables.last_skipped(timing, last, now, keep_latest=False)
     if catch_up != "as_specified":
         last = timetables.last_skipped(timing, last, now, keep_latest=catch_up == "latest")
-    plan = plans.plan_unpause(
-        tx, dag.dag_id, now, most, plans.upcoming_intervals(replace(dag, last_interval=last), now)
-    )
-    due = runs_due(tx, dag, now)
-    upcoming = next(plans.upcoming_intervals(replace(dag, last_interval=after_all), now), None)
-    return UnpausePreview(due, plan, upcoming, SetPaused([dag.dag_id], False, catch_up))
+    intervals = plans.upcoming_intervals(replace(dag, last_interval=last), now)
+    plan = plans.plan_unpause(tx, dag.dag_id, now, max_runs, intervals)
+    upcoming = next(plans.upcoming_intervals(replace(dag, last_interval=last_due), now), None)
+    return UnpausePreview(runs_due(tx, dag, now), plan, upcoming, SetPaused([dag.dag_id], False, catch_up))
 
 
 def runs_due(tx: Transaction, dag: Dag, now: datetime, counted: DueRuns | None = None) -> Backlog | None:
-    """Return the runs that are due, less the dates that have a whole run already.
+    """Return the runs that are due, without the dates that already have a complete run.
 
-    For a custom timetable they are those that a runner has just `counted`, or else counted at the last load.
+    For a custom timetable, they are those that a runner has just `counted`, or else those counted at the last parse.
     """
     if dag.problem or not run_creation.allows_run_type(dag, RunType.SCHEDULED):
         return None
@@ -204,10 +198,27 @@ def runs_due(tx: Transaction, dag: Dag, now: datetime, counted: DueRuns | None =
     if not due:
         return None
     triggered = triggered_dates(tx, dag.dag_id, due.first.start, due.last.start)
-    listed = {interval.start for interval in (due.first, due.last, *(counted.listed if counted else ()))}
-    taken = sum(date in listed or _is_on_schedule(dag, due, date) for date in triggered)
-    taken += backfills.count_complete_runs(tx, dag.dag_id, due.first.start, due.last.start)
-    return due._replace(runs=max(due.runs - taken, 0)) if due.runs > taken or due.truncated else None
+    listed = {due.first.start, due.last.start}
+    if counted:
+        listed.update(interval.start for interval in counted.listed)
+    existing = sum(date in listed or _is_on_schedule(dag, due, date) for date in triggered)
+    existing += backfills.count_complete_runs(tx, dag.dag_id, due.first.start, due.last.start)
+    return due._replace(runs=max(due.runs - existing, 0)) if due.runs > existing or due.truncated else None
+
+
+def _status_with_blocking_task(
+    tx: Transaction, backfill: Backfill, state: BackfillState, progress: BackfillProgress
+) -> BackfillStatus:
+    """Return the status, with a task that waits for a person or for an earlier run outside the backfill."""
+    active = {run.id: run for run in runs.of_backfill(tx, backfill.id, ACTIVE_RUN_STATES)}
+    own_run_ids = {run.run_id for run in active.values()}
+    for task in runs.waiting_with_reason(
+        tx, list(active), [ReasonCode.PREVIOUS_RUN, *NEEDS_ATTENTION], _MAX_TASKS_CHECKED
+    ):
+        if task.reason and not (task.reason.code is ReasonCode.PREVIOUS_RUN and task.reason.subject in own_run_ids):
+            text = Phrase("{task}: {cause}", task=formatting.task_name(task), cause=task.reason.phrase)
+            return BackfillStatus(state, progress, text, (active[task.run], task))
+    return BackfillStatus(state, progress)
 
 
 def _is_on_schedule(dag: Dag, due: Backlog, date: datetime) -> bool:
@@ -217,14 +228,8 @@ def _is_on_schedule(dag: Dag, due: Backlog, date: datetime) -> bool:
     return timetables.next_logical_date(schedule, date - timetables.MICROSECOND) == date
 
 
-def _preview_custom(
-    tx: Transaction,
-    dag: Dag,
-    count_due: Callable[[Dag, CountDue], DueRuns],
-    catch_up: CatchUp,
-    now: datetime,
-    most: int,
-) -> UnpausePreview:
+def _count_custom(dag: Dag, count_due: CountDueRuns, catch_up: CatchUp, now: datetime) -> DueRuns:
+    """Ask a custom timetable for its due runs. Raise if its answer is not enough to skip some of them."""
     counted = DueRuns()
     if not dag.problem and run_creation.allows_run_type(dag, RunType.SCHEDULED):
         counted = count_due(dag, CountDue(until=now, seconds=COUNT_SECONDS, listed=plans.MAX_RUNS + 1))
@@ -236,8 +241,14 @@ def _preview_custom(
         raise WindwardError(
             Phrase("Its timetable is too slow to reach the latest run. Move its start_date forward instead.")
         )
+    return counted
+
+
+def _preview_custom(
+    tx: Transaction, dag: Dag, counted: DueRuns, catch_up: CatchUp, now: datetime, max_runs: int
+) -> UnpausePreview:
     chosen = {"as_specified": counted.listed, "latest": [counted.latest] if counted.latest else [], "none": []}
-    plan = plans.plan_unpause(tx, dag.dag_id, now, most, chosen[catch_up])
+    plan = plans.plan_unpause(tx, dag.dag_id, now, max_runs, chosen[catch_up])
     due = runs_due(tx, dag, now, counted)
     if catch_up == "as_specified" and due and due.truncated:
         plan = replace(plan, truncated=True)

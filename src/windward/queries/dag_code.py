@@ -1,5 +1,6 @@
-"""The versions, source code and graphs of DAGs, as far as a user may see them."""
+"""Read the versions, source code and former graphs of DAGs, as far as a user may see them."""
 
+import contextlib
 import importlib.util
 from bisect import bisect_right
 from collections import defaultdict
@@ -19,10 +20,38 @@ from windward.store import dags
 from windward.store.dags import DagVersion
 
 
+class RunGraphs:
+    """The graphs that a run has had. Clearing a run can give it its DAG's latest graph."""
+
+    def __init__(self, reader: Reader, run: Run) -> None:
+        self.present = reader.graph(run)
+        #: The run's earlier graphs, oldest first, each after the time at which it was replaced.
+        self._former = [
+            (former.replaced_at, lookups.get_graph(reader.tx, former.graph))
+            for former in dags.former_graphs(reader.tx, run.id)
+        ]
+
+    def of_attempt(self, attempt: Attempt) -> Graph:
+        """Return the graph that an attempt ran on."""
+        return next((graph for until, graph in self._former if attempt.queued_at < until), self.present)
+
+    def of_task(self, task_id: str, attempt: Attempt | None = None) -> Graph:
+        """Return the graph that an attempt ran on, or else the last one that had the task, or else the present one."""
+        candidates = [self.present, *(graph for _, graph in reversed(self._former))]
+        if attempt:
+            candidates.insert(0, self.of_attempt(attempt))
+        return next((graph for graph in candidates if task_id in graph.tasks), self.present)
+
+    def added_at(self, task_id: str) -> datetime | None:
+        """Return when the run gained a task, or None if it has had it from the start."""
+        without_it = takewhile(lambda former: task_id not in former[1].tasks, self._former)
+        return max((until for until, _ in without_it), default=None)
+
+
 def get_version(reader: Reader, dag: Dag, number: int | None) -> DagVersion:
-    """With no number, the latest."""
+    """Return a DAG's version by its number. With no number, return the latest."""
     known = reader.versions(dag.dag_id)
-    if found := [each for each in known if number in (None, each.number)]:
+    if found := [version for version in known if number in (None, version.number)]:
         return found[-1]
     latest = f" {number}. Its latest is {known[-1].number}" if known else ""
     raise NotFoundError(f"DAG {dag.dag_id!r} has no version{latest}.")
@@ -61,7 +90,35 @@ def version_of_attempt(reader: Reader, run: Run, attempt: Attempt | None) -> Dag
     return _version_run_at(known, attempt.code_version, attempt.started_at or attempt.queued_at)
 
 
+def source_files(reader: Reader, dag: Dag, version: DagVersion, only: str | None = None) -> dict[str, str]:
+    """Return the masked text of a version's files by path, the DAG's own file first, or only of one file."""
+    # Source code is stored by content and belongs to no one DAG, so it is checked here.
+    hidden = reader.hidden_dags()
+    with visibility.unrestricted(reader.tx):
+        files = dags.version_files(reader.tx, version.version)
+        if not files:
+            raise NotFoundError(f"The code of version {version.number} was removed by `windward db clean`.")
+        others = {other.path for other in hidden.values() if not other.removed_at}
+        if dag.path in others:
+            raise ForbiddenError("You may not see this code, since its file also defines a DAG that you may not see.")
+        if _had_hidden_dag(reader, dag, version, files):
+            raise ForbiddenError(
+                f"You may not see version {version.number}, since it had a DAG with access_control. Ask an Admin."
+            )
+        paths = [path for path in files.keys() - others if only in (None, path)]
+        paths.sort(key=lambda path: (path != dag.path, path))
+        return {path: mask_value(reader, _decode_source(dags.source_content(reader.tx, files[path]))) for path in paths}
+
+
+def short_path(reader: Reader, path: str) -> str:
+    """Return a path relative to the DAG folder if it is inside, with secrets masked."""
+    with contextlib.suppress(ValueError):
+        path = str(Path(path).relative_to(reader.settings.dags_folder))
+    return str(mask_value(reader, path))
+
+
 def _current_at(known: Sequence[DagVersion], moment: datetime) -> DagVersion:
+    """Return the version that was the latest at a time, or the first if there was none yet."""
     return known[max(bisect_right(known, moment, key=lambda version: version.created_at) - 1, 0)]
 
 
@@ -75,31 +132,11 @@ def _version_run_at(known: Sequence[DagVersion], digest: str | None, moment: dat
     return min(reversed(same_code), key=lambda version: abs(version.number - current.number), default=current)
 
 
-def source_files(reader: Reader, dag: Dag, which: DagVersion, only: str | None = None) -> dict[str, str]:
-    """Each file's text by its path, the DAG's own file first."""
-    # Source code is stored by content and belongs to no one DAG, so it is checked here.
-    hidden = reader.hidden_dags()
-    with visibility.unrestricted(reader.tx):
-        files = dags.version_files(reader.tx, which.version)
-        if not files:
-            raise NotFoundError(f"The code of version {which.number} was removed by `windward db clean`.")
-        others = {other.path for other in hidden.values() if not other.removed_at}
-        if dag.path in others:
-            raise ForbiddenError("You may not see this code, since its file also defines a DAG that you may not see.")
-        if _had_hidden_dag(reader, dag, which, files):
-            raise ForbiddenError(
-                f"You may not see version {which.number}, since it had a DAG with access_control. Ask an Admin for it."
-            )
-        paths = [path for path in files.keys() - others if only in (None, path)]
-        paths.sort(key=lambda path: (path != dag.path, path))
-        return {path: mask_value(reader, _decoded(dags.source_content(reader.tx, files[path]))) for path in paths}
-
-
-def _had_hidden_dag(reader: Reader, dag: Dag, which: DagVersion, files: dict[str, str]) -> bool:
+def _had_hidden_dag(reader: Reader, dag: Dag, version: DagVersion, files: dict[str, str]) -> bool:
     """Return whether a version's code defined a DAG that the user may not see, wherever that DAG is now."""
     if ADMIN in reader.user.roles:
         return False
-    dag_ids = dags.dags_with_version(reader.tx, which.version)
+    dag_ids = dags.dags_with_version(reader.tx, version.version)
     if not reader.hidden_dags().keys().isdisjoint(dag_ids):
         return True
     defined = [reader.find_dag(dag_id) for dag_id in dag_ids]
@@ -109,7 +146,7 @@ def _had_hidden_dag(reader: Reader, dag: Dag, which: DagVersion, files: dict[str
     def has_access_control(digest: str) -> bool:
         return b"access_control" in dags.source_content(reader.tx, digest)
 
-    # No record says that a deleted DAG was in this version, or one in an imported file, so go by the text.
+    # No record says that a deleted DAG was in this version, or one in an imported file, so search the text.
     latest = dags.version_files(reader.tx, reader.versions(dag.dag_id)[-1].version)
     changed = {path: digest for path, digest in files.items() if digest not in latest.values()}
     return any(
@@ -117,40 +154,9 @@ def _had_hidden_dag(reader: Reader, dag: Dag, which: DagVersion, files: dict[str
     )
 
 
-def short_path(reader: Reader, path: str) -> str:
-    folder = reader.settings.dags_folder
-    text: str = mask_value(reader, str(Path(path).relative_to(folder)) if Path(path).is_relative_to(folder) else path)
-    return text
-
-
-def _decoded(content: bytes) -> str:
-    """As Python reads it, by its BOM or coding line. A data file that it read need not be valid."""
+def _decode_source(content: bytes) -> str:
+    """Decode a file as Python does, by its BOM or coding line. A data file need not be valid text."""
     try:
         return importlib.util.decode_source(content)
     except (SyntaxError, UnicodeDecodeError):
         return content.decode(errors="replace")
-
-
-class RunGraphs:
-    def __init__(self, reader: Reader, run: Run) -> None:
-        self.present = reader.graph(run)
-        #: Each with the time at which it was replaced, oldest first.
-        self._former = [
-            (former.replaced_at, lookups.get_graph(reader.tx, former.graph))
-            for former in dags.former_graphs(reader.tx, run.id)
-        ]
-
-    def of_attempt(self, attempt: Attempt) -> Graph:
-        return next((graph for until, graph in self._former if attempt.queued_at < until), self.present)
-
-    def of_task(self, task_id: str, attempt: Attempt | None = None) -> Graph:
-        """Return the graph that an attempt ran on, or else the last one that had the task, or else the present one."""
-        candidates = [self.present, *(graph for _, graph in reversed(self._former))]
-        if attempt:
-            candidates.insert(0, self.of_attempt(attempt))
-        return next((graph for graph in candidates if task_id in graph.tasks), self.present)
-
-    def added_at(self, task_id: str) -> datetime | None:
-        """Return when the run gained a task, or None if it has had it from the start."""
-        without_it = takewhile(lambda former: task_id not in former[1].tasks, self._former)
-        return max((until for until, _ in without_it), default=None)

@@ -17,36 +17,40 @@ from windward.store.db.schema import account, connection, variable
 
 
 def variable_etag(tx: Transaction, key: str) -> str:
-    return _of_row(tx, sa.select(variable).where(variable.c.key == key))
+    """Return the tag of a Variable's stored version."""
+    return _row_etag(tx, sa.select(variable).where(variable.c.key == key))
 
 
 def connection_etag(tx: Transaction, conn_id: str) -> str:
-    return _of_row(tx, sa.select(connection).where(connection.c.conn_id == conn_id))
+    """Return the tag of a connection's stored version."""
+    return _row_etag(tx, sa.select(connection).where(connection.c.conn_id == conn_id))
 
 
 def user_etag(tx: Transaction, username: str) -> str:
     """Return the user's tag, which a login does not change."""
     columns = (account.c.password_hash, account.c.roles, account.c.email)
-    return _of_row(tx, sa.select(*columns).where(account.c.username == username))
+    return _row_etag(tx, sa.select(*columns).where(account.c.username == username))
 
 
 def pool_etag(tx: Transaction, pool: Pool | None) -> str:
-    return _tag(tx, pool)
+    """Return the tag of a pool, or of its absence."""
+    return _etag(tx, pool)
 
 
 def note_etag(tx: Transaction, note: str | None) -> str:
-    return _tag(tx, note or "")
+    """Return the tag of a run's or a task instance's note."""
+    return _etag(tx, note or "")
 
 
 def check(expected: str, current: str) -> None:
-    """Refuse an edit that started from another version."""
+    """Raise if an edit started from another version than the current one."""
     if expected != current:
         raise StaleVersionError(Phrase("Someone changed this while you were editing it, so nothing was saved."))
 
 
-def _of_row(tx: Transaction, query: sa.Select) -> str:  # type: ignore[type-arg]
-    return _tag(tx, [tuple(row) for row in tx.execute(query)])
+def _row_etag(tx: Transaction, query: sa.Select) -> str:  # type: ignore[type-arg]
+    return _etag(tx, [tuple(row) for row in tx.execute(query)])
 
 
-def _tag(tx: Transaction, content: object) -> str:
+def _etag(tx: Transaction, content: object) -> str:
     return cipher_of(tx).keyed_hash(wire.encode(content))

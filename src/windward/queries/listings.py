@@ -1,4 +1,4 @@
-"""Filter, sort and paginate runs, task instances, XComs, asset events and audit entries in SQL."""
+"""Filter, sort and page lists: runs, task instances, XComs, asset events and audit entries in SQL, others in memory."""
 
 import base64
 import fnmatch
@@ -39,11 +39,43 @@ from windward.store.runs import DATE_OR_DUE, NEWEST_FIRST
 T = TypeVar("T")
 Column = sa.ColumnElement[Any]
 
-#: Each is a term of an OR, and SQLite takes expressions up to 1,000 deep.
-_MOST_PARTS = 900
+#: The most alternatives in a pattern. Each is a term of an OR, and SQLite takes expressions up to 1,000 deep.
+_MAX_PARTS = 900
+
+#: The columns to sort by, each with whether the order is descending.
+_Order = list[tuple[Column, bool]]
+
+#: Some task ids for each graph, by the graph's digest.
+TasksByGraph = Mapping[str, Sequence[str]]
+
+_RUN_FIELDS: dict[str, Column] = {
+    **{name: run.c[name] for name in ("dag_id", "run_id", "run_type", "logical_date", "run_after", "conf")},
+    "run": run.c.id,
+    "partition_key": run.c.partition_key,
+    "partition_date": run.c.partition_date,
+    "names": run.c.dag_id + " " + run.c.run_id,
+    "date": DATE_OR_DUE,
+    "backfill": run.c.backfill,
+    "bundle_version": sa.literal(None, sa.Text),
+    "triggering_user_name": run.c.triggered_by,
+    "data_interval_start": run.c.interval_start,
+    "data_interval_end": run.c.interval_end,
+    "version_number": sa.select(sa.func.max(dag_version.c.number))
+    .where(dag_version.c.dag_id == run.c.dag_id, dag_version.c.created_at <= run.c.queued_at)
+    .correlate(run)
+    .scalar_subquery(),
+}
+#: The orders of task instances that an index has.
+_INDEXED_ORDERS = ("map_index", "start_date", "end_date")
+#: Beyond this many runs, walking such an index is faster than sorting the task instances of those runs.
+_MANY_RUNS = 250
+#: The number of columns that a run takes at the start of a row.
+_RUN_WIDTH = len(Run.__struct_fields__)
 
 
 class Op(Enum):
+    """How a criterion compares a field with its value."""
+
     EQUAL = auto()
     AMONG = auto()
     NOT_AMONG = auto()
@@ -51,7 +83,7 @@ class Op(Enum):
     GT = auto()
     LTE = auto()
     LT = auto()
-    #: Holds one of the parts between `|`, in either case. `%` and `_` are wildcards.
+    #: Contains one of the parts between `|`, ignoring case. `%` and `_` are wildcards.
     LIKE = auto()
     #: Starts with one of the parts between `|`.
     PREFIXED = auto()
@@ -67,15 +99,18 @@ _COMPARISONS: dict[Op, Callable[[Any, Any], Any]] = {
 
 
 class Criterion(NamedTuple):
+    """One condition of a search."""
+
     field: str
     op: Op
     value: Any
 
     @property
     def parts(self) -> list[str]:
+        """The alternatives of a pattern, which `|` separates."""
         parts = [part.strip() for part in self.value.split("|") if part.strip()]
-        if len(parts) > _MOST_PARTS:
-            raise WindwardError(f"A pattern has {len(parts):,} parts between |, and may have {_MOST_PARTS}. Split it.")
+        if len(parts) > _MAX_PARTS:
+            raise WindwardError(f"A pattern has {len(parts):,} parts between |, and may have {_MAX_PARTS}. Split it.")
         return parts or [self.value]
 
     def matches(self, value: Any) -> bool:
@@ -99,19 +134,23 @@ class Criterion(NamedTuple):
 
 @dataclass(frozen=True)
 class Search:
+    """The filters, order and page of a list. `tests` are the criteria that every row must meet."""
+
     tests: Sequence[Criterion] = ()
-    #: Fields, each with `-` before it for descending.
+    #: The fields to sort by. A `-` before one sorts it in descending order.
     order: Sequence[str] = ()
     limit: int = 50
     offset: int = 0
-    #: Page by position rather than by offset, and count nothing. The empty one is the first page.
+    #: If set, page by cursor instead of by offset, and count nothing. An empty cursor gives the first page.
     cursor: str | None = None
 
     @classmethod
-    def of(cls, **wanted: Any) -> "Search":
-        return cls([Criterion(name, Op.EQUAL, value) for name, value in wanted.items()])
+    def of(cls, **values: Any) -> "Search":
+        """Return a search for the rows whose fields have exactly these values."""
+        return cls([Criterion(name, Op.EQUAL, value) for name, value in values.items()])
 
     def where(self, name: str, op: Op, value: Any) -> "Search":
+        """Return this search with one more criterion."""
         return replace(self, tests=[*self.tests, Criterion(name, op, value)])
 
     def split(self, fields: Container[str]) -> tuple["Search", "Search"]:
@@ -126,11 +165,53 @@ class Search:
 
 @dataclass(frozen=True)
 class Page(Generic[T]):
+    """One page of a list."""
+
     rows: list[T] = field(default_factory=list)
-    #: -1 if it was not counted.
+    #: The number of rows on all pages, or -1 if they were not counted.
     total: int = -1
     next_cursor: str | None = None
     previous_cursor: str | None = None
+
+
+class XComEntry(NamedTuple):
+    """An XCom without its value."""
+
+    run: Run
+    task: TaskKey
+    key: str
+    created_at: datetime
+    size: int
+
+
+class AuditEntry(NamedTuple):
+    """An entry of the audit log."""
+
+    id: int
+    at: datetime
+    actor: str
+    event: str
+    dag_id: str | None
+    run_id: str | None
+    task_id: str | None
+    detail: str
+
+
+def _state_and_times(table: sa.Table) -> dict[str, Column]:
+    """Return the fields that runs and task instances have in common, for one of those two tables."""
+    return {
+        "state": table.c.state,
+        "start_date": table.c.started_at,
+        "end_date": table.c.ended_at,
+        "duration": SecondsBetween(table.c.started_at, table.c.ended_at),
+        "updated_at": sa.func.coalesce(table.c.ended_at, table.c.started_at, run.c.queued_at, type_=UtcDateTime),
+    }
+
+
+_TASK_FIELDS = _state_and_times(task_instance) | {
+    name: task_instance.c[name] for name in ("task_id", "map_index", "try_number")
+}
+_TASK_FIELDS |= {"rendered_map_index": task_instance.c.label}
 
 
 def paginate(items: Iterable[T], search: Search, fields: Callable[[T], Mapping[str, Any]] = vars) -> Page[T]:
@@ -143,185 +224,22 @@ def paginate(items: Iterable[T], search: Search, fields: Callable[[T], Mapping[s
     return Page([item for _, item in rows[search.offset : search.offset + search.limit]], len(rows))
 
 
-def _condition(column: Column, test: Criterion) -> sa.ColumnElement[bool]:
-    match test.op:
-        case Op.AMONG:
-            return among(column, test.value)
-        case Op.NOT_AMONG:
-            return ~among(column, test.value)
-        case Op.LIKE:
-            # Naming an escape keeps a backslash from being one, as it is on some databases.
-            patterns = (f"%{part.replace('/', '//')}%" for part in test.parts)
-            return sa.or_(*(sa.type_coerce(column, LongText).ilike(each, escape="/") for each in patterns))
-        case Op.PREFIXED:
-            return sa.or_(*(sa.func.substr(column, 1, len(part), type_=LongText) == part for part in test.parts))
-    compared: sa.ColumnElement[bool] = _COMPARISONS[test.op](column, test.value)
-    return compared
-
-
-def _conditions(fields: Mapping[str, Column], search: Search) -> list[sa.ColumnElement[bool]]:
-    return [_condition(fields[criterion.field], criterion) for criterion in search.tests]
-
-
-def _paginate(
-    tx: Transaction,
-    query: sa.Select[Any],
-    fields: Mapping[str, Column],
-    unique: Sequence[Column],
-    search: Search,
-    counted: sa.Select[Any] | None = None,
-) -> Page[Sequence[Any]]:
-    """`unique` settles ties, and is what the field `id` orders by. `counted` has the same rows, at less cost."""
-    conditions = [_condition(fields[test.field], test) for test in search.tests]
-    order = _order(fields, unique, search.order)
-    if search.cursor is not None:
-        return _by_cursor(tx, query.where(*conditions), order, search)
-    rows = tx.execute(_sorted(tx, query.where(*conditions), order).limit(search.limit).offset(search.offset)).all()
-    if len(rows) < search.limit and (rows or not search.offset):
-        return Page(list(rows), search.offset + len(rows))
-    counting = (query if counted is None else counted).where(*conditions)
-    return Page(list(rows), tx.scalar(counting.with_only_columns(sa.func.count(), maintain_column_froms=True)) or 0)
-
-
-#: Columns, each with whether it descends.
-_Order = list[tuple[Column, bool]]
-
-
-def _order(fields: Mapping[str, Column], unique: Sequence[Column], names: Sequence[str]) -> _Order:
-    order = [
-        (column, name.startswith("-"))
-        for name in names
-        for column in (unique if name.lstrip("-") == "id" else [fields[name.lstrip("-")]])
-    ]
-    # Ties go the way of the first field, so that one index can serve the whole order.
-    descends = bool(order) and order[0][1]
-    return order + [(column, descends) for column in unique if not any(column is each for each, _ in order)]
-
-
-def _sorted(tx: Transaction, query: sa.Select[Any], order: _Order) -> sa.Select[Any]:
-    return query.order_by(*(ordered(tx, column, descends=descends) for column, descends in order))
-
-
-def _by_cursor(tx: Transaction, query: sa.Select[Any], order: _Order, search: Search) -> Page[Sequence[Any]]:
-    backwards, values = _opened(search.cursor, order) if search.cursor else (False, [])
-    order = [(column, descends != backwards) for column, descends in order]
-    if values:
-        query = query.where(_beyond(order, values))
-    keyed = query.add_columns(*(column.label(f"sorted_{at}") for at, (column, _) in enumerate(order)))
-    found = tx.execute(_sorted(tx, keyed, order).limit(search.limit + 1)).all()
-    rows, more = list(found[: search.limit])[:: -1 if backwards else 1], len(found) > search.limit
-    has_next, has_previous = (True, more) if backwards else (more, bool(values))
-    return Page(
-        [row[: -len(order)] for row in rows],
-        next_cursor=_cursor(False, rows[-1][-len(order) :]) if rows and has_next else None,
-        previous_cursor=_cursor(True, rows[0][-len(order) :]) if rows and has_previous else None,
-    )
-
-
-def _beyond(order: _Order, values: Sequence[Any]) -> sa.ColumnElement[bool]:
-    beyond: sa.ColumnElement[bool] = sa.false()
-    for (column, descends), value in reversed(list(zip(order, values, strict=True))):
-        if value is None:
-            beyond = (column.is_(None) & beyond) | (sa.false() if descends else column.is_not(None))
-        else:
-            later = column < value if descends else column > value
-            beyond = later | ((column == value) & beyond) | (column.is_(None) if descends else sa.false())
-    return beyond
-
-
-def _cursor(backwards: bool, values: Sequence[Any]) -> str:
-    return base64.urlsafe_b64encode(msgspec.msgpack.encode((backwards, list(values)))).decode()
-
-
-def _opened(cursor: str, order: _Order) -> tuple[bool, list[Any]]:
-    try:
-        backwards, values = msgspec.msgpack.decode(base64.urlsafe_b64decode(cursor), type=tuple[bool, list[Any]])
-        return backwards, [_as_value_of(column, value) for (column, _), value in zip(order, values, strict=True)]
-    except (ValueError, OverflowError, msgspec.DecodeError):
-        raise WindwardError("The cursor is not one that this list gave with this order_by. Start again.") from None
-
-
-def _as_value_of(column: Column, value: Any) -> Any:
-    kind = (
-        column.type.kind if isinstance(column.type, EnumText) else getattr(column.type, "impl", column.type).python_type
-    )
-    found = msgspec.convert(value, kind | None)
-    if (isinstance(found, int) and found >= 2**63) or (isinstance(found, datetime) and not found.tzinfo):
-        raise ValueError(value)
-    return found
-
-
-#: For each graph, some of its tasks.
-TasksByGraph = Mapping[str, Sequence[str]]
-
-
-class XComEntry(NamedTuple):
-    run: Run
-    task: TaskKey
-    key: str
-    created_at: datetime
-    size: int
-
-
-class AuditEntry(NamedTuple):
-    id: int
-    at: datetime
-    actor: str
-    event: str
-    dag_id: str | None
-    run_id: str | None
-    task_id: str | None
-    detail: str
-
-
-def _times(table: sa.Table) -> dict[str, Column]:
-    return {
-        "state": table.c.state,
-        "start_date": table.c.started_at,
-        "end_date": table.c.ended_at,
-        "duration": SecondsBetween(table.c.started_at, table.c.ended_at),
-        "updated_at": sa.func.coalesce(table.c.ended_at, table.c.started_at, run.c.queued_at, type_=UtcDateTime),
-    }
-
-
-_RUN_FIELDS: dict[str, Column] = {
-    **{name: run.c[name] for name in ("dag_id", "run_id", "run_type", "logical_date", "run_after", "conf")},
-    "run": run.c.id,
-    "partition_key": run.c.partition_key,
-    "partition_date": run.c.partition_date,
-    "names": run.c.dag_id + " " + run.c.run_id,
-    "date": DATE_OR_DUE,
-    "backfill": run.c.backfill,
-    "bundle_version": sa.literal(None, sa.Text),
-    "triggering_user_name": run.c.triggered_by,
-    "data_interval_start": run.c.interval_start,
-    "data_interval_end": run.c.interval_end,
-    "version_number": sa.select(sa.func.max(dag_version.c.number))
-    .where(dag_version.c.dag_id == run.c.dag_id, dag_version.c.created_at <= run.c.queued_at)
-    .correlate(run)
-    .scalar_subquery(),
-}
-_TASK_FIELDS = _times(task_instance) | {name: task_instance.c[name] for name in ("task_id", "map_index", "try_number")}
-_TASK_FIELDS |= {"rendered_map_index": task_instance.c.label}
-_INDEXED_ORDERS = ("map_index", "start_date", "end_date")
-_MANY_RUNS = 250
-_RUN_WIDTH = len(Run.__struct_fields__)
-
-
 def runs(tx: Transaction, search: Search) -> Page[Run]:
+    """Return a page of runs."""
     query = select(Run)
-    for test in (each for each in search.tests if each.field == "consuming_asset"):
-        named = _condition(asset_event.c.name, test) | _condition(asset_event.c.uri, test)
+    by_asset, search = search.split({"consuming_asset"})
+    for criterion in by_asset.tests:
+        named = _condition(asset_event.c.name, criterion) | _condition(asset_event.c.uri, criterion)
         query = query.where(run.c.id.in_(sa.select(delivery.c.run).join(asset_event).where(named)))
-    search = replace(search, tests=[each for each in search.tests if each.field != "consuming_asset"])
-    return _built(_paginate(tx, query, _RUN_FIELDS | _times(run), [run.c.id], search), lambda row: build(Run, row))
+    return _map_rows(
+        _paginate(tx, query, _RUN_FIELDS | _state_and_times(run), [run.c.id], search), lambda row: build(Run, row)
+    )
 
 
 def run_names(tx: Transaction, search: Search) -> list[tuple[int, str, str]]:
-    """The key, the DAG and the id of each run that matches, newest first."""
-    fields = _RUN_FIELDS | _times(run)
+    """Return the key, DAG id and run id of each matching run, newest first."""
     query = sa.select(run.c.id, run.c.dag_id, run.c.run_id).order_by(*NEWEST_FIRST).limit(search.limit)
-    found = tx.execute(query.where(*(_condition(fields[each.field], each) for each in search.tests)))
+    found = tx.execute(query.where(*_conditions(_RUN_FIELDS | _state_and_times(run), search)))
     return [(key, dag_id, run_id) for key, dag_id, run_id in found]
 
 
@@ -331,26 +249,31 @@ def task_instances(
     only: TasksByGraph | None = None,
     operators: Mapping[str, TasksByGraph] | None = None,
 ) -> Page[tuple[Run, TaskInstance]]:
-    """A task's pool, queue and operator are in its graph, so the caller works out `only` and `operators` from those."""
+    """Return a page of task instances, each with its run.
+
+    A task's pool, queue and operator are stored in its graph. So `only` lists the tasks that pass filters on those, and
+    `operators` lists the tasks of each operator, for sorting.
+    """
     query = select(Run).add_columns(*select(TaskInstance).selected_columns).select_from(task_instance.join(run))
-    if only is not None:  # The first test is implied by the second, and can use an index.
-        query = query.where(among(run.c.graph, list(only)), _is_one_of(only))
+    if only is not None:  # The first condition is implied by the second, and can use an index.
+        query = query.where(among(run.c.graph, list(only)), _is_of_tasks(only))
     counted = sa.select(task_instance.c.run)
-    if of_runs := [_condition(_RUN_FIELDS[each.field], each) for each in search.tests if each.field in _RUN_FIELDS]:
-        search = replace(search, tests=[each for each in search.tests if each.field not in _RUN_FIELDS])
-        keys = sa.select(run.c.id).where(*of_runs).correlate(None)
-        many = tx.scalar(keys.offset(_MANY_RUNS).limit(1)) is not None
+    run_search, search = search.split(_RUN_FIELDS)
+    if run_search.tests:
+        keys = sa.select(run.c.id).where(*_conditions(_RUN_FIELDS, run_search)).correlate(None)
+        has_many_runs = tx.scalar(keys.offset(_MANY_RUNS).limit(1)) is not None
         # Adding 0 keeps the database from reading and sorting all their tasks, where an index has the order.
-        walks = many and bool(search.order) and search.order[0].lstrip("-") in _INDEXED_ORDERS
-        query = query.where((task_instance.c.run + 0 if walks else task_instance.c.run).in_(keys))
+        walks_index = has_many_runs and bool(search.order) and search.order[0].lstrip("-") in _INDEXED_ORDERS
+        query = query.where((task_instance.c.run + 0 if walks_index else task_instance.c.run).in_(keys))
         counted = counted.where(task_instance.c.run.in_(keys))
-    cases = [(_is_one_of(where), name) for name, where in (operators or {}).items()]
+    cases = [(_is_of_tasks(where), name) for name, where in (operators or {}).items()]
     # Empty text from a column brings that column's collation, where a literal would have the server's.
     unknown = sa.func.substr(task_instance.c.task_id, 1, 0, type_=Name)
     fields = _RUN_FIELDS | _TASK_FIELDS | {"operator": sa.case(*cases, else_=unknown) if cases else unknown}
-    alone = only is None and all(each.field in _TASK_FIELDS and each.field != "updated_at" for each in search.tests)
-    found = _paginate(tx, query, fields, list(task_instance.primary_key), search, counted if alone else None)
-    return _built(found, lambda row: (build(Run, row[:_RUN_WIDTH]), build(TaskInstance, row[_RUN_WIDTH:])))
+    named = {criterion.field for criterion in search.tests}
+    needs_no_join = only is None and named <= _TASK_FIELDS.keys() - {"updated_at"}
+    found = _paginate(tx, query, fields, list(task_instance.primary_key), search, counted if needs_no_join else None)
+    return _map_rows(found, lambda row: (build(Run, row[:_RUN_WIDTH]), build(TaskInstance, row[_RUN_WIDTH:])))
 
 
 def search_task_instances(tx: Transaction, search: Search) -> Page[tuple[Run, TaskInstance]]:
@@ -376,18 +299,16 @@ def search_task_instances(tx: Transaction, search: Search) -> Page[tuple[Run, Ta
 
 
 def xcoms(tx: Transaction, search: Search) -> Page[XComEntry]:
+    """Return a page of XComs, without their values."""
     query = select(Run).add_columns(*xcom.primary_key, xcom.c.created_at, xcom.c.size).select_from(xcom.join(run))
-    fields = (
-        _RUN_FIELDS
-        | {name: xcom.c[name] for name in ("task_id", "map_index", "key")}
-        | {"timestamp": xcom.c.created_at}
-    )
+    fields = _RUN_FIELDS | {name: xcom.c[name] for name in ("task_id", "map_index", "key")}
+    fields["timestamp"] = xcom.c.created_at
     found = _paginate(tx, query, fields, list(xcom.primary_key), search)
-    return _built(found, lambda row: XComEntry(build(Run, row[:_RUN_WIDTH]), TaskKey(*row[-6:-3]), *row[-3:]))
+    return _map_rows(found, lambda row: XComEntry(build(Run, row[:_RUN_WIDTH]), TaskKey(*row[-6:-3]), *row[-3:]))
 
 
 def asset_events(tx: Transaction, search: Search, key: str | None = None) -> Page[EventWithRun]:
-    """With a key, the events of that asset or alias."""
+    """Return a page of asset events, each with its source run. With a key, only those of that asset or alias."""
     query = select(Run).add_columns(*select(AssetEvent).selected_columns).select_from(asset_event.outerjoin(run))
     if key is not None:
         of_key = sa.select(asset_event_key.c.event).where(asset_event_key.c.digest == digest(key))
@@ -403,14 +324,14 @@ def asset_events(tx: Transaction, search: Search, key: str | None = None) -> Pag
         "source_map_index": asset_event.c.map_index,
     }
 
-    def sourced(row: Sequence[Any]) -> EventWithRun:
+    def event_with_run(row: Sequence[Any]) -> EventWithRun:
         return build(AssetEvent, row[_RUN_WIDTH:]), None if row[0] is None else build(Run, row[:_RUN_WIDTH])
 
-    return _built(_paginate(tx, query, fields, [asset_event.c.id], search), sourced)
+    return _map_rows(_paginate(tx, query, fields, [asset_event.c.id], search), event_with_run)
 
 
 def aliases(tx: Transaction) -> set[str]:
-    """The names that events have come through."""
+    """Return the names of the asset aliases that events have come through."""
     query = sa.select(asset_event.c.aliases).join(run).distinct()
     return {name for names in tx.scalars(query) for name in names}
 
@@ -423,11 +344,13 @@ def audit_entries(tx: Transaction, search: Search, text: str = "") -> Page[Audit
     fields["logical_date"] = sa.select(run.c.logical_date).where(of_entry).scalar_subquery()
     query = sa.select(*(audit.c[name] for name in AuditEntry._fields))
     if text:
-        sought = {audit.c[name]: text for name in ("event", "dag_id", "run_id", "task_id")}
-        sought[audit.c.detail] = json.dumps(text, ensure_ascii=False)[1:-1]
-        tests = (sa.type_coerce(column, LongText).icontains(part, autoescape=True) for column, part in sought.items())
-        query = query.where(sa.or_(*tests))
-    return _built(_paginate(tx, query, fields, [audit.c.id], search), lambda row: AuditEntry(*row))
+        patterns = {audit.c[name]: text for name in ("event", "dag_id", "run_id", "task_id")}
+        patterns[audit.c.detail] = json.dumps(text, ensure_ascii=False)[1:-1]
+        conditions = (
+            sa.type_coerce(column, LongText).icontains(part, autoescape=True) for column, part in patterns.items()
+        )
+        query = query.where(sa.or_(*conditions))
+    return _map_rows(_paginate(tx, query, fields, [audit.c.id], search), lambda row: AuditEntry(*row))
 
 
 def triggering_users(tx: Transaction) -> list[str]:
@@ -436,17 +359,130 @@ def triggering_users(tx: Transaction) -> list[str]:
 
 
 def dags_with_runs(tx: Transaction, search: Search) -> set[str]:
-    fields = _RUN_FIELDS | _times(run)
-    tests = [_condition(fields[each.field], each) for each in search.tests]
-    return set(tx.scalars(sa.select(run.c.dag_id).distinct().where(*tests)))
+    """Return the ids of the DAGs that have a matching run."""
+    conditions = _conditions(_RUN_FIELDS | _state_and_times(run), search)
+    return set(tx.scalars(sa.select(run.c.dag_id).distinct().where(*conditions)))
 
 
-def _is_one_of(wanted: TasksByGraph) -> sa.ColumnElement[bool]:
-    """Return whether a task instance is of one of these tasks, in SQL that is the same for any number of graphs."""
+def _condition(column: Column, criterion: Criterion) -> sa.ColumnElement[bool]:
+    match criterion.op:
+        case Op.AMONG:
+            return among(column, criterion.value)
+        case Op.NOT_AMONG:
+            return ~among(column, criterion.value)
+        case Op.LIKE:
+            # Naming an escape keeps a backslash from being one, as it is on some databases.
+            patterns = (f"%{part.replace('/', '//')}%" for part in criterion.parts)
+            return sa.or_(*(sa.type_coerce(column, LongText).ilike(pattern, escape="/") for pattern in patterns))
+        case Op.PREFIXED:
+            return sa.or_(*(sa.func.substr(column, 1, len(part), type_=LongText) == part for part in criterion.parts))
+    compared: sa.ColumnElement[bool] = _COMPARISONS[criterion.op](column, criterion.value)
+    return compared
+
+
+def _conditions(fields: Mapping[str, Column], search: Search) -> list[sa.ColumnElement[bool]]:
+    return [_condition(fields[criterion.field], criterion) for criterion in search.tests]
+
+
+def _paginate(
+    tx: Transaction,
+    query: sa.Select[Any],
+    fields: Mapping[str, Column],
+    unique: Sequence[Column],
+    search: Search,
+    counted: sa.Select[Any] | None = None,
+) -> Page[Sequence[Any]]:
+    """Run a query with a search's filters, order and paging.
+
+    The `unique` columns break ties, and are what the field `id` sorts by. `counted` is a cheaper query for the same
+    rows, used to count them.
+    """
+    conditions = _conditions(fields, search)
+    order = _order(fields, unique, search.order)
+    if search.cursor is not None:
+        return _paginate_by_cursor(tx, query.where(*conditions), order, search)
+    rows = tx.execute(_sorted(tx, query.where(*conditions), order).limit(search.limit).offset(search.offset)).all()
+    if len(rows) < search.limit and (rows or not search.offset):
+        return Page(list(rows), search.offset + len(rows))
+    counting = (query if counted is None else counted).where(*conditions)
+    return Page(list(rows), tx.scalar(counting.with_only_columns(sa.func.count(), maintain_column_froms=True)) or 0)
+
+
+def _order(fields: Mapping[str, Column], unique: Sequence[Column], names: Sequence[str]) -> _Order:
+    order: _Order = []
+    for name in names:
+        columns = unique if name.lstrip("-") == "id" else [fields[name.lstrip("-")]]
+        order += [(column, name.startswith("-")) for column in columns]
+    # Ties go the way of the first field, so that one index can serve the whole order.
+    descending = bool(order) and order[0][1]
+    return order + [(column, descending) for column in unique if not any(column is other for other, _ in order)]
+
+
+def _sorted(tx: Transaction, query: sa.Select[Any], order: _Order) -> sa.Select[Any]:
+    return query.order_by(*(ordered(tx, column, descends=descending) for column, descending in order))
+
+
+def _paginate_by_cursor(tx: Transaction, query: sa.Select[Any], order: _Order, search: Search) -> Page[Sequence[Any]]:
+    backwards, values = _decode_cursor(search.cursor, order) if search.cursor else (False, [])
+    order = [(column, descending != backwards) for column, descending in order]
+    if values:
+        query = query.where(_after_position(order, values))
+    with_sort_keys = query.add_columns(*(column.label(f"sorted_{index}") for index, (column, _) in enumerate(order)))
+    found = tx.execute(_sorted(tx, with_sort_keys, order).limit(search.limit + 1)).all()
+    rows, has_more = list(found[: search.limit]), len(found) > search.limit
+    if backwards:
+        rows.reverse()
+    has_next, has_previous = (True, has_more) if backwards else (has_more, bool(values))
+    return Page(
+        [row[: -len(order)] for row in rows],
+        next_cursor=_encode_cursor(False, rows[-1][-len(order) :]) if rows and has_next else None,
+        previous_cursor=_encode_cursor(True, rows[0][-len(order) :]) if rows and has_previous else None,
+    )
+
+
+def _after_position(order: _Order, values: Sequence[Any]) -> sa.ColumnElement[bool]:
+    """Return the condition for the rows that come after a cursor's values. NULL sorts first."""
+    after: sa.ColumnElement[bool] = sa.false()
+    for (column, descending), value in reversed(list(zip(order, values, strict=True))):
+        if value is None:
+            after = (column.is_(None) & after) | (sa.false() if descending else column.is_not(None))
+        else:
+            later = column < value if descending else column > value
+            after = later | ((column == value) & after) | (column.is_(None) if descending else sa.false())
+    return after
+
+
+def _encode_cursor(backwards: bool, values: Sequence[Any]) -> str:
+    return base64.urlsafe_b64encode(msgspec.msgpack.encode((backwards, list(values)))).decode()
+
+
+def _decode_cursor(cursor: str, order: _Order) -> tuple[bool, list[Any]]:
+    """Return whether a cursor pages backwards, and the sort values of the row that it starts from."""
+    try:
+        backwards, values = msgspec.msgpack.decode(base64.urlsafe_b64decode(cursor), type=tuple[bool, list[Any]])
+        return backwards, [
+            _convert_cursor_value(column, value) for (column, _), value in zip(order, values, strict=True)
+        ]
+    except (ValueError, OverflowError, msgspec.DecodeError):
+        raise WindwardError("The cursor is not valid for this list and this order_by. Start again.") from None
+
+
+def _convert_cursor_value(column: Column, value: Any) -> Any:
+    """Convert a value from a cursor to its column's type. Raise if the database could not compare it."""
+    sql_type = column.type
+    kind = sql_type.kind if isinstance(sql_type, EnumText) else getattr(sql_type, "impl", sql_type).python_type
+    found = msgspec.convert(value, kind | None)
+    if (isinstance(found, int) and found >= 2**63) or (isinstance(found, datetime) and not found.tzinfo):
+        raise ValueError(value)
+    return found
+
+
+def _is_of_tasks(tasks: TasksByGraph) -> sa.ColumnElement[bool]:
+    """Return the condition that a task instance is of one of some tasks, in SQL whose size does not grow with them."""
     # A digest has a fixed length, so no two pairs give the same text.
     pair = sa.type_coerce(run.c.graph.concat(task_instance.c.task_id), LongText)
-    return among(pair, [graph + task_id for graph, task_ids in wanted.items() for task_id in task_ids], packed=True)
+    return among(pair, [graph + task_id for graph, task_ids in tasks.items() for task_id in task_ids], packed=True)
 
 
-def _built(page: Page[Sequence[Any]], make: Callable[[Sequence[Any]], T]) -> Page[T]:
+def _map_rows(page: Page[Sequence[Any]], make: Callable[[Sequence[Any]], T]) -> Page[T]:
     return Page([make(row) for row in page.rows], page.total, page.next_cursor, page.previous_cursor)

@@ -37,27 +37,38 @@ from windward.store.variables_and_connections import connection_ids as connectio
 from windward.store.variables_and_connections import variable_descriptions as variable_descriptions
 from windward.store.variables_and_connections import variable_keys as variable_keys
 
+#: The limit on the cached graphs' total size as JSON. In memory they take several times as much.
+MAX_CACHED_BYTES = 8 << 20
+#: Added to each graph's size, for its indexes.
+_BYTES_PER_GRAPH, _BYTES_PER_TASK = 1000, 100
+
+#: Each graph with its size, by digest. The least recently used comes first.
+_graph_cache: OrderedDict[str, tuple[Graph, int]] = OrderedDict()
+_graph_cache_lock = threading.Lock()
+
 
 def current_dags(tx: Transaction) -> list[Dag]:
+    """Return the DAGs that a file still defines."""
     return [dag for dag in dags.list_dags(tx) if not dag.removed_at]
 
 
 def get_dag(tx: Transaction, dag_id: str) -> Dag:
-    """A DAG, also one whose file is gone: its history is still there."""
+    """Return a DAG, even one whose file is gone. Raise if there is none."""
     if found := dags.get_dag(tx, dag_id):
         return found
-    raise unknown_dag_error(dag_id, [each.dag_id for each in current_dags(tx)], len(dags.broken_files(tx)))
+    raise unknown_dag_error(dag_id, [dag.dag_id for dag in current_dags(tx)], len(dags.broken_files(tx)))
 
 
-def check_defined(of: Dag) -> None:
-    if of.removed_at:
+def check_defined(dag: Dag) -> None:
+    """Raise if no file defines a DAG any more."""
+    if dag.removed_at:
         raise ConflictError(
-            Phrase("No file defines {dag} now, so none of its tasks can run. Put its file back first.", dag=of.dag_id)
+            Phrase("No file defines {dag} now, so none of its tasks can run. Put its file back first.", dag=dag.dag_id)
         )
 
 
 def check_run_is_new(tx: Transaction, dag_id: str, run_id: str | None, date: datetime | None) -> None:
-    """That a new run can have this id and this logical date."""
+    """Raise if a DAG already has a run with this id or this logical date."""
     if run_id and runs.by_run_id(tx, dag_id, run_id):
         raise ConflictError(
             Phrase("DAG '{dag}' already has a run '{run}'. Give another run id or date.", dag=dag_id, run=run_id)
@@ -73,61 +84,65 @@ def check_run_is_new(tx: Transaction, dag_id: str, run_id: str | None, date: dat
 
 
 def dag_file_path(tx: Transaction, dag_id: str) -> str | None:
+    """Return the path of the file that defines a DAG, or None if no file does."""
     found = dags.get_dag(tx, dag_id)
     return found.path if found and not found.removed_at else None
 
 
 def stored_files(tx: Transaction) -> dict[str, Dialect | None]:
-    dialects = {each.path: each.spec.dialect for each in current_dags(tx)}
+    """Return the path of each known DAG file, with the dialect of its DAGs if it has any."""
+    dialects = {dag.path: dag.spec.dialect for dag in current_dags(tx)}
     return {file.path: dialects.get(file.path) for file in records.fetch(tx, DagFile)}
 
 
 def get_run(tx: Transaction, dag_id: str, run_id: str | None, date: datetime | None = None) -> Run:
-    """The run with that id, else the one with that logical date; with neither, the latest."""
-    if run_id and (found := runs.by_run_id(tx, dag_id, run_id) or (date and runs.by_logical_date(tx, dag_id, date))):
-        return found
+    """Return the run with an id, or else with a logical date. With no id, return the DAG's latest run."""
+    if run_id:
+        run = runs.by_run_id(tx, dag_id, run_id) or (date and runs.by_logical_date(tx, dag_id, date))
+        if run:
+            return run
     get_dag(tx, dag_id)
     recent = runs.list_runs(tx, dag_id, limit=100)
     if not recent:
-        raise NotFoundError(f"DAG {dag_id!r} has no runs yet. `windward dags trigger` makes one.")
+        raise NotFoundError(f"DAG {dag_id!r} has no runs yet. `windward dags trigger` creates one.")
     if run_id is None:
         return recent[0]
-    fix = suggestion(run_id, [each.run_id for each in recent], f"Its latest is {recent[0].run_id}.")
+    fix = suggestion(run_id, [other.run_id for other in recent], f"Its latest is {recent[0].run_id}.")
     raise NotFoundError(f"DAG {dag_id!r} has no run {run_id!r}. {fix}")
 
 
-def instances_with_attempts(tx: Transaction, of: Run) -> list[tuple[TaskInstance, list[Attempt]]]:
-    """In the order of the run's graph."""
-    position = {task.task_id: index for index, task in enumerate(dags.get_graph(tx, of.graph).tasks)}
-    attempts = runs.attempts(tx, of.id)
-    tasks = sorted(
-        runs.task_instances(tx, of.id), key=lambda task: (position.get(task.task_id, len(position)), task.map_index)
-    )
+def instances_with_attempts(tx: Transaction, run: Run) -> list[tuple[TaskInstance, list[Attempt]]]:
+    """Return a run's task instances in the order of its graph, each with its attempts."""
+    position = get_graph(tx, run.graph).position
+    attempts = runs.attempts(tx, run.id)
+    tasks = runs.task_instances(tx, run.id)
+    tasks.sort(key=lambda task: (position.get(task.task_id, len(position)), task.map_index))
     return [(task, attempts.get(task.key, [])) for task in tasks]
 
 
-def get_attempt(tx: Transaction, of: Run, task_id: str, map_index: int, try_number: int | None) -> Attempt:
-    """The one with that number; with none, the last."""
-    instance, attempts = get_instance(tx, of, task_id, map_index)
+def get_attempt(tx: Transaction, run: Run, task_id: str, map_index: int, try_number: int | None) -> Attempt:
+    """Return a task instance's attempt by its try number. With no number, return the last one."""
+    instance, attempts = get_instance(tx, run, task_id, map_index)
     if not attempts:
-        why = instance.reason or "it has no code to run"
-        raise NotFoundError(f"Task {task_id!r} has not run in {of.run_id}, so it has no log: {why}.")
-    if found := [each for each in attempts if try_number in (None, each.try_number)]:
+        reason = instance.reason or "it has no code to run"
+        raise NotFoundError(f"Task {task_id!r} has not run in {run.run_id}, so it has no log: {reason}.")
+    if found := [attempt for attempt in attempts if try_number in (None, attempt.try_number)]:
         return found[-1]
     raise NotFoundError(
-        f"Task {task_id!r} has no try {try_number} in {of.run_id}. Its last is {attempts[-1].try_number}."
+        f"Task {task_id!r} has no try {try_number} in {run.run_id}. Its last is {attempts[-1].try_number}."
     )
 
 
-def get_instance(tx: Transaction, of: Run, task_id: str, map_index: int) -> tuple[TaskInstance, list[Attempt]]:
-    instances, attempts = runs.task_instances(tx, of.id, task_id), runs.attempts(tx, of.id, task_id)
+def get_instance(tx: Transaction, run: Run, task_id: str, map_index: int) -> tuple[TaskInstance, list[Attempt]]:
+    """Return a task instance and its attempts. Raise if the run has no such instance."""
+    instances, attempts = runs.task_instances(tx, run.id, task_id), runs.attempts(tx, run.id, task_id)
     for instance in (*instances, *replaced_instances(instances, attempts)):
         if instance.map_index == map_index:
             return instance, attempts.get(instance.key, [])
-    known = [each.task_id for each in runs.task_instances(tx, of.id)]
+    known = [other.task_id for other in runs.task_instances(tx, run.id)]
     name = task_id if map_index < 0 else f"{task_id}[{map_index}]"
     fix = suggestion(task_id, known, "`windward tasks list` shows its tasks.")
-    raise NotFoundError(f"Run {of.run_id} of DAG {of.dag_id!r} has no task {name!r}. {fix}")
+    raise NotFoundError(f"Run {run.run_id} of DAG {run.dag_id!r} has no task {name!r}. {fix}")
 
 
 def replaced_instances(
@@ -152,24 +167,24 @@ def replaced_instances(
 
 
 def open_questions(tx: Transaction) -> list[tuple[Run, Wait, InputWait]]:
-    """What tasks are waiting for people to answer, oldest first."""
+    """Return the questions of the tasks that are awaiting input, oldest first, each with its run and its wait."""
     waits = runs.waits_in_state(tx, TaskState.AWAITING_INPUT)
     return [(runs.by_id(tx, wait.run), wait, wait.awaited) for wait in waits if isinstance(wait.awaited, InputWait)]
 
 
-def question_id(asked: Wait) -> str:
+def question_id(wait: Wait) -> str:
     """Return the id by which an answer names its question. It only has to differ from its task's earlier ones."""
-    return asked.id[:8]
+    return wait.id[:8]
 
 
-def check_question_is_current(answered: str | None, asked: Wait) -> None:
-    """Refuse an answer that names another question than the one which its task is asking now."""
-    if answered is not None and answered != question_id(asked):
+def check_question_is_current(answered_id: str | None, wait: Wait) -> None:
+    """Raise if an answer names another question than the one that its task is asking now."""
+    if answered_id is not None and answered_id != question_id(wait):
         raise ConflictError(
             Phrase(
                 "The answer was not taken, since its question has been answered or asked again. "
                 "Read what task {task} asks now, and answer that.",
-                task=asked.task_id,
+                task=wait.task_id,
             )
         )
 
@@ -192,37 +207,30 @@ def load_masker(tx: Transaction, settings: Settings, into: SharedMasker | None =
     return masker
 
 
-def unknown_dag_error(dag_id: str, known: list[str], broken_files: int) -> NotFoundError:
-    where = "dags list-import-errors` shows files that did not load" if broken_files else "dags list` shows them all"
-    return NotFoundError(f"There is no DAG {dag_id!r}. {suggestion(dag_id, known, f'`windward {where}.')}")
+def unknown_dag_error(dag_id: str, known: list[str], broken_count: int) -> NotFoundError:
+    """Return the error for an unknown DAG id, with a suggestion from the known ids."""
+    hint = "`windward dags list` shows them all."
+    if broken_count:
+        hint = "`windward dags list-import-errors` shows files that did not load."
+    return NotFoundError(f"There is no DAG {dag_id!r}. {suggestion(dag_id, known, hint)}")
 
 
 def get_pools(tx: Transaction, settings: Settings) -> dict[str, Pool]:
-    """The default pool follows its setting until someone gives it a size of its own."""
+    """Return all pools by name. The default pool has the size in its setting until someone gives it its own."""
     default = Pool(name=DEFAULT_POOL, slots=settings.core.default_pool_task_slot_count, description="Default pool")
     return {pool.name: pool for pool in (default, *records.fetch(tx, Pool))}
 
 
-#: The limit on the cached graphs' total size as JSON. In memory they take several times as much.
-MAX_CACHED_BYTES = 8 << 20
-#: Added to each graph's size, for its indexes.
-_BYTES_PER_GRAPH, _BYTES_PER_TASK = 1000, 100
-
-#: Each graph with its size, by digest. The least recently used comes first.
-_graph_cache: OrderedDict[str, tuple[Graph, int]] = OrderedDict()
-_graph_cache_lock = threading.Lock()
-
-
-def get_graph(tx: Transaction, name: str) -> Graph:
+def get_graph(tx: Transaction, digest: str) -> Graph:
     """Return a stored graph by its digest. A digest names the content, so a cached graph is never stale."""
     with _graph_cache_lock:
-        if name in _graph_cache:
-            _graph_cache.move_to_end(name)
-            return _graph_cache[name][0]
-    graph = Graph(dags.get_graph(tx, name))
+        if digest in _graph_cache:
+            _graph_cache.move_to_end(digest)
+            return _graph_cache[digest][0]
+    graph = Graph(dags.get_graph(tx, digest))
     size = len(msgspec.json.encode(graph.spec)) + _BYTES_PER_GRAPH + _BYTES_PER_TASK * len(graph.tasks)
     with _graph_cache_lock:
-        _graph_cache[name] = graph, size
+        _graph_cache[digest] = graph, size
         total = sum(size for _, size in _graph_cache.values())
         while total > MAX_CACHED_BYTES and len(_graph_cache) > 1:
             _, (_, evicted_size) = _graph_cache.popitem(last=False)

@@ -247,6 +247,7 @@ def restore_secrets(edited: Any, shown: Any, stored: Any) -> Any:
 
 
 def _restore_json_text(edited: str, shown: str, stored: str) -> str:
+    """Restore the secrets in a string that holds JSON."""
     try:
         parsed = [json.loads(text) for text in (edited, shown, stored)]
         return json.dumps(restore_secrets(*parsed), ensure_ascii=False)
@@ -333,6 +334,7 @@ def _identifying_fields(entries: list[Any]) -> dict[Field, int]:
 
 
 def _fields(value: Any, path: tuple[str, ...] = ()) -> Iterator[Field]:
+    """Yield each plain value inside a list entry that is not a mask, with the keys that lead to it."""
     if isinstance(value, dict):
         for key, item in value.items():
             yield from _fields(item, (*path, key))

@@ -1,4 +1,4 @@
-"""Which tasks take up a pool's slots or count under another limit, and which wait for a pool."""
+"""Find the task instances that hold a pool's slots or count towards another limit, and those that wait for a pool."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping
@@ -19,22 +19,26 @@ _WAITS_FOR_POOL = (ReasonCode.POOL_FULL, ReasonCode.POOL_TOO_SMALL, ReasonCode.P
 
 @dataclass
 class PoolUsage:
+    """The task instances that hold a pool's slots, and those that wait for them."""
+
     holders: list[tuple[Run, TaskInstance]] = field(default_factory=list)
     waiters: list[tuple[Run, TaskInstance]] = field(default_factory=list)
     occupied: int = 0
-    #: What the pool's tasks have or want, by their state.
+    #: The slots that the pool's task instances hold or wait for, by their state.
     slots: Counter[TaskState] = field(default_factory=Counter)
 
 
 class SlotHolder(NamedTuple):
+    """A task instance that counts towards concurrency limits."""
+
     run: Run
     task: TaskInstance
-    #: How much of each limit it uses, as the scheduler counts.
+    #: How much of each limit it uses, by the limit's key.
     claims: dict[Hashable, int]
 
 
 def slot_holders(tx: Transaction, pools: Mapping[str, Pool]) -> list[SlotHolder]:
-    """Return the tasks that take up room."""
+    """Return the task instances that count towards concurrency limits."""
     launched = {TaskKey(launch.run, launch.task_id, launch.map_index) for launch in records.fetch(tx, Launch)}
     dags: dict[str, Dag] = {}
     found = []
@@ -42,12 +46,11 @@ def slot_holders(tx: Transaction, pools: Mapping[str, Pool]) -> list[SlotHolder]
         if run.dag_id not in dags:
             dags[run.dag_id] = lookups.get_dag(tx, run.dag_id)
         spec = lookups.get_graph(tx, run.graph).tasks[task.task_id]
-        # Those with no launch are here because they keep their place.
+        # An instance with no launch is here because it keeps its slots while it waits.
         activity = admission.activity_of(task, has_launch=task.key in launched, keeps_place=True)
         assert activity
-        found.append(
-            SlotHolder(run, task, admission.usage_of(run, spec, activity, dags[run.dag_id], pools.get(spec.pool)))
-        )
+        claims = admission.usage_of(run, spec, activity, dags[run.dag_id], pools.get(spec.pool))
+        found.append(SlotHolder(run, task, claims))
     return found
 
 
@@ -81,5 +84,5 @@ def usage_by_pool(tx: Transaction, pools: Mapping[str, Pool]) -> defaultdict[str
 
 
 def open_slots(pool: Pool, usage: PoolUsage) -> int:
-    """-1 if it has no limit."""
+    """Return how many of a pool's slots are free, or -1 if it has no limit."""
     return -1 if pool.slots < 0 else max(pool.slots - usage.occupied, 0)

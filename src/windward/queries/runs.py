@@ -14,16 +14,7 @@ from windward.store.backfills import has_reason
 from windward.store.db.database import Transaction
 from windward.store.db.expressions import SecondsBetween, among, ordered
 from windward.store.db.records import build, fetch, fetch_one, select
-from windward.store.db.schema import (
-    attempt,
-    audit,
-    backfill,
-    dag,
-    dag_file,
-    owner,
-    run,
-    task_instance,
-)
+from windward.store.db.schema import attempt, audit, backfill, dag, dag_file, owner, run, task_instance
 from windward.store.runs import DATE_OR_DUE, NEWEST_FIRST
 from windward.store.runs import attempts as attempts
 from windward.store.runs import by_logical_date as by_logical_date
@@ -49,16 +40,16 @@ _LAST_ATTEMPT = sa.and_(*(attempt.c[name] == _task[name] for name in (*TaskKey._
 _IS_CANCELLED = sa.and_(run.c.state == RunState.FAILED, has_reason(run, ReasonCode.BACKFILL_CANCELLED))
 _HAS_FAILED = sa.and_(run.c.state == RunState.FAILED, ~has_reason(run, ReasonCode.BACKFILL_CANCELLED))
 _IS_UNFINISHED = _task.state.in_(set(TaskState) - TERMINAL_STATES)
-_WENT_WRONG = (TaskState.FAILED, TaskState.UP_FOR_RETRY)
+_FAILED_TRY_STATES = (TaskState.FAILED, TaskState.UP_FOR_RETRY)
 _PREVIOUS_TRY_FAILED = sa.exists().where(
     *(attempt.c[name] == _task[name] for name in TaskKey._fields),
     attempt.c.try_number == _task.try_number - 1,
-    attempt.c.state.in_(_WENT_WRONG),
+    attempt.c.state.in_(_FAILED_TRY_STATES),
 )
 
 
 class GridCell(NamedTuple):
-    """Those instances of one task in one run that have one state."""
+    """The instances of one task in one run that share a state."""
 
     run: int
     task_id: str
@@ -71,6 +62,8 @@ class GridCell(NamedTuple):
 
 
 class FailedTask(NamedTuple):
+    """The task instance that failed first in a run."""
+
     task_id: str
     map_index: int
     failure: Failure | None
@@ -78,37 +71,55 @@ class FailedTask(NamedTuple):
     of: int = 1
 
 
+def instances(tx: Transaction, key: int, task_ids: Collection[str]) -> list[TaskInstance]:
+    """Return the instances of some tasks in one run."""
+    query = select(TaskInstance).where(_task.run == key, among(_task.task_id, task_ids))
+    return fetch(tx, TaskInstance, query.order_by(*task_instance.primary_key))
+
+
+class ChangePosition(NamedTuple):
+    """The latest scheduler commit and the latest audit entry. Every change to the store advances one of them."""
+
+    sequence: int
+    audit: int
+
+
 def runs_before(tx: Transaction, dag_id: str, last: Run | None, limit: int, first: Run | None = None) -> list[Run]:
-    """The runs that end with `last`, or with the latest, and go back no further than `first`. Oldest first."""
-    place, query = sa.tuple_(run.c.run_after, run.c.id), select(Run).where(run.c.dag_id == dag_id)
-    query = query.where(place <= (last.run_after, last.id)) if last else query
-    query = query.where(place >= (first.run_after, first.id)) if first else query
+    """Return up to `limit` runs that end with `last`, or with the latest, and go back to `first`. Oldest first."""
+    position, query = sa.tuple_(run.c.run_after, run.c.id), select(Run).where(run.c.dag_id == dag_id)
+    if last:
+        query = query.where(position <= (last.run_after, last.id))
+    if first:
+        query = query.where(position >= (first.run_after, first.id))
     return fetch(tx, Run, query.order_by(*NEWEST_FIRST).limit(limit))[::-1]
 
 
-def runs_after(tx: Transaction, of: Run, limit: int) -> list[Run]:
-    later = sa.tuple_(run.c.run_after, run.c.id) > (of.run_after, of.id)
-    query = select(Run).where(run.c.dag_id == of.dag_id, later)
+def runs_after(tx: Transaction, start: Run, limit: int) -> list[Run]:
+    """Return up to `limit` runs of the same DAG that follow a run, oldest first."""
+    later = sa.tuple_(run.c.run_after, run.c.id) > (start.run_after, start.id)
+    query = select(Run).where(run.c.dag_id == start.dag_id, later)
     return fetch(tx, Run, query.order_by(run.c.run_after, run.c.id).limit(limit))
 
 
 def latest_run_with_task(tx: Transaction, dag_id: str, task_id: str) -> Run | None:
-    """The latest run that has the task."""
-    has_it = sa.exists().where(_task.run == run.c.id, _task.task_id == task_id)
-    query = select(Run).where(run.c.dag_id == dag_id, has_it).order_by(*NEWEST_FIRST)
+    """Return a DAG's latest run that has an instance of a task."""
+    has_task = sa.exists().where(_task.run == run.c.id, _task.task_id == task_id)
+    query = select(Run).where(run.c.dag_id == dag_id, has_task).order_by(*NEWEST_FIRST)
     return fetch_one(tx, Run, query.limit(1))
 
 
 def runs_by_key(tx: Transaction, keys: Collection[int]) -> list[Run]:
+    """Return the runs with these database keys."""
     return fetch(tx, Run, select(Run).where(among(run.c.id, keys)).order_by(run.c.id))
 
 
 def grid_cells(tx: Transaction, keys: RunKeys, task_ids: Collection[str]) -> list[GridCell]:
-    same = (_task.run, _task.task_id, _task.state)
+    """Return the grid's cells for some runs and tasks."""
+    group = (_task.run, _task.task_id, _task.state)
     retried = sa.func.max(sa.case((_task.try_number < 2, 0), (_PREVIOUS_TRY_FAILED, 1), else_=0)) == 1
     mapped = sa.func.max(_task.map_index) != UNMAPPED
-    query = sa.select(*same, sa.func.count(), mapped, sa.func.max(_task.try_number), retried)
-    query = query.where(among(_task.run, keys), among(_task.task_id, task_ids)).group_by(*same).order_by(*same)
+    query = sa.select(*group, sa.func.count(), mapped, sa.func.max(_task.try_number), retried)
+    query = query.where(among(_task.run, keys), among(_task.task_id, task_ids)).group_by(*group).order_by(*group)
     return list(map(GridCell._make, tx.execute(query)))
 
 
@@ -125,14 +136,11 @@ def removed_task_ids(tx: Transaction, keys: RunKeys) -> list[str]:
     return sorted(tx.scalars(query))
 
 
-def instances(tx: Transaction, key: int, task_ids: Collection[str]) -> list[TaskInstance]:
-    query = select(TaskInstance).where(_task.run == key, among(_task.task_id, task_ids))
-    return fetch(tx, TaskInstance, query.order_by(*task_instance.primary_key))
-
-
 def task_counts(tx: Transaction, keys: RunKeys, task_ids: Collection[str] | None = None) -> dict[int, Counts]:
+    """Count the task instances of each run by state, optionally only those of some tasks."""
     query = sa.select(_task.run, _task.state, sa.func.count()).where(among(_task.run, keys))
-    query = query if task_ids is None else query.where(among(_task.task_id, task_ids))
+    if task_ids is not None:
+        query = query.where(among(_task.task_id, task_ids))
     counts: dict[int, Counts] = defaultdict(Counter)
     for key, state, count in tx.execute(query.group_by(_task.run, _task.state).order_by(_task.run, _task.state)):
         counts[key][state] = count
@@ -140,11 +148,9 @@ def task_counts(tx: Transaction, keys: RunKeys, task_ids: Collection[str] | None
 
 
 def stuck_tasks(tx: Transaction, keys: Collection[int]) -> set[tuple[int, str]]:
-    """The tasks, by run and id, that cannot go on unaided."""
-    waiting = _task.state.in_(set(TaskState) - TERMINAL_STATES)
-    found = tx.execute(
-        sa.select(_task.run, _task.task_id, _task.reason).where(among(_task.run, keys), waiting).distinct()
-    )
+    """Return the run key and task id of each task that cannot continue until a person acts."""
+    query = sa.select(_task.run, _task.task_id, _task.reason).distinct()
+    found = tx.execute(query.where(among(_task.run, keys), _IS_UNFINISHED))
     return {(key, task_id) for key, task_id, reason in found if isinstance(reason, Reason) and reason.needs_attention}
 
 
@@ -155,50 +161,52 @@ def runs_waiting_because(tx: Transaction, keys: Collection[int], codes: Collecti
     return set(tx.scalars(query.where(has_code)))
 
 
-def _last_ended_first(tx: Transaction) -> list[sa.ColumnElement[Any]]:
-    return [ordered(tx, _task[name], descends=True) for name in ("ended_at", *TaskKey._fields)]
-
-
 def first_failures(tx: Transaction, keys: RunKeys) -> dict[int, FailedTask]:
-    """For each run, the task that failed first."""
+    """Return the task instance that failed first in each run that has one."""
     query = sa.select(_task.run, _task.task_id, _task.map_index, attempt.c.failure)
     query = query.outerjoin_from(task_instance, attempt, _LAST_ATTEMPT).order_by(*_last_ended_first(tx))
     found = tx.execute(query.where(among(_task.run, keys), _task.state == TaskState.FAILED)).all()
     counts = Counter(key for key, *_ in found)
     return {
-        key: FailedTask(name, index, why if isinstance(why, Failure) else None, counts[key])
-        for key, name, index, why in found
+        key: FailedTask(task_id, index, failure if isinstance(failure, Failure) else None, counts[key])
+        for key, task_id, index, failure in found
     }
 
 
 def latest_failures(tx: Transaction, since: datetime, limit: int) -> list[tuple[str, str, str, Failure]]:
-    """The DAG, the run, the task and the error of the tasks whose last try has failed since then. Newest first."""
+    """Return the DAG id, run id, task id and error of each task whose last try failed since a time, newest first."""
     query = sa.select(run.c.dag_id, run.c.run_id, _task.task_id, attempt.c.failure)
     query = query.select_from(task_instance.join(run).join(attempt, _LAST_ATTEMPT))
-    query = query.where(_task.state.in_(_WENT_WRONG), _task.ended_at >= since).order_by(*_last_ended_first(tx))
+    query = query.where(_task.state.in_(_FAILED_TRY_STATES), _task.ended_at >= since).order_by(*_last_ended_first(tx))
     found = tx.execute(query.limit(limit))
-    return [(dag_id, run_id, name, why) for dag_id, run_id, name, why in found if isinstance(why, Failure)]
+    return [
+        (dag_id, run_id, task_id, failure) for dag_id, run_id, task_id, failure in found if isinstance(failure, Failure)
+    ]
 
 
 def earlier_failures(tx: Transaction, keys: RunKeys, task_id: str, limit: int) -> list[tuple[int, int, Failure]]:
-    """The run, the map index and the error of the task's failed tries, also those that a later try made good."""
+    """Return the run key, map index and error of a task's failed tries, even if a later try succeeded."""
     query = sa.select(attempt.c.run, attempt.c.map_index, attempt.c.failure)
     query = query.order_by(*(column.desc() for column in attempt.primary_key))
-    query = query.where(among(attempt.c.run, keys), attempt.c.task_id == task_id, attempt.c.state.in_(_WENT_WRONG))
-    return [(key, index, why) for key, index, why in tx.execute(query.limit(limit)) if isinstance(why, Failure)]
+    query = query.where(
+        among(attempt.c.run, keys), attempt.c.task_id == task_id, attempt.c.state.in_(_FAILED_TRY_STATES)
+    )
+    return [
+        (key, index, failure) for key, index, failure in tx.execute(query.limit(limit)) if isinstance(failure, Failure)
+    ]
 
 
 def runs_with_failures(tx: Transaction, keys: Collection[int]) -> set[int]:
-    return set(
-        tx.scalars(sa.select(_task.run).distinct().where(among(_task.run, keys), _task.state.in_(FAILED_STATES)))
-    )
+    """Return those of some runs that have a failed or upstream_failed task instance."""
+    query = sa.select(_task.run).distinct().where(among(_task.run, keys), _task.state.in_(FAILED_STATES))
+    return set(tx.scalars(query))
 
 
-def earlier_attempts(tx: Transaction, of: Run, task: TaskKey, limit: int) -> Iterator[tuple[Run, Attempt]]:
-    """How the task ended in the runs before, newest first."""
+def earlier_attempts(tx: Transaction, current: Run, task: TaskKey, limit: int) -> Iterator[tuple[Run, Attempt]]:
+    """Yield a task's last attempt in each earlier run, with that run, newest first."""
     query = select(Run).add_columns(*select(Attempt).selected_columns)
     query = query.select_from(run.join(task_instance).join(attempt, _LAST_ATTEMPT))
-    query = query.where(run.c.dag_id == of.dag_id, run.c.run_after < of.run_after)
+    query = query.where(run.c.dag_id == current.dag_id, run.c.run_after < current.run_after)
     query = query.where(_task.task_id == task.task_id, _task.map_index == task.map_index)
     width = len(Run.__struct_fields__)
     for row in tx.execute(query.order_by(*NEWEST_FIRST).limit(limit)).all():
@@ -206,7 +214,7 @@ def earlier_attempts(tx: Transaction, of: Run, task: TaskKey, limit: int) -> Ite
 
 
 def durations(tx: Transaction, keys: RunKeys, task_ids: Collection[str]) -> dict[str, list[timedelta]]:
-    """Of each task's successes, with a mapped task's averaged in each run."""
+    """Return how long each task's successes took. A mapped task has one average for each run."""
     seconds = sa.func.avg(SecondsBetween(attempt.c.started_at, attempt.c.ended_at))
     query = sa.select(attempt.c.task_id, seconds).where(among(attempt.c.run, keys), among(attempt.c.task_id, task_ids))
     query = query.where(attempt.c.state == TaskState.SUCCESS, attempt.c.started_at.is_not(None))
@@ -217,15 +225,15 @@ def durations(tx: Transaction, keys: RunKeys, task_ids: Collection[str]) -> dict
 
 
 def dags_failed_since(tx: Transaction, moment: datetime) -> set[str]:
-    """The DAGs with a run that failed since then, whatever its date."""
+    """Return the ids of the DAGs with a run that failed since a time, whatever its logical date."""
     return set(tx.scalars(sa.select(run.c.dag_id).distinct().where(_HAS_FAILED, run.c.ended_at >= moment)))
 
 
 def failed_run_counts(tx: Transaction) -> Counter[str]:
     """Return the number of failed runs of each DAG that has any, without cancelled ones."""
 
-    def count(*tests: sa.ColumnElement[bool]) -> Counter[str]:
-        query = sa.select(run.c.dag_id, sa.func.count()).where(*tests).group_by(run.c.dag_id)
+    def count(*conditions: sa.ColumnElement[bool]) -> Counter[str]:
+        query = sa.select(run.c.dag_id, sa.func.count()).where(*conditions).group_by(run.c.dag_id)
         return Counter(dict(tx.execute(query).tuples().all()))
 
     # Two queries, so that only the runs of backfills have their reasons read.
@@ -235,9 +243,8 @@ def failed_run_counts(tx: Transaction) -> Counter[str]:
 def states_by_date(tx: Transaction, dag_id: str, start: datetime, end: datetime) -> list[tuple[datetime, str, str]]:
     """Return the date, state and id of each run in a range. The state of a cancelled run is `cancelled`."""
     shown = sa.case((_IS_CANCELLED, "cancelled"), else_=sa.type_coerce(run.c.state, sa.String))
-    query = sa.select(DATE_OR_DUE, shown, run.c.run_id).where(
-        run.c.dag_id == dag_id, start <= DATE_OR_DUE, end > DATE_OR_DUE
-    )
+    query = sa.select(DATE_OR_DUE, shown, run.c.run_id).where(run.c.dag_id == dag_id)
+    query = query.where(start <= DATE_OR_DUE, end > DATE_OR_DUE)
     return [(date, state, run_id) for date, state, run_id in tx.execute(query.order_by(run.c.run_after, run.c.id))]
 
 
@@ -260,24 +267,24 @@ def counts_by_dag(tx: Transaction, state: TaskState) -> dict[str, int]:
     return dict(tx.execute(query.where(_task.state == state).group_by(run.c.dag_id)).all())
 
 
-class ChangePosition(NamedTuple):
-    """How far the store has come. Whatever changes moves one of these."""
-
-    sequence: int
-    audit: int
-
-
 def change_position(tx: Transaction) -> ChangePosition:
+    """Return the store's current change position."""
     last_entry = sa.select(sa.func.coalesce(sa.func.max(audit.c.id), 0)).scalar_subquery()
     return ChangePosition(*tx.execute(sa.select(owner.c.sequence, last_entry)).one())
 
 
 def has_changed(tx: Transaction, dag_id: str, since: ChangePosition) -> bool:
+    """Return whether anything that a DAG's pages show has changed since a position."""
     tasks = sa.select(_task.run).where(_task.sequence > since.sequence)
-    places = [
+    changes = [
         sa.exists().where(audit.c.id > since.audit, audit.c.dag_id.is_(None) | (audit.c.dag_id == dag_id)),
         sa.exists().where(dag_file.c.sequence > since.sequence, dag_file.c.path == dag.c.path, dag.c.dag_id == dag_id),
         sa.exists().where(run.c.id.in_(tasks), run.c.dag_id == dag_id),
-        *(sa.exists().where(t.c.sequence > since.sequence, t.c.dag_id == dag_id) for t in (run, dag, backfill)),
     ]
-    return bool(tx.scalar(sa.select(sa.or_(*places))))
+    for table in (run, dag, backfill):
+        changes.append(sa.exists().where(table.c.sequence > since.sequence, table.c.dag_id == dag_id))
+    return bool(tx.scalar(sa.select(sa.or_(*changes))))
+
+
+def _last_ended_first(tx: Transaction) -> list[sa.ColumnElement[Any]]:
+    return [ordered(tx, _task[name], descends=True) for name in ("ended_at", *TaskKey._fields)]

@@ -5,33 +5,12 @@ import json
 
 from msgspec.structs import replace
 
-from windward.engine.graph import Graph
 from windward.model.errors import WindwardError
 from windward.model.records import UNMAPPED, Dag, Run, TaskInstance, stored_secrets
 from windward.model.states import TaskState
+from windward.protocol import task_api
 from windward.protocol.jobs import DagCode, RenderTemplates, RunInfo, RunTask, TaskInfo
-from windward.protocol.task_api import (
-    AssetEventInfo,
-    CountXComs,
-    DagOutline,
-    FindAssets,
-    FindRuns,
-    FindTasks,
-    GetAssetCursor,
-    GetAssetEvents,
-    GetConnection,
-    GetDagOutline,
-    GetExternalState,
-    GetIntervalProgress,
-    GetState,
-    GetTriggeringEvents,
-    GetVariable,
-    GetXComs,
-    ListNames,
-    ListXComs,
-    Query,
-    Reply,
-)
+from windward.protocol.task_api import AssetEventInfo, DagOutline, Query, Reply
 from windward.queries import lookups, wait_for
 from windward.store import assets, dags, runs, state_stores, variables_and_connections, xcoms
 from windward.store.db.database import DamagedRowError, Store, StoreUnavailableError, Transaction
@@ -39,6 +18,7 @@ from windward.store.objects.object_storage import MissingFileError
 
 
 def run_info(run: Run) -> RunInfo:
+    """Return a run as user code sees it."""
     return RunInfo(
         dag_id=run.dag_id,
         run_id=run.run_id,
@@ -62,6 +42,7 @@ def run_info(run: Run) -> RunInfo:
 
 
 def task_info(task: TaskInstance) -> TaskInfo:
+    """Return a task instance as user code sees it."""
     return TaskInfo(**{name: getattr(task, name) for name in TaskInfo.__struct_fields__})
 
 
@@ -85,9 +66,9 @@ def render_job(tx: Transaction, dag: Dag, run: Run, instance: TaskInstance) -> R
 
 
 def answer(store: Store, query: Query, *, read_files: bool = True) -> Reply:
-    """Without `read_files`, a large XCom raises `InAFileError`."""
+    """Answer a task's query. Without `read_files`, an XCom that is stored in a file raises `StoredInFileError`."""
     try:
-        # A value may be replaced, and its file swept, between reading the row and the file.
+        # A value may be replaced, and its file deleted, between reading the row and the file.
         with contextlib.suppress(MissingFileError), store.read() as tx:
             return Reply.of(_look_up(store, tx, query, read_files))
         with store.read() as tx:
@@ -102,60 +83,56 @@ def answer(store: Store, query: Query, *, read_files: bool = True) -> Reply:
 
 def _look_up(store: Store, tx: Transaction, query: Query, read_files: bool) -> object:
     match query:
-        case GetVariable(key):
+        case task_api.GetVariable(key):
             return variables_and_connections.variable_row(tx, store.cipher, key)
-        case GetConnection(conn_id):
+        case task_api.GetConnection(conn_id):
             return variables_and_connections.get_connection(tx, store.cipher, conn_id)
-        case ListNames(of_connections):
-            return (
-                variables_and_connections.connection_ids(tx)
-                if of_connections
-                else variables_and_connections.variable_keys(tx)
-            )
-        case GetXComs():
+        case task_api.ListNames(of_connections):
+            return lookups.connection_ids(tx) if of_connections else lookups.variable_keys(tx)
+        case task_api.GetXComs():
             return xcoms.find(tx, query, read_files=read_files)
-        case ListXComs():
+        case task_api.ListXComs():
             return xcoms.list_xcoms(tx, query, read_files=read_files)
-        case CountXComs(matching):
+        case task_api.CountXComs(matching):
             return xcoms.count(tx, matching)
-        case FindRuns():
+        case task_api.FindRuns():
             return [run_info(run) for run in runs.find_runs(tx, query)]
-        case FindTasks(wanted, task_ids):
-            return [(run_info(run), _tasks(tx, run.id, task_ids)) for run in runs.find_runs(tx, wanted)]
-        case GetDagOutline(dag_id):
+        case task_api.FindTasks(run_query, task_ids):
+            return [(run_info(run), _task_infos(tx, run.id, task_ids)) for run in runs.find_runs(tx, run_query)]
+        case task_api.GetDagOutline(dag_id):
             return _outline(tx, dag_id)
-        case GetExternalState(watching):
-            return runs.external_state(tx, watching)
-        case GetIntervalProgress(covering):
-            return wait_for.wait_progress(tx, covering).coverage
-        case GetAssetEvents(key):
-            return _described(assets.events_of_asset(tx, key))
-        case FindAssets(key):
+        case task_api.GetExternalState(wait):
+            return runs.external_state(tx, wait)
+        case task_api.GetIntervalProgress(wait):
+            return wait_for.wait_progress(tx, wait).coverage
+        case task_api.GetAssetEvents(key):
+            return _event_infos(assets.events_of_asset(tx, key))
+        case task_api.FindAssets(key):
             uses = (use for dag in lookups.current_dags(tx) for use in dag.spec.assets if key in use.asset.keys)
             return [use.asset for use in uses][:1] or assets.assets_with_events(tx, key)
-        case GetAssetCursor(key):
-            return (seen := assets.get_cursor(tx, key)) and (seen.since, seen.position)
-        case GetState(scope, key):
-            holder = state_stores.owner_of(tx, scope)
-            return state_stores.get(tx, holder, key) if holder else None
-        case GetTriggeringEvents(dag_id, run_id):
+        case task_api.GetAssetCursor(key):
+            cursor = assets.get_cursor(tx, key)
+            return (cursor.since, cursor.position) if cursor else None
+        case task_api.GetState(scope, key):
+            owner = state_stores.owner_of(tx, scope)
+            return state_stores.get(tx, owner, key) if owner else None
+        case task_api.GetTriggeringEvents(dag_id, run_id):
             run = runs.by_run_id(tx, dag_id, run_id)
-            return _described(assets.triggering_events(tx, run.id)) if run else []
+            return _event_infos(assets.triggering_events(tx, run.id)) if run else []
 
 
-def _tasks(tx: Transaction, run: int, task_ids: list[str] | None) -> list[TaskInfo]:
-    found = (
-        runs.task_instances(tx, run)
-        if task_ids is None
-        else [task for each in task_ids for task in runs.task_instances(tx, run, each)]
-    )
-    return [task_info(task) for task in found]
+def _task_infos(tx: Transaction, run: int, task_ids: list[str] | None) -> list[TaskInfo]:
+    if task_ids is None:
+        return [task_info(task) for task in runs.task_instances(tx, run)]
+    return [task_info(task) for task_id in task_ids for task in runs.task_instances(tx, run, task_id)]
 
 
 def _outline(tx: Transaction, dag_id: str) -> DagOutline | None:
-    if not (dag := dags.get_dag(tx, dag_id)) or dag.removed_at:
+    """Return a DAG's task ids and groups, or None if no file defines the DAG."""
+    dag = dags.get_dag(tx, dag_id)
+    if dag is None or dag.removed_at:
         return None
-    graph = Graph(dags.get_graph(tx, dag.graph))
+    graph = lookups.get_graph(tx, dag.graph)
     groups: dict[str, list[str]] = {group_id: [] for group_id in graph.groups}
     for task_id in graph.tasks:
         for group in graph.groups_of(task_id):
@@ -163,7 +140,7 @@ def _outline(tx: Transaction, dag_id: str) -> DagOutline | None:
     return DagOutline(dag.paused, list(graph.tasks), groups)
 
 
-def _described(events: list[assets.EventWithRun]) -> list[AssetEventInfo]:
+def _event_infos(events: list[assets.EventWithRun]) -> list[AssetEventInfo]:
     return [
         AssetEventInfo(
             id=event.id,

@@ -1,4 +1,4 @@
-"""Serves the port from a thread, so that no request can hold up the scheduler's loop."""
+"""Serve HTTP from a thread, so that no request can block the scheduler's event loop."""
 
 import contextlib
 import errno
@@ -11,20 +11,24 @@ from windward.web.core.context import AppState
 
 
 def listen(host: str, port: int) -> socket.socket:
+    """Open the listening socket. Raise with the cause and the fix if that fails."""
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
-            raise WindwardError(f"Port {port} is in use. Stop what holds it, or choose another with --port.") from None
+            raise WindwardError(
+                f"Port {port} is in use. Stop the program that uses it, or choose another with --port."
+            ) from None
         cause = (error.strerror or str(error)).partition(" (while")[0]
         raise WindwardError(f"Cannot listen on {host}:{port}: {cause}. Check [api] host and port.") from None
-    # Connections inherit it. asyncio leaves it unset on a socket that it is given, which costs 40 ms an answer.
+    # Connections inherit it. asyncio leaves it unset on a socket that it is given, which delays each response by 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
 
 @contextlib.contextmanager
 def serve_in_thread(listener: socket.socket, app: AppState) -> Iterator[None]:
+    """Serve the web application in a thread for as long as the block lasts."""
     thread = threading.Thread(target=_serve, args=(listener, app), name="web", daemon=True)
     thread.start()
     try:
@@ -35,12 +39,12 @@ def serve_in_thread(listener: socket.socket, app: AppState) -> Iterator[None]:
 
 
 def _serve(listener: socket.socket, app: AppState) -> None:
-    # Imported here, so that the first tasks do not wait for them.
+    # Imported here, so that the first tasks do not wait for these slow imports.
     import uvicorn
 
     from windward.web.app import create_app
 
-    class Web(uvicorn.Server):
+    class StoppableServer(uvicorn.Server):
         async def on_tick(self, counter: int) -> bool:
             return app.closing.is_set() or await super().on_tick(counter)
 
@@ -51,4 +55,4 @@ def _serve(listener: socket.socket, app: AppState) -> None:
         timeout_graceful_shutdown=1,
         forwarded_allow_ips=app.settings.api.trusted_proxies,
     )
-    Web(config).run([listener])
+    StoppableServer(config).run([listener])

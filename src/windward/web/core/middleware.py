@@ -1,4 +1,4 @@
-"""ASGI middleware: the request size limit, security headers, the base path and masking of responses."""
+"""Middleware for every request: the size limit, security headers, the base path, masking and error responses."""
 
 import html
 import json
@@ -27,8 +27,7 @@ from windward.secrets.masking import Masker
 
 MAX_BODY_BYTES = 20 << 20
 
-
-_HEADERS = {
+_SECURITY_HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
         "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
@@ -38,41 +37,6 @@ _HEADERS = {
     "Cache-Control": "no-store",
 }
 
-
-class HardenRequests:
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        announced = int(Headers(scope=scope).get("content-length", 0)) if scope["type"] == "http" else 0
-        received = 0
-
-        async def counting() -> Message:
-            nonlocal received
-            message = await receive()
-            received += len(message.get("body", b""))
-            if max(announced, received) > MAX_BODY_BYTES:
-                raise HTTPException(
-                    413, "The body of a request may have up to 20 MiB. Send it in parts, or a path to the data."
-                )
-            return message
-
-        async def stamping(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                headers = MutableHeaders(scope=message)
-                for name, value in _HEADERS.items():
-                    headers.setdefault(name, value)
-            await send(message)
-
-        await self._app(scope, counting, stamping)
-
-
-# Serves Windward under the path of `[api] base_url`, such as `/windward`.
-#
-# Routes, templates and redirects use addresses that start at `/`, and know nothing of that path. `StripBasePath`
-# removes it from each request, and `AddBasePath` adds it to each response.
-
-
 #: The HTML attributes that hold an address for the browser to use.
 ADDRESS_ATTRIBUTES = ("href", "src", "action", "formaction", "data-address", "data-follow", "data-stream")
 
@@ -80,23 +44,65 @@ ADDRESS_ATTRIBUTES = ("href", "src", "action", "formaction", "data-address", "da
 _TAG = re.compile(rb"<[a-z][^>]*>")
 _BEFORE_ADDRESS = re.compile(rf'\s(?:{"|".join(ADDRESS_ATTRIBUTES)})="(?=/(?!/))'.encode())
 #: Marks a link that a DAG's author wrote. It may lead to another application on the same host, so it is not changed.
-_AUTHORS_LINK = b' rel="noreferrer"'
+_USER_LINK = b' rel="noreferrer"'
 _ROOT_COOKIE_PATH = re.compile(rb"; Path=/(?=;|$)")
 
+#: JSON fields that a client sends back to address something. Masking one would break the client.
+_IDENTIFIER = re.compile(r"(\w+_)?(ids?|key|cursor|token)|name|pool|state|uri")
+# Templates escape `<` and `>` in text and in attribute values, so these find only real tags.
+_MARKUP = re.compile(r"(<textarea\b.*?</textarea>|<[^>]*>)", re.DOTALL)
+_TEXT_ATTRIBUTE = re.compile(r'(\s(?:title|aria-label|alt|placeholder)=")([^"]*)')
 
-def base_path_of(base_url: str) -> str:
-    """Return the URL's path, percent-encoded and without a trailing slash. It is empty for the root."""
-    path = urlsplit(base_url).path
-    if not path.startswith("/"):
-        return ""
-    return quote(unquote(path)).rstrip("/")
+log = logging.getLogger(__name__)
+
+#: Errors under these paths are answered with JSON, and all others with a page.
+_JSON_PATHS = ("/api/", "/auth/", "/metrics", "/health", "/openapi.json", "/events")
+_STATUS_CODES = {
+    NotLoggedInError: 401,
+    ForbiddenError: 403,
+    NotFoundError: 404,
+    ConflictError: 409,
+    TooManyAttemptsError: 429,
+    StoreUnavailableError: 503,
+    UnreadableLogError: 503,
+}
+
+
+class HardenRequests:
+    """Limit the size of each request's body, and add security headers to each response."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        declared = int(Headers(scope=scope).get("content-length", 0)) if scope["type"] == "http" else 0
+        received = 0
+
+        async def receive_limited() -> Message:
+            nonlocal received
+            message = await receive()
+            received += len(message.get("body", b""))
+            if max(declared, received) > MAX_BODY_BYTES:
+                raise HTTPException(
+                    413, "A request's body may have up to 20 MiB. Send it in parts, or send a path to it."
+                )
+            return message
+
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                for name, value in _SECURITY_HEADERS.items():
+                    headers.setdefault(name, value)
+            await send(message)
+
+        await self._app(scope, receive_limited, send_with_headers)
 
 
 class StripBasePath:
-    """Removes the base path from a request's path and `Referer`.
+    """Remove the path of `[api] base_url`, such as `/windward`, from a request's path and `Referer`.
 
-    A request without it is served too. It comes from a proxy that has removed the path already, or directly from a
-    health probe or a worker.
+    Routes, templates and redirects use addresses that start at `/`, and know nothing of the base path. A request
+    without it is served too: it comes from a proxy that has removed it, or directly from a health probe or a worker.
     """
 
     def __init__(self, app: ASGIApp, base_path: str) -> None:
@@ -118,7 +124,7 @@ class StripBasePath:
 
 
 class AddBasePath:
-    """Adds the base path to a response's redirect, to its cookies and to the addresses in its HTML."""
+    """Add the path of `[api] base_url` to a response's redirect, its cookies and the addresses in its HTML."""
 
     def __init__(self, app: ASGIApp, base_path: str) -> None:
         self._app, self._base_path = app, base_path.encode()
@@ -158,25 +164,18 @@ class AddBasePath:
 
     def _in_tag(self, match: re.Match[bytes]) -> bytes:
         tag = match[0]
-        if b'="/' not in tag or _AUTHORS_LINK in tag:
+        if b'="/' not in tag or _USER_LINK in tag:
             return tag
         return _BEFORE_ADDRESS.sub(rb"\g<0>" + self._base_path, tag)
 
 
-# Masks the server's secrets in every page and JSON response, so that no route or template can forget to.
-#
-# A route still masks a value itself if it cuts or reformats it, or if the value has secrets of its own, as a conf does.
-# Streams, downloads and the values of form fields are left to their routes too.
-
-
-#: JSON fields that a client sends back to address something. Masking one would break the client.
-_IDENTIFIER = re.compile(r"(\w+_)?(ids?|key|cursor|token)|name|pool|state|uri")
-# Templates escape `<` and `>` in text and in attribute values, so these find only real tags.
-_MARKUP = re.compile(r"(<textarea\b.*?</textarea>|<[^>]*>)", re.DOTALL)
-_TEXT_ATTRIBUTE = re.compile(r'(\s(?:title|aria-label|alt|placeholder)=")([^"]*)')
-
-
 class MaskResponses:
+    """Mask the server's secrets in every page and JSON response, so that no route or template can forget to.
+
+    A route still masks a value itself if it cuts or reformats it, or if the value has secrets of its own, as a conf
+    does. Streams, downloads and the values of form fields are left to their routes too.
+    """
+
     def __init__(self, app: ASGIApp, masker: Masker) -> None:
         self._app, self._masker = app, masker
 
@@ -211,6 +210,14 @@ class MaskResponses:
         return body
 
 
+def base_path_of(base_url: str) -> str:
+    """Return the URL's path, percent-encoded and without a trailing slash. It is empty for the root."""
+    path = urlsplit(base_url).path
+    if not path.startswith("/"):
+        return ""
+    return quote(unquote(path)).rstrip("/")
+
+
 def mask_html(masker: Masker, page: str) -> str:
     """Return the page with secrets masked in the text that it shows. Links and form values stay usable."""
 
@@ -227,7 +234,26 @@ def mask_html(masker: Masker, page: str) -> str:
     return "".join(parts)
 
 
+def status_code_for(error: WindwardError) -> int:
+    """Return the HTTP status code for an error."""
+    return next((status for error_type, status in _STATUS_CODES.items() if isinstance(error, error_type)), 400)
+
+
+def install_handlers(app: FastAPI, as_page: Callable[[Request, int, str], Response]) -> None:
+    """Answer every exception with an error response: JSON for the API, and `as_page` for the web UI."""
+
+    def handle(request: Request, error: Exception) -> Response:
+        status, detail, headers = _describe_error(request, error)
+        if request.url.path.startswith(_JSON_PATHS):
+            return JSONResponse({"detail": json_safe(detail)}, status, headers)
+        return as_page(request, status, detail if isinstance(detail, str) else "")
+
+    for error_type in (WindwardError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(error_type, handle)
+
+
 def _mask_fields(masker: Masker, value: Any, field: str = "") -> Any:
+    """Return a JSON value with secrets masked in its strings, except in the fields that are identifiers."""
     match value:
         case dict():
             return {name: _mask_fields(masker, item, name) for name, item in value.items()}
@@ -238,43 +264,15 @@ def _mask_fields(masker: Masker, value: Any, field: str = "") -> Any:
     return value
 
 
-log = logging.getLogger(__name__)
-
-_FOR_PROGRAMS = ("/api/", "/auth/", "/metrics", "/health", "/openapi.json", "/events")
-_STATUSES = {
-    NotLoggedInError: 401,
-    ForbiddenError: 403,
-    NotFoundError: 404,
-    ConflictError: 409,
-    TooManyAttemptsError: 429,
-    StoreUnavailableError: 503,
-    UnreadableLogError: 503,
-}
-
-
-def status_code_for(error: WindwardError) -> int:
-    return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 400)
-
-
-def install_handlers(app: FastAPI, as_page: Callable[[Request, int, str], Response]) -> None:
-    def refuse(request: Request, error: Exception) -> Response:
-        status, detail, headers = _judged(request, error)
-        if request.url.path.startswith(_FOR_PROGRAMS):
-            return JSONResponse({"detail": json_safe(detail)}, status, headers)
-        return as_page(request, status, detail if isinstance(detail, str) else "")
-
-    for kind in (WindwardError, RequestValidationError, HTTPException, Exception):
-        app.add_exception_handler(kind, refuse)
-
-
-def _judged(request: Request, error: Exception) -> tuple[int, object, dict[str, str]]:
+def _describe_error(request: Request, error: Exception) -> tuple[int, object, dict[str, str]]:
+    """Return the status code, the detail and the headers of the response to an exception."""
     headers = {}
     detail: object
     match error:
         case RequestValidationError():
-            # Not the input, which may be a password or a megabyte.
-            faults = [{name: each[name] for name in ("loc", "msg", "type")} for each in error.errors()[:20]]
-            status, detail = 422, faults
+            # Leave out the input, which may be a password or a megabyte.
+            problems = [{name: problem[name] for name in ("loc", "msg", "type")} for problem in error.errors()[:20]]
+            status, detail = 422, problems
         case HTTPException():
             status, detail, headers = error.status_code, error.detail, dict(error.headers or {})
         case WindwardError():
@@ -282,10 +280,8 @@ def _judged(request: Request, error: Exception) -> tuple[int, object, dict[str, 
         case _:
             name = uuid.uuid4().hex[:8]
             log.error("Request %s, %s %r, failed", name, request.method, request.url.path)
-            status, detail = (
-                500,
-                Phrase("Windward has a fault. The server's output tells of it, as request {name}.", name=name),
-            )
+            status = 500
+            detail = Phrase("Windward has a fault. The server's output tells of it, as request {name}.", name=name)
     if isinstance(error, TooManyAttemptsError):
         headers["Retry-After"] = str(error.seconds)
     if isinstance(error, NotLoggedInError):

@@ -10,6 +10,7 @@ from windward.model.errors import NotFoundError
 from windward.model.ids import digest
 from windward.web.core.security import Open, requires
 
+#: The icon that tells each state apart without its colour, as an SVG path in a square of 16.
 STATE_ICONS = {
     "success": "M4 8.5l2.8 2.8L12 5",
     "failed": "M4.5 4.5l7 7m0-7l-7 7",
@@ -26,6 +27,27 @@ STATE_ICONS = {
     "cancelled": "M4.5 8h7",
 }
 
+router = APIRouter(include_in_schema=False)
+
+_MEDIA_TYPES = {"css": "text/css", "js": "text/javascript"}
+
+
+@cache
+def static_prefix() -> str:
+    """Return the path of the static files. It changes with their content, so browsers can cache them for ever."""
+    return f"/static/{digest(repr(sorted(_contents().items())))[:8]}"
+
+
+@router.get("/static/{version}/{name}")
+@requires(Open.TO_ALL)
+async def static(version: str, name: str) -> Response:
+    if name not in _contents():
+        raise NotFoundError("There is no such file.")
+    headers = (
+        {"Cache-Control": "public, max-age=31536000, immutable"} if static_prefix().endswith(f"/{version}") else {}
+    )
+    return Response(_contents()[name], media_type=_MEDIA_TYPES[name.rpartition(".")[2]], headers=headers)
+
 
 def _state_icons_css() -> str:
     svg = (
@@ -36,29 +58,10 @@ def _state_icons_css() -> str:
     return "".join(f'.s-{state} {{ --cue: url("data:image/svg+xml,{image}"); }}\n' for state, image in images.items())
 
 
-router = APIRouter(include_in_schema=False)
-
-_TYPES = {"css": "text/css", "js": "text/javascript"}
-
-
 @cache
 def _contents() -> dict[str, bytes]:
-    """The sheets of `styles/` are served as one, which saves a cold page as many requests."""
+    """Return each static file's content by name. The sheets of `styles/` are joined into one, to save requests."""
     root = files("windward.web")
-    sheets = [each.read_bytes() for each in sorted((root / "styles").iterdir(), key=lambda each: each.name)]
-    whole = b"\n".join([*sheets, _state_icons_css().encode()])
-    return {each.name: each.read_bytes() for each in (root / "static").iterdir()} | {"windward.css": whole}
-
-
-@cache
-def static_prefix() -> str:
-    return f"/static/{digest(repr(sorted(_contents().items())))[:8]}"
-
-
-@router.get("/static/{version}/{name}")
-@requires(Open.TO_ALL)
-async def static(version: str, name: str) -> Response:
-    if name not in _contents():
-        raise NotFoundError("There is no such file.")
-    kept = {"Cache-Control": "public, max-age=31536000, immutable"} if static_prefix().endswith(f"/{version}") else {}
-    return Response(_contents()[name], media_type=_TYPES[name.rpartition(".")[2]], headers=kept)
+    sheets = [file.read_bytes() for file in sorted((root / "styles").iterdir(), key=lambda file: file.name)]
+    stylesheet = b"\n".join([*sheets, _state_icons_css().encode()])
+    return {file.name: file.read_bytes() for file in (root / "static").iterdir()} | {"windward.css": stylesheet}
