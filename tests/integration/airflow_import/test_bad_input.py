@@ -71,7 +71,7 @@ def test_a_preview_that_is_declined_or_a_commit_that_fails_leaves_nothing(move, 
     assert importer.import_airflow(order, None).counts["runs"].new == len(move.airflow.runs())
     assert not move.windward.home.exists()
     assert not importer.import_airflow(order, lambda _: False).applied
-    monkeypatch.setattr(importer.ownership, "seal", lambda *_: 1 / 0)
+    monkeypatch.setattr(importer.cluster, "fence", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         move.run()
     assert is_empty(move.windward)

@@ -57,7 +57,7 @@ class Process:
         message = report
         if self._leased:
             self._serial += 1
-            said = {"told": [report]} if isinstance(report, Progress) else {"asked": report}
+            said = {"progress": [report]} if isinstance(report, Progress) else {"request": report}
             message = TaskMessage(launch=self.job.id, serial=self._serial, holder=self.node, **said)
         self._letter = self._world.mail.send(message, lambda reply: self._world.ledger.answered(self, report, reply))
 

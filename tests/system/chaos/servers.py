@@ -72,6 +72,8 @@ class Server:
             pass
         world.check(by_the_leader=world.leader is self)
         if actions:
+            if self.scheduler.state:
+                self.scheduler.state.validate()
             self._act(actions)
 
     def load_a_file(self):
