@@ -26,7 +26,7 @@ from windward.model.states import ACTIVE_RUN_STATES, TaskState
 from windward.protocol import values
 from windward.protocol.task_api import MAX_XCOM_BYTES, MAX_XCOM_KEY_LENGTH
 from windward.queries import lookups
-from windward.sdk.definitions.xcom_arg import RETURN_KEY
+from windward.sdk.execution.xcoms import RETURN_KEY
 from windward.secrets.masking import Masker, secrets_of_xcom
 from windward.store import xcoms
 

@@ -28,7 +28,7 @@ _LAST_WRITE = "last write "
 
 def filter_events(job: FilterEvents, dag: DAG) -> FilterResult:
     """Decide for each event whether it passes. Raise if the data cannot be read, so that the events are tried again."""
-    asset = next((asset for asset in dag.schedule_assets if asset.gate == job.gate), None)
+    asset = next((asset for asset in dag.schedule_assets if asset.event_filter == job.gate), None)
     if not asset:
         raise WindwardError(f"The schedule of DAG {dag.dag_id!r} has changed since its file was loaded.")
     content_fingerprint = functools.cache(lambda: _content_fingerprint(asset))
@@ -122,7 +122,10 @@ def _content_fingerprint(asset: Asset) -> Fingerprint:
     location = assets.storage_path_of(asset.uri)
     if not location:
         return None, 'taken as changed: its URI names no files, and the event has no extra["fingerprint"]'
-    conn_ids = (asset.gate.conn_id, *(source.conn_id for source in asset.sources if isinstance(source, FileSource)))
+    conn_ids = (
+        asset.event_filter.conn_id,
+        *(source.conn_id for source in asset.sources if isinstance(source, FileSource)),
+    )
     fingerprint = asset_polling.FileLocation(location, next(filter(None, conn_ids), None)).fingerprint()
     return fingerprint, None if fingerprint else f"taken as changed: there is no file at {location} to compare"
 

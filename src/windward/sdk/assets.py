@@ -104,6 +104,7 @@ class AssetAccessControl:
 
     @property
     def restricts(self) -> bool:
+        """Whether it differs from the default, which allows every team."""
         return self != AssetAccessControl()
 
 
@@ -138,26 +139,28 @@ class Asset(BaseAsset, os.PathLike[str]):
         self.watchers = list(watchers)
         if not all(isinstance(watcher, AssetWatcher) for watcher in self.watchers):
             raise TypeError(f"The watchers of {self.name!r} must be wrapped, as in AssetWatcher(name, trigger).")
-        self.gate = EventFilter(uri=self.uri)
+        self.event_filter = EventFilter(uri=self.uri)
+        #: The functions given to `checked`.
         self.checks: tuple[Callable[[Any], object], ...] = ()
+        #: What `watched` and `from_instance` poll.
         self.sources: tuple[AssetSource, ...] = ()
 
     def changed(self, *, conn_id: str | None = None) -> Self:
         """Count an event only if its `extra["fingerprint"]`, or else the content at the URI, is new."""
-        return self._with(gate=replace(self.gate, changed=True, conn_id=conn_id))
+        return self._with(event_filter=replace(self.event_filter, changed=True, conn_id=conn_id))
 
     def checked(self, check: Callable[[Self], object]) -> Self:
         """Count an event only if `check` returns true for this asset, with the event's `extra` on it."""
         if not callable(check):
             raise TypeError(f"checked() got {check!r}. Give it the function itself, as in orders.checked(has_rows).")
-        return self._with(gate=replace(self.gate, checked=True), checks=(*self.checks, check))
+        return self._with(event_filter=replace(self.event_filter, checked=True), checks=(*self.checks, check))
 
     def after_run(self) -> Self:
         """Count a task's event only once its whole run has succeeded."""
-        return self._with(gate=replace(self.gate, after_run=True))
+        return self._with(event_filter=replace(self.event_filter, after_run=True))
 
     def watched(self, *, sql: str | None = None, conn_id: str | None = None, every: PollInterval = None) -> Self:
-        """Also create an event when the files at the URI change, or else the result of `sql`."""
+        """Also create an event when the files at the URI change. With `sql`, watch the query's result instead."""
         source: AssetSource
         if sql is None:
             path = storage_path_of(self.uri)

@@ -157,12 +157,15 @@ def load_policies(folders: Iterable[str]) -> None:
 
 @functools.cache
 def find_installed_policies() -> tuple[list[metadata.EntryPoint], bool]:
-    """Return the entry points of policies, and whether a package has the local settings. A fork server caches it."""
+    """Return the policies' entry points, and whether an installed package has `airflow_local_settings`."""
     return list(metadata.entry_points(group="airflow.policy")), bool(machinery.PathFinder.find_spec(LOCAL_SETTINGS))
 
 
 def apply_policies(dag: Any, dialect: Dialect) -> bool:
-    """Run the DAG and task policies on a DAG. Return False if one skips it; an error goes in `policy_violation`."""
+    """Run the cluster policies on a DAG and its tasks, and return False if one says to skip the DAG.
+
+    An error from a policy is kept in `dag.policy_violation`, which serialization reports.
+    """
     if not _policies or dag.policies_applied:
         return True
     dag.dialect, dag.policies_applied = dialect, True

@@ -65,7 +65,7 @@ class Secret(values.SecretValue, Generic[T]):
 
     def __init__(self, value: "T | Secret[T]") -> None:
         self._value: T = value.reveal() if isinstance(value, Secret) else value
-        # Now rather than when it is stored, since the task still has the bare value and may print it.
+        # Mask it now, not when it is stored: the task still has the bare value and may print it.
         register_secrets(itertools.islice(dict.fromkeys(_printed_forms(self._value)), MAX_PER_VALUE))
 
     def reveal(self) -> T:

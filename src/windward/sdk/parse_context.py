@@ -17,7 +17,7 @@ PACKAGE_DIR = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class ArgNotSet:
-    """The type of `NOTSET`, for arguments to which None means something."""
+    """The type of `NOTSET`, the default of arguments for which None is a meaningful value."""
 
     def __repr__(self) -> str:
         return "NOTSET"

@@ -26,8 +26,9 @@ from windward.sdk import dates
 from windward.sdk.analysis import executor_of, external_references, ignored_argument_warnings
 from windward.sdk.arguments import as_list, plain_str
 from windward.sdk.assets import Asset, AssetWatcher
-from windward.sdk.definitions import executor_config, strategies
+from windward.sdk.definitions import strategies
 from windward.sdk.definitions.dag import DAG
+from windward.sdk.definitions.executor_config import serialize_executor_config
 from windward.sdk.definitions.operator import BaseOperator
 from windward.sdk.definitions.params import as_json
 from windward.sdk.definitions.sensors import BaseSensorOperator
@@ -74,7 +75,7 @@ def serialize_dag(dag: DAG) -> SerializedDag:
     if dag.policy_violation:
         raise InvalidDagError(*dag.policy_violation)
     for task in dag.tasks:
-        task.set_xcomargs_dependencies()  # Again, for fields that were assigned later.
+        task.set_xcomargs_dependencies()  # Fields may have been assigned after the constructor did this.
     try:
         timing = serialize_timing(dag)
         graph = GraphSpec(
@@ -186,6 +187,7 @@ def _task_spec(task: BaseOperator, timing: Timing) -> TaskSpec:
     start, end = dates.to_stdlib_utc(task.start_date), dates.to_stdlib_utc(task.end_date)
     ignore_first, backoff = task.ignore_first_depends_on_past, task.retry_exponential_backoff
     doc = task.doc_md or task.doc or task.doc_rst or task.doc_json or task.doc_yaml
+    has_custom_weights = strategies.is_custom_weight_rule(task.weight_rule)
     return TaskSpec(
         task_id=plain_str(task.task_id),
         operator=task.operator_name,
@@ -222,9 +224,7 @@ def _task_spec(task: BaseOperator, timing: Timing) -> TaskSpec:
         pool=plain_str(task.pool),
         pool_slots=task.pool_slots,
         priority_weight=task.priority_weight,
-        weight_rule=WeightRule.ABSOLUTE
-        if strategies.is_custom_weight_rule(task.weight_rule)
-        else WeightRule(task.weight_rule),
+        weight_rule=WeightRule.ABSOLUTE if has_custom_weights else WeightRule(task.weight_rule),
         weights=_weights(task),
         max_active_per_dag=None if task.max_active_tis_per_dag is None else int(task.max_active_tis_per_dag),
         max_active_per_run=None if task.max_active_tis_per_dagrun is None else int(task.max_active_tis_per_dagrun),
@@ -239,15 +239,11 @@ def _task_spec(task: BaseOperator, timing: Timing) -> TaskSpec:
 
 def _executor_config(task: BaseOperator) -> dict[str, Any]:
     try:
-        return (
-            executor_config.serialize_executor_config(task.executor_config, task.dag.folder)
-            if task.executor_config
-            else {}
-        )
+        return serialize_executor_config(task.executor_config, task.dag.folder) if task.executor_config else {}
     except ValueError as error:
         if executor_of(task) is ExecutorName.KUBERNETES:
             raise ValueError(f"its executor_config cannot be used: {error}") from None
-        return {}  # The same file must load on a laptop, which may lack the template.
+        return {}  # The same file must parse on a laptop, which may lack the pod template.
 
 
 def _weights(task: BaseOperator) -> tuple[int, ...]:
@@ -303,12 +299,12 @@ def _event_filters(dag: DAG) -> tuple[EventFilter, ...]:
     first: dict[str, Asset] = {}
     for asset in dag.schedule_assets:
         other = first.setdefault(asset.uri, asset)
-        if (asset.gate, asset.checks) != (other.gate, other.checks):
+        if (asset.event_filter, asset.checks) != (other.event_filter, other.checks):
             raise ValueError(
                 f"its schedule has {asset.name!r} twice, with different conditions. "
                 "Name it once, and chain them, as in orders.changed().checked(has_rows)."
             )
-    return tuple(asset.gate for asset in first.values() if asset.gate != EventFilter(uri=asset.uri))
+    return tuple(asset.event_filter for asset in first.values() if asset.event_filter != EventFilter(uri=asset.uri))
 
 
 def _polled_watchers(dag: DAG) -> list[WatcherSpec]:
@@ -317,7 +313,7 @@ def _polled_watchers(dag: DAG) -> list[WatcherSpec]:
     for asset in dag.schedule_assets:
         for source in asset.sources:
             if isinstance(source, RemoteInstance):
-                source = replace(source, after_run=asset.gate.after_run)
+                source = replace(source, after_run=asset.event_filter.after_run)
             watchers.append(WatcherSpec(asset.spec, str(describe_source(source)), _source_version(source), source))
     return list(dict.fromkeys(watchers))
 

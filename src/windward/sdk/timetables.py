@@ -33,6 +33,7 @@ from windward.model.schedules import (
     Zone,
 )
 from windward.sdk import dates
+from windward.sdk.arguments import plain_str
 from windward.sdk.assets import AssetAll, BaseAsset
 from windward.sdk.partition_mappers import DEFAULT_KEY_FORMAT, IdentityMapper, PartitionMapper, Window, require_mapper
 
@@ -353,10 +354,9 @@ class CronPartitionTimetable(CronTriggerTimetable):
         return replace(super().to_schedule(dialect), key_format=self.key_format, partition_offset=self.run_offset)
 
     def iter_partition_dagrun_infos(self, *, earliest: datetime, latest: datetime) -> Iterator[DagRunInfo]:
-        ends = dates.to_stdlib_utc(earliest), dates.to_stdlib_utc(latest)
-        return map(
-            to_dagrun_info, timetables.partitions_between(self.to_schedule(Dialect.THREE), *ends, datetime.now(UTC))
-        )
+        start, end = dates.to_stdlib_utc(earliest), dates.to_stdlib_utc(latest)
+        runs = timetables.partitions_between(self.to_schedule(Dialect.THREE), start, end, datetime.now(UTC))
+        return map(to_dagrun_info, runs)
 
     def resolve_partition_date(self, partition_key: str | None) -> datetime | None:
         return timetables.partition_date(self.to_schedule(Dialect.THREE), partition_key) if partition_key else None
@@ -453,12 +453,9 @@ def to_timetable(value: str | Delta | Timetable | None, *, zone: Zone, data_inte
     )
 
 
-def to_schedule_data(
-    value: str | Delta | Timetable | None, *, zone: Zone, dialect: Dialect, data_intervals: bool
-) -> Schedule:
-    """Return `DAG(schedule=value)` as plain data. `windward.timetables.validate` checks the result."""
-    timetable = to_timetable(value, zone=zone, data_intervals=data_intervals)
-    # A user's subclass may override anything, so reading it as its parent could give the wrong dates unnoticed.
+def to_schedule_data(timetable: Timetable, dialect: Dialect) -> Schedule:
+    """Return a timetable as plain data. `windward.timetables.validate` checks the result."""
+    # A user's subclass may override anything, so treating it as its base class could silently give wrong dates.
     if isinstance(timetable, BuiltInTimetable) and type(timetable).__module__.startswith("windward."):
         return timetable.to_schedule(dialect)
     timetable.validate()
@@ -481,8 +478,7 @@ def _cron_triggers(crons: list[str], options: CronTriggerTimetable | MultipleCro
 def _cron_text(cron: object) -> str:
     if not isinstance(cron, str):
         raise ScheduleError(f"The cron {cron!r} is of type {type(cron).__name__}. Use text, such as '0 6 * * *'.")
-    # A plain copy, since a subclass of str, such as a member of an enum, cannot be stored.
-    return str.__str__(cron)
+    return plain_str(cron)
 
 
 def _to_span(delta: object) -> Span:

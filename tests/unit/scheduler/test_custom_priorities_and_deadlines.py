@@ -9,7 +9,8 @@ from airflow.task.priority_strategy import PriorityWeightStrategy
 from windward import DAG
 from windward.protocol.jobs import RunCallback
 from windward.runner.callbacks import run_callback
-from windward.sdk.serialization import InvalidDagError, serialize_dag
+from windward.sdk.parse_context import InvalidDagError
+from windward.sdk.serialization import serialize_dag
 
 from support.simulation import work
 

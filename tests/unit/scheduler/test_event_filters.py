@@ -19,7 +19,8 @@ from windward.protocol.jobs import FilterResult
 from windward.protocol.reports import EmittedEvent
 from windward.queries import why
 from windward.runner.event_filters import filter_events
-from windward.sdk.serialization import InvalidDagError, serialize_dag
+from windward.sdk.parse_context import InvalidDagError
+from windward.sdk.serialization import serialize_dag
 from windward.store import assets
 
 from support.simulation import work

@@ -22,6 +22,7 @@ from windward.sdk.timetables import (
     TimeRestriction,
     Timetable,
     to_schedule_data,
+    to_timetable,
 )
 from windward.timetables import next_logical_date
 
@@ -33,7 +34,7 @@ class Crons(str, Enum):  # noqa: UP042 - DAG files written before StrEnum spell 
 
 
 def stored(value, *, data_intervals=False) -> Schedule:
-    schedule = to_schedule_data(value, zone="Asia/Seoul", dialect=Dialect.THREE, data_intervals=data_intervals)
+    schedule = to_schedule_data(to_timetable(value, zone="Asia/Seoul", data_intervals=data_intervals), Dialect.THREE)
     decoded = msgspec.json.decode(msgspec.json.encode(schedule), type=Schedule)
     assert decoded == schedule
     return decoded

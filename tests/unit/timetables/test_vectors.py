@@ -38,9 +38,8 @@ class Case:
         rules = self.dialect.rules
         written = self.row["schedule"]
         value = rules.default_schedule if written == "omitted" else _argument(written)
-        return sdk.to_schedule_data(
-            value, zone=self.row["tz"], dialect=self.dialect, data_intervals=rules.data_intervals
-        )
+        timetable = sdk.to_timetable(value, zone=self.row["tz"], data_intervals=rules.data_intervals)
+        return sdk.to_schedule_data(timetable, self.dialect)
 
     @property
     def timing(self) -> Timing:

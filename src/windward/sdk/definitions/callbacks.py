@@ -86,6 +86,7 @@ class DeadlineReference:
 
     @staticmethod
     def FIXED_DATETIME(datetime: datetime) -> Reference:
+        """Count from a fixed time."""
         return Reference("moment", dates.to_stdlib_utc(datetime))
 
     @staticmethod
@@ -112,7 +113,7 @@ def deadline_reference(deadline_reference_type: Any = None) -> Any:
 
 @dataclass(frozen=True)
 class VariableInterval:
-    """A deadline's interval, in seconds, from a Variable. It is read when the file is parsed, as after each change."""
+    """A deadline's interval, in seconds, from a Variable. A change to the Variable has the file parsed again."""
 
     key: str
 
@@ -125,7 +126,10 @@ class VariableInterval:
 
 @dataclass
 class SyncCallback:
-    """A deadline's callback: a function, a notifier class or a dotted path. It gets `kwargs` and maybe `context`."""
+    """A deadline's callback: a function, a notifier class or a dotted path.
+
+    It is called with `kwargs`, and with `context` if it has such a parameter.
+    """
 
     callback_callable: Callable[..., Any] | str
     kwargs: dict[str, Any] | None = field(default_factory=dict)

@@ -142,17 +142,14 @@ class ScheduleMixin:
 
     @property
     def timetable(self) -> Timetable:
-        return to_timetable(
-            self._time_schedule, zone=timetables.zone_of(self.timezone), data_intervals=self._uses_data_intervals
-        )
+        configured = runtime.settings().scheduler.create_cron_data_intervals
+        data_intervals = self.dialect.rules.data_intervals if configured is None else configured
+        return to_timetable(self._time_schedule, zone=timetables.zone_of(self.timezone), data_intervals=data_intervals)
 
     @property
     def schedule_data(self) -> Schedule:
         """The time schedule as the plain data that the server uses."""
-        zone = timetables.zone_of(self.timezone)
-        return to_schedule_data(
-            self._time_schedule, zone=zone, dialect=self.dialect, data_intervals=self._uses_data_intervals
-        )
+        return to_schedule_data(self.timetable, self.dialect)
 
     @property
     def asset_condition(self) -> AssetExpression | None:
@@ -191,15 +188,11 @@ class ScheduleMixin:
             return self.schedule.timetable
         return None if isinstance(self.schedule, BaseAsset) else self.schedule
 
-    @property
-    def _uses_data_intervals(self) -> bool:
-        configured = runtime.settings().scheduler.create_cron_data_intervals
-        return self.dialect.rules.data_intervals if configured is None else configured
-
 
 class DAG(ScheduleMixin, LoggingMixin):
     """A workflow: tasks, their dependencies and a schedule. Omitted arguments get the dialect's defaults."""
 
+    #: Whether the cluster policies have run on it.
     policies_applied = False
     #: The error from a cluster policy, and the line that it is about.
     policy_violation: tuple[str, SourceLine] | None = None
@@ -263,6 +256,7 @@ class DAG(ScheduleMixin, LoggingMixin):
         # If the dialect is not known yet, serialization makes this check.
         if parse and (parse.dialect_sign or parse.target):
             self.check_timing(self.max_active_runs, has_start=bool(start_date or self.default_args.get("start_date")))
+        #: None if the DAG uses the default from the settings.
         self.own_max_active_tasks = legacy.get("concurrency") or _or_default(max_active_tasks, None)
         self.max_consecutive_failed_dag_runs = _or_default(
             max_consecutive_failed_dag_runs, core.max_consecutive_failed_dag_runs_per_dag
@@ -417,7 +411,7 @@ class DAG(ScheduleMixin, LoggingMixin):
 
     def validate(self) -> None:
         """Raise the error that parsing the DAG would report, if any."""
-        pkgutil.resolve_name("windward.sdk.serialization:serialize_dag")(self)
+        pkgutil.resolve_name("windward.sdk.serialization:serialize_dag")(self)  # By name, as it imports this module.
 
     @property
     def owner(self) -> str:
@@ -555,7 +549,8 @@ def _or_default(value: Any, default: Any) -> Any:
     return default if value is NOTSET or value is None else value
 
 
-def _tighter_date(own: Any, of_dag: Any, tighter: Callable[[Any, Any], Any]) -> Any:
-    if own is None or own is of_dag:
-        return of_dag
-    return own if of_dag is None else tighter(own, of_dag)
+def _tighter_date(task_date: Any, dag_date: Any, tighter: Callable[[Any, Any], Any]) -> Any:
+    """Return the later start date (`max`) or the earlier end date (`min`) of a task and its DAG."""
+    if task_date is None or task_date is dag_date:
+        return dag_date
+    return task_date if dag_date is None else tighter(task_date, dag_date)

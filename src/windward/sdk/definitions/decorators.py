@@ -5,10 +5,9 @@ from __future__ import annotations
 import functools
 import inspect
 import typing
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Generic, ParamSpec, overload
 
-from windward.model.assets import AssetExpression
 from windward.model.errors import suggestion
 from windward.sdk import parse_context
 from windward.sdk.assets import Asset, AssetAll, BaseAsset
@@ -230,17 +229,14 @@ class TaskFactory(DecoratedFunction):
         self.kwargs.setdefault("task_id", getattr(function, "__name__", None))
         if self.kwargs.get("multiple_outputs") is None:
             self.kwargs["multiple_outputs"] = _returns_a_dict(function)
-        self._signature = (
-            None if parse_context.is_parsing_for_task() else _with_context_optional(inspect.signature(function))
-        )
+        self._signature = None if parse_context.is_parsing_for_task() else _with_context_optional(function)
 
     # This is not typed like the function, since any argument may be an XComArg.
     def __call__(self, *args: Any, **kwargs: Any) -> PlainXComArg:
+        kwargs = self._partial_kwargs | kwargs
         if self._signature:
-            self._check_call(self._signature, args, self._partial_kwargs | kwargs)
-        return self._finish_task(
-            self.operator_class(**self._operator_arguments(op_args=args, op_kwargs=self._partial_kwargs | kwargs))
-        )
+            self._check_call(self._signature, args, kwargs)
+        return self._finish_task(self.operator_class(**self._operator_arguments(op_args=args, op_kwargs=kwargs)))
 
     def _expand(self, expansion: ExpandInput, names: list[str], *, strict: bool) -> PlainXComArg:
         arguments = self._operator_arguments(op_args=(), op_kwargs=self._partial_kwargs)
@@ -290,14 +286,13 @@ class TaskFactory(DecoratedFunction):
             operator.returns_dag_result = True
         if self.is_setup:
             operator.as_setup()
-        if self.is_teardown and "trigger_rule" in self.kwargs:
-            raise ValueError(
-                f"Task {operator.task_id!r} is a teardown, which has a trigger rule of its own. Remove yours."
-            )
         if self.is_teardown:
-            operator.as_teardown(
-                on_failure_fail_dagrun=self.kwargs.get("on_failure_fail_dagrun", self.on_failure_fail_dagrun)
-            )
+            if "trigger_rule" in self.kwargs:
+                raise ValueError(
+                    f"Task {operator.task_id!r} is a teardown, which has a trigger rule of its own. Remove yours."
+                )
+            fails_run = self.kwargs.get("on_failure_fail_dagrun", self.on_failure_fail_dagrun)
+            operator.as_teardown(on_failure_fail_dagrun=fails_run)
         return PlainXComArg(operator)
 
 
@@ -336,17 +331,8 @@ class _AssetMainOperator(BaseOperator):
         return run_to_completion(self.python_callable(**arguments), context)
 
 
-class MultiAssetDefinition(BaseAsset):
+class MultiAssetDefinition(AssetAll):
     """What `@asset.multi` returns. A DAG that is scheduled on it waits for all of the assets."""
-
-    def __init__(self, outlets: Collection[Asset]) -> None:
-        self._all = AssetAll(*outlets)
-
-    def condition(self) -> AssetExpression:
-        return self._all.condition()
-
-    def iter_assets(self) -> Iterator[Asset]:
-        return self._all.iter_assets()
 
 
 class AssetDecorator:
@@ -368,7 +354,7 @@ class AssetDecorator:
 
         def decorate(function: Any) -> BaseAsset:
             _build_asset_dag(function, outlets, schedule, {"dag_id": function.__name__, **options})
-            return MultiAssetDefinition(outlets)
+            return MultiAssetDefinition(*outlets)
 
         return decorate
 
@@ -394,8 +380,9 @@ def _inlet_names(function: Callable[..., Any]) -> list[str]:
     ]
 
 
-def _with_context_optional(signature: inspect.Signature) -> inspect.Signature:
-    """Return the signature with a default for each parameter that the context can supply."""
+def _with_context_optional(function: Callable[..., Any]) -> inspect.Signature:
+    """Return the function's signature, with a default for each parameter that the context can supply."""
+    signature = inspect.signature(function)
     parameters = []
     follows_optional = False
     for parameter in signature.parameters.values():

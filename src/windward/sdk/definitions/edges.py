@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from windward.model.states import TriggerRule
 from windward.sdk import parse_context
+from windward.sdk.arguments import iterable_to_list
 from windward.sdk.exceptions import AirflowException
 
 if TYPE_CHECKING:
@@ -59,7 +60,6 @@ class DependencyMixin:
         return self
 
     def __enter__(self) -> Any:
-        # It imports this module.
 
         return SetupTeardownScope([self]).__enter__()
 
@@ -127,10 +127,12 @@ class TaskNode(DependencyMixin):
 
     @property
     def mapped_group(self) -> TaskGroup | None:
+        """The mapped task group that the task is in, if any."""
         return self.task_group.enclosing_mapped_group if self.task_group else None
 
     @property
     def is_mapped(self) -> bool:
+        """Whether the task is mapped, by itself or through its group."""
         return bool(self.expansion or self.mapped_group)
 
     @property
@@ -217,12 +219,6 @@ class EdgeModifier(DependencyMixin):
         connect(_widen_to_groups(self.leaves, self.roots), members, self.label)
 
 
-# `with setup >> teardown:` puts the tasks that are made inside between the two.
-#
-# The edges are those that Airflow makes, as the tests' recordings show. In a few nestings Airflow leaves a task
-# outside its block. `windward check` reports those from `DAG.scopes`.
-
-
 def Label(label: str) -> EdgeModifier:
     """Name an edge in the graph view: `check >> Label("when empty") >> alert`."""
     return EdgeModifier(label)
@@ -279,7 +275,7 @@ def connect(upstream: Dependencies, downstream: Dependencies, label: str | None 
 
 
 def roots_of(side: Dependencies) -> list[TaskNode]:
-    """Return the tasks that would wait for whatever is put before `side`."""
+    """Return the tasks that get an edge from whatever is set upstream of `side`."""
     return [task for member in _to_list(side) for task in member.roots]
 
 
@@ -336,7 +332,7 @@ class _ScopeSide:
         self.implied = _Stack(of_setups=is_start)
 
     def outermost_of(self, work: Sequence[TaskNode]) -> Sequence[TaskNode]:
-        """Return the work that has no neighbour on this side, or else its first or last task."""
+        """Return the tasks of `work` that have no edge on this side, or else its first or last task."""
         free = [task for task in work if not task.get_direct_relative_ids(upstream=self.is_start)]
         return free or [work[0 if self.is_start else -1]]
 
@@ -356,8 +352,8 @@ class _ScopeSide:
 class _OpenScopes:
     """The open `with` blocks of setups and teardowns. An inner block can use those of an outer one.
 
-    The edges are Airflow's, as recorded in tests/conformance/differential. In a few nestings Airflow leaves a task
-    outside its block, which `windward check` reports from `DAG.scopes`.
+    The edges are Airflow's, as the conformance recordings show. In a few nestings Airflow leaves a task outside its
+    block, which `windward check` reports from `DAG.scopes`.
     """
 
     def __init__(self) -> None:
@@ -385,6 +381,7 @@ class _OpenScopes:
         self._finish.named.innermost.work.append(task)
 
     def leave(self) -> None:
+        """Close the innermost block, and add the edges between its tasks and its setups and teardowns."""
         self.scopes.pop()
         self._collects_work = False
         for own, other in ((self._start, self._finish), (self._finish, self._start)):
@@ -392,9 +389,9 @@ class _OpenScopes:
             if work:
                 own.named.enclose(own.outermost_of(work))
                 other.implied.enclose(other.named.innermost.tasks or other.outermost_of(work))
-        for end in (self._start, self._finish):
-            end.named.pop()
-            end.implied.pop()
+        for side in (self._start, self._finish):
+            side.named.pop()
+            side.implied.pop()
 
 
 open_scopes = _OpenScopes()
@@ -467,12 +464,11 @@ def _widen_to_groups(first: Sequence[TaskNode], second: Sequence[TaskNode]) -> l
 def _to_list(side: Any) -> Sequence[DependencyMixin]:
     if isinstance(side, DependencyMixin):
         return (side,)
-    members = list(side) if isinstance(side, Iterable) and not isinstance(side, str) else [side]
+    members: list[Any] = [None] if side is None else iterable_to_list(side)
     for member in members:
         if not isinstance(member, DependencyMixin):
-            raise AirflowException(
-                f"{member!r} is not a task, so nothing can run before or after it. {_not_a_task_hint(member)}"
-            )
+            hint = _not_a_task_hint(member)
+            raise AirflowException(f"{member!r} is not a task, so nothing can run before or after it. {hint}")
     return members
 
 

@@ -129,8 +129,8 @@ class OperatorPartial:
     def __init__(self, operator_class: type[BaseOperator], kwargs: Mapping[str, Any]) -> None:
         self.operator_class = operator_class
         self.kwargs = {"task_group": current_group(kwargs.get("dag")), **kwargs}
-        for name in kwargs.keys() - argument_names(operator_class) - {"provide_context"}:
-            raise unknown_argument_error(operator_class, kwargs.get("task_id"), name)
+        if unknown := kwargs.keys() - argument_names(operator_class) - {"provide_context"}:
+            raise unknown_argument_error(operator_class, kwargs.get("task_id"), min(unknown))
 
     def expand(self, **mapped: Any) -> MappedOperator:
         """Map the operator over a list. With several arguments, map it over every combination."""
@@ -194,7 +194,7 @@ class MappedOperator(BaseOperator):
         return hasattr(self._class, "poke") and given.get("mode", "poke") == "poke" and not given.get("deferrable")
 
     def known_arguments(self) -> list[dict[str, Sequence[Any]]]:
-        """Return the operator's arguments as far as the DAG file shows them: sets of names with possible values."""
+        """Return the arguments that the DAG file spells out, as dicts from a name to the values that it can have."""
         accepted = argument_names(self._class)
         shared: dict[str, Sequence[Any]] = {
             name: [value] for name, value in (self._defaults | self.partial_kwargs).items() if name in accepted
@@ -222,7 +222,7 @@ class MappedOperator(BaseOperator):
         arguments |= {self._into: shared | mapped} if self._into else mapped
         with parse_context.outside_any_dag():
             task = self._class(**arguments | {"task_id": self.task_id, "default_args": self._defaults})
-        # Its constructor may have added some.
+        # The operator's constructor may have added outlets.
         self.outlets += [outlet for outlet in as_list(task.outlets) if outlet not in self.outlets]
         vars(task).update({name: getattr(self, name) for name in _COPIED_ATTRIBUTES})
         if "params" in mapped and not self._into:

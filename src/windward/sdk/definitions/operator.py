@@ -81,7 +81,7 @@ def apply_default_args(init: Callable[..., None]) -> Callable[..., None]:
             kwargs["default_args"] = defaults
         init(self, **kwargs)
         if outermost:
-            self._finish_init()
+            self._after_constructors()
 
     construct.takes_defaults = True  # type: ignore[attr-defined]
     return construct
@@ -188,15 +188,16 @@ class BaseOperator(TaskNode, templates.Templated, LoggingMixin):
         allow_nested_operators: bool = True,
         **unknown: Any,
     ) -> None:
-        for name in unknown:
-            raise unknown_argument_error(type(self), task_id, name)
+        if unknown:
+            raise unknown_argument_error(type(self), task_id, next(iter(unknown)))
         super().__init__()
         group = task_group or current_group(dag)
         self.task_id = group.child_id(task_id) if group and isinstance(task_id, str) else task_id
         if problem := id_problem(self.task_id):
             raise InvalidArgumentError(f"The task id {str(self.task_id)[:300]!r} {problem}.")
         settings = runtime.settings()
-        core, zone = settings.core, group.dag.timezone if group else None
+        core, mail = settings.core, settings.email
+        zone = group.dag.timezone if group else None
 
         self.upstream_task_ids, self.downstream_task_ids = set(), set()
         self.default_args = default_args or {}
@@ -205,16 +206,16 @@ class BaseOperator(TaskNode, templates.Templated, LoggingMixin):
         self.owner = settings.operators.default_owner if owner is NOTSET else owner
         self.start_date = dates.coerce_datetime(start_date, zone)
         self.end_date = dates.coerce_datetime(end_date, zone)
-        self.trigger_rule = self._parse_enum("trigger_rule", TriggerRule, trigger_rule)
+        self.trigger_rule = _parse_enum(self.task_id, "trigger_rule", TriggerRule, trigger_rule)
         self.depends_on_past = depends_on_past or wait_for_downstream
         self.ignore_first_depends_on_past = ignore_first_depends_on_past
         self.wait_for_past_depends_before_skipping = wait_for_past_depends_before_skipping
         self.wait_for_downstream = wait_for_downstream
 
-        self.retries = core.default_task_retries if retries is NOTSET else self._parse_int("retries", retries or 0)
-        self.retry_delay = dates.to_timedelta(
-            core.default_task_retry_delay if retry_delay is NOTSET else retry_delay, "retry_delay"
-        )
+        retries = core.default_task_retries if retries is NOTSET else retries
+        self.retries = _parse_int(self.task_id, "retries", retries or 0)
+        retry_delay = core.default_task_retry_delay if retry_delay is NOTSET else retry_delay
+        self.retry_delay = dates.to_timedelta(retry_delay, "retry_delay")
         self.retry_exponential_backoff = retry_exponential_backoff
         self.max_retry_delay = dates.to_timedelta(max_retry_delay, "max_retry_delay") if max_retry_delay else None
         if isinstance(execution_timeout, int | float) and execution_timeout:
@@ -225,14 +226,12 @@ class BaseOperator(TaskNode, templates.Templated, LoggingMixin):
         self.sla = sla
 
         self.pool = pool or DEFAULT_POOL
-        self.pool_slots = self._parse_int("pool_slots", pool_slots, least=1)
-        self.priority_weight = self._parse_int("priority_weight", priority_weight)
+        self.pool_slots = _parse_int(self.task_id, "pool_slots", pool_slots, least=1)
+        self.priority_weight = _parse_int(self.task_id, "priority_weight", priority_weight)
         weight_rule = core.default_task_weight_rule if weight_rule is NOTSET else weight_rule
-        self.weight_rule: Any = (
-            weight_rule
-            if strategies.is_custom_weight_rule(weight_rule)
-            else self._parse_enum("weight_rule", WeightRule, weight_rule)
-        )
+        if not strategies.is_custom_weight_rule(weight_rule):
+            weight_rule = _parse_enum(self.task_id, "weight_rule", WeightRule, weight_rule)
+        self.weight_rule: Any = weight_rule
         self.max_active_tis_per_dag = task_concurrency if max_active_tis_per_dag is None else max_active_tis_per_dag
         self.max_active_tis_per_dagrun = max_active_tis_per_dagrun
         self.queue = settings.operators.default_queue if queue is NOTSET else queue
@@ -249,10 +248,8 @@ class BaseOperator(TaskNode, templates.Templated, LoggingMixin):
         self._pre_execute_hook = pre_execute
         self._post_execute_hook = post_execute
         self.email = email
-        self.email_on_retry = settings.email.default_email_on_retry if email_on_retry is NOTSET else email_on_retry
-        self.email_on_failure = (
-            settings.email.default_email_on_failure if email_on_failure is NOTSET else email_on_failure
-        )
+        self.email_on_retry = mail.default_email_on_retry if email_on_retry is NOTSET else email_on_retry
+        self.email_on_failure = mail.default_email_on_failure if email_on_failure is NOTSET else email_on_failure
 
         self.do_xcom_push = do_xcom_push
         self.multiple_outputs = multiple_outputs
@@ -332,6 +329,7 @@ class BaseOperator(TaskNode, templates.Templated, LoggingMixin):
 
     @property
     def output(self) -> XComArg:
+        """An XComArg for the task's return value."""
         return PlainXComArg(self)
 
     @property
@@ -340,6 +338,7 @@ class BaseOperator(TaskNode, templates.Templated, LoggingMixin):
 
     @property
     def operator_class(self) -> type[BaseOperator]:
+        """The operator's class. For a mapped task, that is the class of its instances."""
         return type(self)
 
     @property
@@ -359,8 +358,8 @@ class BaseOperator(TaskNode, templates.Templated, LoggingMixin):
     def priority_weight_total(self) -> int:
         if self.weight_rule == WeightRule.ABSOLUTE or strategies.is_custom_weight_rule(self.weight_rule):
             return self.priority_weight
-        relatives = self.get_flat_relatives(upstream=self.weight_rule == WeightRule.UPSTREAM)
-        return self.priority_weight + sum(int(task.priority_weight) for task in relatives)
+        relatives: list[BaseOperator] = self.get_flat_relatives(upstream=self.weight_rule == WeightRule.UPSTREAM)
+        return self.priority_weight + sum(task.priority_weight for task in relatives)
 
     @property
     def is_poke_sensor(self) -> bool:
@@ -435,27 +434,12 @@ class BaseOperator(TaskNode, templates.Templated, LoggingMixin):
     def __repr__(self) -> str:
         return f"<Task({self.task_type}): {getattr(self, 'task_id', '?')}>"
 
-    def _finish_init(self) -> None:
+    def _after_constructors(self) -> None:
+        """Run after the outermost constructor, when all the templated fields have been set."""
         if "upstream_task_ids" not in self.__dict__:
             raise InvalidArgumentError(f"{self.task_type}.__init__ must call super().__init__(**kwargs).")
         if not parse_context.detached.get():
             self.set_xcomargs_dependencies()
-
-    def _parse_enum(self, name: str, kind: type[E], value: Any) -> E:
-        try:
-            return value if type(value) is kind else kind(value)
-        except ValueError:
-            fix = suggestion(str(value).lower(), kind, f"Use one of: {', '.join(kind)}.")
-            raise InvalidArgumentError(f"Task {self.task_id!r} has the unknown {name} {value!r}. {fix}") from None
-
-    def _parse_int(self, name: str, value: Any, least: int | None = None) -> int:
-        try:
-            number = int(value)
-        except (TypeError, ValueError):
-            raise InvalidArgumentError(f"Task {self.task_id!r} has {name}={value!r}. Use a whole number.") from None
-        if least is not None and number < least:
-            raise InvalidArgumentError(f"Task {self.task_id!r} has {name}={value!r}. Use {least} or more.")
-        return number
 
 
 class BaseAsyncOperator(BaseOperator):
@@ -486,3 +470,21 @@ def _missing_arguments_error(cls: type, missing: frozenset[str], given: Mapping[
     subject = f"{cls.__name__} {given['task_id']!r}" if "task_id" in given else cls.__name__
     hint = next((f" Is {name!r} a typo?" for name in given if suggestion(name, missing)), "")
     return InvalidArgumentError(f"{subject} needs {' and '.join(sorted(missing))}.{hint}")
+
+
+def _parse_enum(task_id: str, name: str, kind: type[E], value: Any) -> E:
+    try:
+        return value if type(value) is kind else kind(value)
+    except ValueError:
+        fix = suggestion(str(value).lower(), kind, f"Use one of: {', '.join(kind)}.")
+        raise InvalidArgumentError(f"Task {task_id!r} has the unknown {name} {value!r}. {fix}") from None
+
+
+def _parse_int(task_id: str, name: str, value: Any, least: int | None = None) -> int:
+    try:
+        number = int(value)
+    except (TypeError, ValueError):
+        raise InvalidArgumentError(f"Task {task_id!r} has {name}={value!r}. Use a whole number.") from None
+    if least is not None and number < least:
+        raise InvalidArgumentError(f"Task {task_id!r} has {name}={value!r}. Use {least} or more.")
+    return number

@@ -3,7 +3,7 @@
 import zlib
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 from windward.model.errors import suggestion
 from windward.model.states import TaskState
@@ -70,16 +70,15 @@ class BaseSensorOperator(BaseOperator, SkipMixin):
             raise InvalidArgumentError(f"Sensor {self.task_id!r} cannot have mode={mode!r}. {fix}")
         if soft_fail and never_fail:
             raise InvalidArgumentError(f"Sensor {self.task_id!r} has both soft_fail and never_fail. Keep one.")
-        self.poke_interval = self._parse_seconds("poke_interval", poke_interval)
-        self.timeout = self._parse_seconds(
-            "timeout", runtime.settings().sensors.default_timeout if timeout is None else timeout
-        )
+        self.poke_interval = _to_seconds(self.task_id, "poke_interval", poke_interval)
+        timeout = runtime.settings().sensors.default_timeout if timeout is None else timeout
+        self.timeout = _to_seconds(self.task_id, "timeout", timeout)
         self.mode = mode
         self.soft_fail = soft_fail
         self.silent_fail = silent_fail
         self.never_fail = never_fail
         self.exponential_backoff = exponential_backoff
-        self.max_wait = None if max_wait is None else timedelta(seconds=self._parse_seconds("max_wait", max_wait))
+        self.max_wait = None if max_wait is None else timedelta(seconds=_to_seconds(self.task_id, "max_wait", max_wait))
 
     @property
     def reschedule(self) -> bool:
@@ -104,8 +103,11 @@ class BaseSensorOperator(BaseOperator, SkipMixin):
         while not (result := self._poke_once(context)):
             pokes += 1
             if (dates.utcnow() - started).total_seconds() > self.timeout:
-                self._raise_timeout()
-            interval = self._next_interval(pokes, repr(ti and ti.key))
+                message = f"Its condition was not met within its timeout of {self.timeout:g} s."
+                if self.soft_fail:
+                    raise AirflowSkipException(f"{message} {_SKIP_NOTE}")
+                raise AirflowSensorTimeout(message)
+            interval = self._seconds_to_next_poke(pokes, repr(ti and ti.key))
             if ti:
                 self._suspend_if_possible(context, started, interval)
                 ti.on_sensor_sleep(timedelta(seconds=interval))
@@ -125,7 +127,10 @@ class BaseSensorOperator(BaseOperator, SkipMixin):
             raise
 
     def _waiting_since(self, ti: TaskInstance | None) -> datetime | None:
-        """Return the start of the timeout, if that was in an earlier process. Only a deferral's restarts on retry."""
+        """Return when the sensor began to wait, if that was in an earlier process.
+
+        In poke and reschedule mode the timeout counts across retries. For a deferrable sensor it counts per attempt.
+        """
         if not ti:
             return None
         if self.reschedule or self.is_poke_sensor:
@@ -150,7 +155,7 @@ class BaseSensorOperator(BaseOperator, SkipMixin):
             raise
 
     def _suspend_if_possible(self, context: Context, started: datetime, interval: float) -> None:
-        """End the process by raising, if the wait for the next poke can go on without one."""
+        """Raise to end the process, if the scheduler can wait for the condition or the next poke instead."""
         # A user's subclass may check more in `poke` than the built-in condition covers.
         is_ours = type(self).__module__.startswith("windward.")
         condition = self.wait_condition(context) if is_ours else None
@@ -166,7 +171,7 @@ class BaseSensorOperator(BaseOperator, SkipMixin):
         if self.reschedule:
             raise AirflowRescheduleException(dates.utcnow() + timedelta(seconds=interval))
 
-    def _next_interval(self, pokes: int, seed: str) -> float:
+    def _seconds_to_next_poke(self, pokes: int, seed: str) -> float:
         if not self.exponential_backoff:
             return self.poke_interval
         shortest = max(self.poke_interval * 2 ** min(pokes - 2, 40), 1)
@@ -174,20 +179,15 @@ class BaseSensorOperator(BaseOperator, SkipMixin):
         interval = shortest * (1 + zlib.crc32(f"{seed}{pokes}".encode()) / 2**32)
         return float(min(interval, self.max_wait.total_seconds() if self.max_wait else interval, self.timeout))
 
-    def _raise_timeout(self) -> NoReturn:
-        message = f"Its condition was not met within its timeout of {self.timeout:g} s."
-        if self.soft_fail:
-            raise AirflowSkipException(f"{message} {_SKIP_NOTE}")
-        raise AirflowSensorTimeout(message)
-
-    def _parse_seconds(self, name: str, value: Any) -> float:
-        seconds = value.total_seconds() if isinstance(value, timedelta) else value
-        if not isinstance(seconds, int | float) or seconds < 0:
-            raise InvalidArgumentError(f"Sensor {self.task_id!r} has {name}={value!r}. Use seconds, or a timedelta.")
-        return seconds
-
 
 def poke_mode_only(sensor: S) -> S:
     """Restrict a sensor class to `poke` mode, because it keeps state on `self` that `reschedule` mode would lose."""
     sensor.valid_modes = ("poke",)
     return sensor
+
+
+def _to_seconds(task_id: str, name: str, value: Any) -> float:
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    if not isinstance(seconds, int | float) or seconds < 0:
+        raise InvalidArgumentError(f"Sensor {task_id!r} has {name}={value!r}. Use seconds, or a timedelta.")
+    return seconds

@@ -63,7 +63,7 @@ class TaskGroup(DependencyMixin):
         group_display_name: str = "",
         doc_md: str | None = None,
     ) -> None:
-        parent = None if group_id is None else parent_group or current_group(dag)
+        parent = None if group_id is None else (parent_group or current_group(dag))
         dag = parent.dag if parent else dag
         if not dag:
             raise AirflowException(

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from operator import getitem
 from typing import TYPE_CHECKING, Any, Literal
 
 from windward.model.spec import CombinedLength, MapLength
 from windward.sdk.definitions.edges import DependencyMixin
 from windward.sdk.exceptions import XComNotFound
 from windward.sdk.execution.templates import Resolvable, find
-from windward.sdk.execution.xcoms import RETURN_KEY as RETURN_KEY
+from windward.sdk.execution.xcoms import RETURN_KEY, XComPull
 from windward.sdk.parse_context import NOTSET
 
 if TYPE_CHECKING:
@@ -41,9 +42,11 @@ class XComArg(DependencyMixin, Resolvable):
         """Apply a plain function to each item. It runs in the task that receives the item."""
         if not callable(f) or hasattr(f, "operator_class"):
             raise ValueError("map() takes a plain function. To run a @task for each item, use its expand().")
-        return _DerivedXComArg(
-            "sum", [self], lambda parts: LazyItems(parts[0].__len__, lambda index: f(parts[0][index]))
-        )
+
+        def mapped(parts: list[Sequence[Any]]) -> Sequence[Any]:
+            return LazyItems(parts[0].__len__, lambda index: f(parts[0][index]))
+
+        return _DerivedXComArg("sum", [self], mapped)
 
     def zip(self, *others: XComArg | Sequence[Any], fillvalue: Any = NOTSET) -> XComArg:
         """Zip with other lists. The result is as long as the shortest, or with a `fillvalue` as the longest."""
@@ -65,8 +68,8 @@ class XComArg(DependencyMixin, Resolvable):
         """Append the items of other lists."""
 
         def joined(parts: list[Sequence[Any]]) -> Sequence[Any]:
-            places = [(part, index) for part in parts for index in range(len(part))]
-            return LazyItems(places.__len__, lambda index: places[index][0][places[index][1]])
+            positions = [(part, index) for part in parts for index in range(len(part))]
+            return LazyItems(positions.__len__, lambda index: getitem(*positions[index]))
 
         return _DerivedXComArg("sum", [self, *others], joined)
 
@@ -136,12 +139,13 @@ class PlainXComArg(XComArg):
         return str.__str__(self.operator.task_id)
 
     def items_in(self, context: Context) -> Sequence[Any]:
+        pull = XComPull(context["ti"].dag_run.info, key=self.key)
+        task_id = str.__str__(self.operator.task_id)
         if self.operator.is_mapped:
-            return LazyItems(*context["ti"].lazy_mapped_results(self.operator, self.key))
+            return LazyItems(*pull.lazy_values(task_id))
         if self.key != RETURN_KEY:
             self.resolve(context)  # It raises if there is no such key.
-        items: Sequence[Any] = context["ti"].xcom_arg_items(self.operator, self.key)
-        return items
+        return pull.items(task_id)
 
     def resolve(self, context: Context) -> Any:
         value = context["ti"].resolve_xcom_arg(self.operator, self.key)

@@ -29,7 +29,6 @@ def build_context(ti: TaskInstance, previous_success: RunInfo | None, *, test_mo
     `params` holds only the run's conf until `validated_params` replaces it, so that callbacks run for invalid params.
     """
     task, run = ti.task, ti.dag_run.info
-    legacy = run.dialect.rules.legacy_context
     ti.context = context = Context(
         dag=task.dag,
         dag_run=ti.dag_run,
@@ -50,18 +49,14 @@ def build_context(ti: TaskInstance, previous_success: RunInfo | None, *, test_mo
         prev_end_date_success=dates.convert_to_utc(previous_success.ended_at) if previous_success else None,
     )
     context[f"triggering_{run.dialect.rules.asset_term}_events"] = TriggeringEvents(run)
-    if scratch.SCRATCH_KEY not in (
-        task.dag.user_defined_macros or ()
-    ):  # In Airflow the name is free for a DAG's own use.
+    # Airflow has no `scratch`, so a DAG may have a macro of that name.
+    if scratch.SCRATCH_KEY not in (task.dag.user_defined_macros or ()):
         context[scratch.SCRATCH_KEY] = scratch.Scratch(run.dag_id, run.run_id)
     if run.logical_date:
         context |= _date_values(ti, previous_success)
-    if legacy:
-        context |= _airflow2_date_values(ti, previous_success) | {
-            "conf": conf,
-            "test_mode": test_mode,
-            "expanded_ti_count": None,
-        }
+    if run.dialect.rules.legacy_context:
+        context |= _airflow2_date_values(ti, previous_success)
+        context |= {"conf": conf, "test_mode": test_mode, "expanded_ti_count": None}
     else:
         context |= {
             "task_reschedule_count": ti.suspensions if getattr(task, "reschedule", False) else 0,

@@ -64,8 +64,8 @@ class StateQueriesMixin:
 
     @staticmethod
     def get_dagrun_state(dag_id: str, run_id: str) -> str:
-        for run in find_runs(dag_id, run_id):
-            return run.state.value
+        if runs := find_runs(dag_id, run_id):
+            return runs[0].state.value
         raise LookupError(f"DAG {dag_id!r} has no run {run_id!r}.")
 
     @staticmethod

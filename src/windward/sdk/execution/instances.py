@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import socket
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from datetime import datetime, timedelta
 from enum import Enum
 from typing import Any, NamedTuple, NoReturn
@@ -276,19 +276,11 @@ class TaskInstance(history.StateQueriesMixin, metaclass=_NoColumns):
         A mapped task gives a list, except to a task of the same mapped group, which gets the value for its own index.
         """
         run = self.dag_run.info
-        pull = xcoms.XComPull(run, None, None, key, False, NOTSET)
+        pull = xcoms.XComPull(run, key=key, default=NOTSET)
         if task.mapped_group and task.mapped_group is self.task.mapped_group:
             return pull.search(task.task_id, self.map_index)
         found = pull.search(task.task_id, None if task.is_mapped else UNMAPPED)
         return [] if found is NOTSET and task.is_mapped and not run.dialect.rules.xcom_pull_searches_run else found
-
-    def xcom_arg_items(self, task: Any, key: str) -> Sequence[Any]:
-        """Return the items of an unmapped task's XCom, which are fetched when they are read."""
-        return xcoms.XComPull(self.dag_run.info, None, None, key, False, None).items(str.__str__(task.task_id))
-
-    def lazy_mapped_results(self, task: Any, key: str) -> tuple[Callable[[], int], Callable[[int], Any]]:
-        """Return two functions: one counts a mapped task's XComs, and one fetches the XCom at a position."""
-        return xcoms.XComPull(self.dag_run.info, None, None, key, False, None).lazy_values(str.__str__(task.task_id))
 
 
 def task_instance_url(ti: TaskInstance, base_url: str | None = None, **query: Any) -> str:

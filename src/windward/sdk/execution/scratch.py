@@ -42,7 +42,7 @@ class Scratch(os.PathLike[str]):
 
     def __getattr__(self, name: str) -> Any:
         # Rendering and pickling probe every value for attributes, which must not make the folder.
-        if name.startswith("_") or not (hasattr(Path, name) or _is_object_storage_attribute(name)):
+        if name.startswith("_") or not (hasattr(Path, name) or hasattr(_object_storage_path(), name)):
             raise AttributeError(f"scratch is a path, and has no attribute {name!r}.")
         return getattr(self._folder, name)
 
@@ -77,14 +77,10 @@ class Scratch(os.PathLike[str]):
 
 
 def _to_path(location: str) -> Path | ObjectStoragePath:
-    if "://" not in location:
-        return Path(location)
+    return _object_storage_path()(location) if "://" in location else Path(location)
+
+
+def _object_storage_path() -> type[ObjectStoragePath]:
     from windward.sdk.storage import ObjectStoragePath  # Slow to import.
 
-    return ObjectStoragePath(location)
-
-
-def _is_object_storage_attribute(name: str) -> bool:
-    from windward.sdk.storage import ObjectStoragePath
-
-    return hasattr(ObjectStoragePath, name)
+    return ObjectStoragePath

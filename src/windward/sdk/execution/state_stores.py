@@ -33,6 +33,7 @@ NEVER_EXPIRE = timedelta.max
 class _StateStore:
     """A key-value store of JSON values on the server."""
 
+    #: Its name in the context, for error messages.
     _name: str
 
     def __init__(self, launch: str) -> None:
@@ -138,7 +139,8 @@ class AssetStateStores(_StateStore):
     def __getitem__(self, asset: Asset | AssetRef) -> AssetStateStore:
         if not isinstance(asset, Asset | AssetRef):
             raise TypeError(f"asset_state_store takes an asset, not {asset!r}. Use an Asset, or Asset.ref(name=...).")
-        for key in asset.spec.keys if isinstance(asset, Asset) else [asset.key]:
+        keys = asset.spec.keys if isinstance(asset, Asset) else [asset.key]
+        for key in keys:
             for spec in self._assets:
                 if key in spec.keys:
                     return AssetStateStore(self._launch, spec.uri)

@@ -101,7 +101,7 @@ class Templated:
         return env
 
     def prepare_template(self) -> None:
-        """A hook for subclasses, which is called before the fields are rendered."""
+        """Do nothing by default. A subclass can override it to act before the fields are rendered."""
 
     def resolve_template_files(self) -> None:
         """Replace each name of a template file with the file's text, and call `prepare_template`."""

@@ -1,4 +1,4 @@
-"""Variables, connections and hooks. Both are looked up in a secrets backend, the environment, then the database."""
+"""Variables, connections and hooks. A lookup tries the secrets backend, then the environment, then the database."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ _BUILT_IN_HOOKS = {
 }
 
 #: True while the backend is being asked. It may read its own login from a connection, which must not recurse into it.
-_in_backend = ContextVar("is_asking", default=False)
+_in_backend = ContextVar("in_backend", default=False)
 _bypassed: set[tuple[Kind, str]] = set()
 
 
@@ -260,7 +260,6 @@ class BaseSecretsBackend:
         return older(conn_id) if older else None
 
     def deserialize_connection(self, conn_id: str, value: str) -> Connection:
-        # It imports this module.
 
         return Connection.from_json(value.strip(), conn_id)
 
@@ -356,12 +355,15 @@ def _create_backend(setting: str, path: str, arguments: str) -> BaseSecretsBacke
 
 
 def _stored_variable(key: str) -> str | None:
+    """Return a Variable from the environment or the database."""
     text = os.environ.get(f"AIRFLOW_VAR_{key.upper()}")
-    row = runtime.ask(GetVariable(key)) if text is None else None
-    if row:
-        text = row.text
-        register_secrets(row.secrets)
-    return text
+    if text is not None:
+        return text
+    row = runtime.ask(GetVariable(key))
+    if row is None:
+        return None
+    register_secrets(row.secrets)
+    return row.text
 
 
 def _missing_variable_error(key: str) -> Exception:
@@ -374,9 +376,8 @@ def _missing_variable_error(key: str) -> Exception:
 
 
 def _missing_connection_error(conn_id: str) -> AirflowNotFoundException:
-    known = [
-        name.removeprefix(_CONNECTION_PREFIX).lower() for name in os.environ if name.startswith(_CONNECTION_PREFIX)
-    ]
+    variables = [name for name in os.environ if name.startswith(_CONNECTION_PREFIX)]
+    known = [name.removeprefix(_CONNECTION_PREFIX).lower() for name in variables]
     known += runtime.ask(ListNames(of_connections=True))
     fix = f"Create it with `windward connections add`, or set {_CONNECTION_PREFIX}{conn_id.upper()}."
     error = AirflowNotFoundException(f"There is no connection {conn_id!r}. {suggestion(conn_id, known, fix)}")

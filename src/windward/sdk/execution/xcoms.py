@@ -44,11 +44,11 @@ class XComPull:
     """The options of one `xcom_pull` call, with a method for the semantics of each dialect."""
 
     run: RunInfo
-    dag_id: str | None
-    run_id: str | None
-    key: str | None
-    include_prior_dates: bool
-    default: Any
+    dag_id: str | None = None
+    run_id: str | None = None
+    key: str | None = RETURN_KEY
+    include_prior_dates: bool = False
+    default: Any = None
 
     def search(self, task_ids: str | Iterable[str] | None, map_indexes: int | Iterable[int] | None) -> Any:
         """Pull as Airflow 2 does: without task ids any task matches, and missing values are left out."""
@@ -202,11 +202,11 @@ class XCom:
         if (run_id is None) == (execution_date is None):
             raise ValueError("XCom.get_many() needs either run_id= or execution_date=.")
         runs = runs_query(dag_ids, run_id, execution_date)
-        if include_prior_dates and execution_date:
-            runs = runs_query(dag_ids, end=execution_date)
-        elif include_prior_dates:
-            for run in runtime.ask(runs)[-1:]:
-                runs = runs_query(dag_ids, end=run.logical_date or run.run_after)
+        if include_prior_dates:
+            if execution_date:
+                runs = runs_query(dag_ids, end=execution_date)
+            elif named := runtime.ask(runs):
+                runs = runs_query(dag_ids, end=named[-1].logical_date or named[-1].run_after)
         query = ListXComs(
             runs=runs,
             task_ids=None if task_ids is None else list(map(str.__str__, iterable_to_list(task_ids))),
@@ -353,12 +353,13 @@ class _LazyXComItems(Sequence[Any]):
 
 
 def _source_of(row: XComRow) -> tuple[str, str, str, str]:
+    """Return the DAG id, run id, task id and key of a row whose value was left out of the reply."""
     assert row.omitted
     return row.omitted.dag_id, row.omitted.run_id, row.task_id, row.omitted.key
 
 
 def _fetch_batch(pending: deque[XComRow]) -> dict[int, bytes]:
-    """Take as many rows of one task off `pending` as fit a reply, and return their values by map index."""
+    """Remove as many rows from `pending` as fit in one reply, and fetch their values, by map index."""
     dag_id, run_id, task_id, key = _source_of(pending[0])
     indexes: list[int] = []
     size = 0
@@ -370,7 +371,7 @@ def _fetch_batch(pending: deque[XComRow]) -> dict[int, bytes]:
     query = GetXComs(dag_id=dag_id, run_id=run_id, task_ids=[task_id], key=key, map_indexes=indexes)
     found = {row.map_index: row.value for row in fetch_rows(query) if not row.omitted}
     for index in set(indexes) - found.keys():
-        # It has been replaced by a larger one, or deleted.
+        # Since the first reply, this value has been deleted or replaced by a larger one.
         rows = fetch_rows(replace(query, map_indexes=[index]))
         if not rows:
             raise WindwardError(

@@ -339,7 +339,7 @@ def _plan_transfer(source: ObjectStoragePath, target: ObjectStoragePath, recursi
     plan = _TransferPlan({}, {})
     if source.exists():
         _add_to_plan(plan, source, target, _destination(source, target), recursive)
-    elif glob.has_magic(source.path) and (matches := source.fs.glob(source.path)):
+    elif matches := glob.has_magic(source.path) and source.fs.glob(source.path):
         target.fs.makedirs(_fs_path(target), exist_ok=True)
         for match in map(source.with_segments, matches):
             if recursive or not match.is_dir():
@@ -359,9 +359,8 @@ def _add_to_plan(
     if not source.is_dir():
         plan.files[root] = destination
         return
-    if not (
-        _same_filesystem(source, target) or source.protocol in LOCAL_PROTOCOLS or target.protocol in LOCAL_PROTOCOLS
-    ):
+    both_remote = source.protocol not in LOCAL_PROTOCOLS and target.protocol not in LOCAL_PROTOCOLS
+    if both_remote and not source.samestore(target):
         # Between two remote stores, Airflow puts each file under its whole key, and needs no `recursive`.
         destination = _fs_path(target / source.key)
     elif not recursive:
@@ -370,7 +369,8 @@ def _add_to_plan(
     for name, info in source.fs.find(root, withdirs=True, detail=True).items():
         if inside := name.removeprefix(root).strip("/"):
             is_folder = info["type"] == "directory" or name.endswith("/")
-            (plan.folders if is_folder else plan.files)[name] = posixpath.join(destination, inside)
+            entries = plan.folders if is_folder else plan.files
+            entries[name] = posixpath.join(destination, inside)
 
 
 def _transfer(
