@@ -1,9 +1,9 @@
-"""The `windward` command: parse, call a command or a query, print."""
+"""The `windward` command line: parse the arguments, send a scheduler command or run a query, and print the result."""
 
 import contextlib
 import gc
-import importlib
 import os
+import pkgutil
 import select
 import signal
 import sys
@@ -15,56 +15,58 @@ import click
 from windward.model.errors import WindwardError
 from windward.model.version import VERSION
 
-#: The module that defines each command, as `command`. It is imported only when needed, so that start-up is fast.
+#: Where each command is defined, under `commands/`. Modules are imported on demand, so that start-up is fast.
 _COMMANDS = {
-    "standalone": "windward.cli.commands.standalone",
-    "check": "windward.cli.commands.check",
-    "providers": "windward.cli.commands.providers",
-    "server": "windward.cli.commands.server",
-    "celery": "windward.cli.commands.celery",
-    "kubernetes": "windward.cli.commands.kubernetes",
-    "why": "windward.cli.commands.why",
-    "dags": "windward.cli.commands.dags",
-    "tasks": "windward.cli.commands.tasks",
-    "backfill": "windward.cli.commands.backfill",
-    "assets": "windward.cli.commands.assets",
-    "variables": "windward.cli.commands.variables",
-    "connections": "windward.cli.commands.connections",
-    "pools": "windward.cli.commands.pools",
-    "users": "windward.cli.commands.users",
-    "roles": "windward.cli.commands.roles",
-    "tokens": "windward.cli.commands.tokens",
-    "audit": "windward.cli.commands.audit",
-    "state-store": "windward.cli.commands.state_store",
-    "config": "windward.cli.commands.config",
-    "db": "windward.cli.commands.db",
-    "import-airflow": "windward.cli.commands.import_airflow",
+    "standalone": "server:standalone",
+    "check": "check:check",
+    "providers": "providers:group",
+    "server": "server:server",
+    "celery": "worker:celery",
+    "kubernetes": "worker:kubernetes",
+    "why": "why:explain",
+    "dags": "dags:group",
+    "tasks": "tasks:group",
+    "backfill": "backfill:group",
+    "assets": "assets:group",
+    "variables": "variables_connections_pools:variables",
+    "connections": "variables_connections_pools:connections",
+    "pools": "variables_connections_pools:pools",
+    "users": "auth:users",
+    "roles": "auth:roles",
+    "tokens": "auth:tokens",
+    "audit": "auth:audit",
+    "state-store": "db:state_store",
+    "config": "config:group",
+    "db": "db:group",
+    "import-airflow": "import_airflow:import_airflow",
 }
 
 
 @contextlib.contextmanager
 def _quiet_if_output_is_closed() -> Iterator[None]:
-    """Exit as SIGPIPE would make other programs, once the reader of the output has gone, as `head` does."""
+    """Exit quietly with the status of SIGPIPE if the reader of the output closes it, as `head` does."""
     try:
         try:
             yield
         finally:
-            sys.stdout.flush()  # Python would do it at exit, and print the error.
+            sys.stdout.flush()  # Otherwise Python flushes at exit, and prints the error.
     except* BrokenPipeError:
         streams = select.poll()
         for descriptor in (1, 2):
             streams.register(descriptor, select.POLLOUT)
         closed = [descriptor for descriptor, events in streams.poll(0) if events & (select.POLLERR | select.POLLHUP)]
-        if not closed:  # It was another pipe, or a socket.
+        if not closed:  # The error came from another pipe or a socket.
             raise
         for descriptor in closed:
             os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
         sys.exit(128 + signal.SIGPIPE)
 
 
-class _Commands(click.Group):
+class _LazyGroup(click.Group):
+    """The top-level group, which imports a command only when it is needed."""
+
     def make_context(self, *arguments: Any, **options: Any) -> click.Context:
-        with _quiet_if_output_is_closed():  # It prints for --help and --version.
+        with _quiet_if_output_is_closed():  # --help and --version print from here.
             return super().make_context(*arguments, **options)
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -77,15 +79,15 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return self.commands.get(cmd_name)
-        # Imports make no garbage, and looking for it would take a fifth of a short command's time.
+        # Garbage collection during imports finds nothing, and would take a fifth of a short command's time.
         gc.disable()
-        command: click.Command = importlib.import_module(_COMMANDS[cmd_name]).command
+        command: click.Command = pkgutil.resolve_name(f"{__name__}.commands.{_COMMANDS[cmd_name]}")
         gc.freeze()
         gc.enable()
         return command
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(VERSION, message="%(version)s", help="Print Windward's version.")
 def windward() -> None:
     """Run Airflow 2 and Airflow 3 DAG files. Start with `windward standalone FOLDER`."""
@@ -98,24 +100,27 @@ def version() -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    """Run the command line. A `WindwardError` is printed without a traceback."""
     for name in ("stdout", "stderr"):
-        if getattr(sys, name) is None:  # It was closed from the start, as by `>&-`.
+        if getattr(sys, name) is None:  # The stream was closed at start-up, as with `>&-`.
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
         getattr(sys, name).reconfigure(errors="backslashreplace")
+    words = sys.argv[1:] if arguments is None else arguments
     try:
-        for word in sys.argv[1:] if arguments is None else arguments:
-            if any("\ud800" <= each <= "\udfff" for each in word):  # Not quoted, since it may be a password.
-                raise WindwardError("An argument is not UTF-8. Set the terminal to UTF-8, or convert it with iconv.")
+        if any("\ud800" <= char <= "\udfff" for char in "".join(words)):  # Not quoted, since it may be a password.
+            raise WindwardError("An argument is not UTF-8. Set the terminal to UTF-8, or convert it with iconv.")
         windward(arguments, prog_name="windward")
     except WindwardError as error:
         sys.exit(f"Error: {error}")
 
 
 def main_for(dag_id: str, path: str) -> None:
-    """`dag.cli()`: the same verbs, with the DAG and its file filled in."""
-    verb, rest = sys.argv[1:3], sys.argv[3:]
-    name = " ".join(verb)
-    of_folder = name in ("dags list", "dags list-import-errors")
-    of_dag = name.startswith(("dags ", "tasks ")) and not of_folder and not verb[1].startswith("-")
-    reads_file = of_folder or name in ("dags test", "tasks test", "tasks list")
-    main([*verb, *[dag_id] * of_dag, *rest, *["--subdir", os.path.abspath(path)] * reads_file])
+    """Run the command line for `dag.cli()`, with the DAG's id and file filled in."""
+    words, rest = sys.argv[1:3], sys.argv[3:]
+    name = " ".join(words)
+    lists_folder = name in ("dags list", "dags list-import-errors")
+    if name.startswith(("dags ", "tasks ")) and not lists_folder and not words[1].startswith("-"):
+        words.append(dag_id)
+    if lists_folder or name in ("dags test", "tasks test", "tasks list"):
+        rest += ["--subdir", os.path.abspath(path)]
+    main(words + rest)

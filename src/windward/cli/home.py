@@ -1,82 +1,66 @@
-"""The database and the DAG folder that a command works on, whether or not a server is up."""
+"""Access to the database and the DAG folder from a command, whether or not a server is running.
+
+Modules that only some commands need are imported inside functions, so that the other commands start quickly.
+"""
 
 import contextlib
 import os
 import re
+import shlex
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
-from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from msgspec.structs import replace
 
-from windward.cli import output
+from windward.cli import options, output
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.records import Dag, Run
 from windward.model.schedules import Interval
+from windward.model.spec import GraphSpec
+from windward.protocol.jobs import SerializedDag
 from windward.protocol.task_api import Request
 from windward.queries import lookups
 from windward.server import leader_lock
 from windward.settings import Settings, load_settings
+from windward.settings.schema import UNKNOWN_EXECUTOR
 from windward.store import dags
 from windward.store.db.database import Store, Transaction
-
-if TYPE_CHECKING:
-    from windward.auth import UserManager
 
 T = TypeVar("T")
 
 
 class Home:
-    def __init__(self, settings: Settings, store: Store, only: Path | None = None) -> None:
+    """An open database and its settings. If `subdir` is given, only that part of the DAG folder is parsed."""
+
+    def __init__(self, settings: Settings, store: Store, subdir: Path | None = None) -> None:
         self.settings, self.store = settings, store
-        self._only = only
+        self._subdir = subdir
 
     @property
-    def is_whole(self) -> bool:
-        """Whether it reads all of its DAG folder."""
-        return self._only in (None, self.settings.dags_folder)
+    def parses_whole_folder(self) -> bool:
+        return self._subdir in (None, self.settings.dags_folder)
 
     @property
     def server_is_up(self) -> bool:
         return leader_lock.server_is_up(self.store, self.settings)
 
-    def note_if_stalled(self, runs: Iterable[Run]) -> None:
-        """After a crash the stored states still say "running"."""
-        if not all(run.ended_at for run in runs) and not self.server_is_up:
-            output.note("No server is running, so what is unfinished waits for `windward standalone`.")
-
-    def read(self) -> contextlib.AbstractContextManager[Transaction]:
+    def read(self, dag_id: str | None = None) -> contextlib.AbstractContextManager[Transaction]:
+        """Open a read transaction. If `dag_id` is given, first make sure that this DAG exists and has been parsed."""
+        if dag_id is not None:
+            self.get_dag(dag_id)
         return self.store.read()
 
-    def read_about(self, dag_id: str) -> contextlib.AbstractContextManager[Transaction]:
-        """A view that has the DAG, even if no command has loaded its file before."""
-        self.dag(dag_id)
-        return self.read()
-
     def send(self, command: Request[T]) -> T:
+        """Send a scheduler command and return its reply. With no server running, this process applies it."""
         from windward import client
 
         return client.send(self.store, self.settings, command)
 
-    def sweep(self) -> None:
-        """Remove the files of what has just been deleted. There may be no server to do it."""
-        from windward.server import garbage_collection
-
-        if problem := garbage_collection.delete_orphans(self.store):
-            output.note(problem)
-
-    @contextlib.contextmanager
-    def registry(self) -> Iterator["UserManager"]:
-        from windward import auth, client
-
-        with self.store.write() as tx:
-            yield auth.UserManager(tx, client.local_user(), datetime.now(UTC))
-
-    def refresh(self, dag_id: str | None = None) -> None:
-        """Load the folder, unless a server is keeping it loaded."""
+    def parse_dags(self, dag_id: str | None = None) -> None:
+        """Parse the DAG folder, or just enough of it to find `dag_id`, unless a running server already does so."""
         if self.server_is_up:
             return
         if not self.settings.dags_folder.is_dir():
@@ -86,74 +70,173 @@ class Home:
             )
         from windward import client
 
-        client.sync_dag_folder(self.store, self.settings, dag_id, only=str(self._only) if self._only else None)
+        client.sync_dag_folder(self.store, self.settings, dag_id, only=str(self._subdir) if self._subdir else None)
 
-    def coming_intervals(self, dag: Dag, count: int) -> list[Interval]:
-        from windward import client
-
-        return client.upcoming_intervals(self.store, self.settings, dag, count)
-
-    def dag(self, dag_id: str, *, fresh: bool = False) -> Dag:
-        """With `fresh`, as its file is now; otherwise its file is loaded only if the DAG is new."""
+    def get_dag(self, dag_id: str, *, fresh: bool = False) -> Dag:
+        """Return a DAG. Its file is parsed first if `fresh` is set, or if the DAG is not in the database yet."""
         with self.read() as tx:
-            known = dags.get_dag(tx, dag_id)
-        if fresh or not known:
-            self.refresh(dag_id)
+            stored = dags.get_dag(tx, dag_id)
+        if fresh or not stored:
+            self.parse_dags(dag_id)
         with self.read() as tx:
             try:
                 return lookups.get_dag(tx, dag_id)
             except NotFoundError as error:
-                raise _blame_a_file(tx, dag_id) or error from None
+                raise _import_error_of(tx, dag_id) or error from None
+
+    def get_graph(self, digest: str) -> GraphSpec:
+        """Return the stored graph of a DAG or a run."""
+        with self.read() as tx:
+            return dags.get_graph(tx, digest)
+
+    def upcoming_intervals(self, dag: Dag, count: int) -> list[Interval]:
+        """Return the intervals of the DAG's next scheduled runs."""
+        from windward import client
+
+        return client.upcoming_intervals(self.store, self.settings, dag, count)
+
+    def delete_orphans(self) -> None:
+        """Delete the files of rows that were just deleted, since there may be no server to do it."""
+        from windward.server import garbage_collection
+
+        if problem := garbage_collection.delete_orphans(self.store):
+            output.note(problem)
+
+    def note_if_no_server(self, runs: Iterable[Run]) -> None:
+        """Warn if some runs are unfinished and no server is running. After a crash, they still say "running"."""
+        if not all(run.ended_at for run in runs) and not self.server_is_up:
+            output.note("No server is running, so unfinished runs wait for `windward standalone`.")
 
 
 @contextlib.contextmanager
-def opened(subdir: Path | None = None) -> Iterator[Home]:
-    """Another file or folder than the home's own is read into a scratch database, so it changes nothing."""
-    settings = _settings(subdir)
-    if subdir and Path(os.path.abspath(subdir.expanduser())) != settings.dags_folder:
-        with on_scratch(subdir) as here:
-            yield here
+def open_home(subdir: Path | None = None) -> Iterator[Home]:
+    """Open the home. A `subdir` other than its DAG folder gets a temporary database, so that nothing changes."""
+    settings = _load_settings(subdir)
+    if subdir and options.absolute(subdir) != settings.dags_folder:
+        with open_temporary_home(subdir) as home:
+            yield home
     else:
         with Store.open(settings) as store:
             yield Home(settings, store)
 
 
 @contextlib.contextmanager
-def on_scratch(subdir: Path | None) -> Iterator[Home]:
-    """An empty database with the home's settings, Variables, connections and pools."""
-    settings, (folder, path) = _settings(subdir), place_to_read(subdir)
+def open_temporary_home(subdir: Path | None) -> Iterator[Home]:
+    """Open an empty, temporary home that has the real one's settings, Variables, connections and pools."""
+    settings = _load_settings(subdir)
+    folder, path = resolve_subdir(subdir)
     with tempfile.TemporaryDirectory(prefix="windward-") as scratch, Store.scratch(Path(scratch), settings) as store:
-        with contextlib.suppress(FileNotFoundError):  # Runners read it for themselves.
+        with contextlib.suppress(FileNotFoundError):  # Runners read this file themselves.
             shutil.copy(settings.home / "windward.cfg", scratch)
-        there = load_settings(dags_folder=folder)
-        core = replace(there.core, plugins_folder=str(there.plugins_folder), config_folder=str(there.config_folder))
-        yield Home(replace(settings, home=Path(scratch), core=core), store, only=path)
+        local = load_settings(dags_folder=folder)
+        core = replace(local.core, plugins_folder=str(local.plugins_folder), config_folder=str(local.config_folder))
+        yield Home(replace(settings, home=Path(scratch), core=core), store, path)
 
 
-def place_to_read(subdir: Path | None) -> tuple[Path, Path]:
-    """The DAG folder, and the part of it that is wanted."""
-    own = _settings(subdir).dags_folder
-    path = Path(os.path.abspath(subdir.expanduser())) if subdir else own
+def send(command: Request[T]) -> T:
+    """Open the home, send one scheduler command, and return its reply."""
+    with open_home() as home:
+        return home.send(command)
+
+
+def get_run(tx: Transaction, dag_id: str, run_ref: str | None) -> Run:
+    """Return the run that a RUN argument names by id or logical date, or the latest run if there is no argument."""
+    return lookups.get_run(tx, dag_id, run_ref, options.date_or_none(run_ref))
+
+
+def resolve_subdir(subdir: Path | None) -> tuple[Path, Path]:
+    """Return the folder to use as the DAG folder, and the file or folder in it to parse."""
+    dags_folder = _load_settings(subdir).dags_folder
+    path = options.absolute(subdir) if subdir else dags_folder
     if not path.exists():
-        raise WindwardError(
-            f"{path} does not exist. Give a DAG file, or a folder of them{'' if subdir else ', with -S'}."
-        )
-    return own if path.is_relative_to(own) else path if path.is_dir() else path.parent, path
+        hint = "" if subdir else ", with -S"
+        raise WindwardError(f"{path} does not exist. Give a DAG file, or a folder of them{hint}.")
+    if path.is_relative_to(dags_folder):
+        return dags_folder, path
+    return (path if path.is_dir() else path.parent), path
 
 
-def _settings(subdir: Path | None) -> Settings:
+def _load_settings(subdir: Path | None) -> Settings:
+    """Load the settings. If no DAG folder is configured and the home has none, use `./dags`."""
     settings = load_settings()
     if subdir is None and not settings.core.dags_folder and not settings.dags_folder.is_dir() and Path("dags").is_dir():
         return load_settings(dags_folder=Path("dags").absolute())
     return settings
 
 
-def _blame_a_file(tx: Transaction, dag_id: str) -> WindwardError | None:
-    """A broken file that seems to define the DAG: it has the id as a string, or as the name of a function."""
+def _import_error_of(tx: Transaction, dag_id: str) -> WindwardError | None:
+    """Return the import error of a file that seems to define the DAG, having its id as a string or a function name."""
     name = re.escape(dag_id)
     defines = re.compile(rf"""["']{name}["']|\bdef {name}\(""")
     for file in dags.broken_files(tx):
         with contextlib.suppress(OSError):
             if file.error and defines.search(Path(file.path).read_text("utf-8", "replace")):
-                return NotFoundError(f"DAG {dag_id!r} did not load. {file.error.location or file.path}: {file.error}")
+                location = file.error.location or file.path
+                return NotFoundError(f"DAG {dag_id!r} failed to import. {location}: {file.error}")
     return None
+
+
+def find_dag_to_test(dag_id: str | None, subdir: Path | None) -> Dag:
+    """Return the DAG for `dags test` or `tasks test`: the one with this id, or else the only one in `subdir`."""
+    with open_home(subdir) as home:
+        dag = _named_dag_to_test(home, dag_id) if dag_id else _only_dag_to_test(home, subdir)
+    os.environ["WINDWARD__CORE__DAGS_FOLDER"] = str(home.settings.dags_folder)  # For the file's local imports.
+    if dag.removed_at:
+        raise NotFoundError(f"DAG {dag.dag_id!r} cannot be run: {dag.problem}.")
+    return dag
+
+
+def _named_dag_to_test(home: Home, dag_id: str) -> Dag:
+    try:
+        dag = home.get_dag(dag_id, fresh=True)
+    except WindwardError:
+        rejected = _dags_with_unknown_executor(home)
+        if dag_id not in rejected:
+            raise
+        return rejected[dag_id]
+    return _dags_with_unknown_executor(home).get(dag_id, dag) if dag.removed_at else dag
+
+
+def _only_dag_to_test(home: Home, file: Path | None) -> Dag:
+    home.parse_dags()
+    rejected = _dags_with_unknown_executor(home)
+    with home.read() as tx:
+        found = {dag.dag_id: dag for dag in lookups.current_dags(tx)} | rejected
+        for broken in dags.broken_files(tx):
+            if broken.error and broken.error.kind != UNKNOWN_EXECUTOR:
+                raise WindwardError(f"{broken.error.location or file}: {broken.error}")
+    if not found:
+        raise NotFoundError(f"{file} defines no DAG. If it has a @dag function, call it.")
+    first = next(iter(found))
+    if len(found) > 1:
+        example = shlex.join(["windward", "dags", "test", first, "-f", str(file)])
+        raise WindwardError(f"{file} has several DAGs: {', '.join(found)}. Name one, as in `{example}`.")
+    return found[first]
+
+
+def _dags_with_unknown_executor(home: Home) -> dict[str, Dag]:
+    """Return, by id, the DAGs that were rejected because their executor is not configured. A test needs no executor."""
+    with home.read() as tx:
+        paths = [file.path for file in dags.broken_files(tx) if file.error and file.error.kind == UNKNOWN_EXECUTOR]
+        if not paths:
+            return {}
+        known_paths = {dag.dag_id: dag.path for dag in lookups.current_dags(tx)}
+
+    import asyncio
+
+    from windward import client
+    from windward.scheduler.messages import FileParsed
+    from windward.testing.dag_files import dialect_of
+
+    found: dict[str, Dag] = {}
+    for path in paths:
+        for message in asyncio.run(client.parse_dag_folder(home.store, home.settings, None, only=path)):
+            if not isinstance(message, FileParsed):
+                continue
+            for parsed in message.result.dags:
+                serialized = parsed.by_dialect.get(dialect_of(path))
+                if isinstance(serialized, SerializedDag) and known_paths.get(parsed.dag_id, path) == path:
+                    found[parsed.dag_id] = Dag(
+                        dag_id=parsed.dag_id, path=path, spec=serialized.spec, graph="", dialect_reason="", paused=False
+                    )
+    return found

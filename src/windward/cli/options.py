@@ -1,8 +1,7 @@
-"""Arguments and options that several verbs share."""
+"""The arguments, options and parameter types that several commands share."""
 
-import contextlib
-import functools
 import json
+import os
 import re
 from collections.abc import Callable
 from datetime import datetime
@@ -14,8 +13,26 @@ import click
 from windward.model.errors import WindwardError
 from windward.settings import load_settings
 
+Decorator = Callable[[Any], Any]
 
-class _Parsed(click.ParamType):  # type: ignore[type-arg]
+
+class Command(click.Command):
+    """A command that accepts and ignores Airflow's `--verbose`."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.params.append(click.Option(["-v", "--verbose"], is_flag=True, hidden=True, expose_value=False))
+
+
+class Group(click.Group):
+    """A group whose commands accept and ignore Airflow's `--verbose`."""
+
+    command_class = Command
+
+
+class _ParsedType(click.ParamType):  # type: ignore[type-arg]
+    """A parameter type that calls a parsing function, and names the parameter in its errors."""
+
     def __init__(self, name: str, parse: Callable[[str], Any]) -> None:
         self.name, self._parse = name, parse
 
@@ -26,21 +43,22 @@ class _Parsed(click.ParamType):  # type: ignore[type-arg]
             raise WindwardError(f"{param.opts[-1] if param else self.name}: {error}") from None
 
 
-def moment(text: str) -> datetime:
-    """A date without an offset is in `[core] default_timezone`."""
+def parse_date(text: str) -> datetime:
+    """Parse a date or a time. Without a UTC offset, it is in `[core] default_timezone`."""
     from windward.timetables.datetimes import parse_datetime  # Slow to import, and most commands take no date.
 
     return parse_datetime(text, load_settings().zone)
 
 
-def as_date(run: str | None) -> datetime | None:
-    """Of a word that may be a run id instead."""
-    with contextlib.suppress(WindwardError):
-        return moment(run) if run else None
-    return None
+def date_or_none(text: str | None) -> datetime | None:
+    """Parse a RUN argument as a date. Return None if it is missing or is not a date."""
+    try:
+        return parse_date(text) if text else None
+    except WindwardError:
+        return None
 
 
-def _json_object(text: str) -> dict[str, Any]:
+def _parse_json_object(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text.removeprefix("\ufeff") or "{}")
     except (ValueError, RecursionError) as error:
@@ -50,45 +68,53 @@ def _json_object(text: str) -> dict[str, Any]:
     return value
 
 
-def pattern(text: str) -> re.Pattern[str]:
+def parse_regex(text: str) -> re.Pattern[str]:
+    """Compile a regular expression, or raise a `WindwardError`."""
     try:
         return re.compile(text)
     except re.error as error:
-        raise WindwardError(f"{text!r} is not a regular expression ({error}). For anything, write '.*'.") from None
+        raise WindwardError(f"{text!r} is not a regular expression ({error}). To match anything, use '.*'.") from None
 
 
-DATE = _Parsed("date", moment)
-JSON = _Parsed("json", _json_object)
-REGEX = _Parsed("regex", pattern)
-PATH = click.Path(path_type=Path)
+def absolute(path: Path) -> Path:
+    """Expand `~` and make the path absolute, without resolving symbolic links."""
+    return Path(os.path.abspath(path.expanduser()))
 
 
-def without_effect(*names: str, is_flag: bool = True) -> Callable[[Any], Any]:
-    """An option that scripts written for Airflow pass, and that asks for what Windward does anyway."""
+def ignored(*names: str, is_flag: bool = True) -> Decorator:
+    """Return a hidden option that is accepted for compatibility with Airflow, and has no effect."""
     return click.option(*names, is_flag=is_flag, hidden=True, expose_value=False)
 
 
-def together(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda verb: functools.reduce(lambda done, each: each(done), reversed(decorators), verb)
+def combine(*decorators: Decorator) -> Decorator:
+    """Return one decorator that adds all of these parameters, in order."""
+
+    def decorate(function: Any) -> Any:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return decorate
 
 
-class Command(click.Command):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.params.append(click.Option(["-v", "--verbose"], is_flag=True, hidden=True, expose_value=False))
-
-
-class Group(click.Group):
-    command_class = Command
-
+DATE = _ParsedType("date", parse_date)
+JSON = _ParsedType("json", _parse_json_object)
+REGEX = _ParsedType("regex", parse_regex)
+PATH = click.Path(path_type=Path)
+FORMATS = click.Choice(["table", "json", "yaml", "plain"])
 
 dag_id = click.argument("dag_id", metavar="DAG")
 task_id = click.argument("task_id", metavar="TASK")
-FORMS = click.Choice(["table", "json", "yaml", "plain"])
-form = click.option("-o", "--output", "form", type=FORMS, default="table", help="How to print the result.")
-yes = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
-dry_run = click.option("-n", "--dry-run", is_flag=True, help="Only show what it would touch.")
-map_index = click.option("--map-index", default=-1, help="Which instance of a mapped task.")
-conf = click.option("-c", "--conf", type=JSON, default="{}", help="A JSON object. It overrides the DAG's params.")
-subdir = click.option("-S", "--subdir", "-f", "--dagfile-path", type=PATH, help="Read this file or folder instead.")
-bundle = without_effect("-B", "--bundle-name", is_flag=False)
+run = click.argument("run_ref", metavar="[RUN]", required=False)
+file = click.argument("file", type=PATH)
+output = click.option("-o", "--output", "fmt", type=FORMATS, default="table", help="The output format.")
+yes = click.option("-y", "--yes", is_flag=True, help="Do not ask for confirmation.")
+dry_run = click.option("-n", "--dry-run", is_flag=True, help="Show what would change, without changing it.")
+map_index = click.option("--map-index", default=-1, help="The index of a mapped task's instance.")
+conf = click.option("-c", "--conf", type=JSON, default="{}", help="A JSON object that overrides the DAG's params.")
+subdir = click.option("-S", "--subdir", "-f", "--dagfile-path", type=PATH, help="Read DAGs from this file or folder.")
+bundle = ignored("-B", "--bundle-name", is_flag=False)
+date_range = combine(
+    click.option("-s", "--start-date", "start", type=DATE, help="Only runs with this logical date or later."),
+    click.option("-e", "--end-date", "end", type=DATE, help="Only runs with this logical date or earlier."),
+)

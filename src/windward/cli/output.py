@@ -1,4 +1,4 @@
-"""Prints rows: as a table for people, or whole for programs."""
+"""Terminal output: tables, JSON and YAML on stdout, and notes and confirmation prompts on stderr."""
 
 from __future__ import annotations
 
@@ -12,13 +12,18 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
+import click
+
+from windward.model.errors import WindwardError
+
 if TYPE_CHECKING:
     from rich.console import Console
-    from rich.text import Text
+
+    from windward.model.reasons import Failure
 
 Row = Mapping[str, Any]
 
-COLOURS = {
+STATE_COLOURS = {
     "success": "green",
     "failed": "red",
     "upstream_failed": "dark_orange",
@@ -28,110 +33,152 @@ COLOURS = {
     "paused": "yellow",
     "skipped": "magenta",
 }
+MAX_CELL_LENGTH = 500
+MAX_FAILURE_LINES = 10
+MAX_FAILURE_LENGTH = 1000
 
-MAX_CELL = 500
-#: Columns of sentences. Where a row is too wide for the terminal, they go below it.
-_PROSE = ("note", "reason", "description", "cause")
-_GAP, _BELOW = "  ", "    "
-_UNLIMITED = 10**6
-
-#: Users' text must not be able to drive the terminal.
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+#: Columns that contain sentences. If the table is too wide for the terminal, they are printed below their row.
+_PROSE_COLUMNS = ("note", "reason", "description", "cause")
+_GAP, _INDENT = "  ", "    "
+_UNLIMITED_WIDTH = 10**6
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def show(
+def print_rows(
     rows: Sequence[Row],
-    form: str,
+    fmt: str,
     columns: Sequence[str] = (),
     *,
-    spare: Sequence[str] = (),
+    optional: Sequence[str] = (),
     if_empty: str = "Nothing to show.",
 ) -> None:
-    """A table has only `columns`, less any that is empty throughout, and any of `spare` that there is no room for."""
-    if form in ("json", "yaml"):
-        text = json.dumps(rows, ensure_ascii=False, indent=2, default=_plain)
-        if form == "yaml":
+    """Print rows in an output format.
+
+    JSON and YAML have every field. A table has `columns`, less those that are empty in every row, and less those in
+    `optional` that do not fit the terminal.
+    """
+    if fmt in ("json", "yaml"):
+        text = json.dumps(rows, ensure_ascii=False, indent=2, default=_json_default)
+        if fmt == "yaml":
             import yaml
 
             text = yaml.safe_dump(json.loads(text), allow_unicode=True, sort_keys=False).rstrip()
         print(text)
     elif not rows:
         note(if_empty)
-    elif form == "plain":
-        _table(rows, columns or list(rows[0]), (), _UNLIMITED)
+    elif fmt == "plain":
+        _print_table(rows, columns or list(rows[0]), (), _UNLIMITED_WIDTH)
     else:
-        filled = [name for name in columns or rows[0] if any(_cell(row[name]) for row in rows)]
-        _table(rows, filled, spare, console().width)
+        filled = [name for name in columns or rows[0] if any(_cell_text(row[name]) for row in rows)]
+        _print_table(rows, filled, optional, _console().width)
 
 
-def say(*parts: str | tuple[str, str]) -> None:
-    """One line, in which a part may come with its style."""
+def print_line(*parts: str | tuple[str, str]) -> None:
+    """Print one line. Each part is a string, or a pair of a string and a Rich style."""
     from rich.text import Text
 
-    console().print(
-        Text.assemble(*(_text(part) if isinstance(part, str) else _text(*part) for part in parts)), soft_wrap=True
-    )
+    line = Text()
+    for part in parts:
+        text, style = (part, "") if isinstance(part, str) else part
+        line.append(escape(text), style)
+    _console().print(line, soft_wrap=True)
+
+
+def print_failure(failure: Failure, indent: str) -> None:
+    """Print the start of a failure's message, its innermost stack frames, and its fix."""
+    message = f"{failure.kind}: {failure.message}".removesuffix(": ").rstrip()
+    head = "\n".join(message[:MAX_FAILURE_LENGTH].split("\n")[:MAX_FAILURE_LINES])
+    print_line(indent, head.replace("\n", f"\n{indent}"), "" if head == message else " ...")
+    for frame in failure.frames[:3]:
+        print_line(indent, (f"{frame.path}, line {frame.line}", "dim"), f": {frame.source}" if frame.source else "")
+    if failure.fix:
+        print_line(indent, (failure.fix, "cyan"))
+
+
+def print_import_error(path: str, error: Failure | None) -> None:
+    """Print the path of a DAG file that failed to import, and the error."""
+    assert error
+    print_line((path, "bold red"))
+    print_failure(error, "  ")
 
 
 def note(text: str) -> None:
-    """For people only, so it stays out of what a program reads."""
-    print(safe(text), file=sys.stderr)
+    """Print a message on stderr, so that it does not mix with output that a script reads."""
+    print(escape(text), file=sys.stderr)
 
 
-def safe(text: str) -> str:
-    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+def confirm(verb: str, what: str, *, yes: bool) -> None:
+    """Ask "<verb> <what>?" unless `--yes` was given, and abort if the user declines or there is no terminal."""
+    if yes:
+        return
+    if not sys.stdin.isatty():
+        raise WindwardError(f"Nothing was changed, since there is no terminal to confirm. Add --yes to {verb} {what}.")
+    click.confirm(f"{verb.capitalize()} {what}?", abort=True, err=True)
+
+
+def escape(text: str) -> str:
+    """Escape control characters, so that users' text cannot send commands to the terminal."""
+    return _CONTROL_CHARACTER.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def join_names(names: Sequence[str], limit: int = 10) -> str:
+    """Join the first `limit` names with commas, and count the rest."""
+    text = ", ".join(names[:limit])
+    return f"{text} and {len(names) - limit:,} more" if len(names) > limit else text
+
+
+def stdout_to_stderr() -> contextlib.AbstractContextManager[object]:
+    """Redirect stdout to stderr, so that what user code prints does not mix with the command's result."""
+    return contextlib.redirect_stdout(sys.stderr)
 
 
 @functools.cache
-def console() -> Console:
+def _console() -> Console:
     from rich.console import Console
 
-    class Raising(Console):
+    class RaisingConsole(Console):
         def on_broken_pipe(self) -> None:
-            """Rich would exit, and a server must outlive whoever reads its output."""
+            """Raise instead of exiting, since a server must keep running when its output is closed."""
             raise BrokenPipeError
 
-    # In a pipe nothing is folded, so that each row stays one line for grep.
-    return Raising(highlight=False, width=None if sys.stdout.isatty() else _UNLIMITED)
+    # Lines are not wrapped in a pipe, so that each row stays on one line for grep.
+    return RaisingConsole(highlight=False, width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH)
 
 
-def _table(rows: Sequence[Row], columns: Sequence[str], spare: Sequence[str], room: int) -> None:
-    """No cell is folded, since a folded id or date cannot be read or copied."""
+def _print_table(rows: Sequence[Row], columns: Sequence[str], optional: Sequence[str], max_width: int) -> None:
+    """Print a table, dropping columns to fit. Cells never wrap, since a wrapped id is hard to read or copy."""
     from rich.cells import cell_len
 
-    cells = [{name: _line(_cell(row[name])) for name in columns} for row in rows]
+    cells = [{name: _one_line(_cell_text(row[name])) for name in columns} for row in rows]
     widths = {name: max(len(name), *(cell_len(row[name]) for row in cells)) for name in columns}
-    for name in (*_PROSE, *spare):
-        if sum(widths.values()) + len(_GAP) * (len(widths) - 1) > room:
+    for name in (*_PROSE_COLUMNS, *optional):
+        if sum(widths.values()) + len(_GAP) * (len(widths) - 1) > max_width:
             widths.pop(name, None)
 
     def aligned(row: Mapping[str, str]) -> list[str]:
         padded = [row[name] + " " * (width - cell_len(row[name])) + _GAP for name, width in widths.items()]
         while padded and padded[-1].isspace():
             padded.pop()
-        return padded[:-1] + [last.rstrip() for last in padded[-1:]]
+        if padded:
+            padded[-1] = padded[-1].rstrip()
+        return padded
 
-    say(("".join(aligned({name: name for name in widths})), "bold"))
+    print_line(("".join(aligned({name: name for name in widths})), "bold"))
     for row in cells:
-        styles = (COLOURS.get(row[name], "") * (name == "state") for name in widths)
-        say(*zip(aligned(row), styles, strict=False))
-        for name in _PROSE:
+        styles = [STATE_COLOURS.get(row[name], "") if name == "state" else "" for name in widths]
+        print_line(*zip(aligned(row), styles, strict=False))
+        for name in _PROSE_COLUMNS:
             if name not in widths and row.get(name):
-                say((textwrap.fill(row[name], room, initial_indent=_BELOW, subsequent_indent=_BELOW), "dim"))
+                wrapped = textwrap.fill(row[name], max_width, initial_indent=_INDENT, subsequent_indent=_INDENT)
+                print_line((wrapped, "dim"))
 
 
-def _line(text: str) -> str:
-    line = safe(" ".join(text.split()))
-    return line if len(line) <= MAX_CELL else f"{line[:MAX_CELL]} ..."
+def _one_line(text: str) -> str:
+    line = escape(" ".join(text.split()))
+    return line if len(line) <= MAX_CELL_LENGTH else f"{line[:MAX_CELL_LENGTH]} ..."
 
 
-def _text(text: str, style: str = "") -> Text:
-    from rich.text import Text
-
-    return Text(safe(text), style)
-
-
-def _cell(value: object) -> str:
+def _cell_text(value: object) -> str:
     match value:
         case None:
             return ""
@@ -142,10 +189,5 @@ def _cell(value: object) -> str:
     return str(value)
 
 
-def _plain(value: object) -> str:
+def _json_default(value: object) -> str:
     return value.isoformat() if isinstance(value, datetime) else str(value)
-
-
-def aside() -> contextlib.AbstractContextManager[object]:
-    """What users' code prints goes to stderr, which leaves stdout to the result."""
-    return contextlib.redirect_stdout(sys.stderr)

@@ -1,72 +1,57 @@
-"""Shows what a command would touch, and asks before it does."""
+"""Previews of the plan of a clear, mark, backfill or unpause."""
 
-import sys
 from collections.abc import Sequence
 
-import click
-
 from windward.cli import output
-from windward.cli.output import Row
-from windward.model.errors import WindwardError
 from windward.model.plans import Plan, PlannedRun, PlannedTask
-from windward.queries import formatting
+from windward.queries.formatting import pluralize, task_name
 
 MAX_RUNS_SHOWN = 30
 MAX_TASKS_SHOWN = 8
+_COLUMNS = ("dag_id", "run_id", "ds", "state", "tasks", "unblocked")
 
 
-def show(plan: Plan, form: str) -> None:
-    if form == "table":
-        listed = [_row(run, MAX_TASKS_SHOWN) for run in plan.runs[:MAX_RUNS_SHOWN]]
-        output.show(
-            listed, form, ("dag_id", "run_id", "ds", "state", "tasks", "unblocked"), if_empty="It touches no runs."
-        )
+def preview(plan: Plan, verb: str, fmt: str, *, dry_run: bool = True, yes: bool = False) -> bool:
+    """Print the plan and, unless this is a dry run, ask for confirmation. Return whether to apply it."""
+    if fmt == "table":
+        rows = [_run_row(run, MAX_TASKS_SHOWN) for run in plan.runs[:MAX_RUNS_SHOWN]]
+        output.print_rows(rows, fmt, _COLUMNS, if_empty="No runs are affected.")
         if len(plan.runs) > MAX_RUNS_SHOWN:
             output.note(f"... and {len(plan.runs) - MAX_RUNS_SHOWN:,} more runs; -o json lists them all.")
     else:
-        output.show([_row(run, None) for run in plan.runs], form, if_empty="It touches no runs.")
-    tell_of_effects(plan)
-
-
-def tell_of_effects(plan: Plan) -> None:
-    if plan.truncated:
-        output.note(f"More runs are due than these {len(plan.runs):,}.")
-    for why, count in plan.skip_reasons.items():
-        output.note(f"Left alone: {formatting.pluralize(count, 'date')} ({why}).")
-    if plan.conf_replaced:
-        output.note(f"This replaces the conf of {formatting.pluralize(plan.conf_replaced, 'run')}.")
-    if plan.conf_kept:
-        output.note(
-            f"This keeps the earlier conf of {formatting.pluralize(plan.conf_kept, 'run')}. Give --conf to replace it."
-        )
-    if plan.consumers:
-        output.note(f"These tasks update assets that can start: {', '.join(plan.consumers)}.")
-
-
-def agreed(plan: Plan, verb: str, form: str, *, dry_run: bool, yes: bool) -> bool:
-    """Show the plan, and say whether to go ahead."""
-    show(plan, form)
-    if dry_run or not plan.runs:
-        output.note(f"This would {verb} {size(plan)}. Nothing was changed." if plan.runs else "Nothing was changed.")
+        output.print_rows([_run_row(run, None) for run in plan.runs], fmt, if_empty="No runs are affected.")
+    note_side_effects(plan)
+    if not plan.runs:
+        output.note("Nothing was changed.")
         return False
-    confirm(verb, size(plan), yes=yes)
+    if dry_run:
+        output.note(f"This would {verb} {describe_size(plan)}. Nothing was changed.")
+        return False
+    output.confirm(verb, describe_size(plan), yes=yes)
     return True
 
 
-def confirm(verb: str, what: str, *, yes: bool) -> None:
-    if yes:
-        return
-    if not sys.stdin.isatty():
-        raise WindwardError(f"Nothing was changed, since there is no terminal to ask. Add --yes to {verb} {what}.")
-    click.confirm(f"{verb.capitalize()} {what}?", abort=True, err=True)
+def note_side_effects(plan: Plan) -> None:
+    """Print what the list of runs does not show: skipped dates, replaced confs and triggered consumers."""
+    if plan.truncated:
+        output.note(f"More runs are due than these {len(plan.runs):,}.")
+    for reason, count in plan.skip_reasons.items():
+        output.note(f"Skipped: {pluralize(count, 'date')} ({reason}).")
+    if plan.conf_replaced:
+        output.note(f"This replaces the conf of {pluralize(plan.conf_replaced, 'run')}.")
+    if plan.conf_kept:
+        output.note(f"This keeps the earlier conf of {pluralize(plan.conf_kept, 'run')}. Give --conf to replace it.")
+    if plan.consumers:
+        output.note(f"These tasks update assets that can trigger: {', '.join(plan.consumers)}.")
 
 
-def size(plan: Plan) -> str:
-    in_runs = formatting.pluralize(len(plan.runs), "run")
-    return f"{formatting.pluralize(plan.task_count, 'task')} in {in_runs}" if plan.task_count else in_runs
+def describe_size(plan: Plan) -> str:
+    """Return the size of the plan, such as `3 tasks in 2 runs`."""
+    runs = pluralize(len(plan.runs), "run")
+    return f"{pluralize(plan.task_count, 'task')} in {runs}" if plan.task_count else runs
 
 
-def _row(run: PlannedRun, most: int | None) -> Row:
+def _run_row(run: PlannedRun, max_tasks: int | None) -> output.Row:
     return {
         "dag_id": run.dag_id,
         "run_id": run.run_id,
@@ -74,11 +59,11 @@ def _row(run: PlannedRun, most: int | None) -> Row:
         "ds": run.ds,
         "partition_key": run.partition_key,
         "state": run.state or "new",
-        "tasks": _names(run.tasks, most),
-        "unblocked": _names(run.unblocked, most),
+        "tasks": _task_names(run.tasks, max_tasks),
+        "unblocked": _task_names(run.unblocked, max_tasks),
     }
 
 
-def _names(tasks: Sequence[PlannedTask], most: int | None) -> list[str]:
-    names = [formatting.task_name(task) for task in tasks[:most]]
+def _task_names(tasks: Sequence[PlannedTask], limit: int | None) -> list[str]:
+    names = [task_name(task) for task in tasks[:limit]]
     return names if len(names) == len(tasks) else [*names, f"and {len(tasks) - len(names):,} more"]

@@ -1,23 +1,21 @@
-"""What is printed of each kind of record. The fields keep Airflow's names."""
+"""The output rows for DAGs and runs, which several commands print. The field names are Airflow's."""
 
 from collections.abc import Sequence
 
 from windward.cli.output import Row
 from windward.model.reasons import ReasonCode
-from windward.model.records import UNMAPPED, Attempt, Dag, DagFile, Run, TaskInstance, Wait
+from windward.model.records import Dag, Run, TaskInstance
 from windward.model.states import TERMINAL_STATES, TaskState
-from windward.model.waits import InputWait
-from windward.queries import formatting, lookups
+from windward.queries import formatting
 
 DAG_COLUMNS = ("dag_id", "is_paused", "schedule", "next_run", "airflow", "dialect_reason", "note")
 RUN_COLUMNS = ("run_id", "state", "logical_date", "start_date", "duration", "reason")
-TASK_COLUMNS = ("task_id", "map_index", "rendered_map_index", "state", "try_number", "start_date", "duration", "reason")
-QUESTION_COLUMNS = ("dag_id", "task_id", "map_index", "run_id", "question_id", "subject", "options", "params")
-#: What a narrow terminal does without, first to last.
-SPARE_COLUMNS = ("dialect_reason", "start_date", "logical_date", "airflow", "next_run")
+#: The columns that are dropped, in this order, when the terminal is too narrow.
+OPTIONAL_COLUMNS = ("dialect_reason", "start_date", "logical_date", "airflow", "next_run")
 
 
-def of_dag(dag: Dag) -> Row:
+def dag_row(dag: Dag) -> Row:
+    """Return the output row for a DAG."""
     spec = dag.spec
     notes = (dag.problem, dag.pause_reason and f"paused: {dag.pause_reason}", *spec.warnings)
     return {
@@ -36,17 +34,8 @@ def of_dag(dag: Dag) -> Row:
     }
 
 
-def of_broken_file(file: DagFile) -> Row:
-    assert file.error
-    frame = file.error.frames[0] if file.error.frames else None
-    return {
-        "filepath": file.path,
-        "line": frame and frame.line,
-        "error": f"{file.error.location}: {file.error}".removeprefix(": "),
-    }
-
-
-def of_run(run: Run, tasks: Sequence[TaskInstance] = ()) -> Row:
+def run_row(run: Run, instances: Sequence[TaskInstance] = ()) -> Row:
+    """Return the output row for a run. If the run has no reason of its own, one is taken from its `instances`."""
     return {
         "dag_id": run.dag_id,
         "run_id": run.run_id,
@@ -63,52 +52,15 @@ def of_run(run: Run, tasks: Sequence[TaskInstance] = ()) -> Row:
         "start_date": run.started_at,
         "end_date": run.ended_at,
         "duration": formatting.duration(run.started_at, run.ended_at),
-        "reason": str(run.reason) if run.reason else _what_holds_up(tasks),
+        "reason": str(run.reason) if run.reason else _blocking_reason(instances),
     }
 
 
-def _what_holds_up(tasks: Sequence[TaskInstance]) -> str | None:
-    """Of a run in which nothing is running."""
-    if any(task.state in (TaskState.QUEUED, TaskState.RUNNING) for task in tasks):
+def _blocking_reason(instances: Sequence[TaskInstance]) -> str | None:
+    """Return why the first blocked task instance is waiting, or None if any is queued or running."""
+    if any(instance.state in (TaskState.QUEUED, TaskState.RUNNING) for instance in instances):
         return None
-    waiting = (
-        task
-        for task in tasks
-        if task.state not in TERMINAL_STATES and task.reason and task.reason.code != ReasonCode.UPSTREAM
-    )
-    return next((f"task {formatting.task_name(task)}: {task.reason}" for task in waiting), None)
-
-
-def of_task(run: Run, task: TaskInstance, attempts: list[Attempt], beyond: str = "") -> Row:
-    failure = attempts[-1].failure if attempts and task.state in (TaskState.FAILED, TaskState.UP_FOR_RETRY) else None
-    return {
-        "dag_id": run.dag_id,
-        "run_id": run.run_id,
-        "logical_date": run.logical_date,
-        "execution_date": run.logical_date,
-        "task_id": task.task_id,
-        "map_index": None if task.map_index == UNMAPPED else task.map_index,
-        "state": None if task.state is TaskState.NONE else task.state,
-        "rendered_map_index": task.label,
-        "try_number": task.try_number,
-        "start_date": task.started_at,
-        "end_date": task.ended_at,
-        "duration": formatting.duration(task.started_at, task.ended_at),
-        "reason": "; ".join(str(each) for each in (task.reason, failure, beyond) if each) or None,
-    }
-
-
-def of_question(run: Run, wait: Wait, asking: InputWait) -> Row:
-    return {
-        "dag_id": run.dag_id,
-        "task_id": wait.task_id,
-        "map_index": None if wait.map_index == UNMAPPED else wait.map_index,
-        "run_id": run.run_id,
-        "question_id": lookups.question_id(wait),
-        "subject": asking.subject,
-        "body": asking.body,
-        "options": asking.options,
-        "params": list(asking.params),
-        "assigned_users": asking.users,
-        "timeout_at": wait.timeout_at,
-    }
+    for instance in instances:
+        if instance.state not in TERMINAL_STATES and instance.reason and instance.reason.code != ReasonCode.UPSTREAM:
+            return f"task {formatting.task_name(instance)}: {instance.reason}"
+    return None

@@ -58,7 +58,7 @@ def test_clear_shows_its_plan_and_keeps_the_earlier_attempt(etl):
 
     preview = etl.run(*clear, "--dry-run")
     assert "clean, load" in preview.stdout
-    assert "can start: report" in preview.stderr
+    assert "can trigger: report" in preview.stderr
     assert "Add --yes" in etl.run(*clear, status=1).stderr
     assert etl.tasks("etl")["clean"].state == "failed"
 
@@ -91,7 +91,7 @@ def test_previews_and_mistakes_change_nothing(etl):
     assert [run["state"] for run in etl.rows("dags", "unpause", "etl", "--dry-run")] == ["new"]
     assert "reversed" in etl.refusal(*create, "2024-02-01")
     assert "Did you mean 'clean'" in etl.refusal("why", "etl", "claen")
-    assert "Say which runs" in etl.refusal("tasks", "mark", "etl", "success", "--yes")
+    assert "Select the runs to mark" in etl.refusal("tasks", "mark", "etl", "success", "--yes")
     assert "There is no backfill 7" in etl.refusal("backfill", "cancel", "7")
     assert "windward dags unpause etl" in etl.run("why", "etl").stdout
     assert etl.runs("etl") == []

@@ -80,7 +80,7 @@ def test_an_env_file_has_a_uri_where_that_loses_nothing_and_says_what_a_forced_o
     assert whole.stdout.startswith("plain=mysql://me:pw@db/shop\nsales={")
     assert files.read_connections(saved("env", whole.stdout))[1] == ConnectionSpec(conn_id="sales", **sales)
     assert whole.stderr == ""
-    assert "as they are: sales (description, host)." in forced.stderr
+    assert "exactly: sales (description, host)." in forced.stderr
 
 
 @pytest.mark.parametrize("conn_id", ["a=b", "#a", "export a", " a"])
@@ -112,7 +112,7 @@ def test_an_export_without_secrets_lists_what_it_left_out(windward):
     connections = windward.run("connections", "export", "-", "--without-secrets")
 
     assert json.loads(variables.stdout) == {"city": "서울", "site": plain}
-    assert "Left out, as secret or unreadable: api_key, db_url." in variables.stderr
+    assert "Omitted, as secret or unreadable: api_key, db_url." in variables.stderr
     assert json.loads(connections.stdout)["창고"]["password"] == "***"
     assert "창고 (password)." in connections.stderr
 

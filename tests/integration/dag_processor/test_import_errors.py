@@ -87,7 +87,7 @@ def test_a_recursion_does_not_hide_its_caller(windward, errors):
 def test_other_files_load_and_the_list_says_that_some_did_not(windward, errors):
     done = windward.run("dags", "list")
     assert [line.split()[0] for line in done.stdout.splitlines()] == ["dag_id", "good"]
-    assert f"{len(errors)} files did not load" in done.stderr
+    assert f"{len(errors)} files failed to import" in done.stderr
 
 
 def test_naming_a_dag_of_a_broken_file_gives_that_files_error(windward):

@@ -227,7 +227,7 @@ def test_a_restore_needs_the_right_key_or_to_be_told_that_it_is_lost(home, file,
     configured = home("third", WINDWARD__CORE__FERNET_KEY=Fernet.generate_key().decode())
 
     assert "--key-file" in second.run("db", "restore", file)
-    assert "under another key" in second.run("db", "restore", file, "--key-file", tmp_path / "wrong")
+    assert "encrypted with another key" in second.run("db", "restore", file, "--key-file", tmp_path / "wrong")
     assert "is not a Fernet key" in second.run("db", "restore", file, "--key-file", file)
     assert "[core] fernet_key is not" in configured.run("db", "restore", file, "--key-file", tmp_path / "right")
     assert "There are no Variables" in second.run("variables", "list")

@@ -11,7 +11,7 @@ from alembic import op
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from windward.cli.serving import serve
+from windward.cli.commands.server import serve
 from windward.model.errors import WindwardError
 from windward.settings import load_settings
 from windward.store import auth, cluster
@@ -169,7 +169,7 @@ def test_no_server_starts_on_a_network_file_system_but_a_backup_can_be_made(empt
     mount(monkeypatch, (tmp_path, "nfs4"))
 
     with pytest.raises(WindwardError, match="network file system"):
-        serve(None, 0, alone=alone)
+        serve(None, 0, is_standalone=alone)
     with Store.open(load_settings()) as store:
         back_up(store, load_settings(), tmp_path / "backup.db")
 

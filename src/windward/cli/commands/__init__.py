@@ -1,1 +1,1 @@
-"""One module for each group of commands. Each is imported only when one of its commands is run."""
+"""The commands of the CLI, by subject. A module is imported only when one of its commands is run."""

@@ -1,109 +1,115 @@
+"""`windward assets`."""
+
 import json
 from datetime import UTC, datetime
 from typing import Any
 
 import click
 
-from windward.cli import home, options, output, rows
-from windward.cli.output import Row
-from windward.model.assets import AssetSpec, uri_key
+from windward.cli import options, output, rows
+from windward.cli.home import Home, open_home
+from windward.model.assets import uri_key
 from windward.model.records import AssetEvent, Run
 from windward.protocol.commands import EmitAssetEvent, TriggerDagRun
 from windward.queries import assets, lookups
 from windward.store.db.database import Transaction
 
-command = options.Group("assets", help="See assets (Airflow 2's datasets) and their events, and emit one by hand.")
+group = options.Group("assets", help="List assets (Airflow 2's datasets) and their events, and emit events.")
 
-asset_name = click.argument("name", metavar="ASSET")
-
-
-@command.command("list")
-@options.form
-def list_assets(form: str) -> None:
-    """List the assets that DAGs declare, with what produces and what consumes each."""
-    with home.opened() as here:
-        here.refresh()
-        with here.read() as tx:
-            found = [_row(tx, each) for each in assets.declared_assets(tx)]
-    output.show(found, form, if_empty="No DAG declares an asset.")
+name_argument = click.argument("name", metavar="ASSET")
+name_option = click.option("--name", "--uri", "name", required=True, help="The asset's name or URI.")
 
 
-@command.command()
-@click.option("--name", "--uri", "name", required=True, help="The asset's name or URI.")
-@options.form
-def details(name: str, form: str) -> None:
+@group.command("list")
+@options.output
+def list_assets(fmt: str) -> None:
+    """List the assets that DAGs declare, with their producers and consumers."""
+    with open_home() as home:
+        home.parse_dags()
+        with home.read() as tx:
+            listed = [_asset_row(tx, declared) for declared in assets.declared_assets(tx)]
+    output.print_rows(listed, fmt, if_empty="No DAG declares an asset.")
+
+
+@group.command()
+@name_option
+@options.output
+def details(name: str, fmt: str) -> None:
     """Show one asset."""
-    with home.opened() as here:
-        here.refresh()
-        with here.read() as tx:
-            output.show([_row(tx, assets.get_asset(tx, name))], form)
+    with open_home() as home:
+        declared = _get_asset(home, name)
+        with home.read() as tx:
+            output.print_rows([_asset_row(tx, declared)], fmt)
 
 
-@command.command()
-@asset_name
-@click.option("--limit", type=click.IntRange(1, 10_000), default=20, help="By default, 20.")
-@options.form
-def events(name: str, limit: int, form: str) -> None:
-    """List an asset's latest events, and what became of each for each consumer. ASSET is a name or a URI."""
-    with home.opened() as here:
-        asset = _asset(here, name)
-        with here.read() as tx:
-            found = [_of_event(tx, *each) for each in assets.latest_events(tx, uri_key(asset.uri), limit)]
-    output.show(found, form, if_empty="It has no events yet.")
+@group.command()
+@name_argument
+@click.option("--limit", type=click.IntRange(1, 10_000), default=20, help="How many events to list. Default: 20.")
+@options.output
+def events(name: str, limit: int, fmt: str) -> None:
+    """List an asset's latest events, and their outcome for each consumer DAG. ASSET is a name or a URI."""
+    with open_home() as home:
+        key = uri_key(_get_asset(home, name).asset.uri)
+        with home.read() as tx:
+            listed = [_event_row(tx, event, run) for event, run in assets.latest_events(tx, key, limit)]
+    output.print_rows(listed, fmt, if_empty="The asset has no events yet.")
 
 
-@command.command()
-@asset_name
-@click.option("--extra", type=options.JSON, default="{}", help="A JSON object that goes with the event.")
+@group.command()
+@name_argument
+@click.option("--extra", type=options.JSON, default="{}", help="A JSON object to attach to the event.")
 @click.option("--partition-key", help="The partition that was updated.")
-@options.form
-def emit(name: str, extra: dict[str, Any], partition_key: str | None, form: str) -> None:
-    """Record that an asset was updated from outside, which can start its consumers."""
-    with home.opened() as here:
-        asset = _asset(here, name)
-        key = here.send(EmitAssetEvent(asset.uri, asset.name, json.dumps(extra).encode(), partition_key))
-        with here.read() as tx:
-            output.show([_of_event(tx, *each) for each in assets.events_by_id(tx, key)], form)
+@options.output
+def emit(name: str, extra: dict[str, Any], partition_key: str | None, fmt: str) -> None:
+    """Record an external update of an asset, which can trigger its consumers."""
+    with open_home() as home:
+        asset = _get_asset(home, name).asset
+        event_id = home.send(EmitAssetEvent(asset.uri, asset.name, json.dumps(extra).encode(), partition_key))
+        with home.read() as tx:
+            output.print_rows([_event_row(tx, event, run) for event, run in assets.events_by_id(tx, event_id)], fmt)
 
 
-@command.command()
-@click.option("--name", "--uri", "name", required=True, help="The asset's name or URI.")
-@options.form
-def materialize(name: str, form: str) -> None:
-    """Trigger the one DAG that produces an asset."""
-    with home.opened() as here:
-        here.refresh()
-        with here.read() as tx:
-            dag_id = assets.get_asset(tx, name).only_producer()
-        run_id = here.send(TriggerDagRun(dag_id=dag_id)).run_id
-        with here.read() as tx:
-            output.show([rows.of_run(lookups.get_run(tx, dag_id, run_id))], form, ("dag_id", *rows.RUN_COLUMNS))
+@group.command()
+@name_option
+@options.output
+def materialize(name: str, fmt: str) -> None:
+    """Trigger the DAG that produces an asset. The asset must have exactly one producer."""
+    with open_home() as home:
+        dag_id = _get_asset(home, name).only_producer()
+        run_id = home.send(TriggerDagRun(dag_id=dag_id)).run_id
+        with home.read() as tx:
+            output.print_rows([rows.run_row(lookups.get_run(tx, dag_id, run_id))], fmt, ("dag_id", *rows.RUN_COLUMNS))
 
 
-def _asset(here: home.Home, name: str) -> AssetSpec:
-    here.refresh()
-    with here.read() as tx:
-        return assets.get_asset(tx, name).asset
+def _get_asset(home: Home, name: str) -> assets.DeclaredAsset:
+    home.parse_dags()
+    with home.read() as tx:
+        return assets.get_asset(tx, name)
 
 
-def _row(tx: Transaction, each: assets.DeclaredAsset) -> Row:
-    problems = [seen.problem for seen in assets.failing_cursors(tx) if seen.uri == each.asset.uri]
-    sides = {"producers": each.producers, "consumers": each.consumers}
-    return {"name": each.asset.name, "uri": each.asset.uri, **sides, "problems": problems}
+def _asset_row(tx: Transaction, declared: assets.DeclaredAsset) -> output.Row:
+    return {
+        "name": declared.asset.name,
+        "uri": declared.asset.uri,
+        "producers": declared.producers,
+        "consumers": declared.consumers,
+        "problems": [cursor.problem for cursor in assets.failing_cursors(tx) if cursor.uri == declared.asset.uri],
+    }
 
 
-def _of_event(tx: Transaction, event: AssetEvent, run: Run | None) -> Row:
+def _event_row(tx: Transaction, event: AssetEvent, run: Run | None) -> output.Row:
     details = assets.delivery_details(tx, event.id)
-    fates = assets.delivery_statuses(tx, event.id)
-    explained = ((dag_id, fate) for dag_id, fate, run_id in fates if not run_id or dag_id in details)
+    consumers, reasons = [], []
+    for dag_id, status, run_id in assets.delivery_statuses(tx, event.id):
+        consumers.append(f"{dag_id}: {status} {run_id or ''}".strip())
+        if not run_id or dag_id in details:
+            reason = assets.describe_delivery(tx, dag_id, status, details.get(dag_id), datetime.now(UTC))
+            reasons.append(f"{dag_id}: {reason}")
     return {
         "id": event.id,
         "timestamp": event.created_at,
         "partition_key": event.partition_key,
         "source": assets.describe_source(event, run),
-        "consumers": [f"{dag_id}: {fate} {run_id or ''}".strip() for dag_id, fate, run_id in fates],
-        "reasons": [
-            f"{name}: {assets.describe_delivery(tx, name, fate, details.get(name), datetime.now(UTC))}"
-            for name, fate in explained
-        ],
+        "consumers": consumers,
+        "reasons": reasons,
     }

@@ -1,6 +1,9 @@
-"""Backfills, under Airflow 3's verbs and Airflow 2's `dags backfill`."""
+"""`windward backfill`, as in Airflow 3, and `windward dags backfill`, as in Airflow 2."""
 
+import asyncio
+import contextlib
 import re
+import signal
 import sys
 from datetime import UTC, datetime
 from functools import partial
@@ -8,35 +11,38 @@ from typing import Any, Literal
 
 import click
 
-from windward.cli import home, options, output, previews
-from windward.cli.commands import clear_and_mark
-from windward.cli.output import Row
+from windward.cli import options, output, previews
+from windward.cli.commands.clear_and_mark import matching_task_ids
+from windward.cli.home import Home, open_home
 from windward.model.errors import WindwardError
 from windward.model.records import Backfill, BackfillProgress, Reprocess
+from windward.model.states import TaskState
 from windward.protocol.commands import CreateBackfill, UpdateBackfill
-from windward.queries import backfills, plans
-from windward.queries.backfills import BackfillStatus
+from windward.queries import backfills, formatting, plans
 
-command = options.Group("backfill", help="Run a DAG for a range of past dates.")
-
-_REPROCESS = {"none": Reprocess.MISSING, "completed": Reprocess.ALL} | {each.value: each for each in Reprocess}
+POLL_SECONDS = 0.2
+#: After this many polls without progress, `wait` prints what the backfill is waiting for.
+STALLED_POLLS = 25
+_REPROCESS = {"none": Reprocess.MISSING, "completed": Reprocess.ALL} | {choice.value: choice for choice in Reprocess}
 _COLUMNS = ("id", "dag_id", "from_date", "to_date", "state", "progress")
 
-backfill_id = click.argument("key", metavar="ID", type=click.IntRange(1))
-shared = options.together(
-    click.option("-t", "--task-regex", type=options.REGEX, help="Only the tasks that match, and what leads to them."),
-    click.option("-i", "--ignore-dependencies", is_flag=True, help="With -t, leave out what leads to them."),
-    click.option("-B", "--run-backwards", "backwards", is_flag=True, help="The latest date first."),
-    click.option("--max-active-runs", type=int, help="By default 10, or the DAG's own limit if that is lower."),
+group = options.Group("backfill", help="Run a DAG for a range of past dates.")
+
+id_argument = click.argument("backfill_id", metavar="ID", type=click.IntRange(1))
+create_options = options.combine(
+    click.option("-t", "--task-regex", type=options.REGEX, help="Run only the matching tasks and their upstream."),
+    click.option("-i", "--ignore-dependencies", is_flag=True, help="With -t, do not run the upstream tasks."),
+    click.option("-B", "--run-backwards", "backwards", is_flag=True, help="Run the latest date first."),
+    click.option("--max-active-runs", type=int, help="Default: 10, or the DAG's own limit if that is lower."),
     click.option(
-        "-c", "--conf", "--dag-run-conf", type=options.JSON, help="A JSON object. Without it, runs keep their own."
+        "-c", "--conf", "--dag-run-conf", type=options.JSON, help="A JSON object. By default, runs keep their conf."
     ),
     options.dry_run,
-    options.form,
+    options.output,
 )
 
 
-@command.command()
+@group.command()
 @click.option("--dag-id", required=True)
 @click.option("--from-date", "start", type=options.DATE, required=True, help="The first logical date.")
 @click.option("--to-date", "end", type=options.DATE, required=True, help="The last logical date.")
@@ -46,69 +52,71 @@ shared = options.together(
     default="missing",
     help="Which dates to run: those with no run (the default), also those that failed, or all.",
 )
-@click.option("-w", "--wait", is_flag=True, help="Follow it to its end, as `backfill wait` does.")
-@shared
-def create(reprocess_behavior: str, **how: Any) -> None:
-    """Store a backfill, which the server then runs."""
-    _create(reprocess=_REPROCESS[reprocess_behavior], **how)
+@click.option("-w", "--wait", is_flag=True, help="Wait until it finishes, as `backfill wait` does.")
+@create_options
+def create(reprocess_behavior: str, **fields: Any) -> None:
+    """Create a backfill, which the server then runs."""
+    _create(reprocess=_REPROCESS[reprocess_behavior], **fields)
 
 
 @click.command("backfill", cls=options.Command)
 @options.dag_id
 @click.option("-s", "--start-date", "start", type=options.DATE, help="The first logical date.")
 @click.option("-e", "--end-date", "end", type=options.DATE, help="The last logical date.")
-@click.option("--rerun-failed-tasks", is_flag=True, help="Also run again what failed in those dates.")
-@click.option("--reset-dagruns", is_flag=True, help="Run all of every date again.")
-@shared
-@options.without_effect("-y", "--yes")
-@options.without_effect("-l", "--local")
-@options.without_effect("-x", "--donot-pickle")
-@options.without_effect("--continue-on-failures")
+@click.option("--rerun-failed-tasks", is_flag=True, help="Also re-run the failed tasks of existing runs.")
+@click.option("--reset-dagruns", is_flag=True, help="Re-run all tasks of existing runs.")
+@create_options
+@options.ignored("-y", "--yes")
+@options.ignored("-l", "--local")
+@options.ignored("-x", "--donot-pickle")
+@options.ignored("--continue-on-failures")
 def create_and_wait(
-    start: datetime | None, end: datetime | None, rerun_failed_tasks: bool, reset_dagruns: bool, **how: Any
+    start: datetime | None, end: datetime | None, rerun_failed_tasks: bool, reset_dagruns: bool, **fields: Any
 ) -> None:
     """Run a range of dates, and wait for the result. The exit status is 1 unless every run succeeds."""
     if not (start or end):
-        raise WindwardError("Give the dates to fill, with --start-date and --end-date.")
-    reprocess = Reprocess.ALL if reset_dagruns else Reprocess.FAILED if rerun_failed_tasks else Reprocess.MISSING
-    _create(start=start or end, end=end or start, reprocess=reprocess, wait=True, **how)
+        raise WindwardError("Give the dates to backfill, with --start-date and --end-date.")
+    reprocess = Reprocess.FAILED if rerun_failed_tasks else Reprocess.MISSING
+    if reset_dagruns:
+        reprocess = Reprocess.ALL
+    _create(start=start or end, end=end or start, reprocess=reprocess, wait=True, **fields)
 
 
-@command.command("list")
-@click.option("--dag-id", help="Only this DAG's.")
-@options.form
-def list_backfills(dag_id: str | None, form: str) -> None:
-    """List the backfills, newest first, each with how far it has come."""
-    with home.opened() as here, here.read_about(dag_id) if dag_id else here.read() as tx:
-        found = [
+@group.command("list")
+@click.option("--dag-id", help="Only this DAG's backfills.")
+@options.output
+def list_backfills(dag_id: str | None, fmt: str) -> None:
+    """List the backfills and their progress, newest first."""
+    with open_home() as home, home.read(dag_id or None) as tx:
+        rows = [
             _row(backfill, backfills.backfill_status(tx, backfill)) for backfill in backfills.list_backfills(tx, dag_id)
         ]
-    _show(found, form)
+    _print_backfills(rows, fmt)
 
 
-@command.command("wait")
-@backfill_id
-@options.form
-def wait_for(key: int, form: str) -> None:
-    """Follow a backfill to its end, running it here if no server is up. The exit status is 1 unless all succeed."""
-    with home.opened() as here:
-        _report(here, key, form, wait=True)
+@group.command("wait")
+@id_argument
+@options.output
+def wait_for(backfill_id: int, fmt: str) -> None:
+    """Wait until a backfill finishes, running it here if no server is up. The exit status is 1 unless it succeeds."""
+    with open_home() as home:
+        _report(home, backfill_id, fmt, wait=True)
 
 
-def _steering(action: Literal["pause", "unpause", "cancel", "retry"], purpose: str) -> None:
-    @command.command(action, help=purpose)
-    @backfill_id
-    @options.form
-    def steer(key: int, form: str) -> None:
-        with home.opened() as here:
-            here.send(UpdateBackfill(min(key, sys.maxsize), action))
-            _report(here, key, form, wait=False)
+def _add_update_command(action: Literal["pause", "unpause", "cancel", "retry"], help_text: str) -> None:
+    @group.command(action, help=help_text)
+    @id_argument
+    @options.output
+    def update(backfill_id: int, fmt: str) -> None:
+        with open_home() as home:
+            home.send(UpdateBackfill(min(backfill_id, sys.maxsize), action))
+            _report(home, backfill_id, fmt, wait=False)
 
 
-_steering("pause", "Start no more of its dates. Runs that have started finish.")
-_steering("unpause", "Let it go on.")
-_steering("cancel", "Drop the dates that have not started. Runs that are at work finish.")
-_steering("retry", "Run its failed dates again, and no others. One that is paused or cancelled stays so.")
+_add_update_command("pause", "Pause a backfill. Runs that have already started finish.")
+_add_update_command("unpause", "Resume a paused backfill.")
+_add_update_command("cancel", "Cancel the dates that have not started. Runs that have already started finish.")
+_add_update_command("retry", "Re-run only the failed dates. A paused or cancelled backfill stays paused or cancelled.")
 
 
 def _create(
@@ -117,55 +125,54 @@ def _create(
     ignore_dependencies: bool,
     dry_run: bool,
     wait: bool,
-    form: str,
+    fmt: str,
     **fields: Any,
 ) -> None:
     from windward import client  # Slow to import.
 
-    with home.opened() as here:
-        dag = here.dag(dag_id, fresh=True)
-        with here.read() as tx:
-            task_ids = clear_and_mark.tasks_matching(tx, dag_id, task_regex) if task_regex else []
-            ask_timetable = partial(client.timetable_intervals, here.store, here.settings)
-            order = backfills.build_request(
+    with open_home() as home:
+        dag = home.get_dag(dag_id, fresh=True)
+        with home.read() as tx:
+            task_ids = matching_task_ids(tx, dag_id, task_regex)
+            ask_timetable = partial(client.timetable_intervals, home.store, home.settings)
+            request = backfills.build_request(
                 tx, dag, ask_timetable, task_ids=task_ids, with_upstream=not ignore_dependencies, **fields
             )
-            plan = plans.plan_backfill(tx, order, datetime.now(UTC))
+            plan = plans.plan_backfill(tx, request, datetime.now(UTC))
         if dry_run or not plan.runs:
-            previews.agreed(plan, "run", form, dry_run=True, yes=False)
+            previews.preview(plan, "run", fmt)
         else:
-            previews.tell_of_effects(plan)
-            _report(here, here.send(CreateBackfill(order, plan.digest)), form, wait=wait)
+            previews.note_side_effects(plan)
+            _report(home, home.send(CreateBackfill(request, plan.digest)), fmt, wait=wait)
         if wait and not dry_run and "already failed" in plan.skip_reasons:
-            raise WindwardError("Some of those dates had failed before, and still have. Ask to run failed ones again.")
+            raise WindwardError(
+                "Some of those dates had failed before, and were not run again. "
+                "Add --reprocess-behavior failed, or --rerun-failed-tasks for `dags backfill`."
+            )
 
 
-def _report(here: home.Home, key: int, form: str, *, wait: bool) -> None:
-    def look() -> tuple[Backfill, BackfillProgress]:
-        with here.read() as tx:
-            found = backfills.get_backfill(tx, key)
-            return found, backfills.progress(tx, found)
-
-    if wait and not look()[0].ended_at:
-        from windward.cli import backfill_progress  # It brings in the server.
-
-        backfill_progress.to_its_end(here, look)
-    with here.read() as tx:
-        backfill = backfills.get_backfill(tx, key)
+def _report(home: Home, backfill_id: int, fmt: str, *, wait: bool) -> None:
+    """Print a backfill's status. With `wait`, first wait for it to finish, and exit with 1 unless it succeeded."""
+    if wait and not _read_progress(home, backfill_id)[0].ended_at:
+        asyncio.run(_wait(home, backfill_id))
+    with home.read() as tx:
+        backfill = backfills.get_backfill(tx, backfill_id)
         status = backfills.backfill_status(tx, backfill)
-    _show([_row(backfill, status)], form)
-    if not backfill.ended_at and not here.server_is_up:
-        output.note(f"No server is running, so it waits for `windward standalone` or `windward backfill wait {key}`.")
+    _print_backfills([_row(backfill, status)], fmt)
+    if not backfill.ended_at and not home.server_is_up:
+        output.note(
+            f"No server is running, so it waits for `windward standalone` or `windward backfill wait {backfill_id}`."
+        )
     if wait and status.name != "success":
         sys.exit(1)
 
 
-def _show(rows: list[Row], form: str) -> None:
+def _print_backfills(rows: list[output.Row], fmt: str) -> None:
     columns = [*_COLUMNS, "reason"] if any(row["reason"] for row in rows) else _COLUMNS
-    output.show(rows, form, columns, if_empty="There are no backfills.")
+    output.print_rows(rows, fmt, columns, if_empty="There are no backfills.")
 
 
-def _row(backfill: Backfill, status: BackfillStatus) -> Row:
+def _row(backfill: Backfill, status: backfills.BackfillStatus) -> output.Row:
     return {
         "id": backfill.id,
         "dag_id": backfill.dag_id,
@@ -180,3 +187,69 @@ def _row(backfill: Backfill, status: BackfillStatus) -> Row:
         "created_at": backfill.created_at,
         "completed_at": backfill.ended_at,
     }
+
+
+async def _wait(home: Home, backfill_id: int) -> None:
+    """Wait for the backfill or for Ctrl-C, which does not cancel it. Run it in this process if there is no server."""
+    from windward.scheduler.step import Policy
+    from windward.server.leader_lock import hold_leader_lock
+    from windward.server.server import Server  # Slow to import.
+
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    progress_task = asyncio.create_task(_show_progress(home, backfill_id, stop))
+    progress_task.add_done_callback(lambda _: stop.set())
+    while not stop.is_set() and home.server_is_up:
+        await asyncio.sleep(POLL_SECONDS)
+    if not stop.is_set():
+        with hold_leader_lock(home.store, f"for backfill {backfill_id}"):
+            policy = Policy(backfills_only=True, creates_runs=False, uses_executors=False)
+            await Server(home.settings, home.store, lambda _: None, policy).run(stop, lambda _: None)
+    await progress_task
+
+
+async def _show_progress(home: Home, backfill_id: int, stop: asyncio.Event) -> None:
+    """Show a progress bar until the backfill ends or `stop` is set."""
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+    console = Console(stderr=True)
+    columns = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        bar_task = bar.add_task("")
+        unchanged_polls, last_progress, last_blocker = 0, BackfillProgress(), ""
+        while not stop.is_set():
+            backfill, progress = _read_progress(home, backfill_id)
+            if backfill.ended_at:
+                return
+            unchanged_polls = unchanged_polls + 1 if progress == last_progress else 1
+            last_progress = progress
+            if unchanged_polls % STALLED_POLLS == 0:
+                blocker = _describe_blocker(home, backfill)
+                if blocker and blocker != last_blocker:
+                    output.note(blocker)
+                last_blocker = blocker
+            done = progress.total - progress.waiting - progress.running
+            description = f"{progress} (paused)" if backfill.paused else str(progress)
+            bar.update(bar_task, completed=done, total=progress.total, description=description)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(stop.wait(), POLL_SECONDS)
+
+
+def _read_progress(home: Home, backfill_id: int) -> tuple[Backfill, BackfillProgress]:
+    with home.read() as tx:
+        backfill = backfills.get_backfill(tx, backfill_id)
+        return backfill, backfills.progress(tx, backfill)
+
+
+def _describe_blocker(home: Home, backfill: Backfill) -> str:
+    """Return what the backfill is waiting for, or an empty string if a task is simply running."""
+    from windward.queries import why
+
+    with home.read() as tx:
+        root = why.explain_dag(tx, backfill.dag_id, server_is_up=True)[-1]
+    if root.state == TaskState.RUNNING and not root.reason:
+        return ""
+    subject = " ".join(filter(None, (root.dag_id, root.run_id, formatting.task_name(root.task) if root.task else "")))
+    return f"Waiting on {subject} ({root.state}): {root.failure or root.text}"

@@ -1,4 +1,7 @@
-"""The verbs that clear and mark. Each shows its plan, and the scheduler carries out that plan or nothing."""
+"""`windward tasks clear`, `tasks mark` and `dags mark`.
+
+Each command shows its plan first. The scheduler then applies exactly that plan, or nothing.
+"""
 
 import re
 from datetime import datetime
@@ -6,7 +9,8 @@ from typing import Any
 
 import click
 
-from windward.cli import home, options, output, previews
+from windward.cli import options, output, previews
+from windward.cli.home import Home, get_run, open_home
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.plans import Plan, Selection
 from windward.model.states import RunState, TaskState
@@ -15,85 +19,90 @@ from windward.queries import lookups, plans
 from windward.store import dags
 from windward.store.db.database import Transaction
 
-choosing_runs = options.together(
-    click.option("-R", "--run", "--run-id", "named", multiple=True, help="A run id or a logical date. Repeatable."),
-    click.option("-s", "--start-date", "start", type=options.DATE, help="No runs dated before this."),
-    click.option("-e", "--end-date", "end", type=options.DATE, help="No runs dated after this."),
+run_filters = options.combine(
+    click.option("-R", "--run", "--run-id", "run_refs", multiple=True, help="A run id or a logical date. Repeatable."),
+    options.date_range,
 )
-choosing_tasks = options.together(
-    click.option("-t", "--task-regex", type=options.REGEX, help="The tasks whose ids have a match of this."),
-    click.option("-T", "--task", "task_ids", multiple=True, help="A task's exact id. Repeatable."),
-    click.option("--map-index", type=int, help="Only this instance of the mapped tasks that are named."),
-    click.option("-u", "--upstream", is_flag=True, help="Also what leads to them."),
-    click.option("-d", "--downstream", is_flag=True, help="Also what follows them."),
-    click.option("-f", "--only-failed", is_flag=True, help="Only those that failed, or whose upstream did."),
-    click.option("-r", "--only-running", is_flag=True, help="Only those that are running."),
+task_filters = options.combine(
+    click.option("-t", "--task-regex", type=options.REGEX, help="Select the tasks whose ids match this pattern."),
+    click.option("-T", "--task", "task_ids", multiple=True, help="Select a task by its exact id. Repeatable."),
+    click.option("--map-index", type=int, help="Only this index of the selected mapped tasks."),
+    click.option("-u", "--upstream", is_flag=True, help="Include upstream tasks."),
+    click.option("-d", "--downstream", is_flag=True, help="Include downstream tasks."),
+    click.option("-f", "--only-failed", is_flag=True, help="Only tasks that are failed or upstream_failed."),
+    click.option("-r", "--only-running", is_flag=True, help="Only tasks that are running."),
 )
-previewing = options.together(options.dry_run, options.yes, options.form)
+preview_options = options.combine(options.dry_run, options.yes, options.output)
 
 
 @click.command("clear", cls=options.Command)
 @options.dag_id
-@choosing_runs
-@choosing_tasks
-@previewing
+@run_filters
+@task_filters
+@preview_options
 @options.bundle
-def clear_tasks(dag_id: str, dry_run: bool, yes: bool, form: str, **chosen: Any) -> None:
-    """Run tasks again. Their earlier attempts and logs are kept.
+def clear_tasks(dag_id: str, dry_run: bool, yes: bool, fmt: str, **filters: Any) -> None:
+    """Clear task instances, so that they run again. Their earlier attempts and logs are kept.
 
-    With no run or dates it takes every run, and with no tasks every task.
+    Without a run or dates, all runs are selected. Without a task filter, all tasks are.
     """
-    with home.opened() as here:
-        here.dag(dag_id, fresh=True)
-        with here.read() as tx:
-            selection = _selection(tx, dag_id, **chosen)
+    with open_home() as home:
+        home.get_dag(dag_id, fresh=True)
+        with home.read() as tx:
+            selection = _select(tx, dag_id, **filters)
             plan = plans.plan_clear(tx, selection)
-        if previews.agreed(plan, "clear", form, dry_run=dry_run, yes=yes):
-            _done(here, "Cleared", here.send(ClearTaskInstances(selection, plan.digest)))
+        if previews.preview(plan, "clear", fmt, dry_run=dry_run, yes=yes):
+            _report(home, "Cleared", home.send(ClearTaskInstances(selection, plan.digest)))
 
 
 @click.command("mark", cls=options.Command)
 @options.dag_id
 @click.argument("state", type=click.Choice(["success", "failed", "skipped"], case_sensitive=False))
-@choosing_runs
-@choosing_tasks
-@previewing
-def mark_tasks(dag_id: str, state: str, dry_run: bool, yes: bool, form: str, **chosen: Any) -> None:
-    """Give tasks a state without running them. Running ones are stopped, and what a failure had blocked goes on."""
-    with home.opened() as here:
-        with here.read_about(dag_id) as tx:
-            selection = _bounded(_selection(tx, dag_id, **chosen))
+@run_filters
+@task_filters
+@preview_options
+def mark_tasks(dag_id: str, state: str, dry_run: bool, yes: bool, fmt: str, **filters: Any) -> None:
+    """Set the state of task instances without running them.
+
+    Running tasks are stopped. Downstream tasks that a failure had blocked can then run.
+    """
+    with open_home() as home:
+        with home.read(dag_id) as tx:
+            selection = _select_to_mark(tx, dag_id, **filters)
             plan = plans.plan_mark(tx, selection, TaskState(state))
-        if previews.agreed(plan, "mark", form, dry_run=dry_run, yes=yes):
-            _done(here, f"Marked {state}:", here.send(MarkTaskInstances(selection, TaskState(state), plan.digest)))
+        if previews.preview(plan, "mark", fmt, dry_run=dry_run, yes=yes):
+            _report(home, f"Marked {state}:", home.send(MarkTaskInstances(selection, TaskState(state), plan.digest)))
 
 
 @click.command("mark", cls=options.Command)
 @options.dag_id
 @click.argument("state", type=click.Choice(["success", "failed", "queued"], case_sensitive=False))
-@choosing_runs
-@previewing
-def mark_runs(dag_id: str, state: str, dry_run: bool, yes: bool, form: str, **chosen: Any) -> None:
-    """End runs with a state, or with `queued` put them back in line."""
-    with home.opened() as here:
-        with here.read_about(dag_id) as tx:
-            selection = _bounded(_selection(tx, dag_id, **chosen))
+@run_filters
+@preview_options
+def mark_runs(dag_id: str, state: str, dry_run: bool, yes: bool, fmt: str, **filters: Any) -> None:
+    """Set runs to success or failed, or queue them again."""
+    with open_home() as home:
+        with home.read(dag_id) as tx:
+            selection = _select_to_mark(tx, dag_id, **filters)
             plan = plans.plan_mark_runs(tx, selection, RunState(state))
-        if previews.agreed(plan, "mark", form, dry_run=dry_run, yes=yes):
-            _done(here, f"Marked {state}:", here.send(MarkRuns(selection, RunState(state), plan.digest)))
+        if previews.preview(plan, "mark", fmt, dry_run=dry_run, yes=yes):
+            _report(home, f"Marked {state}:", home.send(MarkRuns(selection, RunState(state), plan.digest)))
 
 
-def tasks_matching(tx: Transaction, dag_id: str, pattern: re.Pattern[str]) -> list[str]:
+def matching_task_ids(tx: Transaction, dag_id: str, pattern: re.Pattern[str] | None) -> list[str]:
+    """Return the ids of the tasks that `--task-regex` matches, or an empty list if it was not given."""
+    if pattern is None:
+        return []
     graph = dags.get_graph(tx, lookups.get_dag(tx, dag_id).graph)
-    if found := [task.task_id for task in graph.tasks if pattern.search(task.task_id)]:
-        return found
+    if task_ids := [task.task_id for task in graph.tasks if pattern.search(task.task_id)]:
+        return task_ids
     raise NotFoundError(f"No task of DAG {dag_id!r} matches {pattern.pattern!r}. `windward tasks list` shows them.")
 
 
-def _selection(
+def _select(
     tx: Transaction,
     dag_id: str,
-    named: tuple[str, ...],
+    run_refs: tuple[str, ...],
     start: datetime | None,
     end: datetime | None,
     task_regex: re.Pattern[str] | None = None,
@@ -101,33 +110,29 @@ def _selection(
     map_index: int | None = None,
     **flags: Any,
 ) -> Selection:
-    if named and (start or end):
+    if run_refs and (start or end):
         raise WindwardError("Give --run, or --start-date and --end-date, but not both.")
-    tasks = [*task_ids, *(tasks_matching(tx, dag_id, task_regex) if task_regex else ())]
+    tasks = [(task_id, map_index) for task_id in (*task_ids, *matching_task_ids(tx, dag_id, task_regex))]
     if map_index is not None and not tasks:
-        raise WindwardError("--map-index needs the task that it is of. Add --task.")
-    return Selection(
-        dag_id=dag_id,
-        run_ids=[lookups.get_run(tx, dag_id, run, options.as_date(run)).run_id for run in named],
-        start=start,
-        end=end,
-        tasks=[(task_id, map_index) for task_id in tasks] or None,
-        **flags,
-    )
+        raise WindwardError("--map-index needs a task. Add --task.")
+    run_ids = [get_run(tx, dag_id, run_ref).run_id for run_ref in run_refs]
+    return Selection(dag_id=dag_id, run_ids=run_ids, start=start, end=end, tasks=tasks or None, **flags)
 
 
-def _bounded(selection: Selection) -> Selection:
-    """A mark rewrites history, so it never takes all of it by default."""
+def _select_to_mark(tx: Transaction, dag_id: str, **filters: Any) -> Selection:
+    """Return the selection for a mark. A mark overwrites history, so it does not default to all runs."""
+    selection = _select(tx, dag_id, **filters)
     if not (selection.run_ids or selection.start or selection.end):
-        raise WindwardError("Say which runs to mark, with --run, or with --start-date and --end-date.")
+        raise WindwardError("Select the runs to mark, with --run, or with --start-date and --end-date.")
     return selection
 
 
-def _done(here: home.Home, what: str, plan: Plan) -> None:
-    output.note(f"{what} {previews.size(plan)}.")
-    with here.read() as tx:
-        touched = [lookups.get_run(tx, run.dag_id, run.run_id) for run in plan.runs]
-        paused = {run.dag_id for run in touched if not run.ended_at and lookups.get_dag(tx, run.dag_id).paused}
+def _report(home: Home, action: str, plan: Plan) -> None:
+    """Print what was done, and anything that keeps the affected runs from continuing."""
+    output.note(f"{action} {previews.describe_size(plan)}.")
+    with home.read() as tx:
+        runs = [lookups.get_run(tx, run.dag_id, run.run_id) for run in plan.runs]
+        paused = {run.dag_id for run in runs if not run.ended_at and lookups.get_dag(tx, run.dag_id).paused}
     for dag_id in sorted(paused):
         output.note(f"The DAG is paused, so its runs wait for `windward dags unpause {dag_id}`.")
-    here.note_if_stalled(touched)
+    home.note_if_no_server(runs)

@@ -1,155 +1,159 @@
+"""`windward dags`."""
+
+from __future__ import annotations
+
 import json
+import os
 import re
 import sys
+from collections import Counter
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from windward.cli import failures, find_dag, graphs, home, options, output, previews, rows
-from windward.cli.commands import backfill, clear_and_mark, simulate
+from windward import timetables
+from windward.cli import options, output, previews, rows
+from windward.cli.commands import backfill, clear_and_mark
+from windward.cli.home import Home, find_dag_to_test, get_run, open_home, resolve_subdir
 from windward.engine import run_creation
 from windward.engine.graph import Graph
 from windward.model.errors import NotFoundError, WindwardError, suggestion
+from windward.model.records import DagFile
+from windward.model.schedules import Timing
+from windward.model.spec import GraphSpec
 from windward.model.states import RunState
 from windward.protocol.commands import Batch, DeleteDag, SetPaused, TriggerDagRun
-from windward.queries import backfills, formatting, lookups
+from windward.queries import backfills, lookups
+from windward.queries.formatting import pluralize
 from windward.store import airflow_imports, dags, runs
 
-command = options.Group("dags", help="List, trigger, pause, backfill, test and simulate DAGs.")
-command.add_command(backfill.create_and_wait)
-command.add_command(clear_and_mark.mark_runs)
-command.add_command(simulate.simulate)
+if TYPE_CHECKING:
+    from windward.testing.simulate.results import SimulatedRun
 
+MAX_CAUSES_SHOWN = 4
 _CATCH_UP: dict[str, backfills.CatchUp] = {"all": "as_specified", "latest": "latest", "none": "none"}
 
-as_regex = click.option("--treat-dag-id-as-regex", "as_regex", is_flag=True, help="Take every DAG whose id matches.")
+group = options.Group("dags", help="List, trigger, pause, backfill, test and simulate DAGs.")
+group.add_command(backfill.create_and_wait)
+group.add_command(clear_and_mark.mark_runs)
+
+regex_option = click.option("--treat-dag-id-as-regex", "as_regex", is_flag=True, help="Select every matching DAG.")
+listing_options = options.combine(options.subdir, options.output, options.bundle, options.ignored("-l", "--local"))
 
 
-@command.command("list")
+@group.command("list")
 @click.option("--columns", default="", help="The fields to show, separated by commas.")
-@options.subdir
-@options.form
-@options.bundle
-@options.without_effect("-l", "--local")
-def list_dags(columns: str, subdir: Path | None, form: str) -> None:
-    """List the DAGs. Each has its schedule, and the Airflow version that it is read as."""
-    with home.opened(subdir) as here:
-        here.refresh()
-        with here.read() as tx:
-            found, broken = [rows.of_dag(dag) for dag in lookups.current_dags(tx)], dags.broken_files(tx)
+@listing_options
+def list_dags(columns: str, subdir: Path | None, fmt: str) -> None:
+    """List the DAGs, with their schedules and the Airflow version whose behaviour they get."""
+    with open_home(subdir) as home:
+        home.parse_dags()
+        with home.read() as tx:
+            listed, broken = [rows.dag_row(dag) for dag in lookups.current_dags(tx)], dags.broken_files(tx)
     names = columns.replace(",", " ").split()
-    for name in names if found else ():
-        if name not in found[0]:
-            raise WindwardError(f"There is no column {name!r}. {suggestion(name, found[0], 'See -o json for all.')}")
-    found = [{name: row[name] for name in names} for row in found] if names else found
-    if_empty = f"There are no DAGs in {subdir or here.settings.dags_folder}."
-    output.show(found, form, names or rows.DAG_COLUMNS, spare=() if names else rows.SPARE_COLUMNS, if_empty=if_empty)
-    if broken:
-        output.note(
-            f"{formatting.pluralize(len(broken), 'file')} did not load; see `windward dags list-import-errors`."
-        )
-
-
-@command.command()
-@options.subdir
-@options.form
-@options.bundle
-@options.without_effect("-l", "--local")
-def list_import_errors(subdir: Path | None, form: str) -> None:
-    """Show the files that do not load, and why. The exit status is 1 if there are any."""
-    with home.opened(subdir) as here:
-        here.refresh()
-        with here.read() as tx:
-            broken = dags.broken_files(tx)
-    if form == "table" and broken:
-        for file in broken:
-            failures.show_import_error(file)
+    if names and listed:
+        for name in names:
+            if name not in listed[0]:
+                fix = suggestion(name, listed[0], "See -o json for all.")
+                raise WindwardError(f"There is no column {name!r}. {fix}")
+        output.print_rows([{name: row[name] for name in names} for row in listed], fmt, names)
     else:
-        output.show([rows.of_broken_file(file) for file in broken], form, if_empty="Every file loads.")
+        if_empty = f"There are no DAGs in {subdir or home.settings.dags_folder}."
+        output.print_rows(listed, fmt, rows.DAG_COLUMNS, optional=rows.OPTIONAL_COLUMNS, if_empty=if_empty)
+    if broken:
+        output.note(f"{pluralize(len(broken), 'file')} failed to import; see `windward dags list-import-errors`.")
+
+
+@group.command()
+@listing_options
+def list_import_errors(subdir: Path | None, fmt: str) -> None:
+    """List the DAG files that fail to import, with their errors. The exit status is 1 if there are any."""
+    with open_home(subdir) as home:
+        home.parse_dags()
+        with home.read() as tx:
+            broken = dags.broken_files(tx)
+    if fmt == "table" and broken:
+        for file in broken:
+            output.print_import_error(file.path, file.error)
+    else:
+        output.print_rows([_import_error_row(file) for file in broken], fmt, if_empty="There are no import errors.")
     sys.exit(1 if broken else 0)
 
 
-@command.command()
+def _import_error_row(file: DagFile) -> output.Row:
+    assert file.error
+    return {
+        "filepath": file.path,
+        "line": file.error.frames[0].line if file.error.frames else None,
+        "error": f"{file.error.location}: {file.error}".removeprefix(": "),
+    }
+
+
+@group.command()
 @click.argument("dag_id", metavar="DAG", required=False)
-@click.option("-d", "--dag-id", "by_flag", help="The DAG, as Airflow 2 takes it.")
+@click.option("-d", "--dag-id", "dag_id_option", help="The DAG id, as an option as in Airflow 2.")
 @click.option(
     "--state", type=click.Choice([*map(str, RunState)], case_sensitive=False), help="Only runs in this state."
 )
-@click.option("-s", "--start-date", "start", type=options.DATE, help="No runs dated before this.")
-@click.option("-e", "--end-date", "end", type=options.DATE, help="No runs dated after this.")
-@click.option("--no-backfill", is_flag=True, help="Leave out the runs of backfills.")
-@options.form
+@options.date_range
+@click.option("--no-backfill", is_flag=True, help="Omit the runs that backfills created.")
+@options.output
 def list_runs(
     dag_id: str | None,
-    by_flag: str | None,
+    dag_id_option: str | None,
     state: str | None,
     start: datetime | None,
     end: datetime | None,
     no_backfill: bool,
-    form: str,
+    fmt: str,
 ) -> None:
     """List a DAG's runs, newest first."""
-    if not (dag_id := dag_id or by_flag):
+    dag_id = dag_id or dag_id_option
+    if not dag_id:
         raise WindwardError("Name the DAG, as in `windward dags list-runs my_dag`.")
-    with home.opened() as here:
-        here.dag(dag_id)
-        with here.read() as tx:
-            found = runs.list_runs(tx, dag_id, states=[RunState(state)] if state else [], start=start, end=end)
-            listed = [
-                rows.of_run(run, runs.task_instances(tx, run.id) if run.state is RunState.RUNNING else ())
-                for run in found
-                if not (no_backfill and run.run_id.startswith("backfill__"))
-            ]
+    with open_home() as home, home.read(dag_id) as tx:
+        dag_runs = runs.list_runs(tx, dag_id, states=[RunState(state)] if state else [], start=start, end=end)
+        listed = [
+            rows.run_row(run, runs.task_instances(tx, run.id) if run.state is RunState.RUNNING else ())
+            for run in dag_runs
+            if not (no_backfill and run.run_id.startswith("backfill__"))
+        ]
+    columns = list(rows.RUN_COLUMNS)
+    if any(run.partition_key for run in dag_runs):
+        columns[columns.index("logical_date")] = "partition_key"
     if_empty = "There are no such runs." if state or start or end or no_backfill else f"{dag_id} has no runs yet."
-    keyed = any(run.partition_key for run in found)
-    columns = [("partition_key" if keyed and name == "logical_date" else name) for name in rows.RUN_COLUMNS]
-    output.show(listed, form, columns, spare=rows.SPARE_COLUMNS, if_empty=if_empty)
-    here.note_if_stalled(found)
+    output.print_rows(listed, fmt, columns, optional=rows.OPTIONAL_COLUMNS, if_empty=if_empty)
+    home.note_if_no_server(dag_runs)
 
 
-@command.command()
+@group.command()
 @options.dag_id
 @options.conf
-@click.option("-r", "--run-id", help="By default, manual__ and the time.")
-@click.option("-e", "--exec-date", "-l", "--logical-date", "date", type=options.DATE, help="The run's logical date.")
-@click.option("--partition-key", help="The partition that the run is for, if the DAG is partitioned.")
-@click.option("--no-replace-microseconds", "exact", is_flag=True, hidden=True)
-@options.form
-def trigger(
-    dag_id: str,
-    conf: dict[str, Any],
-    run_id: str | None,
-    date: datetime | None,
-    partition_key: str | None,
-    exact: bool,
-    form: str,
-) -> None:
-    """Make a run now."""
-    order = TriggerDagRun(
-        dag_id=dag_id,
-        run_id=run_id,
-        logical_date=date,
-        conf=json.dumps(conf).encode(),
-        keep_microseconds=exact,
-        partition_key=partition_key,
-    )
-    with home.opened() as here:
-        if not (server_is_up := here.server_is_up):
-            here.dag(dag_id, fresh=True)
-        made = here.send(order)
-        with here.read() as tx:
-            dag, run = lookups.get_dag(tx, dag_id), lookups.get_run(tx, dag_id, made.run_id)
+@click.option("-r", "--run-id", help="The run's id. Default: manual__ followed by the time.")
+@click.option("-e", "--exec-date", "-l", "--logical-date", "logical_date", type=options.DATE, help="The logical date.")
+@click.option("--partition-key", help="The run's partition, if the DAG is partitioned.")
+@click.option("--no-replace-microseconds", "keep_microseconds", is_flag=True, hidden=True)
+@options.output
+def trigger(dag_id: str, conf: dict[str, Any], fmt: str, **fields: Any) -> None:
+    """Create a run of a DAG now."""
+    with open_home() as home:
+        server_is_up = home.server_is_up
+        if not server_is_up:
+            home.get_dag(dag_id, fresh=True)
+        run_id = home.send(TriggerDagRun(dag_id=dag_id, conf=json.dumps(conf).encode(), **fields)).run_id
+        with home.read() as tx:
+            dag, run = lookups.get_dag(tx, dag_id), lookups.get_run(tx, dag_id, run_id)
             no_tasks = run_creation.no_tasks_reason(run, dag, Graph(dags.get_graph(tx, run.graph)))
-    output.show([rows.of_run(run)], form, ("dag_id", "run_id", "state", "logical_date"))
+    output.print_rows([rows.run_row(run)], fmt, ("dag_id", "run_id", "state", "logical_date"))
     if no_tasks:
-        output.note(f"The run is made, but {no_tasks}. Give another date, or backfill this one.")
+        output.note(f"The run was created, but {no_tasks}. Give another date, or backfill this one.")
         return
     if run.ended_at:
         if run.reason:
-            output.note(f"The run is over already: {run.reason}.")
+            output.note(f"The run has already ended: {run.reason}.")
         return
     if dag.paused:
         output.note(f"The DAG is paused, so the run waits for `windward dags unpause {dag_id}`.")
@@ -159,154 +163,234 @@ def trigger(
         output.note("No server is running, so the run waits for `windward standalone`.")
 
 
-@command.command()
+@group.command()
 @options.dag_id
-@as_regex
+@regex_option
 @options.yes
-@options.form
-def pause(dag_id: str, as_regex: bool, yes: bool, form: str) -> None:
-    """Start no more runs or tasks of a DAG. Tasks that are running finish."""
-    _set_paused(dag_id, as_regex, yes, form, paused=True)
+@options.output
+def pause(dag_id: str, as_regex: bool, yes: bool, fmt: str) -> None:
+    """Pause a DAG, so that it starts no more runs or tasks. Running tasks finish."""
+    _set_paused(dag_id, as_regex, yes, fmt, paused=True)
 
 
-@command.command()
+@group.command()
 @options.dag_id
-@as_regex
+@regex_option
 @click.option(
     "--catch-up",
     "choice",
     type=click.Choice(list(_CATCH_UP)),
     default="all",
-    help="Which of the runs that are due to make: all (the default), only the latest, or none.",
+    help="Which of the overdue runs to create: all (the default), only the latest, or none.",
 )
 @options.dry_run
 @options.yes
-@options.form
-def unpause(dag_id: str, as_regex: bool, choice: str, dry_run: bool, yes: bool, form: str) -> None:
-    """Let a DAG run."""
+@options.output
+def unpause(dag_id: str, as_regex: bool, choice: str, dry_run: bool, yes: bool, fmt: str) -> None:
+    """Unpause a DAG."""
     if not dry_run:
-        _set_paused(dag_id, as_regex, yes, form, paused=False, choice=choice)
+        _set_paused(dag_id, as_regex, yes, fmt, paused=False, choice=choice)
         return
     if as_regex:
         raise WindwardError("--dry-run previews one DAG. Give its id.")
-    with home.opened() as here:
-        preview = _unpause_preview(here, dag_id, choice)
-    previews.agreed(preview.plan, "start", form, dry_run=True, yes=yes)
+    with open_home() as home:
+        preview = _preview_unpause(home, dag_id, choice)
+    previews.preview(preview.plan, "start", fmt)
     if choice == "all" and preview.due and preview.due.runs > 1:
         count = f"Over {preview.due.runs:,}" if preview.due.truncated else f"{preview.due.runs:,}"
         output.note(f"{count} runs are due. To skip them, add `--catch-up latest` or `--catch-up none`.")
 
 
-@command.command("state")
-@options.dag_id
-@click.argument("run", required=False)
-def run_state(dag_id: str, run: str | None) -> None:
-    """Print the state of a run: by its id or logical date, or else the latest."""
-    with home.opened() as here, here.read_about(dag_id) as tx:
-        print(lookups.get_run(tx, dag_id, run, options.as_date(run)).state)
+def _set_paused(dag_id: str, as_regex: bool, yes: bool, fmt: str, *, paused: bool, choice: str = "all") -> None:
+    with open_home() as home:
+        dag_ids = _matching_dag_ids(home, dag_id) if as_regex else [dag_id]
+        if as_regex and not yes:
+            click.confirm(f"{'Pause' if paused else 'Unpause'} {', '.join(dag_ids)}?", abort=True, err=True)
+        if not as_regex and not home.server_is_up:
+            home.get_dag(dag_id)
+        if choice == "all":
+            home.send(SetPaused(dag_ids, paused))
+        else:
+            home.send(Batch([_preview_unpause(home, name, choice).command for name in dag_ids]))
+        with home.read() as tx:
+            if not paused and airflow_imports.awaits_cut_over(tx):
+                output.note("There has been no cut-over yet. Pause these DAGs in Airflow, or both will run them.")
+    output.print_rows([{"dag_id": name, "is_paused": paused} for name in dag_ids], fmt)
 
 
-@command.command()
+def _preview_unpause(home: Home, dag_id: str, choice: str) -> backfills.UnpausePreview:
+    from windward import client  # Slow to import.
+
+    dag = home.get_dag(dag_id, fresh=True)
+    if dag.problem:
+        output.note(f"DAG {dag_id!r} gets no runs for now, since {dag.problem}.")
+    with home.read() as tx:
+        count_due = partial(client.due_runs, home.store, home.settings)
+        return backfills.preview_unpause(tx, dag, count_due, _CATCH_UP[choice], datetime.now(UTC))
+
+
+def _matching_dag_ids(home: Home, regex: str) -> list[str]:
+    pattern = options.parse_regex(regex)
+    home.parse_dags()
+    with home.read() as tx:
+        if dag_ids := [dag.dag_id for dag in lookups.current_dags(tx) if pattern.search(dag.dag_id)]:
+            return dag_ids
+    raise NotFoundError(f"No DAG's id matches {regex!r}. `windward dags list` shows them all.")
+
+
+@group.command("state")
 @options.dag_id
-@click.option("-n", "--num-executions", "count", type=click.IntRange(1, 10_000), default=1)
+@options.run
+def print_state(dag_id: str, run_ref: str | None) -> None:
+    """Print the state of a run. RUN is a run id or a logical date, and defaults to the latest run."""
+    with open_home() as home, home.read(dag_id) as tx:
+        print(get_run(tx, dag_id, run_ref).state)
+
+
+@group.command()
+@options.dag_id
+@click.option("-n", "--num-executions", "count", type=click.IntRange(1, 10_000), default=1, help="How many to print.")
 def next_execution(dag_id: str, count: int) -> None:
-    """Print the logical dates of the next runs."""
-    with home.opened() as here:
-        dag = here.dag(dag_id, fresh=True)
-        coming = here.coming_intervals(dag, count)
-    if not coming:
+    """Print the logical dates of the next scheduled runs."""
+    with open_home() as home:
+        dag = home.get_dag(dag_id, fresh=True)
+        upcoming = home.upcoming_intervals(dag, count)
+    if not upcoming:
         output.note("No run is scheduled.")
-    for interval in coming:
+    for interval in upcoming:
         print(interval.start.isoformat())
     if dag.paused:
         output.note(f"The DAG is paused, so it gets no runs until `windward dags unpause {dag_id}`.")
 
 
-@command.command()
+@group.command()
 @options.dag_id
 @options.subdir
 @options.bundle
 def show(dag_id: str, subdir: Path | None) -> None:
-    """Print the graph in Graphviz's language, for `dot -Tsvg`."""
-    with home.opened(subdir) as here:
-        dag = here.dag(dag_id, fresh=True)
-        with here.read() as tx:
-            print(output.safe("\n".join(graphs.dot(dag_id, dags.get_graph(tx, dag.graph)))))
+    """Print a DAG's graph in Graphviz's DOT language, for example to pipe into `dot -Tsvg`."""
+    with open_home(subdir) as home:
+        print(output.escape(_to_dot(dag_id, home.get_graph(home.get_dag(dag_id, fresh=True).graph))))
 
 
-@command.command()
+def _to_dot(dag_id: str, graph: GraphSpec) -> str:
+    def quote(text: str) -> str:
+        return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
+
+    labels = {(edge.upstream, edge.downstream): f" [label={quote(edge.label)}]" for edge in graph.labels}
+    lines = [f"digraph {quote(dag_id)} {{", "    rankdir=LR", "    node [shape=box, style=rounded]"]
+    lines += [f"    {quote(task.task_id)}" for task in graph.tasks]
+    for task in graph.tasks:
+        for upstream in task.upstream:
+            lines.append(f"    {quote(upstream)} -> {quote(task.task_id)}{labels.get((upstream, task.task_id), '')}")
+    return "\n".join([*lines, "}"])
+
+
+@group.command()
 @options.dag_id
 @options.yes
 def delete(dag_id: str, yes: bool) -> None:
-    """Delete a DAG with its runs and logs. If its file is still there, it stays, paused."""
-    with home.opened() as here:
-        stays = not here.dag(dag_id, fresh=True).removed_at
-        previews.confirm("delete", f"DAG {dag_id} with all its runs and logs", yes=yes)
-        here.send(DeleteDag(dag_id))
-        here.sweep()
+    """Delete a DAG with its runs and logs. If its file still exists, the DAG remains, paused."""
+    with open_home() as home:
+        dag = home.get_dag(dag_id, fresh=True)
+        output.confirm("delete", f"DAG {dag_id} with all its runs and logs", yes=yes)
+        home.send(DeleteDag(dag_id))
+        home.delete_orphans()
     print(f"DAG {dag_id} is deleted.")
-    if stays:
-        output.note("Its file is still there, so it stays in the list, paused. Delete the file too.")
+    if not dag.removed_at:
+        output.note("Its file still exists, so it stays in the list, paused. Delete the file too.")
 
 
-@command.command("test")
+@group.command("test")
 @options.dag_id
 @click.argument("date", type=options.DATE, required=False)
 @options.conf
 @options.subdir
-@click.option("--mark-success-pattern", "marked", type=options.REGEX, help="Do not run the tasks that match.")
+@click.option(
+    "--mark-success-pattern", "marked", type=options.REGEX, help="Mark matching tasks success, without running."
+)
 @options.bundle
-@options.without_effect("--use-executor")
-def try_dag(
+@options.ignored("--use-executor")
+def test_dag(
     dag_id: str, date: datetime | None, conf: dict[str, Any], subdir: Path | None, marked: re.Pattern[str] | None
 ) -> None:
-    """Run a DAG once, here. It needs no server, and leaves no run in the database.
+    """Run a DAG once in this process. It needs no server, and stores no run in the database.
 
-    DAG is an id, or a file that holds one DAG. DATE is the logical date, by default now.
+    DAG is an id, or a file that defines one DAG. DATE is the logical date, and defaults to now.
     The exit status is 1 if the run fails.
     """
     is_file = "/" in dag_id or (dag_id.endswith(".py") and subdir is None)
-    dag = find_dag.dag_to_test(None, Path(dag_id)) if is_file else find_dag.dag_to_test(dag_id, subdir)
+    dag = find_dag_to_test(None, Path(dag_id)) if is_file else find_dag_to_test(dag_id, subdir)
 
-    from windward.testing import dag_test  # It brings in the SDK, which no other verb needs.
+    from windward.testing import dag_test  # Slow, since it imports the SDK.
 
     sys.exit(0 if dag_test.run_dag_test(dag, date, json.dumps(conf).encode(), marked) else 1)
 
 
-def _set_paused(dag_id: str, as_regex: bool, yes: bool, form: str, *, paused: bool, choice: str = "all") -> None:
-    with home.opened() as here:
-        dag_ids = _matching(here, dag_id) if as_regex else [dag_id]
-        if as_regex and not yes:
-            click.confirm(f"{'Pause' if paused else 'Unpause'} {', '.join(dag_ids)}?", abort=True, err=True)
-        if not as_regex and not here.server_is_up:
-            here.dag(dag_id)
-        if choice == "all":
-            here.send(SetPaused(dag_ids, paused))
+@group.command()
+@click.argument("dag_ids", metavar="[DAG]...", nargs=-1)
+@click.option("--from", "start", type=options.DATE, required=True, help="The start of the period.")
+@click.option("--to", "end", type=options.DATE, required=True, help="The end, inclusive. A date alone means 00:00.")
+@options.subdir
+@options.output
+def simulate(dag_ids: tuple[str, ...], start: datetime, end: datetime, subdir: Path | None, fmt: str) -> None:
+    """List the runs that a period would have, and the cause of each. No task runs, and nothing is stored.
+
+    If DAGs are named, only their runs and the runs that those trigger are listed.
+    """
+    if end < start:
+        raise WindwardError(f"--to is {end.isoformat()}, which is before --from. Swap them.")
+    folder, path = resolve_subdir(subdir)
+    os.environ["WINDWARD__CORE__DAGS_FOLDER"] = str(folder)
+
+    from windward.testing.simulate import command  # Slow, since it imports the SDK.
+
+    with output.stdout_to_stderr():
+        result = command.simulate(path, dag_ids, start, end)
+    listed = [_simulated_row(simulated, result.timings[simulated.run.dag_id]) for simulated in result.runs]
+    if listed or fmt in ("json", "yaml"):
+        columns = ("at", "dag_id", "logical_date", "data_interval_start", "data_interval_end", "partition_key", "cause")
+        output.print_rows(listed, fmt, columns, optional=("logical_date", "data_interval_end"))
+    summary = pluralize(len(listed), "run")
+    if listed:
+        summary += f" of {pluralize(len({row['dag_id'] for row in listed}), 'DAG')}"
+    output.note(f"{summary} from {start.isoformat()} to {end.isoformat()}.")
+    if not result.timings:
+        output.note(f"There are no DAGs in {path}.")
+    for note in result.notes:
+        output.note(str(note))
+
+
+def _simulated_row(simulated: SimulatedRun, timing: Timing) -> output.Row:
+    run = simulated.run
+    return {
+        "at": simulated.at,
+        "dag_id": run.dag_id,
+        "run_id": run.run_id,
+        "run_type": run.run_type,
+        "dialect": run.dialect,
+        "logical_date": run.logical_date,
+        "data_interval_start": run.interval_start,
+        "data_interval_end": run.interval_end,
+        "partition_key": run.partition_key,
+        "cause": _describe_causes(simulated, timing),
+        "caused_by": [
+            {"dag_id": source.run.dag_id, "run_id": source.run.run_id, "task_id": task_id, "dataset": uri}
+            for source, task_id, uri in simulated.causes
+        ],
+    }
+
+
+def _describe_causes(simulated: SimulatedRun, timing: Timing) -> str:
+    if not simulated.causes:
+        return f"schedule {timetables.summary(timing.schedule)}"
+    counts = Counter((f"{source.run.dag_id}.{task_id}", uri) for source, task_id, uri in simulated.causes)
+    parts = []
+    for (task, uri), count in counts.most_common(MAX_CAUSES_SHOWN):
+        if uri:
+            parts.append(f"{task} updated {uri} {count} times" if count > 1 else f"{task} updated {uri}")
         else:
-            here.send(Batch([_unpause_preview(here, name, choice).command for name in dag_ids]))
-        with here.read() as tx:
-            if not paused and airflow_imports.awaits_cut_over(tx):
-                output.note(
-                    "There has been no cut-over yet. What Airflow has too must be paused there, or both run it."
-                )
-    output.show([{"dag_id": each, "is_paused": paused} for each in dag_ids], form)
-
-
-def _unpause_preview(here: home.Home, dag_id: str, choice: str) -> backfills.UnpausePreview:
-    from windward import client  # Slow to import.
-
-    dag = here.dag(dag_id, fresh=True)
-    if dag.problem:
-        output.note(f"DAG {dag_id!r} gets no runs for now, since {dag.problem}.")
-    with here.read() as tx:
-        count_due = partial(client.due_runs, here.store, here.settings)
-        return backfills.preview_unpause(tx, dag, count_due, _CATCH_UP[choice], datetime.now(UTC))
-
-
-def _matching(here: home.Home, text: str) -> list[str]:
-    pattern = options.pattern(text)
-    here.refresh()
-    with here.read() as tx:
-        if found := [dag.dag_id for dag in lookups.current_dags(tx) if pattern.search(dag.dag_id)]:
-            return found
-    raise NotFoundError(f"No DAG's id matches {text!r}. `windward dags list` shows them all.")
+            parts.append(f"{task} cleared it" if simulated.again else f"{task} triggered it")
+    if len(counts) > MAX_CAUSES_SHOWN:
+        parts.append(f"and {len(counts) - MAX_CAUSES_SHOWN} more")
+    return "; ".join(parts)
