@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import json
+import re
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -10,19 +12,21 @@ import sqlalchemy as sa
 from fastapi import FastAPI
 
 from windward.model.access import Permission, TokenKind, User
-from windward.model.assets import AssetSpec
+from windward.model.assets import AssetSpec, AssetUpdated
 from windward.model.ids import digest
 from windward.model.schedules import Never, Timing
 from windward.model.spec import AssetUse, DagSpec, GraphSpec, TaskSpec
-from windward.model.states import CallbackEvent
+from windward.model.states import CallbackEvent, RunState
 from windward.queries import lookups, visibility
 from windward.secrets.masking import Masker
 from windward.settings import load_settings
 from windward.store import dags, runs
 from windward.store.db import schema
+from windward.web.app import create_app
 from windward.web.core.context import AppState
 from windward.web.core.security import Ctx, requires
 
+from support.instance import ROOT
 from support.sample_rows import FAR_FUTURE, add
 
 TABLES = schema.metadata.tables
@@ -79,6 +83,23 @@ def reading_as(store, role):
 
 def count(tx, table):
     return tx.scalar(sa.select(sa.func.count()).select_from(table))
+
+
+def add_users(store, *roles):
+    """Add a user for each role. The role is also the user's name and token."""
+    with store.write() as tx:
+        for role in roles:
+            add(tx, schema.account, username=role, roles=[role])
+            add(tx, schema.token, id=digest(role), username=role, kind=TokenKind.API)
+
+
+def get(app, path, token):
+    """Return the body of a successful response of an ASGI application."""
+    headers, sent = [(b"authorization", f"Bearer {token}".encode())], asyncio.Queue()
+    request = {"type": "http", "method": "GET", "path": path, "query_string": b"", "headers": headers}
+    asyncio.run(app(request, None, sent.put))
+    assert sent.get_nowait()["status"] == 200
+    return sent.get_nowait()["body"]
 
 
 @pytest.mark.parametrize(("role", "index"), [("Op", 0), ("finance", 1)])
@@ -171,19 +192,43 @@ def test_a_route_that_filters_nothing_leaks_nothing(filled):
     def careless(ctx: Ctx):
         return sorted(run.dag_id for run in runs.live_runs(ctx.tx))
 
-    with filled.write() as tx:
-        for role in ("Admin", "Op", "finance"):
-            add(tx, schema.account, username=role, roles=[role])
-            add(tx, schema.token, id=digest(role), username=role, kind=TokenKind.API)
+    add_users(filled, "Admin", "Op", "finance")
 
     def seen_by(role):
-        headers, sent = [(b"authorization", f"Bearer {role}".encode())], asyncio.Queue()
-        request = {"type": "http", "method": "GET", "path": "/careless", "query_string": b"", "headers": headers}
-        asyncio.run(app(request, None, sent.put))
-        assert sent.get_nowait()["status"] == 200
-        return json.loads(sent.get_nowait()["body"])
+        return json.loads(get(app, "/careless", role))
 
     assert [seen_by(role) for role in ("Admin", "Op", "finance")] == [["open", "payroll"], ["open"], ["payroll"]]
+
+
+def test_no_route_opens_a_transaction_of_its_own():
+    sources = (ROOT / "src/windward/web").rglob("*.py")
+    opening = [path.name for path in sources if re.search(r"store\.(read|write)\w*\(", path.read_text())]
+
+    assert opening == ["context.py"]
+
+
+@pytest.mark.parametrize("path", ["/", "/api/v2/dags/~/dagVersions", "/api/v2/dags/~/dagRuns"])
+def test_a_list_makes_no_query_for_each_dag(store, path):
+    server = SimpleNamespace(masker=Masker(), worker_api=None, heartbeat=time.monotonic(), scheduler_error=None)
+    app, statements = create_app(AppState(load_settings(), store, server)), []
+    timing = Timing(schedule=Never(), assets=AssetUpdated("uri:s3://orders"))
+    add_users(store, "Admin")
+
+    def count_statements(numbers):
+        with store.write() as tx:
+            for number in numbers:
+                dag_id = f"waiting_{number}"
+                add(tx, schema.dag, dag_id=dag_id, spec=DagSpec(dag_id=dag_id, dialect=2, timing=timing))
+                add(tx, schema.run, id=number, dag_id=dag_id, state=RunState.SUCCESS, ended_at=FAR_FUTURE, conf={})
+                for version in (1, 2):
+                    add(tx, schema.dag_version, dag_id=dag_id, number=version)
+        statements.clear()
+        assert dag_id.encode() in get(app, path, "Admin")
+        return len(statements)
+
+    sa.event.listen(store._engine, "before_cursor_execute", lambda *arguments: statements.append(arguments[2]))
+
+    assert count_statements(range(2)) == count_statements(range(2, 10))
 
 
 def test_the_graph_cache_is_limited_by_size_even_if_graphs_have_few_tasks(store, monkeypatch):
