@@ -55,7 +55,7 @@ STATUS_TEXT = {
     DeliveryStatus.DROPPED: Phrase("dropped by hand"),
     DeliveryStatus.NO_LONGER_WANTED: Phrase("ignored, since its schedule has changed"),
     DeliveryStatus.IN_PARTITION: Phrase("counted for a partition"),
-    DeliveryStatus.KEY_REJECTED: Phrase("ignored, since a mapper refused its partition key"),
+    DeliveryStatus.KEY_REJECTED: Phrase("ignored, since a mapper rejected its partition key"),
     DeliveryStatus.KEY_MISSING: Phrase(
         "ignored, since it has no partition key, and this DAG takes only events that have one"
     ),
@@ -64,9 +64,9 @@ STATUS_TEXT = {
     ),
     DeliveryStatus.AWAITS_RUN: Phrase("held, until the run that emitted it has succeeded"),
     DeliveryStatus.RUN_FAILED: Phrase("blocked, since the run that emitted it did not succeed"),
-    DeliveryStatus.AWAITS_FILTER: Phrase("held, until it has been examined"),
+    DeliveryStatus.AWAITS_FILTER: Phrase("held, until its conditions have been checked"),
     DeliveryStatus.UNCHANGED: Phrase("ignored, since the content is unchanged"),
-    DeliveryStatus.SAME_WRITE: Phrase("ignored, since another event has told of the same write"),
+    DeliveryStatus.SAME_WRITE: Phrase("ignored, since another event has reported the same write"),
     DeliveryStatus.CHECK_FAILED: Phrase("blocked, since its check failed"),
     DeliveryStatus.NOT_WATCHED: Phrase("ignored, since it came from a source that only other DAGs follow"),
 }
@@ -302,7 +302,7 @@ def describe_source(event: AssetEvent, run: Run | None) -> str:
         return event.task_id
     if event.watcher and (remote := event.extra.get("from_instance")):
         return Phrase("the instance at {connection}", connection=remote["conn_id"])
-    return Phrase("a watch") if event.watcher else Phrase("outside")
+    return Phrase("a watcher") if event.watcher else Phrase("outside")
 
 
 def describe_waiting_partitions(tx: Transaction, dag_id: str, condition: AssetExpression) -> tuple[str, list[str]]:
@@ -340,7 +340,7 @@ def _describe_error(cursor: AssetCursor, watcher: WatcherSpec | None) -> str:
     if watcher:
         subject = Phrase("{watcher} fails for {asset}", watcher=watcher_name(watcher), asset=watcher.asset.title)
     else:
-        subject = Phrase("the events of {asset} cannot be examined for {dag}", asset=cursor.uri, dag=cursor.dag_id)
+        subject = Phrase("the events of {asset} cannot be checked for {dag}", asset=cursor.uri, dag=cursor.dag_id)
     since = cursor.problem_since
     return Phrase("{subject}, since {time}: {problem}", subject=subject, time=since, problem=cursor.problem)
 

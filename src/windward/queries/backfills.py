@@ -125,7 +125,7 @@ def check_no_active_backfill(tx: Transaction, dag_id: str, besides: int | None =
     others = [backfill for backfill in list_backfills(tx, dag_id, under_way=True) if backfill.id != besides]
     if other := rules.blocking_backfill(others):
         raise ConflictError(
-            Phrase("Backfill {key} of this DAG is under way. Wait for it, or cancel it.", key=str(other.id))
+            Phrase("Backfill {key} of this DAG is still active. Wait for it, or cancel it.", key=str(other.id))
         )
 
 

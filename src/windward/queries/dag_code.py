@@ -67,7 +67,7 @@ def versions_of_runs(reader: Reader, runs: Sequence[Run]) -> dict[int, list[DagV
 
     A run that has not run any code gets the version that was current when it was queued.
     """
-    reader.load_versions({run.dag_id for run in runs})
+    reader.preload({run.dag_id for run in runs})
     known = {run.id: reader.versions(run.dag_id) for run in runs}
     # Most DAGs have one version, and their attempts need not be read.
     edited = [key for key, candidates in known.items() if len(candidates) > 1]

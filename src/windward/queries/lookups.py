@@ -182,7 +182,7 @@ def check_question_is_current(answered_id: str | None, wait: Wait) -> None:
     if answered_id is not None and answered_id != question_id(wait):
         raise ConflictError(
             Phrase(
-                "The answer was not taken, since its question has been answered or asked again. "
+                "The answer was rejected, since its question has been answered or asked again. "
                 "Read what task {task} asks now, and answer that.",
                 task=wait.task_id,
             )

@@ -75,9 +75,9 @@ class Reader:
         if self.may(permission, dag):
             return
         if dag and dag.spec.access_control and permission in DAG_PERMISSIONS.values():
-            fix = Phrase("The access_control of DAG '{dag}' gives that to none of your roles.", dag=dag.dag_id)
+            fix = Phrase("The access_control of DAG '{dag}' grants that to none of your roles.", dag=dag.dag_id)
         else:
-            fix = Phrase("That takes the role {role}.", role=lowest_role_with(permission))
+            fix = Phrase("That requires the role {role}.", role=lowest_role_with(permission))
         raise ForbiddenError(Phrase("You may not {act}. {fix}", act=Phrase(permission), fix=fix))
 
     def dag(self, dag_id: str, permission: Permission = Permission.READ) -> Dag:
@@ -120,11 +120,13 @@ class Reader:
 
     def versions(self, dag_id: str) -> list[DagVersion]:
         """Return a DAG's code versions, oldest first."""
-        self.load_versions([dag_id])
+        self.preload([dag_id])
         return self._versions[dag_id]
 
-    def load_versions(self, dag_ids: Collection[str]) -> None:
-        """Read the versions of many DAGs in one query, so that `versions` needs no query for them."""
+    def preload(self, dag_ids: Collection[str]) -> None:
+        """Read many DAGs and their versions at once, so that a list needs no query for each of them."""
+        if missing := set(dag_ids) - self._dags.keys():
+            self._dags |= {dag.dag_id: dag for dag in dags.list_dags(self.tx, missing)}
         if missing := set(dag_ids) - self._versions.keys():
             self._versions |= lookups.versions_by_dag(self.tx, missing)
 

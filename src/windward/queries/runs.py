@@ -234,7 +234,7 @@ def failed_run_counts(tx: Transaction) -> Counter[str]:
 
     def count(*conditions: sa.ColumnElement[bool]) -> Counter[str]:
         query = sa.select(run.c.dag_id, sa.func.count()).where(*conditions).group_by(run.c.dag_id)
-        return Counter(dict(tx.execute(query).tuples().all()))
+        return Counter(dict(tx.execute(query).all()))
 
     # Two queries, so that only the runs of backfills have their reasons read.
     return count(run.c.state == RunState.FAILED) - count(run.c.backfill.is_not(None), _IS_CANCELLED)

@@ -48,7 +48,7 @@ def describe_no_run(dag: Dag, reason: NoRunReason) -> Phrase:
         NoRunReason.OFF_SCHEDULE: Phrase("that is off its schedule, {schedule}", schedule=schedule),
         NoRunReason.BEFORE_START: Phrase("that is before its start_date"),
         NoRunReason.AFTER_END: Phrase("that is after the end of its schedule"),
-        NoRunReason.PASSED: Phrase("its schedule has passed that date by, or the run was deleted"),
+        NoRunReason.PASSED: Phrase("its schedule has skipped that date, or the run was deleted"),
         NoRunReason.UNSCHEDULED: Phrase("it has no schedule"),
     }[reason]
 

@@ -379,7 +379,7 @@ def _explain_events(tx: Transaction, dag: Dag) -> Iterator[Cause]:
     for watcher in assets.watchers_without_files(tx, dag):
         yield Cause(dag.dag_id, text=Phrase("there is no file at {asset} now", asset=unquote(watcher.asset.uri)))
     if held := assets.describe_held_events(tx, dag):
-        yield Cause(dag.dag_id, text=Phrase("some events are on their way to it"), items=held)
+        yield Cause(dag.dag_id, text=Phrase("some events are held by its conditions"), items=held)
     if ignored := assets.describe_ignored_events(tx, dag):
         yield Cause(dag.dag_id, text=Phrase("some of its latest events were left out"), items=ignored)
 

@@ -41,9 +41,10 @@ class VersionUse(NamedTuple):
     last: datetime
 
 
-def list_dags(tx: Transaction) -> list[Dag]:
-    """Return all DAGs, including removed ones, sorted by id."""
-    return [_with_usable_spec(record) for record in fetch(tx, Dag, select(Dag).order_by(dag.c.dag_id))]
+def list_dags(tx: Transaction, dag_ids: Collection[str] | None = None) -> list[Dag]:
+    """Return all DAGs or those with some ids, including removed ones, sorted by id."""
+    query = select(Dag) if dag_ids is None else select(Dag).where(among(dag.c.dag_id, dag_ids))
+    return [_with_usable_spec(record) for record in fetch(tx, Dag, query.order_by(dag.c.dag_id))]
 
 
 def get_dag(tx: Transaction, dag_id: str) -> Dag | None:

@@ -206,7 +206,7 @@ def test_a_viewer_is_offered_no_action_and_is_told_the_role(windward):
     viewer = WebClient(windward, create_user(windward, "viewer", "Viewer"))
 
     assert "/trigger" not in viewer.send("GET", "/").text
-    assert "That takes the role User" in viewer.send("GET", "/dags/etl/trigger").text
+    assert "That requires the role User" in viewer.send("GET", "/dags/etl/trigger").text
 
 
 @pytest.mark.parametrize(

@@ -201,7 +201,7 @@ def test_an_unreachable_store_is_a_problem_that_is_retried_with_back_off_and_los
         waits.append((sim.scheduler.next_timer() - sim.now).total_seconds())
         sim.wait(seconds=waits[-1])
     assert waits == [2, 2, 4, 8]
-    assert "cannot be examined for consumer" in said(sim)
+    assert "cannot be checked for consumer" in said(sim)
     assert "OSError: no route" in said(sim)
 
     examine_all(sim, consumer)

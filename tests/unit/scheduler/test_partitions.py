@@ -123,7 +123,7 @@ def test_why_names_what_each_partition_lacks_and_what_was_left_out(sim):
         "some of its latest events were left out",
         f"event {bare} of sales, from outside: ignored, since it has no partition key, "
         "and this DAG takes only events that have one",
-        f"event {bad} of sales [noon], from outside: ignored, since a mapper refused its partition key: "
+        f"event {bad} of sales [noon], from outside: ignored, since a mapper rejected its partition key: "
         "ValueError: time data 'noon' does not match format '%Y-%m-%dT%H:%M:%S'",
     ]
 

@@ -145,7 +145,7 @@ def test_a_failure_ends_the_wait_though_earlier_runs_are_not_done(sim):
     [
         ({"start_date": START + HOUR}, "before its start_date"),
         ({"end_date": START + 22 * HOUR}, "after the end of its schedule"),
-        ({"catchup": False}, "has passed that date by"),
+        ({"catchup": False}, "has skipped that date"),
     ],
 )
 def test_a_run_that_will_never_exist_is_a_problem_unless_that_is_allowed(sim, options, cause):
@@ -248,7 +248,7 @@ def test_a_group_needs_all_its_tasks_and_a_wrong_name_is_a_problem(sim):
         ("0 6 * * *", DAY, {"start_date": START + HOUR}, 0, "execution_delta=timedelta(hours=5) would fit"),
         ("0 6 * * *", "@weekly", {}, 0, "would fit this run but not all, so use WaitFor"),
         ("0 6 * * *", "@daily", {"start_date": pendulum.datetime(2024, 1, 1, tz="Europe/Berlin")}, 0, "use WaitFor"),
-        ("@daily", "@daily", {"catchup": False}, 0, "passed that date by, or the run was deleted"),
+        ("@daily", "@daily", {"catchup": False}, 0, "skipped that date, or the run was deleted"),
         ("@daily", "@daily", {}, 48, "before its start_date"),
         ("@daily", None, {}, 0, "it has no schedule"),
         ("@daily", "@daily", {}, -24 * 30, None),

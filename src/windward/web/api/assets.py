@@ -169,7 +169,7 @@ class QueuedEvents(Collection):
 @requires(Permission.BROWSE)
 def get_assets(ctx: Ctx, search: Search = _ASSETS, only_active: bool = True) -> Assets:
     """List assets. An asset is active while a file defines a DAG that names it."""
-    ctx.load_versions([dag.dag_id for dag in ctx.dags() if dag.spec.assets or dag.spec.timing.assets])
+    ctx.preload([dag.dag_id for dag in ctx.dags() if dag.spec.assets or dag.spec.timing.assets])
     sorts_by_time = any(name.endswith("_at") for name in search.order)
 
     def fields(declared: DeclaredAsset) -> dict[str, Any]:

@@ -105,7 +105,7 @@ def version_response(ctx: RequestContext, version: lookups.DagVersion) -> DagVer
 def get_dag_versions(ctx: Ctx, dag_id: str, search: Search = _VERSIONS) -> DagVersions:
     """List a DAG's versions. Each edit of its file or its local imports is a version."""
     dag_ids = [dag.dag_id for dag in ctx.dags()] if dag_id == ANY else [dag_id]
-    ctx.load_versions(dag_ids)
+    ctx.preload(dag_ids)
     page = paginate((version_response(ctx, version) for name in dag_ids for version in ctx.versions(name)), search)
     return DagVersions(dag_versions=page.rows, total_entries=page.total)
 

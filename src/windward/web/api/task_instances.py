@@ -162,6 +162,7 @@ class Log(BaseModel):
 
 def instance_responses(ctx: RequestContext, found: Sequence[tuple[Run, TaskInstance]]) -> list[TaskInstanceDetails]:
     """Return the API's form of some task instances, each with the reason that `windward why` would give."""
+    ctx.preload({run.dag_id for run, _ in found})
     by_run: dict[int, tuple[Run, list[TaskInstance]]] = {}
     for run, task in found:
         by_run.setdefault(run.id, (run, []))[1].append(task)

@@ -106,7 +106,7 @@ class RequestContext(Reader):
         """Return whether a connection works, and its hook's message, masked."""
         if self.settings.core.test_connection.lower() != "enabled":
             message = Phrase(
-                "Testing connections is off, since it makes the server call out. Set [core] test_connection to Enabled."
+                "Testing connections is disabled, since it contacts other hosts. Set [core] test_connection to Enabled."
             )
             raise ForbiddenError(message)
         result = self._run_user_code(lambda supervisor: supervisor.try_connection(TryConnection(connection)))
@@ -118,7 +118,7 @@ class RequestContext(Reader):
         if not server.loop or server.loop.is_closed():
             raise WindwardError(Phrase("the server is not running"))
         if not _user_code_slots.acquire(timeout=1):
-            raise WindwardError(Phrase("Two such requests are under way already. Try again in a moment."))
+            raise WindwardError(Phrase("Two such requests are already running. Try again in a moment."))
         # The supervisor ends a job that is too slow. This limit is for a scheduler that has stalled.
         seconds = round(3 * self.settings.core.dagbag_import_timeout)
         future = asyncio.run_coroutine_threadsafe(server.run_read_only(job), server.loop)
@@ -126,6 +126,6 @@ class RequestContext(Reader):
             return future.result(seconds)
         except (TimeoutError, concurrent.futures.CancelledError):
             future.cancel()
-            raise WindwardError(Phrase("There was no answer in {seconds} s.", seconds=seconds)) from None
+            raise WindwardError(Phrase("The runner did not answer within {seconds} s.", seconds=seconds)) from None
         finally:
             _user_code_slots.release()

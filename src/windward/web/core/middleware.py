@@ -281,7 +281,9 @@ def _describe_error(request: Request, error: Exception) -> tuple[int, object, di
             name = uuid.uuid4().hex[:8]
             log.error("Request %s, %s %r, failed", name, request.method, request.url.path)
             status = 500
-            detail = Phrase("Windward has a fault. The server's output tells of it, as request {name}.", name=name)
+            detail = Phrase(
+                "Internal server error. The server's output has the details, under request {name}.", name=name
+            )
     if isinstance(error, TooManyAttemptsError):
         headers["Retry-After"] = str(error.seconds)
     if isinstance(error, NotLoggedInError):
