@@ -6,10 +6,11 @@ import getpass
 import os
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from itertools import islice
-from pathlib import PurePath
+from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
@@ -31,62 +32,183 @@ from windward.scheduler import admin
 from windward.scheduler.messages import FileParsed, FileRemoved, InboxMessage, Message
 from windward.scheduler.scheduler import Scheduler
 from windward.scheduler.step import OFFLINE
-from windward.server import leader_inbox
-from windward.server.leader_lock import try_leader_lock
 from windward.settings import Settings
 from windward.store import inbox
 from windward.store.cluster import LeadershipLostError
 from windward.store.db.database import DamagedRowError, Store, StoreUnavailableError
+from windward.store.leader_lock import try_leader_lock
 from windward.worker.supervisor.supervisor import Supervisor
 
 T = TypeVar("T")
 
 COMMAND_TIMEOUT = timedelta(seconds=60)
 RETRY_SECONDS = 0.25
-#: Ends the name of an actor who has no login. No username can have brackets.
+#: The named pipe in the home that wakes the leader. A wake-up is only a hint: the leader also polls its inbox.
+WAKEUP_PIPE = "bell"
+#: Ends the audit log's name for someone who acts without a login. No username can have brackets.
 COMMAND_LINE_SUFFIX = "(command line)"
 
 
 def send(store: Store, settings: Settings, command: Request[T], actor: str | None = None) -> T:
-    """Apply a command exactly once, or raise and leave it unapplied. `actor` is for the audit log."""
+    """Have the scheduler apply a command exactly once, and return its reply. `actor` is for the audit log.
+
+    The command goes through the inbox table. If no server is running, this process applies it.
+    """
     admin.check_sizes(command)
     try:
         body = wire.encode(command)
     except (UnicodeEncodeError, OverflowError) as error:
-        raise WindwardError(
-            f"It holds a number that is too large, or text that is not valid Unicode ({type(error).__name__})."
-        ) from None
+        message = f"The command contains an integer over 64 bits or invalid Unicode ({type(error).__name__})."
+        raise WindwardError(message) from None
     row, actor = uuid.uuid4().hex, actor or local_user()
-    reply, trouble, is_sent = None, None, False
+    reply, commit_error, is_sent = None, None, False
     try:
         with store.write() as tx:
-            inbox.delete_expired(tx, now := inbox.database_time(tx))
+            now = inbox.database_time(tx)
+            inbox.delete_expired(tx, now)
             inbox.add_command(tx, row, body, actor, now, now + COMMAND_TIMEOUT)
             is_sent = True
     except StoreUnavailableError as error:
         if not is_sent:
             raise
-        trouble = error  # The commit may have arrived all the same, and then the command will be applied.
-    leader_inbox.wake_leader(settings.home)
+        commit_error = error  # The commit may have arrived all the same, and then the command will be applied.
+    wake_leader(settings.home)
     try:
-        reply = _awaited(store, settings, InboxMessage.decode(row, body, actor))
+        reply = _wait_for_reply(store, settings, InboxMessage.decode(row, body, actor))
     finally:
         try:
             with store.write() as tx:
                 reply = inbox.withdraw(tx, row) or reply
         except StoreUnavailableError as error:
             if reply is None:
-                raise StoreUnavailableError(f"{error} The change may yet be made: look before you repeat it.") from None
+                raise StoreUnavailableError(
+                    f"{error} The change may yet be made: check before you repeat it."
+                ) from None
     if reply is None:
-        raise trouble or WindwardError(
+        raise commit_error or WindwardError(
             f"The server did not answer in {COMMAND_TIMEOUT.seconds} s, so nothing was changed. See its output."
         )
     value: T = msgspec.msgpack.decode(reply, type=Reply).unwrap(command.reply_type)
     return value
 
 
-def _awaited(store: Store, settings: Settings, message: InboxMessage) -> bytes | None:
-    """Its reply, or None if its row is not there or the time is up."""
+def local_user() -> str:
+    """Return the name that the audit log records for the user who runs this process."""
+    try:
+        return f"{getpass.getuser()} {COMMAND_LINE_SUFFIX}"
+    except (KeyError, OSError):  # A container may run as an id that has no name.
+        return f"user {os.getuid()} {COMMAND_LINE_SUFFIX}"
+
+
+def apply_if_no_server(store: Store, settings: Settings, messages: Sequence[Message]) -> bool:
+    """Commit messages with a scheduler that launches nothing. Return False if another process is the leader."""
+    with try_leader_lock(store, settings) as held, contextlib.suppress(LeadershipLostError):
+        if held:
+            scheduler = Scheduler(store, settings, OFFLINE)
+            for message in messages:
+                scheduler.submit(message)
+            while scheduler.has_work(now := datetime.now(UTC)):
+                scheduler.step(now)
+        return held
+    return False
+
+
+def sync_dag_folder(store: Store, settings: Settings, dag_id: str | None = None, only: str | None = None) -> None:
+    """Parse the DAG folder and store the results. See `parse_dag_folder` for the arguments."""
+    messages = asyncio.run(parse_dag_folder(store, settings, dag_id, only))
+    # If a server has started meanwhile, it parses the folder itself.
+    apply_if_no_server(store, settings, messages)
+
+
+async def parse_dag_folder(
+    store: Store, settings: Settings, dag_id: str | None, only: str | None
+) -> list[FileParsed | FileRemoved]:
+    """Parse the DAG folder without a server, and return the messages for the scheduler.
+
+    With `dag_id`, stop as soon as that DAG is found. With `only`, run just that file or the files below it.
+    """
+    messages: list[FileParsed | FileRemoved] = []
+
+    async def collect(message: FileParsed | FileRemoved) -> None:
+        messages.append(message)
+
+    def allowed(path: str) -> bool:
+        return only is None or Path(path).is_relative_to(only)
+
+    def found() -> bool:
+        results = (message.result for message in messages if isinstance(message, FileParsed))
+        return any(dag.dag_id == dag_id and not dag.borrowed for result in results for dag in result.dags)
+
+    supervisor = _offline_supervisor(store, settings)
+    with store.read() as tx:
+        stored = lookups.stored_files(tx)
+        likely = partial(_likely_defines, dag_id, lookups.dag_file_path(tx, dag_id or ""))
+    try:
+        async with asyncio.TaskGroup() as group:
+            processor = DagProcessor(supervisor, group, collect, stored)
+            await processor.scan(only=lambda path: allowed(path) and likely(path))
+            await processor.wait_for_parses(until=found)
+            if not found():
+                for path in processor.files:
+                    if allowed(path) and not likely(path):
+                        processor.parse(path)
+                await processor.wait_for_parses(until=found)
+            processor.close()
+    except* WindwardError as errors:
+        raise errors.exceptions[0] from None
+    finally:
+        supervisor.fork_servers.close()
+    return messages
+
+
+class OfflineLink:
+    """Answers the requests of runners that a command has started without a server."""
+
+    def __init__(self, store: Store, settings: Settings) -> None:
+        self._store, self._settings = store, settings
+
+    async def ask(self, message: Query | WriteRequest | Report) -> Reply:
+        if isinstance(message, Query):
+            return answer(self._store, message)
+        assert isinstance(message, SetVariable), "a file that is only being parsed has no launch"
+        try:
+            return Reply.of(send(self._store, self._settings, message))
+        except WindwardError as error:
+            return Reply(error=str(error))
+
+    def tell(self, report: Report) -> None:
+        raise AssertionError("a file that is only being parsed has no launch")
+
+
+def timetable_intervals(store: Store, settings: Settings, dag: Dag, start: datetime, end: datetime) -> list[Interval]:
+    """Return the intervals of a custom timetable from `start` to `end`."""
+    return _evaluate_timetable(store, settings, dag, last=None, span=(start, end)).span
+
+
+def due_runs(store: Store, settings: Settings, dag: Dag, wanted: CountDue) -> DueRuns:
+    """Return the runs that a custom timetable has due."""
+    return _evaluate_timetable(store, settings, dag, last=dag.last_interval, due=wanted).due or DueRuns()
+
+
+def upcoming_intervals(store: Store, settings: Settings, dag: Dag, count: int) -> list[Interval]:
+    """Return the intervals of a DAG's next `count` scheduled runs."""
+    if isinstance(dag.spec.timing.schedule, Custom) and run_creation.allows_run_type(dag, RunType.SCHEDULED):
+        return _evaluate_timetable(store, settings, dag, last=dag.last_interval, ahead=count).ahead
+    return list(islice(plans.upcoming_intervals(dag, datetime.now(UTC)), count))
+
+
+def wake_leader(home: Path) -> None:
+    """Tell a leader that uses this home to read its inbox now."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(home / WAKEUP_PIPE, os.O_WRONLY | os.O_NONBLOCK)
+        try:
+            os.write(descriptor, b".")
+        finally:
+            os.close(descriptor)
+
+
+def _wait_for_reply(store: Store, settings: Settings, message: InboxMessage) -> bytes | None:
+    """Return a command's encoded reply, or None if its inbox row is missing or the timeout passes."""
     deadline = time.monotonic() + COMMAND_TIMEOUT.total_seconds()
     while time.monotonic() < deadline:
         try:
@@ -102,124 +224,32 @@ def _awaited(store: Store, settings: Settings, message: InboxMessage) -> bytes |
     return None
 
 
-def local_user() -> str:
+def _likely_defines(dag_id: str | None, last_path: str | None, path: str) -> bool:
+    """Guess whether a file defines a DAG: it did so last time, or the DAG is new and the file mentions its id."""
+    if dag_id is None:
+        return True
+    if last_path:
+        return path == last_path
     try:
-        return f"{getpass.getuser()} {COMMAND_LINE_SUFFIX}"
-    except (KeyError, OSError):  # A container may run as an id that has no name.
-        return f"user {os.getuid()} {COMMAND_LINE_SUFFIX}"
+        return dag_id.encode(errors="replace") in Path(path).read_bytes()
+    except OSError:
+        return False
 
 
-def apply_if_no_server(store: Store, settings: Settings, messages: Sequence[Message]) -> bool:
-    with try_leader_lock(store, settings) as held, contextlib.suppress(LeadershipLostError):
-        if held:
-            clerk = Scheduler(store, settings, OFFLINE)
-            for message in messages:
-                clerk.submit(message)
-            while clerk.has_work(now := datetime.now(UTC)):
-                clerk.step(now)
-        return held
-    return False
+def _offline_supervisor(store: Store, settings: Settings) -> Supervisor:
+    return Supervisor(settings, OfflineLink(store, settings), owner="a command")
 
 
-def sync_dag_folder(store: Store, settings: Settings, dag_id: str | None = None, only: str | None = None) -> None:
-    """Bring the store up to date with the folder, or with as little of it as it takes to find one DAG.
+def _evaluate_timetable(store: Store, settings: Settings, dag: Dag, **arguments: Any) -> TimetableResult:
+    """Evaluate a DAG's custom timetable in a runner that this process starts."""
+    job = EvaluateTimetable(code=DagCode(path=dag.path), dag_id=dag.dag_id, dialect=dag.spec.dialect, **arguments)
 
-    No file is run unless it is `only`, or below it.
-    """
-    news = asyncio.run(parse_dag_folder(store, settings, dag_id, only))
-    # If a server has come up meanwhile, it is doing the same.
-    apply_if_no_server(store, settings, news)
-
-
-async def parse_dag_folder(
-    store: Store, settings: Settings, dag_id: str | None, only: str | None
-) -> list[FileParsed | FileRemoved]:
-    news: list[FileParsed | FileRemoved] = []
-
-    async def collect(message: FileParsed | FileRemoved) -> None:
-        news.append(message)
-
-    def allowed(path: str) -> bool:
-        return only is None or PurePath(path).is_relative_to(only)
-
-    def found() -> bool:
-        loads = (each.result for each in news if isinstance(each, FileParsed))
-        return any(dag.dag_id == dag_id and not dag.borrowed for loaded in loads for dag in loaded.dags)
-
-    supervisor = Supervisor(settings, OfflineLink(store, settings), owner="a command")
-    with store.read() as tx:
-        stored, likely = lookups.stored_files(tx), _likely_to_hold(dag_id, lookups.dag_file_path(tx, dag_id or ""))
-    try:
-        async with asyncio.TaskGroup() as group:
-            folder = DagProcessor(supervisor, group, collect, stored)
-            await folder.scan(only=lambda path: allowed(path) and likely(path))
-            await folder.settle(until=found)
-            for path in [] if found() else [path for path in folder.files if allowed(path) and not likely(path)]:
-                folder.load(path)
-            await folder.settle(until=found)
-            folder.close()
-    except* WindwardError as errors:
-        raise errors.exceptions[0] from None
-    finally:
-        supervisor.fork_servers.close()
-    return news
-
-
-def _likely_to_hold(dag_id: str | None, last_path: str | None) -> Callable[[str], bool]:
-    def likely(path: str) -> bool:
-        if dag_id is None or last_path:
-            return dag_id is None or path == last_path
-        try:
-            with open(path, "rb") as file:
-                return dag_id.encode(errors="replace") in file.read()
-        except OSError:
-            return False
-
-    return likely
-
-
-class OfflineLink:
-    def __init__(self, store: Store, settings: Settings) -> None:
-        self._store, self._settings = store, settings
-
-    async def ask(self, message: Query | WriteRequest | Report) -> Reply:
-        if isinstance(message, Query):
-            return answer(self._store, message)
-        assert isinstance(message, SetVariable), "a file that is only being loaded has no launch"
-        try:
-            return Reply.of(send(self._store, self._settings, message))
-        except WindwardError as error:
-            return Reply(error=str(error))
-
-    def tell(self, report: Report) -> None:
-        raise AssertionError("a file that is only being loaded has no launch")
-
-
-def timetable_intervals(store: Store, settings: Settings, dag: Dag, start: datetime, end: datetime) -> list[Interval]:
-    """The runs of a user's own timetable in a range."""
-    return _consult(store, settings, dag, last=None, span=(start, end)).span
-
-
-def due_runs(store: Store, settings: Settings, dag: Dag, wanted: CountDue) -> DueRuns:
-    """Return the runs that a custom timetable has due."""
-    return _consult(store, settings, dag, last=dag.last_interval, due=wanted).due or DueRuns()
-
-
-def upcoming_intervals(store: Store, settings: Settings, dag: Dag, count: int) -> list[Interval]:
-    if isinstance(dag.spec.timing.schedule, Custom) and run_creation.allows_run_type(dag, RunType.SCHEDULED):
-        return _consult(store, settings, dag, last=dag.last_interval, ahead=count).ahead
-    return list(islice(plans.upcoming_intervals(dag, datetime.now(UTC)), count))
-
-
-def _consult(store: Store, settings: Settings, dag: Dag, **about: Any) -> TimetableResult:
-    """With a runner of the caller's own."""
-    question = EvaluateTimetable(code=DagCode(path=dag.path), dag_id=dag.dag_id, dialect=dag.spec.dialect, **about)
-
-    async def ask() -> TimetableResult:
-        supervisor = Supervisor(settings, OfflineLink(store, settings), owner="a command")
+    async def evaluate() -> TimetableResult:
+        supervisor = _offline_supervisor(store, settings)
         with contextlib.closing(supervisor.fork_servers):
-            return await supervisor.evaluate_timetable(question)
+            return await supervisor.evaluate_timetable(job)
 
-    if error := (answered := asyncio.run(ask())).error:
+    result = asyncio.run(evaluate())
+    if error := result.error:
         raise WindwardError(f"The timetable of DAG {dag.dag_id!r} fails. {error.location}: {error}")
-    return answered
+    return result

@@ -27,9 +27,8 @@ from windward.queries import lookups
 from windward.scheduler.recovery import recover
 from windward.scheduler.state import State
 from windward.scheduler.step import OFFLINE, Step
-from windward.server import leader_lock
 from windward.settings import Settings, load_settings
-from windward.store import airflow_imports, auth, cluster
+from windward.store import airflow_imports, auth, cluster, leader_lock
 from windward.store.db.backends import Backend, Sqlite, backend_from_settings, backend_from_url
 from windward.store.db.database import Store, Transaction
 

@@ -23,10 +23,9 @@ from windward.model.spec import GraphSpec
 from windward.protocol.jobs import SerializedDag
 from windward.protocol.task_api import Request
 from windward.queries import lookups
-from windward.server import leader_lock
 from windward.settings import Settings, load_settings
 from windward.settings.schema import UNKNOWN_EXECUTOR
-from windward.store import dags
+from windward.store import dags, leader_lock
 from windward.store.db.database import Store, Transaction
 
 T = TypeVar("T")

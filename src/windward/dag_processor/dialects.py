@@ -1,4 +1,4 @@
-"""Which dialect a DAG is read in."""
+"""Choose the dialect of a DAG: whether it behaves as under Airflow 2 or as under Airflow 3."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,26 +12,28 @@ from windward.model.schedules import Custom, Never, Timing
 
 @dataclass(frozen=True)
 class DialectChoice:
+    """A chosen dialect, with the reason to show to the user."""
+
     dialect: Dialect
     reason: str
-    #: The hints disagreed, so this is a guess.
+    #: True if the folder has files of both dialects, so that the choice is a guess.
     ambiguous: bool = False
-    #: There was no hint at all.
+    #: True if nothing pointed to either dialect.
     by_default: bool = False
 
 
 def choose_dialect(
-    marks: DialectEvidence, configured: Dialect | None, stored: DialectChoice | None, neighbours: frozenset[Dialect]
+    evidence: DialectEvidence, configured: Dialect | None, stored: DialectChoice | None, neighbours: frozenset[Dialect]
 ) -> DialectChoice:
-    """The first rule that applies decides. `neighbours` holds the dialects that the folder's files are marked with."""
-    if marks.decisive:
-        return DialectChoice(marks.decisive.dialect, _cite(marks.decisive))
+    """Choose a DAG's dialect by the first rule that applies. `neighbours` are the dialects of the folder's files."""
+    if evidence.decisive:
+        return DialectChoice(evidence.decisive.dialect, _cite(evidence.decisive))
     if configured:
         return DialectChoice(configured, "[core] dialect")
     if stored:
         return stored
-    if marks.hint:
-        return DialectChoice(marks.hint.dialect, _cite(marks.hint))
+    if evidence.hint:
+        return DialectChoice(evidence.hint.dialect, _cite(evidence.hint))
     if len(neighbours) == 1:
         return DialectChoice(next(iter(neighbours)), "like the other files in the folder")
     if neighbours:
@@ -39,11 +41,13 @@ def choose_dialect(
     return DialectChoice(Dialect.TWO, "no marks, so the default", by_default=True)
 
 
-def dialects_among(marks: Iterable[DialectEvidence]) -> frozenset[Dialect]:
-    return frozenset(each.decisive.dialect for each in marks if each.decisive and each.decisive.from_airflow)
+def dialects_among(files: Iterable[DialectEvidence]) -> frozenset[Dialect]:
+    """Return the dialects that some files' use of Airflow proves them to be written in."""
+    return frozenset(file.decisive.dialect for file in files if file.decisive and file.decisive.from_airflow)
 
 
 def changes_intervals(one: Timing, other: Timing) -> bool:
+    """Return whether two timings of a DAG, one for each dialect, lead to different runs."""
     if one.schedule != other.schedule:
         return True
     return one.catchup != other.catchup and timetables.is_periodic(one.schedule)
@@ -65,5 +69,5 @@ def cause_of_extra_runs(two: Timing, three: Timing, now: datetime) -> str | None
     return "catchup" if second and second.due <= now else None
 
 
-def _cite(mark: DialectSign) -> str:
-    return f"{mark.what} ({PurePath(mark.path).name}:{mark.line})"
+def _cite(sign: DialectSign) -> str:
+    return f"{sign.what} ({PurePath(sign.path).name}:{sign.line})"

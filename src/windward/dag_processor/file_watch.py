@@ -1,4 +1,4 @@
-"""Tells the folder when to look again. File events are hints, with slow polls behind them."""
+"""Watch the DAG folder, and have the DAG processor scan it. File events are hints, with slow polls behind them."""
 
 import asyncio
 import contextlib
@@ -9,6 +9,7 @@ from pathlib import Path
 
 import watchfiles
 
+from windward.async_utils import wait_for_event
 from windward.dag_processor.processor import DagProcessor
 from windward.model.errors import WindwardError
 from windward.settings import Settings
@@ -19,47 +20,51 @@ POLL_SECONDS = 1
 FULL_SCAN_SECONDS = 20
 
 
-async def watch_dag_folder(folder: DagProcessor, settings: Settings) -> None:
-    hint = asyncio.Event()
+async def watch_dag_folder(processor: DagProcessor, settings: Settings) -> None:
+    """Scan the DAG folder whenever it may have changed, and retry failed parses, until cancelled."""
+    changed = asyncio.Event()
     async with asyncio.TaskGroup() as group:
-        group.create_task(_listen(settings.dags_folder, hint))
-        group.create_task(_refresh(folder, settings))
-        scanned_at, complaint = time.monotonic(), ""
+        group.create_task(_listen(settings.dags_folder, changed))
+        group.create_task(_reparse_periodically(processor, settings))
+        scanned_at, last_error = time.monotonic(), ""
         while True:
-            with contextlib.suppress(TimeoutError):
-                # Not `wait_for`, which on Python 3.11 loses a cancellation that comes together with the hint.
-                async with asyncio.timeout(POLL_SECONDS):
-                    await hint.wait()
-            folder.retry_failed()
-            if hint.is_set() or folder.changed_unwatched() or time.monotonic() - scanned_at > FULL_SCAN_SECONDS:
-                hint.clear()
+            await wait_for_event(changed, POLL_SECONDS)
+            processor.retry_failed()
+            if (
+                changed.is_set()
+                or processor.has_unwatched_changes()
+                or time.monotonic() - scanned_at > FULL_SCAN_SECONDS
+            ):
+                changed.clear()
                 scanned_at = time.monotonic()
                 try:
-                    await folder.scan()
-                    complaint = ""
+                    await processor.scan()
+                    last_error = ""
                 except WindwardError as error:
-                    if complaint != (complaint := str(error)):
+                    if str(error) != last_error:
                         log.error("%s", error)
+                    last_error = str(error)
 
 
-async def _listen(path: Path, hint: asyncio.Event) -> None:
+async def _listen(path: Path, changed: asyncio.Event) -> None:
+    """Set `changed` at each file event under `path`, and set the watch up again whenever it fails."""
     recursive = True
     while True:
         try:
-            await _pass_on_events(path, hint, recursive=recursive)
+            await _forward_events(path, changed, recursive=recursive)
         except* PermissionError:
             # A recursive watch stops at the first subfolder that it cannot read, such as lost+found.
             if not recursive:
                 await asyncio.sleep(POLL_SECONDS)
             recursive = False
-        # The folder is away, the system has no watches left, or a file's name is not text.
+        # The folder is missing, the system has no watches left, or a file's name is not UTF-8.
         except* (OSError, RuntimeError):
             await asyncio.sleep(POLL_SECONDS)
-        hint.set()
+        changed.set()
 
 
-async def _pass_on_events(path: Path, hint: asyncio.Event, *, recursive: bool) -> None:
-    """Set `hint` at each change, and return when the watch has to be set up again."""
+async def _forward_events(path: Path, changed: asyncio.Event, *, recursive: bool) -> None:
+    """Set `changed` at each file event, and return when the watch has to be set up again."""
     # A deploy may swap the whole folder, or the link to it, and a watch stays with the old one.
     watched = _identity(path)
     subfolders = [] if recursive else await asyncio.to_thread(_readable_subfolders, path)
@@ -77,9 +82,9 @@ async def _pass_on_events(path: Path, hint: asyncio.Event, *, recursive: bool) -
         first = True
         async for changes in events:
             if changes or first:  # The first time, for what was saved before the watch began.
-                hint.set()
+                changed.set()
             first = False
-            has_new_folder = not recursive and any(os.path.isdir(changed) for _, changed in changes)
+            has_new_folder = not recursive and any(os.path.isdir(name) for _, name in changes)
             if has_new_folder or _identity(path) != watched:
                 return
 
@@ -88,17 +93,18 @@ def _readable_subfolders(path: Path) -> list[str]:
     return [folder for folder, _, _ in os.walk(path)][1:]
 
 
-async def _refresh(folder: DagProcessor, settings: Settings) -> None:
-    """A file can depend on more than we see, such as the time or a network, so each is loaded again now and then."""
-    every = settings.scheduler.dag_dir_list_interval
+async def _reparse_periodically(processor: DagProcessor, settings: Settings) -> None:
+    """Parse each file again now and then, since it can depend on what we cannot see, such as the time or a network."""
+    interval = settings.scheduler.dag_dir_list_interval
     while True:
-        await asyncio.sleep(min(every, 30) / 6)
-        for path in list(folder.files):
-            if folder.is_older_than(path, every) and (load := folder.load(path)):
-                await asyncio.wait([load], timeout=1)  # One at a time, leaving room for a file that was just saved.
+        await asyncio.sleep(min(interval, 30) / 6)
+        for path in list(processor.files):
+            if processor.is_older_than(path, interval) and (task := processor.parse(path)):
+                await asyncio.wait([task], timeout=1)  # One at a time, leaving room for a file that was just saved.
 
 
 def _identity(path: Path) -> tuple[str, int, int] | None:
+    """Return a value that changes when a folder is replaced, or a link to it is redirected."""
     with contextlib.suppress(OSError):
         return os.path.realpath(path), path.stat().st_dev, path.stat().st_ino
     return None

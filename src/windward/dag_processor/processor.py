@@ -1,4 +1,4 @@
-"""Loads the DAG folder's files, and loads each again when anything that it depends on changes."""
+"""The DAG processor: parse the DAG folder's files, and parse each again when anything that it depends on changes."""
 
 import asyncio
 import contextlib
@@ -16,28 +16,36 @@ from windward.protocol.jobs import FILE_STABLE_SECONDS, ParseFile, ParseResult, 
 from windward.scheduler.messages import FileParsed, FileRemoved
 from windward.worker.supervisor.supervisor import IMPORT_TIMEOUT, Supervisor
 
-#: A load that takes longer gives up its place in line, so that a stuck file delays no other.
-SLOW_LOAD_SECONDS = 0.5
-#: A folder with no files at all is more likely in the middle of a deploy than meant to be empty.
+#: A parse that takes longer gives up its slot, so that a stuck file delays no other.
+SLOW_PARSE_SECONDS = 0.5
+#: How long a folder with no files at all is taken to be in the middle of a deploy, and its DAGs are kept.
 EMPTY_FOLDER_SECONDS = 120
-#: A load that fails is tried again after the first of these, and after twice as long each time, up to a limit.
+#: A failed parse is retried after the first delay, which then doubles up to a limit.
 FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS, MAX_RETRY_SECONDS_AFTER_TIMEOUT = 2, 30, 120
+#: Stands among a file's dependencies for all Variables and connections.
+_SECRETS = "<Variables and connections>"
+
+#: The folder's files, each with the dialects in which `.airflowignore` excludes it.
+_Listing = dict[str, frozenset[Dialect]]
 
 
 @dataclass
 class FileState:
-    marks: DialectEvidence = field(default_factory=DialectEvidence)
+    """What the DAG processor knows about one file."""
+
+    evidence: DialectEvidence = field(default_factory=DialectEvidence)
     depends_on: set[str] = field(default_factory=set)
     error: Failure | None = None
     has_dags: bool = False
-    #: How many DAGs and tasks it had when it last loaded.
+    #: How many DAGs and tasks its last successful parse found.
     size: int = 0
-    loaded_at: float | None = None
-    #: How many of its loads in a row have failed.
+    parsed_at: float | None = None
+    #: How many of its parses in a row have failed.
     failures: int = 0
+    #: When a change was seen that is not parsed yet.
     noticed_at: datetime | None = None
-    loading: asyncio.Task[None] | None = None
-    #: What changed during the load in progress, whose own dependencies are not known yet.
+    parse_task: asyncio.Task[None] | None = None
+    #: The paths that changed during the parse in progress, whose dependencies are not known yet.
     changed_meanwhile: set[str] = field(default_factory=set)
 
     @property
@@ -46,22 +54,21 @@ class FileState:
 
     @property
     def retry_delay(self) -> float:
-        """Return the seconds to wait after a failed load. A file that never had DAGs holds up no run."""
+        """The seconds to wait after a failed parse. A file that never had DAGs delays no run, so it waits longest."""
         longest = MAX_RETRY_SECONDS_AFTER_TIMEOUT if self.timed_out else MAX_RETRY_SECONDS
         if not (self.has_dags or self.timed_out):
             return longest
         return min(FIRST_RETRY_SECONDS * 2.0 ** min(self.failures - 1, 16), longest)
 
-    def abandon_load(self) -> None:
-        if self.loading:
-            self.loading.cancel()
-            self.loading = None
-
-
-_SECRETS = "<Variables and connections>"
+    def cancel_parse(self) -> None:
+        if self.parse_task:
+            self.parse_task.cancel()
+            self.parse_task = None
 
 
 class DagProcessor:
+    """Decides which DAG files to parse and when, has runners parse them, and reports the results to the scheduler."""
+
     def __init__(
         self,
         supervisor: Supervisor,
@@ -69,209 +76,219 @@ class DagProcessor:
         report: Callable[[FileParsed | FileRemoved], Awaitable[object]],
         stored: dict[str, Dialect | None],
     ) -> None:
-        """`stored` has the files that the store knows, each with the dialect of its DAGs if it has any."""
+        """Start from `stored`: the files that the store knows, each with the dialect of its DAGs if it has any."""
         self.files = {path: FileState(has_dags=dialect is not None) for path, dialect in stored.items()}
-        self._supervisor, self._settings, self._group, self._report = supervisor, supervisor.settings, group, report
         self.scanned_at: datetime | None = None
+        self._supervisor, self._settings, self._group, self._report = supervisor, supervisor.settings, group, report
         self._stored = stored
-        self._stamps: dict[str, object] = {}
-        #: The stamped paths whose changes raise no file event.
+        self._fingerprints: dict[str, object] = {}
+        #: The fingerprinted paths whose changes raise no file event.
         self._unwatched: set[str] = set()
-        self._ignored: dict[str, frozenset[Dialect]] = {}
-        self._neighbours: frozenset[Dialect] = frozenset()
+        self._listing: _Listing = {}
+        self._folder_dialects: frozenset[Dialect] = frozenset()
         self._empty_since: float | None = None
-        self._scanning = asyncio.Lock()
-        width = self._settings.scheduler.parsing_processes
-        self._quick_slots, self._all_slots = asyncio.Semaphore(width), asyncio.Semaphore(max(4 * width, 8))
+        self._scan_lock = asyncio.Lock()
+        processes = self._settings.scheduler.parsing_processes
+        self._quick_slots = asyncio.Semaphore(processes)
+        self._all_slots = asyncio.Semaphore(max(4 * processes, 8))
 
     async def scan(self, only: Callable[[str], bool] = lambda _: True) -> None:
-        """Look for changes, and begin the loads that they call for. `only` narrows which files may be run."""
-        async with self._scanning:
+        """Look for changes, and start to parse the files that they affect. `only` limits which files may be run."""
+        async with self._scan_lock:
             self.scanned_at = noticed_at = datetime.now(UTC)
-            found, stamps, unwatched = await asyncio.to_thread(self._look, self._dependencies())
-            changed = self._take_note(found, stamps, unwatched)
-            fit = await asyncio.to_thread(self._worth_running, changed & found.keys())
-            marks = await self._survey([path for path in changed if path in fit], found)
-            fit = {path for path in fit if not self._is_ignored(marks.get(path, DialectEvidence()), found[path])}
-            gone = [path for path in self.files if path not in found or (path in changed and path not in fit)]
-            await self._let_go(gone, folder_is_empty=not found)
-            for path in sorted(fit):
+            listing, fingerprints, unwatched = await asyncio.to_thread(self._read_folder, self._dependencies())
+            changed = self._record_changes(listing, fingerprints, unwatched)
+            candidates = await asyncio.to_thread(self._filter_dag_files, changed & listing.keys())
+            evidence = await self._detect_dialects(list(candidates), listing)
+            to_parse = {path for path in candidates if self._dialect_for(evidence.get(path)) not in listing[path]}
+            gone = [path for path in self.files if path not in listing or (path in changed and path not in to_parse)]
+            await self._remove_files(gone, folder_is_empty=not listing)
+            for path in sorted(to_parse):
                 file = self.files.setdefault(path, FileState())
-                file.marks, file.noticed_at = marks.get(path, file.marks), file.noticed_at or noticed_at
-                file.abandon_load()  # It may be stuck in the very loop that this change fixes.
-            self._neighbours = dialects_among(file.marks for file in self.files.values())
-            for path in filter(only, sorted(fit)):
-                self.load(path)
-            self._reload_dependents(changed, but=fit, only=only)
+                file.evidence = evidence.get(path, file.evidence)
+                file.noticed_at = file.noticed_at or noticed_at
+                file.cancel_parse()  # It may be stuck in the very loop that this change fixes.
+            self._update_folder_dialects()
+            for path in filter(only, sorted(to_parse)):
+                self.parse(path)
+            self._parse_dependents(changed, only=lambda path: path not in to_parse and only(path))
 
-    def secrets_changed(self) -> None:
-        self._reload_dependents({_SECRETS}, but=set(), only=lambda _: True)
+    def on_secrets_changed(self) -> None:
+        """Parse again the files that read a Variable or a connection."""
+        self._parse_dependents({_SECRETS}, only=lambda _: True)
 
-    def load(self, path: str) -> asyncio.Task[None] | None:
-        """Begin a load, or join the one in progress."""
-        if (file := self.files.get(path)) and not file.loading:
-            file.loading = self._group.create_task(self._load(path, file))
-        return file.loading if file else None
+    def parse(self, path: str) -> asyncio.Task[None] | None:
+        """Start to parse a file unless that is in progress, and return the task. None if the file is unknown."""
+        if (file := self.files.get(path)) and not file.parse_task:
+            file.parse_task = self._group.create_task(self._parse_and_report(path, file))
+        return file.parse_task if file else None
 
-    def request(self, path: str) -> None:
-        """Load a file for the scheduler. Before the first scan that is needless: it loads them all."""
-        if self._stamps:
-            self.load(path)
+    def request_parse(self, path: str) -> None:
+        """Parse a file for the scheduler, unless the first scan, which parses every file, is still to come."""
+        if self._fingerprints:
+            self.parse(path)
 
     def retry_failed(self) -> None:
-        """Load again the files whose last load failed, once their delay is over.
+        """Parse again the files whose last parse failed, once their delay is over.
 
-        Only a few that timed out are tried at once, since stuck files must leave room for the loads of the others.
+        Only a few that timed out are retried at once, so that stuck files leave slots for the others.
         """
         failed = {path: file for path, file in self.files.items() if file.failures}
-        room = self._settings.scheduler.parsing_processes
-        room -= sum(1 for file in failed.values() if file.timed_out and file.loading)
-        for path, file in sorted(failed.items(), key=lambda item: (item[1].failures, item[1].loaded_at)):
-            if file.loading or not self.is_older_than(path, file.retry_delay):
+        free_slots = self._settings.scheduler.parsing_processes
+        free_slots -= sum(1 for file in failed.values() if file.timed_out and file.parse_task)
+        for path, file in sorted(failed.items(), key=lambda item: (item[1].failures, item[1].parsed_at)):
+            if file.parse_task or not self.is_older_than(path, file.retry_delay):
                 continue
             if file.timed_out:
-                if room <= 0:
+                if free_slots <= 0:
                     continue
-                room -= 1
-            self.load(path)
+                free_slots -= 1
+            self.parse(path)
 
     def is_older_than(self, path: str, seconds: float) -> bool:
+        """Return whether a known file has not been parsed in the last `seconds`."""
         file = self.files.get(path)
-        return file is not None and (file.loaded_at is None or time.monotonic() - file.loaded_at > seconds)
+        return file is not None and (file.parsed_at is None or time.monotonic() - file.parsed_at > seconds)
 
-    async def settle(self, timeout: float | None = None, until: Callable[[], bool] = lambda: False) -> None:
-        """Wait for the loads in progress."""
+    async def wait_for_parses(self, timeout: float | None = None, until: Callable[[], bool] = lambda: False) -> None:
+        """Wait until no parse is in progress, `until` returns True, or the timeout passes."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
-                while not until() and (loads := [file.loading for file in self.files.values() if file.loading]):
-                    await asyncio.wait(loads[:16], return_when=asyncio.FIRST_COMPLETED)
+                while not until() and (tasks := [file.parse_task for file in self.files.values() if file.parse_task]):
+                    await asyncio.wait(tasks[:16], return_when=asyncio.FIRST_COMPLETED)
 
-    def changed_unwatched(self) -> bool:
-        """Whether something changed that a watch on the folder cannot see."""
-        return any(discovery.fingerprint(path) != self._stamps[path] for path in self._unwatched)
+    def has_unwatched_changes(self) -> bool:
+        """Return whether a path that file events do not cover has changed."""
+        return any(discovery.fingerprint(path) != self._fingerprints[path] for path in self._unwatched)
 
     def close(self) -> None:
+        """Cancel the parses in progress."""
         for file in self.files.values():
-            file.abandon_load()
+            file.cancel_parse()
 
     def _dependencies(self) -> set[str]:
         return {path for file in self.files.values() for path in file.depends_on} - {_SECRETS}
 
-    def _look(self, dependencies: set[str]) -> tuple[dict[str, frozenset[Dialect]], dict[str, object], set[str]]:
-        """The folder's files, a stamp for each path that matters, and which of those are not watched."""
-        found = discovery.find_python_files(self._settings)
-        unwatched = {path for path in {*found, *dependencies} if not discovery.is_watched(path, self._settings)}
-        unwatched |= {os.path.dirname(path) for path in unwatched & found.keys()}  # For new files beside them.
-        return found, {path: discovery.fingerprint(path) for path in {*found, *dependencies, *unwatched}}, unwatched
+    def _read_folder(self, dependencies: set[str]) -> tuple[_Listing, dict[str, object], set[str]]:
+        """Return the folder's files, the fingerprints of those and of `dependencies`, and the unwatched paths."""
+        listing = discovery.find_python_files(self._settings)
+        paths = {*listing, *dependencies}
+        unwatched = {path for path in paths if not discovery.is_watched(path, self._settings)}
+        unwatched |= {os.path.dirname(path) for path in unwatched & listing.keys()}  # To see new files beside them.
+        return listing, {path: discovery.fingerprint(path) for path in paths | unwatched}, unwatched
 
-    def _take_note(
-        self, found: dict[str, frozenset[Dialect]], stamps: dict[str, object], unwatched: set[str]
-    ) -> set[str]:
-        """Give the paths that changed."""
-        changed = {path for path, stamp in stamps.items() if self._stamps.get(path) != stamp}
-        changed |= {path for path, ignored in found.items() if self._ignored.get(path) != ignored}
-        # A load that ended during the look may have brought dependencies that the look did not cover.
-        newer = self._dependencies() - stamps.keys()
-        self._stamps = stamps | {path: self._stamps[path] for path in newer}
-        self._ignored, self._unwatched = found, unwatched | (self._unwatched & newer)
+    def _record_changes(self, listing: _Listing, fingerprints: dict[str, object], unwatched: set[str]) -> set[str]:
+        """Remember what `_read_folder` found, and return the paths that changed since the last scan."""
+        changed = {path for path, fingerprint in fingerprints.items() if self._fingerprints.get(path) != fingerprint}
+        changed |= {path for path, ignored_in in listing.items() if self._listing.get(path) != ignored_in}
+        # A parse that ended while the folder was read may have added dependencies.
+        added = self._dependencies() - fingerprints.keys()
+        self._fingerprints = fingerprints | {path: self._fingerprints[path] for path in added}
+        self._listing, self._unwatched = listing, unwatched | (self._unwatched & added)
         return changed
 
-    def _worth_running(self, paths: set[str]) -> set[str]:
-        """A file that has DAGs is run even if it no longer looks the part: it may be half written."""
+    def _filter_dag_files(self, paths: set[str]) -> set[str]:
+        """Return the paths that look like DAG files, or that had DAGs and may just be half written."""
         had_dags = {path for path in paths if (file := self.files.get(path)) and file.has_dags and not _is_blank(path)}
         return {path for path in paths if path in had_dags or discovery.may_hold_dags(path, self._settings)}
 
-    async def _survey(self, paths: list[str], found: dict[str, frozenset[Dialect]]) -> dict[str, DialectEvidence]:
-        # Marks must be known up front only where they decide for a neighbour, or how an ignore file is read.
-        if (len(paths) > 1 and not self._settings.core.dialect) or any(found[path] for path in paths):
-            marks = await self._supervisor.survey(paths)
-            self._neighbours |= dialects_among(marks[path] for path in marks if not found[path])
-            return marks
+    async def _detect_dialects(self, paths: list[str], listing: _Listing) -> dict[str, DialectEvidence]:
+        """Read files' dialect evidence before they are parsed, if it affects another file or an ignore pattern."""
+        if (len(paths) > 1 and not self._settings.core.dialect) or any(listing[path] for path in paths):
+            evidence = await self._supervisor.survey(paths)
+            self._folder_dialects |= dialects_among(evidence[path] for path in evidence if not listing[path])
+            return evidence
         return {}
 
-    def _is_ignored(self, marks: DialectEvidence, ignored_in: frozenset[Dialect]) -> bool:
-        return choose_dialect(marks, self._settings.core.dialect, None, self._neighbours).dialect in ignored_in
+    def _dialect_for(self, evidence: DialectEvidence | None) -> Dialect:
+        configured = self._settings.core.dialect
+        return choose_dialect(evidence or DialectEvidence(), configured, None, self._folder_dialects).dialect
 
-    async def _let_go(self, paths: Iterable[str], *, folder_is_empty: bool) -> None:
+    def _update_folder_dialects(self) -> None:
+        self._folder_dialects = dialects_among(file.evidence for file in self.files.values())
+
+    async def _remove_files(self, paths: Iterable[str], *, folder_is_empty: bool) -> None:
+        """Report files as removed. If a deploy seems to be under way, keep their DAGs and report an error."""
         self._empty_since = (self._empty_since or time.monotonic()) if folder_is_empty else None
         in_deploy = self._empty_since is not None and time.monotonic() - self._empty_since < EMPTY_FOLDER_SECONDS
         for path in paths:
             file = self.files[path]
-            file.abandon_load()
+            file.cancel_parse()
             if file.has_dags and (in_deploy or _is_blank(path)):
-                why = "the DAG folder has no files" if in_deploy else "the file is empty"
-                file.error = Failure(
-                    "MissingCode", why, fix="Its DAGs wait until it is back. Delete the file to remove them."
-                )
+                cause = "the DAG folder has no files" if in_deploy else "the file is empty"
+                fix = "Its DAGs wait until it is back. Delete the file to remove them."
+                file.error = Failure("MissingCode", cause, fix=fix)
                 await self._report(FileParsed(ParseResult(path=path, error=file.error)))
             else:
                 del self.files[path]
                 await self._report(FileRemoved(path))
 
-    def _reload_dependents(self, changed: set[str], *, but: set[str], only: Callable[[str], bool]) -> None:
-        new_code = any(path.endswith(".py") for path in changed)
+    def _parse_dependents(self, changed: set[str], *, only: Callable[[str], bool]) -> None:
+        """Parse the files that depend on a changed path, and the broken files that new code may have fixed."""
+        has_new_code = any(path.endswith(".py") for path in changed)
         for path, file in self.files.items():
-            if path in but or not only(path) or not changed:
+            if not changed or not only(path):
                 continue
-            if file.loading:
+            if file.parse_task:
                 file.changed_meanwhile |= changed
-            elif not changed.isdisjoint(file.depends_on) or (new_code and file.error and not file.timed_out):
+            elif not changed.isdisjoint(file.depends_on) or (has_new_code and file.error and not file.timed_out):
                 file.noticed_at = datetime.now(UTC)
-                self.load(path)
+                self.parse(path)
 
-    async def _load(self, path: str, file: FileState) -> None:
-        loaded = await self._run_whole(path, file)
-        if file.has_dags and not loaded.dags and not loaded.error and _is_blank(path):
-            loaded = ParseResult(path=path, error=file.error or Failure("MissingCode", "the file is empty"))
-        sources = loaded.snapshot.sources if loaded.snapshot else file.depends_on
-        file.depends_on = {*sources, *loaded.data_files, *[_SECRETS] * loaded.reads_secrets} - {path}
-        for each in file.depends_on - self._stamps.keys() - {_SECRETS}:
-            self._stamps[each] = discovery.fingerprint(each)
-            if not discovery.is_watched(each, self._settings):
-                self._unwatched.add(each)
-        if loaded.snapshot and loaded.marks != file.marks:
-            file.marks = loaded.marks
-            self._neighbours = dialects_among(each.marks for each in self.files.values())
-        file.error, file.loaded_at = loaded.error, time.monotonic()
-        file.failures = file.failures + 1 if loaded.error else 0
-        file.has_dags = bool(loaded.dags) or (file.has_dags and bool(loaded.error))
-        await self._report(FileParsed(loaded, self._neighbours, file.noticed_at))
-        file.loading = file.noticed_at = None
+    async def _parse_and_report(self, path: str, file: FileState) -> None:
+        result = await self._parse_complete_file(path, file)
+        if file.has_dags and not result.dags and not result.error and _is_blank(path):
+            result = ParseResult(path=path, error=file.error or Failure("MissingCode", "the file is empty"))
+        sources = result.snapshot.sources if result.snapshot else file.depends_on
+        file.depends_on = {*sources, *result.data_files} - {path}
+        if result.reads_secrets:
+            file.depends_on.add(_SECRETS)
+        for dependency in file.depends_on - self._fingerprints.keys() - {_SECRETS}:
+            self._fingerprints[dependency] = discovery.fingerprint(dependency)
+            if not discovery.is_watched(dependency, self._settings):
+                self._unwatched.add(dependency)
+        if result.snapshot and result.marks != file.evidence:
+            file.evidence = result.marks
+            self._update_folder_dialects()
+        file.error, file.parsed_at = result.error, time.monotonic()
+        file.failures = file.failures + 1 if result.error else 0
+        file.has_dags = bool(result.dags) or (file.has_dags and bool(result.error))
+        await self._report(FileParsed(result, self._folder_dialects, file.noticed_at))
+        file.parse_task = file.noticed_at = None
         if not file.changed_meanwhile.isdisjoint(file.depends_on):
-            self.load(path)
+            self.parse(path)
 
-    async def _run_whole(self, path: str, file: FileState) -> ParseResult:
-        """The first half of a file can be sound Python, and must not be taken for an edit."""
+    async def _parse_complete_file(self, path: str, file: FileState) -> ParseResult:
+        """Parse a file. If it has lost DAGs or tasks, wait until it stops changing: half a file can be valid Python."""
         while True:
-            stamp, loaded = discovery.fingerprint(path), await self._run(path, file)
-            if loaded.error:
-                return loaded
-            if (size := _size_of(loaded)) < file.size and file.noticed_at:
+            fingerprint = discovery.fingerprint(path)
+            result = await self._parse_in_runner(path, file)
+            if result.error:
+                return result
+            size = _count_dags_and_tasks(result)
+            if size < file.size and file.noticed_at:
                 await asyncio.sleep(FILE_STABLE_SECONDS)
-                if discovery.fingerprint(path) != stamp:
+                if discovery.fingerprint(path) != fingerprint:
                     continue
             file.size = size
-            return loaded
+            return result
 
-    async def _run(self, path: str, file: FileState) -> ParseResult:
-        likely = (
-            self._settings.core.dialect
-            or self._stored.get(path)
-            or choose_dialect(DialectEvidence(), None, None, self._neighbours).dialect
-        )
+    async def _parse_in_runner(self, path: str, file: FileState) -> ParseResult:
+        likely_dialect = self._settings.core.dialect or self._stored.get(path) or self._dialect_for(None)
+        # The quick slot is released first, and the group then waits for a slow parse without it.
         async with self._all_slots, asyncio.TaskGroup() as group, self._quick_slots:
             file.changed_meanwhile = set()
-            load = group.create_task(self._supervisor.load(ParseFile(path, likely)))
-            await asyncio.wait([load], timeout=SLOW_LOAD_SECONDS)
-        return load.result()
+            task = group.create_task(self._supervisor.load(ParseFile(path, likely_dialect)))
+            await asyncio.wait([task], timeout=SLOW_PARSE_SECONDS)
+        return task.result()
 
 
-def _size_of(loaded: ParseResult) -> int:
-    return sum(
-        1
-        + max((len(each.graph.tasks) for each in dag.by_dialect.values() if isinstance(each, SerializedDag)), default=0)
-        for dag in loaded.dags
-    )
+def _count_dags_and_tasks(result: ParseResult) -> int:
+    count = len(result.dags)
+    for dag in result.dags:
+        versions = [version for version in dag.by_dialect.values() if isinstance(version, SerializedDag)]
+        count += max((len(version.graph.tasks) for version in versions), default=0)
+    return count
 
 
 def _is_blank(path: str) -> bool:

@@ -1,83 +1,100 @@
-"""Delete the files and folders that no row refers to any more."""
+"""The leader's background jobs: delete orphaned files and folders, and start the archiving of finished logs."""
 
 import asyncio
 import contextlib
 import itertools
 import logging
+from collections.abc import Awaitable, Callable
 from datetime import timedelta
+from functools import partial
+from typing import NoReturn
 
+import tenacity
+
+from windward.async_utils import to_daemon_thread
 from windward.model.errors import WindwardError
 from windward.secrets.masking import Masker
-from windward.server import log_storage
-from windward.server.leader_inbox import MESSAGE_TTL
+from windward.server.log_storage import archive_finished_logs
+from windward.server.worker_api import MESSAGE_TTL
 from windward.settings import Settings
 from windward.store import logs, retention
 from windward.store.db.database import Store, StoreUnavailableError
 from windward.store.objects import blobs
-from windward.store.objects.object_storage import run_in_daemon_thread
-
-_PER_COMMIT = 200
-#: A store that is away takes long to say so. One stubborn file, though, should not shield the others.
-_FAILURES_PER_ROOT = 3
-
-
-def delete_orphans(store: Store) -> str | None:
-    """Returns what went wrong, if anything did. Several processes may sweep at once."""
-    logs.purge(store)
-    with store.read() as tx:
-        found = retention.list_orphans(tx)
-    failures: dict[str, list[WindwardError]] = {}
-    left, rest = len(found), iter(found)
-    while batch := list(itertools.islice(rest, _PER_COMMIT)):
-        if gone := [each.id for each in batch if _removed(store, each.place, failures)]:
-            with store.write() as tx:
-                retention.delete_orphan_rows(tx, gone)
-            left -= len(gone)
-    if not (first := next(itertools.chain(*failures.values()), None)):
-        return None
-    return f"{first}. The server and `windward db clean` will try again; {left:,} left to delete."
-
-
-def _removed(store: Store, place: str, failures: dict[str, list[WindwardError]]) -> bool:
-    nearby = failures.setdefault(place.rpartition("/")[0], [])
-    if len(nearby) >= _FAILURES_PER_ROOT:
-        return False
-    try:
-        blobs.remove(store, place)
-    except StoreUnavailableError:
-        raise
-    except WindwardError as error:
-        nearby.append(error)
-        return False
-    return True
-
 
 log = logging.getLogger(__name__)
 
-SWEEP_SECONDS, SWEEP_SECONDS_AT_MOST = 2.0, 300.0
+#: How often each job runs. After a failure the interval doubles, up to the job's maximum.
+INTERVAL = 2.0
+MAX_DELETE_INTERVAL, MAX_ARCHIVE_INTERVAL = 300.0, 60.0
+_BATCH_SIZE = 200
+#: Unreachable storage is slow to fail, so give up on it. One undeletable file must not block the others, though.
+_MAX_FAILURES_PER_FOLDER = 3
 
 
 async def run_maintenance(store: Store, settings: Settings, masker: Masker) -> None:
+    """Delete orphans and archive logs until cancelled."""
+    collect = partial(_collect_garbage, store, settings)
     async with asyncio.TaskGroup() as group:
-        group.create_task(_keep_sweeping(store, settings, masker))
+        group.create_task(_repeat(partial(to_daemon_thread, collect), MAX_DELETE_INTERVAL, masker))
         if url := settings.log_url:
-            group.create_task(log_storage.run_log_archiver(store, url, masker))
+            group.create_task(_repeat(partial(archive_finished_logs, store, url), MAX_ARCHIVE_INTERVAL, masker))
 
 
-async def _keep_sweeping(store: Store, settings: Settings, masker: Masker) -> None:
-    pause = SWEEP_SECONDS
+def delete_orphans(store: Store) -> str | None:
+    """Delete the files that no row refers to, and return an error message if some remain.
+
+    Several processes may do this at once.
+    """
+    logs.purge(store)
+    with store.read() as tx:
+        orphans = retention.list_orphans(tx)
+    failures: dict[str, list[WindwardError]] = {}
+    remaining = len(orphans)
+    for start in range(0, len(orphans), _BATCH_SIZE):
+        batch = orphans[start : start + _BATCH_SIZE]
+        if deleted := [orphan.id for orphan in batch if _try_delete(store, orphan.place, failures)]:
+            with store.write() as tx:
+                retention.delete_orphan_rows(tx, deleted)
+            remaining -= len(deleted)
+    if error := next(itertools.chain(*failures.values()), None):
+        return f"{error}. The server and `windward db clean` will try again; {remaining:,} left to delete."
+    return None
+
+
+async def _repeat(job: Callable[[], Awaitable[str | None]], max_interval: float, masker: Masker) -> NoReturn:
+    """Run a job periodically. While it returns an error message, log that and back off."""
+
+    async def succeeds() -> bool:
+        if error := await job():
+            log.warning("%s", masker.mask(error))
+        return not error
+
+    backoff = tenacity.wait_exponential(multiplier=2 * INTERVAL, max=max_interval)
+    retrying = tenacity.AsyncRetrying(retry=tenacity.retry_if_not_result(bool), wait=backoff)
     while True:
-        problem = None
         with contextlib.suppress(StoreUnavailableError):
-            if problem := await asyncio.wrap_future(run_in_daemon_thread(lambda: _sweep(store, settings))):
-                log.warning("%s", masker.mask(problem))
-        pause = min(2 * pause, SWEEP_SECONDS_AT_MOST) if problem else SWEEP_SECONDS
-        await asyncio.sleep(pause)
+            await retrying(succeeds)
+        await asyncio.sleep(INTERVAL)
 
 
-def _sweep(store: Store, settings: Settings) -> str | None:
-    # By then its write has timed out, and a message about it in the inbox has expired.
+def _collect_garbage(store: Store, settings: Settings) -> str | None:
+    # By this age, a blob's write has timed out and any inbox message about it has expired.
     blobs.abandon_older_than(store, timedelta(seconds=settings.storage.timeout) + MESSAGE_TTL)
     with store.read() as tx:
-        due = retention.has_orphans(tx)
-    return delete_orphans(store) if due else None
+        has_orphans = retention.has_orphans(tx)
+    return delete_orphans(store) if has_orphans else None
+
+
+def _try_delete(store: Store, location: str, failures: dict[str, list[WindwardError]]) -> bool:
+    """Delete one file or folder and return True, or record the error in `failures` under its parent folder."""
+    errors = failures.setdefault(location.rpartition("/")[0], [])
+    if len(errors) >= _MAX_FAILURES_PER_FOLDER:
+        return False
+    try:
+        blobs.remove(store, location)
+    except StoreUnavailableError:
+        raise
+    except WindwardError as error:
+        errors.append(error)
+        return False
+    return True

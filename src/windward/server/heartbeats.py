@@ -16,39 +16,120 @@ from windward.store import cluster
 from windward.store.db.database import Store, StoreUnavailableError
 from windward.worker import node_dir
 
-BEATS_PER_TIMEOUT = 5
-#: One step can be long, and that is no reason to take over. A loop that hangs is.
+HEARTBEATS_PER_TIMEOUT = 5
+#: A server stops its heartbeat once its event loop has hung this long. One slow step must not cost it the leadership.
 HUNG_SECONDS = 60
+CHECK_INTERVAL = 1.0
+#: After an outage of the leader or the database, nodes get this long to reconnect before any lease expires.
+GRACE_SECONDS = 10.0
+#: A worker's row is written when the worker changes, and otherwise this often.
+SAVE_INTERVAL = 5.0
 
 
 @contextlib.contextmanager
-def send_heartbeats(store: Store, settings: Settings, node: Node, came_round_at: Callable[[], float]) -> Iterator[None]:
-    timeout, over = settings.scheduler.lease_timeout, threading.Event()
+def send_heartbeats(store: Store, settings: Settings, node: Node, loop_ran_at: Callable[[], float]) -> Iterator[None]:
+    """Register this server in a shared database, and write its heartbeat from a thread until the block ends."""
+    timeout = settings.scheduler.lease_timeout
+    stopped = threading.Event()
 
     def beat() -> None:
-        while not over.wait(timeout / BEATS_PER_TIMEOUT):
-            if time.monotonic() - came_round_at() < HUNG_SECONDS:
+        while not stopped.wait(timeout / HEARTBEATS_PER_TIMEOUT):
+            if time.monotonic() - loop_ran_at() < HUNG_SECONDS:
                 with contextlib.suppress(StoreUnavailableError), store.write_unlocked() as tx:
                     cluster.put_node(tx, node, store.cipher.encrypt(node.id.encode()))
 
     with store.write() as tx:
         for other in cluster.live_servers(tx, timeout):
             if other.node.id != node.id:
-                _check_key(store, other)
-                _check_folder(node, other.node)
+                _check_same_key(store, other)
+                _check_same_dags_folder(node, other.node)
         cluster.put_node(tx, node, store.cipher.encrypt(node.id.encode()))
-    thread = threading.Thread(target=beat, name="membership", daemon=True)
+    thread = threading.Thread(target=beat, name="heartbeat", daemon=True)
     thread.start()
     try:
         yield
     finally:
-        over.set()
+        stopped.set()
         thread.join(1)
         with contextlib.suppress(StoreUnavailableError), store.write_unlocked() as tx:
             cluster.delete_node(tx, node.id)
 
 
-def _check_key(store: Store, other: cluster.NodeStatus) -> None:
+class HeartbeatMonitor:
+    """Checks heartbeats on the leader, and reports a launch as interrupted when its node's heartbeat stops.
+
+    It measures time on its own monotonic clock, so it does not depend on any other machine's.
+    """
+
+    def __init__(self, store: Store, settings: Settings, report: Callable[[Interrupted], None]) -> None:
+        self._store, self._settings, self._report = store, settings, report
+        #: When each lease was first seen with its holder's current heartbeat count.
+        self._renewed_at: dict[cluster.HeldLease, float] = {}
+        #: By node id: the heartbeats received since the last check, and each worker as last saved, with the time.
+        self._received: dict[str, WorkerHeartbeat] = {}
+        self._saved: dict[str, tuple[Node, float]] = {}
+
+    def on_worker_heartbeat(self, heartbeat: WorkerHeartbeat) -> None:
+        """Record a heartbeat that an executor has received. The next check saves it."""
+        self._received[heartbeat.node.id] = heartbeat
+
+    async def run(self) -> NoReturn:
+        """Check heartbeats every second until cancelled."""
+        healthy_since = checked_at = time.monotonic()
+        while True:
+            await asyncio.sleep(CHECK_INTERVAL)
+            now = time.monotonic()
+            received, self._received = list(self._received.values()), {}
+            with contextlib.suppress(StoreUnavailableError):
+                leases, nodes, dead_ids = await asyncio.to_thread(self._sync_nodes, received)
+                if now - checked_at > GRACE_SECONDS:
+                    healthy_since = now
+                checked_at = now
+                in_grace = now - healthy_since <= GRACE_SECONDS
+                self._renewed_at = {lease: self._renewed_at.get(lease, time.monotonic()) for lease in leases}
+                for lease, renewed_at in self._renewed_at.items():
+                    name, age = _describe(nodes.get(lease.holder)), now - renewed_at
+                    if lease.holder in dead_ids:
+                        self._report(Interrupted(lease.launch, f"its {name} died"))
+                    elif not in_grace and age > self._settings.scheduler.launch_lease_timeout:
+                        self._report(Interrupted(lease.launch, f"its {name} was lost: no heartbeat for {age:.0f} s"))
+
+    def _sync_nodes(
+        self, received: list[WorkerHeartbeat]
+    ) -> tuple[list[cluster.HeldLease], dict[str, cluster.NodeStatus], set[str]]:
+        """Update the node table. Return the held leases, the nodes by id, and the ids of those known to be dead."""
+        with self._store.read() as tx:
+            leases = cluster.held_leases(tx)
+            nodes = {status.node.id: status for status in cluster.list_nodes(tx)}
+        holders = {lease.holder for lease in leases}
+        expired_ids, overdue_kinds = [], set()
+        for node_id, status in nodes.items():
+            if node_id in holders:
+                if status.silence.total_seconds() > self._settings.scheduler.lease_timeout:
+                    overdue_kinds.add(status.node.kind)
+            elif status.node.kind is NodeKind.POD or status.silence > cluster.NODE_RETENTION:
+                expired_ids.append(node_id)
+        self._save(received, expired_ids)
+        # For a node that shares this home there is no need to wait: its node folder shows whether it has stopped.
+        home = self._settings.home
+        return leases, nodes, {node_id for kind in overdue_kinds for node_id in node_dir.stopped_node_ids(home, kind)}
+
+    def _save(self, received: list[WorkerHeartbeat], expired_ids: list[str]) -> None:
+        """Write the heartbeats that are due or show a change, and delete the nodes that have expired or left."""
+        now = time.monotonic()
+        self._saved = {node.id: (node, at) for node, at in self._saved.values() if now - at < SAVE_INTERVAL}
+        saved = {node.id: node for node, _ in self._saved.values()}
+        due = [heartbeat for heartbeat in received if heartbeat.gone or saved.get(heartbeat.node.id) != heartbeat.node]
+        if due or expired_ids:
+            with self._store.write_unlocked() as tx:
+                for heartbeat in due:
+                    cluster.put_node(tx, heartbeat.node)
+                for node_id in expired_ids + [heartbeat.node.id for heartbeat in due if heartbeat.gone]:
+                    cluster.delete_node(tx, node_id)
+        self._saved |= {heartbeat.node.id: (heartbeat.node, now) for heartbeat in due}
+
+
+def _check_same_key(store: Store, other: cluster.NodeStatus) -> None:
     try:
         store.cipher.decrypt(other.proof or b"", "It")
     except WindwardError:
@@ -58,8 +139,8 @@ def _check_key(store: Store, other: cluster.NodeStatus) -> None:
         ) from None
 
 
-def _check_folder(node: Node, other: Node) -> None:
-    """A launch names its file by the scheduler's path, and a worker can fetch the files from any server."""
+def _check_same_dags_folder(node: Node, other: Node) -> None:
+    # A launch names its file by the leader's path, and a worker can fetch the files from any server.
     if node.dags_folder and other.dags_folder and node.dags_folder != other.dags_folder:
         raise WindwardError(
             f"The server {other.name} has its DAGs in {other.dags_folder}, and this one in {node.dags_folder}. "
@@ -67,78 +148,5 @@ def _check_folder(node: Node, other: Node) -> None:
         )
 
 
-CHECK_INTERVAL = 1.0
-#: After an outage, holders get this long to come back with their results.
-GRACE_SECONDS = 10.0
-#: A worker's row is written when the worker has changed, and otherwise this often.
-NOTE_SECONDS = 5.0
-
-
-class HeartbeatMonitor:
-    def __init__(self, store: Store, settings: Settings, tell: Callable[[Interrupted], None]) -> None:
-        self._store, self._settings, self._tell = store, settings, tell
-        #: When each lease was first seen with its holder's present count of renewals.
-        self._since: dict[cluster.HeldLease, float] = {}
-        self._heard: dict[str, WorkerHeartbeat] = {}
-        self._noted: dict[str, tuple[WorkerHeartbeat, float]] = {}
-
-    def on_worker_heartbeat(self, presence: WorkerHeartbeat) -> None:
-        self._heard[presence.node.id] = presence
-
-    async def keep_watch(self) -> NoReturn:
-        calm_from = looked_at = time.monotonic()
-        while True:
-            await asyncio.sleep(CHECK_INTERVAL)
-            began = time.monotonic()
-            heard, self._heard = self._heard, {}
-            with contextlib.suppress(StoreUnavailableError):
-                held, seen, vacated = await asyncio.to_thread(self._look, list(heard.values()))
-                if began - looked_at > GRACE_SECONDS:
-                    calm_from = began
-                looked_at, is_calm = began, began - calm_from > GRACE_SECONDS
-                self._since = {each: self._since.get(each, time.monotonic()) for each in held}
-                for each, since in self._since.items():
-                    name, silence = _name_of(seen.get(each.holder)), began - since
-                    if each.holder in vacated:
-                        self._tell(Interrupted(each.launch, f"its {name} died"))
-                    elif is_calm and silence > self._settings.scheduler.launch_lease_timeout:
-                        self._tell(Interrupted(each.launch, f"its {name} was lost: it was silent for {silence:.0f} s"))
-
-    def _look(
-        self, heard: list[WorkerHeartbeat]
-    ) -> tuple[list[cluster.HeldLease], dict[str, cluster.NodeStatus], set[str]]:
-        with self._store.read() as tx:
-            held, seen = cluster.held_leases(tx), {each.node.id: each for each in cluster.list_nodes(tx)}
-        holders = {each.holder for each in held}
-        gone = [key for key, each in seen.items() if key not in holders and _is_forgotten(each)]
-        self._note(heard, gone)
-        # A node of this very home need not be waited for: its seat shows at once that it is dead.
-        timeout = self._settings.scheduler.lease_timeout
-        silent = {
-            each.node.kind for key, each in seen.items() if key in holders and each.silence.total_seconds() > timeout
-        }
-        return held, seen, {node for kind in silent for node in node_dir.stopped_node_ids(self._settings.home, kind)}
-
-    def _note(self, heard: list[WorkerHeartbeat], gone: list[str]) -> None:
-        now = time.monotonic()
-        self._noted = {key: each for key, each in self._noted.items() if now - each[1] < NOTE_SECONDS}
-        news = [
-            each
-            for each in heard
-            if each.gone or each.node.id not in self._noted or self._noted[each.node.id][0].node != each.node
-        ]
-        if news or gone:
-            with self._store.write_unlocked() as tx:
-                for each in news:
-                    cluster.put_node(tx, each.node)
-                for key in (*gone, *(each.node.id for each in news if each.gone)):
-                    cluster.delete_node(tx, key)
-        self._noted |= {each.node.id: (each, now) for each in news}
-
-
-def _is_forgotten(seen: cluster.NodeStatus) -> bool:
-    return seen.node.kind is NodeKind.POD or seen.silence > cluster.NODE_RETENTION
-
-
-def _name_of(seen: cluster.NodeStatus | None) -> str:
-    return f"{seen.node.kind} {seen.node.name}" if seen else "worker"
+def _describe(status: cluster.NodeStatus | None) -> str:
+    return f"{status.node.kind} {status.node.name}" if status else "worker"

@@ -3,13 +3,16 @@
 import asyncio
 import contextlib
 import logging
+import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import NoReturn
 
-from windward.async_utils import service_group
+from windward.async_utils import service_group, wait_for_event
+from windward.client import WAKEUP_PIPE
 from windward.dag_processor import file_watch
 from windward.dag_processor.processor import DagProcessor
 from windward.executors.loader import ExecutorFactory
@@ -18,7 +21,7 @@ from windward.model.errors import WindwardError
 from windward.model.nodes import ExecutorName
 from windward.model.records import Lease
 from windward.protocol.commands import SetPaused, TriggerDagRun
-from windward.protocol.jobs import EvaluateTimetable, LaunchJob, Stop
+from windward.protocol.jobs import EvaluateTimetable
 from windward.protocol.reports import Interrupted, Rendered, Report, Started
 from windward.protocol.task_api import FindTasks, GetExternalState, Query, Reply
 from windward.protocol.worker_api import TaskMessage, WorkerHeartbeat
@@ -26,8 +29,7 @@ from windward.queries import lookups
 from windward.scheduler.messages import Actions, Barrier, InboxMessage, Message, Notice, RunnerCall
 from windward.scheduler.recovery import launches_without_lease
 from windward.scheduler.scheduler import Scheduler
-from windward.secrets.masking import Masker
-from windward.server import leader_inbox
+from windward.secrets.masking import SharedMasker
 from windward.server.garbage_collection import run_maintenance
 from windward.server.heartbeats import HeartbeatMonitor
 from windward.server.xcom_storage import XComStorage
@@ -36,6 +38,7 @@ from windward.store import cluster, inbox
 from windward.store.cluster import LeadershipLostError
 from windward.store.db import records
 from windward.store.db.database import DamagedRowError, Store, StoreUnavailableError
+from windward.worker.lease_holder import LeaseHolder
 from windward.worker.supervisor.process import CATCH_UP_SECONDS
 from windward.worker.supervisor.process_tree import kill_orphans
 from windward.worker.supervisor.supervisor import Supervisor
@@ -44,164 +47,172 @@ from windward.worker.supervisor.triggerer import Triggerer
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 2.0
-#: No bell rings from another machine, so a shared inbox is looked at often, and more so while it is in use.
+#: Another machine cannot wake the leader, so a shared inbox is polled often, and more often just after a message.
 SHARED_POLL_SECONDS, BUSY_POLL_SECONDS, BUSY_FOR_SECONDS = 0.25, 0.005, 2.0
 RETRY_SECONDS = 1.0
-UNHURRIED_SECONDS = 0.05
+#: How long a report that nothing waits for may be held back, so that it shares a commit with the next one.
+BATCH_DELAY_SECONDS = 0.05
+#: The loop counts as stalled when it wakes up this much later than planned.
 STALL_SECONDS = 0.5
-#: How long a command waits for its DAG's file to load, and start-up for the folder, before going on without.
+#: How long a command waits for its DAG's file to be parsed. Start-up waits half as long for the whole folder.
 PARSE_WAIT_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
 class ServerResources:
-    """What a term borrows from its server."""
+    """The parts of a server that its leader loop uses, and that outlive its leadership."""
 
     settings: Settings
     store: Store
-    masker: Masker
+    masker: SharedMasker
     supervisor: Supervisor
-    transfers: XComStorage
+    xcom_storage: XComStorage
     executors: Mapping[ExecutorName, ExecutorFactory]
     on_notice: Callable[[Notice], None]
-    #: These run launches under leases, which outlast the term. `launch` also gets a time before the lease began.
-    launch: Callable[[LaunchJob, float], object] | None
-    stop: Callable[[Stop], None]
+    #: On a shared database, runs the server's own tasks under leases, so that they survive a change of leader.
+    lease_holder: LeaseHolder | None
 
 
 class LeaderLoop:
-    def __init__(self, scheduler: Scheduler, parts: ServerResources) -> None:
-        #: When the loop last came round with nothing wrong, on the monotonic clock.
+    """Drives the scheduler for as long as this server is the leader, and carries out what each step decides."""
+
+    def __init__(self, scheduler: Scheduler, resources: ServerResources) -> None:
+        #: When the loop last ran without an error, on the monotonic clock.
         self.heartbeat = time.monotonic()
         self.scheduler_error: str | None = None
-        self.scheduler, self._parts, self._settings, self._store = scheduler, parts, parts.settings, parts.store
+        self.scheduler = scheduler
         self.installation, self.epoch = scheduler.installation, scheduler.epoch
-        self._supervisor = parts.supervisor.with_link(self)
-        self._lease_monitor = HeartbeatMonitor(parts.store, parts.settings, self.tell)
-        self._executors = {name: make(self) for name, make in parts.executors.items()}
-        self._wake, self._bell, self._has_stepped = asyncio.Event(), asyncio.Event(), asyncio.Event()
-        self._asking: set[asyncio.Future[Reply]] = set()
-        self._taken_from_inbox: set[str] = set()
+        self._resources, self._settings, self._store = resources, resources.settings, resources.store
+        self._supervisor = resources.supervisor.with_link(self)
+        self._heartbeat_monitor = HeartbeatMonitor(self._store, self._settings, self.tell)
+        self._executors = {name: factory(self) for name, factory in resources.executors.items()}
+        self._wakeup = asyncio.Event()
+        self._has_stepped = asyncio.Event()
+        self._pending_replies: set[asyncio.Future[Reply]] = set()
+        self._inbox_rows_in_progress: set[str] = set()
+        # Two limits, because an event filter can take minutes and timetables must not wait for it.
         self._timetable_slots = asyncio.Semaphore(2 * self._settings.scheduler.parsing_processes)
-        # Apart, since a check can take minutes, and no timetable should wait for that.
         self._filter_slots = asyncio.Semaphore(self._settings.core.parallelism)
 
     async def run(self, on_start: Callable[["LeaderLoop"], None], on_ready: Callable[[DagProcessor], None]) -> None:
-        """Until it is cancelled, or raises LeaseLostError. `on_ready` is called when the folder has loaded."""
+        """Schedule until cancelled, or raise LeadershipLostError. Call `on_ready` once the DAG folder is parsed."""
         while True:
             try:
                 with self._store.read() as tx:
-                    stored, leased, lost = (
-                        lookups.stored_files(tx),
-                        records.fetch(tx, Lease),
-                        launches_without_lease(tx),
-                    )
+                    stored_files = lookups.stored_files(tx)
+                    leases = records.fetch(tx, Lease)
+                    lost_launches = launches_without_lease(tx)
                 break
             except DamagedRowError as error:
                 self.scheduler.quarantine(error)
-        self._recover(lost)
+        self._interrupt_lost_launches(lost_launches)
         self._supervisor.fork_servers.warm_up()
         try:
             async with service_group() as self._group:
-                self.folder = DagProcessor(self._supervisor, self._group, self.ask, stored)
-                self.local = LocalExecutor(self._supervisor, self._group)
-                self._triggers = Triggerer(self._supervisor, self._group.create_task)
-                self._group.create_task(self._keep_folder(on_ready))
+                self.dag_processor = DagProcessor(self._supervisor, self._group, self.ask, stored_files)
+                self.local_executor = LocalExecutor(self._supervisor, self._group)
+                self._triggerer = Triggerer(self._supervisor, self._group.create_task)
+                self._group.create_task(self._start_dag_processor(on_ready))
                 self._group.create_task(self._serve_inbox())
-                self._group.create_task(run_maintenance(self._store, self._settings, self._parts.masker))
-                if leased or self._executors or self._store.backend.is_shared:
-                    self._group.create_task(self._keep_leases())
+                self._group.create_task(run_maintenance(self._store, self._settings, self._resources.masker))
+                if leases or self._executors or self._store.backend.is_shared:
+                    self._group.create_task(self._run_executors())
                 on_start(self)
                 await self._schedule()
         finally:
-            for reply in self._asking:
+            for reply in self._pending_replies:
                 if not reply.done():
-                    reply.set_exception(LeadershipLostError("This server no longer schedules."))
+                    reply.set_exception(LeadershipLostError("This server is no longer the leader."))
 
     def tell(self, report: Report | Message) -> None:
+        """Submit a message to the scheduler without waiting for its commit."""
         self.scheduler.submit(report)
-        # Nothing waits for these, and a quick task's result saves their commit.
         if isinstance(report, Started | Rendered):
-            asyncio.get_running_loop().call_later(UNHURRIED_SECONDS, self._wake.set)
+            asyncio.get_running_loop().call_later(BATCH_DELAY_SECONDS, self._wakeup.set)
         else:
-            self._wake.set()
+            self._wakeup.set()
 
-    def on_worker_heartbeat(self, presence: WorkerHeartbeat) -> None:
-        self._lease_monitor.on_worker_heartbeat(presence)
+    def on_worker_heartbeat(self, heartbeat: WorkerHeartbeat) -> None:
+        self._heartbeat_monitor.on_worker_heartbeat(heartbeat)
 
     async def ask(self, message: Query | Message) -> Reply:
-        if isinstance(message, FindTasks | GetExternalState):  # The asker's own start may not be stored yet.
+        """Answer a runner's query or commit its message, retrying while the database is unreachable."""
+        if isinstance(message, FindTasks | GetExternalState):  # The caller's own start may not be committed yet.
             await self.commit(Barrier())
         while True:
             with contextlib.suppress(StoreUnavailableError):
-                transfers = self._parts.transfers
-                return await (
-                    transfers.answer(message) if isinstance(message, Query) else transfers.deliver(message, self.commit)
-                )
+                if isinstance(message, Query):
+                    return await self._resources.xcom_storage.answer(message)
+                return await self._resources.xcom_storage.deliver(message, self.commit)
             await asyncio.sleep(RETRY_SECONDS)
 
     async def commit(self, message: Message) -> Reply:
-        """Raises LeaseLostError if the term ends first."""
-        wanted = message.request if isinstance(message, TaskMessage) else message
-        if isinstance(wanted, TriggerDagRun):  # Its file may still be loading.
-            await self.folder.settle(PARSE_WAIT_SECONDS, until=lambda: self._path_of(wanted.dag_id) is not None)
+        """Submit a message and return its reply after the commit, or raise LeadershipLostError."""
+        command = message.request if isinstance(message, TaskMessage) else message
+        if isinstance(command, TriggerDagRun):
+            await self._wait_for_dag(command.dag_id)
         reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
-        self._asking.add(reply)
+        self._pending_replies.add(reply)
         self.scheduler.submit(message, lambda value: None if reply.done() else reply.set_result(value))
-        self._wake.set()
+        self._wakeup.set()
         try:
             return await reply
         finally:
-            self._asking.discard(reply)
+            self._pending_replies.discard(reply)
 
-    def _recover(self, lost: list[str]) -> None:
-        """What ran without a lease when the last server died is made dead for certain, and only then offered again."""
+    def _interrupt_lost_launches(self, launches: list[str]) -> None:
+        """Kill what the previous server left running without a lease, and only then let it be launched again."""
         if not self._store.backend.is_shared:
-            kill_orphans(str(self._settings.home), lost, grace=2)
-        for launch in lost:
+            kill_orphans(str(self._settings.home), launches, grace=2)
+        for launch in launches:
             self.scheduler.submit(Interrupted(launch, "the server died"))
 
     async def _schedule(self) -> NoReturn:
         while True:
-            self._wake.clear()
-            now, began = datetime.now(UTC), time.monotonic()
+            self._wakeup.clear()
+            now, started = datetime.now(UTC), time.monotonic()
             try:
                 if self.scheduler.has_work(now):
-                    self._act(self.scheduler.step(now), self.heartbeat if self.scheduler_error else began)
+                    # After an error, the step may return the launches of an earlier commit, whose leases are older.
+                    self._carry_out(self.scheduler.step(now), self.heartbeat if self.scheduler_error else started)
             except LeadershipLostError:
                 raise
             except Exception as error:
                 if self.scheduler_error != str(error):
-                    log.error("Scheduling waits: %s", error, exc_info=not isinstance(error, StoreUnavailableError))
+                    log.error("Scheduling is blocked: %s", error, exc_info=not isinstance(error, StoreUnavailableError))
                 self.scheduler_error = str(error)
                 await asyncio.sleep(RETRY_SECONDS)
                 continue
             self.heartbeat, self.scheduler_error = time.monotonic(), None
             if self.scheduler.state:
                 self._has_stepped.set()
-            await self._rest(began)
+            await self._wait_for_work(started)
 
-    async def _rest(self, step_began: float) -> None:
-        # No timer between messages: a chain would pay it once per task. Under load they pile up during
+    async def _wait_for_work(self, step_started: float) -> None:
+        # There is no delay between messages, which a chain would pay once per task. Under load they pile up during
         # the commit, so batches grow just when that is needed.
-        now, alarm = datetime.now(UTC), self.scheduler.next_timer()
-        seconds = min((alarm - now).total_seconds(), POLL_SECONDS) if alarm else POLL_SECONDS
-        seconds = 0 if self.scheduler.has_work(now) else seconds
-        timer = asyncio.get_running_loop().call_later(seconds, self._wake.set)
+        now, next_timer = datetime.now(UTC), self.scheduler.next_timer()
+        seconds = min((next_timer - now).total_seconds(), POLL_SECONDS) if next_timer else POLL_SECONDS
+        if self.scheduler.has_work(now):
+            seconds = 0
+        timer = asyncio.get_running_loop().call_later(seconds, self._wakeup.set)
         await asyncio.sleep(0)
-        await self._wake.wait()
+        await self._wakeup.wait()
         timer.cancel()
-        # After a long step or a freeze, results that came in time are read before a timer can overrule them.
-        is_late = time.monotonic() - step_began > max(seconds, 0) + STALL_SECONDS
-        if is_late and alarm and alarm <= datetime.now(UTC):
+        # After a long step or a freeze, read the results that came in time before a timer can overrule them.
+        has_stalled = time.monotonic() - step_started > max(seconds, 0) + STALL_SECONDS
+        if has_stalled and next_timer and next_timer <= datetime.now(UTC):
             await asyncio.sleep(CATCH_UP_SECONDS)
 
-    def _act(self, actions: Actions, began: float) -> None:
+    def _carry_out(self, actions: Actions, leased_since: float) -> None:
+        """Do what a committed step decided. `leased_since` is a monotonic time from before its leases began."""
+        lease_holder = self._resources.lease_holder
         for job in actions.launches:
-            if self._parts.launch:
-                self._parts.launch(job, began)
+            if lease_holder:
+                lease_seconds = self._settings.scheduler.launch_lease_timeout
+                lease_holder.launch(job, self._resources.supervisor, leased_since, lease_seconds)
             else:
-                self.local.launch(job)
+                self.local_executor.launch(job)
         for offer in actions.offers:
             if executor := self._executors.get(offer.executor):
                 executor.offer(offer)
@@ -211,20 +222,23 @@ class LeaderLoop:
             if executor := self._executors.get(lease.executor):
                 executor.release(lease.id)
         for trigger in actions.triggers:
-            self._triggers.start(trigger)
-        for order in actions.stops:
-            for stop in (self.local.stop, self._parts.stop, self._triggers.stop):
-                stop(order)
+            self._triggerer.start(trigger)
+        for stop in actions.stops:
+            self.local_executor.stop(stop)
+            if lease_holder:
+                lease_holder.stop(stop)
+            self._triggerer.stop(stop)
         for call in actions.runner_calls:
             self._group.create_task(self._call_runner(call))
         for path in actions.files_to_parse:
-            self.folder.request(path)
+            self.dag_processor.request_parse(path)
         if actions.secrets_changed:
-            self.folder.secrets_changed()
+            self.dag_processor.on_secrets_changed()
         for notice in actions.notices:
-            self._parts.on_notice(notice)
+            self._resources.on_notice(notice)
 
     async def _call_runner(self, call: RunnerCall) -> None:
+        """Have a runner evaluate a custom timetable or an event filter, and submit the result."""
         if isinstance(call, EvaluateTimetable):
             async with self._timetable_slots:
                 self.tell(await self._supervisor.evaluate_timetable(call))
@@ -232,59 +246,95 @@ class LeaderLoop:
             async with self._filter_slots:
                 self.tell(await self._supervisor.filter_events(call))
 
-    async def _keep_leases(self) -> None:
+    async def _run_executors(self) -> None:
+        """Run the remote executors and check heartbeats, once the scheduler has loaded its state."""
         await self._has_stepped.wait()
         for executor in self._executors.values():
             self._group.create_task(executor.run())
-        await self._lease_monitor.keep_watch()
+        await self._heartbeat_monitor.run()
 
-    async def _keep_folder(self, on_ready: Callable[[DagProcessor], None]) -> None:
-        await self.folder.scan()
-        self._group.create_task(file_watch.watch_dag_folder(self.folder, self._settings))
-        await self.folder.settle(PARSE_WAIT_SECONDS / 2)
-        on_ready(self.folder)
+    async def _start_dag_processor(self, on_ready: Callable[[DagProcessor], None]) -> None:
+        await self.dag_processor.scan()
+        self._group.create_task(file_watch.watch_dag_folder(self.dag_processor, self._settings))
+        await self.dag_processor.wait_for_parses(PARSE_WAIT_SECONDS / 2)
+        on_ready(self.dag_processor)
 
     async def _serve_inbox(self) -> NoReturn:
-        used_at = -BUSY_FOR_SECONDS
-        with leader_inbox.listen_for_wakeups(self._settings.home, self._bell.set):
+        """Apply the commands that other processes put in the inbox table."""
+        wakeup, last_message_at = asyncio.Event(), -BUSY_FOR_SECONDS
+        with _listen_for_wakeups(self._settings.home, wakeup.set):
             while True:
-                self._bell.clear()
+                wakeup.clear()
                 with contextlib.suppress(StoreUnavailableError):
-                    used_at = time.monotonic() if self._take_from_inbox() else used_at
-                is_busy = time.monotonic() - used_at < BUSY_FOR_SECONDS
-                shared = BUSY_POLL_SECONDS if is_busy else SHARED_POLL_SECONDS
-                if not is_busy:
+                    if self._read_inbox():
+                        last_message_at = time.monotonic()
+                interval = BUSY_POLL_SECONDS
+                if time.monotonic() - last_message_at >= BUSY_FOR_SECONDS:
+                    interval = SHARED_POLL_SECONDS
                     self._supervisor.fork_servers.close_idle()
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(shared if self._store.backend.is_shared else POLL_SECONDS):
-                        await self._bell.wait()
+                await wait_for_event(wakeup, interval if self._store.backend.is_shared else POLL_SECONDS)
 
-    def _take_from_inbox(self) -> bool:
+    def _read_inbox(self) -> bool:
+        """Start to handle the new commands in the inbox, and return whether there were any."""
         with self._store.read() as tx:
-            cluster.last_commit(tx, self.scheduler.epoch)  # An idle scheduler would not notice otherwise.
-            found = inbox.unanswered_commands(tx, self._taken_from_inbox)
-        for row, body, actor in found:
-            self._taken_from_inbox.add(row)
-            self._group.create_task(self._obey(InboxMessage.decode(row, body, actor)))
-        return bool(found)
+            cluster.last_commit(tx, self.scheduler.epoch)  # Raises, so that an idle leader notices its replacement.
+            commands = inbox.unanswered_commands(tx, self._inbox_rows_in_progress)
+        for row, body, actor in commands:
+            self._inbox_rows_in_progress.add(row)
+            self._group.create_task(self._handle_command(InboxMessage.decode(row, body, actor)))
+        return bool(commands)
 
-    async def _obey(self, message: InboxMessage) -> None:
+    async def _handle_command(self, message: InboxMessage) -> None:
         match message.command:
             case TriggerDagRun(dag_id=dag_id) | SetPaused(dag_ids=[dag_id]):
                 with contextlib.suppress(WindwardError):
-                    await self._freshen(dag_id)
+                    await self._reparse(dag_id)
         await self.commit(message)
-        self._taken_from_inbox.discard(message.row)
+        self._inbox_rows_in_progress.discard(message.row)
 
-    async def _freshen(self, dag_id: str) -> None:
-        """People save a file and trigger it in one breath, and mean the file as they saved it."""
-        await self.folder.scan()
-        await self.folder.settle(PARSE_WAIT_SECONDS, until=lambda: self._path_of(dag_id) is not None)
-        if (known := self._path_of(dag_id)) and (file := self.folder.files.get(known)):
-            stale = self.folder.is_older_than(known, self._settings.scheduler.min_file_process_interval)
-            if load := self.folder.load(known) if stale else file.loading:
-                await asyncio.wait([load], timeout=PARSE_WAIT_SECONDS)
+    async def _reparse(self, dag_id: str) -> None:
+        """Bring a DAG up to date with its file, since people save a file and trigger it right away."""
+        await self.dag_processor.scan()
+        await self._wait_for_dag(dag_id)
+        path = self._dag_path(dag_id)
+        if path and (file := self.dag_processor.files.get(path)):
+            if self.dag_processor.is_older_than(path, self._settings.scheduler.min_file_process_interval):
+                self.dag_processor.parse(path)
+            if file.parse_task:
+                await asyncio.wait([file.parse_task], timeout=PARSE_WAIT_SECONDS)
 
-    def _path_of(self, dag_id: str) -> str | None:
+    async def _wait_for_dag(self, dag_id: str) -> None:
+        """If a DAG is unknown, wait briefly for the parses in progress, one of which may define it."""
+        await self.dag_processor.wait_for_parses(PARSE_WAIT_SECONDS, until=lambda: self._dag_path(dag_id) is not None)
+
+    def _dag_path(self, dag_id: str) -> str | None:
         dag = self.scheduler.state.dags.get(dag_id) if self.scheduler.state else None
         return dag.path if dag and not dag.removed_at else None
+
+
+@contextlib.contextmanager
+def _listen_for_wakeups(home: Path, on_wakeup: Callable[[], None]) -> Iterator[None]:
+    """Call `on_wakeup` after each `client.wake_leader` during the block, if the file system has named pipes."""
+
+    def read_pipe(descriptor: int) -> None:
+        with contextlib.suppress(BlockingIOError):  # A former leader that is still listening read it first.
+            os.read(descriptor, 4096)
+        on_wakeup()
+
+    loop = asyncio.get_running_loop()
+    with contextlib.ExitStack() as stack:
+        if (descriptor := _open_pipe(home / WAKEUP_PIPE)) is not None:
+            stack.callback(os.close, descriptor)
+            stack.callback(loop.remove_reader, descriptor)
+            loop.add_reader(descriptor, read_pipe, descriptor)
+        yield
+
+
+def _open_pipe(path: Path) -> int | None:
+    try:
+        with contextlib.suppress(FileExistsError):
+            os.mkfifo(path, 0o600)
+        # Open it for writing too, or it would read as end-of-file whenever it has no other writer.
+        return os.open(path, os.O_RDWR | os.O_NONBLOCK)
+    except OSError:
+        return None

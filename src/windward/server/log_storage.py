@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
+from windward.async_utils import to_daemon_thread
 from windward.logs.writer import DISK_WAS_FULL, WATCHER_LOG_FOLDER, LogFile, LogFolder, append_lines, gap_notice
 from windward.model.errors import WindwardError
 from windward.queries.log_reader import MAX_READ_AHEAD, StoredLog
@@ -20,25 +21,29 @@ from windward.store import logs
 from windward.store.db.database import Store, StoreUnavailableError
 from windward.store.objects import object_storage
 from windward.store.objects.blobs import CHUNK_BYTES
-from windward.store.objects.object_storage import run_in_daemon_thread
 from windward.worker.lease_holder import LOG_SECONDS
 
 log = logging.getLogger(__name__)
 
-#: The loop's other threads renew leases, and must not queue behind a flood of output.
+#: Few, because the same thread pool renews leases, which must not queue behind a flood of output.
 _WRITERS = 3
 _RETRY_SECONDS = 1.0
+_ARCHIVERS = 4
+#: Unreachable storage is slow to fail, so give up on it. One log that fails must not block the others, though.
+_MAX_FAILURES_PER_ROUND = 3
 
 
 class LogWriter(LogFolder):
+    """Writes the logs that reach this server: to files, or as chunks to the database."""
+
     def __init__(self, store: Store, settings: Settings, masker: Masker) -> None:
         super().__init__(settings.log_folder)
         self._store, self._masker = store, masker
-        self._in_pieces = settings.stores_logs_in_chunks(store.backend.is_shared)
-        self._turns = asyncio.Semaphore(_WRITERS if store.backend.is_shared else 1)
-        self._drafts: dict[_Draft, asyncio.Task[None]] = {}
-        #: By log, the bytes that its disk has not taken since it last took any.
-        self._lost: dict[str, int] = {}
+        self._in_database = settings.stores_logs_in_chunks(store.backend.is_shared)
+        self._write_slots = asyncio.Semaphore(_WRITERS if store.backend.is_shared else 1)
+        self._buffers: dict[_BufferedLog, asyncio.Task[None]] = {}
+        #: For each log, how many bytes were lost to a full disk since its last successful write.
+        self._lost_bytes: dict[str, int] = {}
         if url := settings.log_url:
             object_storage.check_url(url, "The URL for logs in [logging]")
         elif self.path != settings.home / "logs":
@@ -46,62 +51,67 @@ class LogWriter(LogFolder):
                 logs.record_folder(tx, self.path)
 
     async def append(self, name: str, lines: bytes, source: str) -> None:
-        """Lines that a `LogFile` has stamped. `source` is the same if they come again."""
+        """Mask and store lines from a worker. `source` identifies them, so that a repeated write can be dropped."""
 
         def write() -> None:
             masked = self._masker.mask(lines.decode(errors="replace")).encode()
-            if self._in_pieces:
+            if self._in_database:
                 logs.append(self._store, name, masked, source)
             else:
                 self._append_to_file(name, masked)
 
-        async with self._turns:
+        async with self._write_slots:
             await asyncio.to_thread(write)
 
     def _append_to_file(self, name: str, lines: bytes) -> None:
-        """A full disk loses them, and the log says so. To refuse them would hold up their task's result."""
-        lost = self._lost.pop(name, 0)
+        """Append to a log file. If the disk is full, drop the lines and note the gap later.
+
+        Rejecting them would delay their task's result.
+        """
+        lost = self._lost_bytes.pop(name, 0)
         if not append_lines(self.path / name, gap_notice(lost, DISK_WAS_FULL) + lines):
-            self._lost[name] = lost + len(lines)
+            self._lost_bytes[name] = lost + len(lines)
             if not lost:
-                log.warning("The disk does not take the lines of the log %s.", self.path / name)
+                log.warning("Cannot write to the log %s. Its disk may be full.", self.path / name)
 
     def open(self, name: str) -> LogFile:
-        if not self._in_pieces:
+        if not self._in_database:
             return super().open(name)
-        draft = _Draft(name, self._store.home)
-        self._drafts[draft] = asyncio.create_task(self._keep_copying(draft))
-        return draft
+        buffer = _BufferedLog(name, self._store.home)
+        self._buffers[buffer] = asyncio.create_task(self._copy_until_closed(buffer))
+        return buffer
 
     async def stored(self, name: str | None = None) -> None:
-        """Without a name, all of them."""
-        for draft in [each for each in self._drafts if name in (None, each.name)]:
-            await self._copy(draft)
+        """Wait until all that was written to a log is in the database. Without a name, wait for every log."""
+        for buffer in list(self._buffers):
+            if name in (None, buffer.name):
+                await self._copy(buffer)
 
-    async def _keep_copying(self, draft: "_Draft") -> None:
-        with draft.reader:
-            while not draft.is_closed or draft.copied < draft.size():
-                await draft.changed.wait()
+    async def _copy_until_closed(self, buffer: "_BufferedLog") -> None:
+        with buffer.reader:
+            while not buffer.is_closed or buffer.copied < buffer.size():
+                await buffer.changed.wait()
                 await asyncio.sleep(LOG_SECONDS)
-                draft.changed.clear()
-                await self._copy(draft)
-            del self._drafts[draft]
+                buffer.changed.clear()
+                await self._copy(buffer)
+            del self._buffers[buffer]
 
-    async def _copy(self, draft: "_Draft") -> None:
-        end = draft.size()
-        while draft.copied < end:
-            async with draft.turn:
-                if draft.copied >= end:
+    async def _copy(self, buffer: "_BufferedLog") -> None:
+        """Copy a buffer's new lines to the database, retrying while that is unreachable."""
+        end = buffer.size()
+        while buffer.copied < end:
+            async with buffer.lock:
+                if buffer.copied >= end:
                     return
                 with contextlib.suppress(StoreUnavailableError):
-                    await self.append(draft.name, draft.next_lines(), f"{draft.id}:{draft.copied}")
-                    draft.advance()
+                    await self.append(buffer.name, buffer.next_lines(), f"{buffer.id}:{buffer.copied}")
+                    buffer.advance()
                     continue
             await asyncio.sleep(_RETRY_SECONDS)
 
 
-class _Draft(LogFile):
-    """A file without a name, so that a database which is slow or away costs disk, and neither memory nor time."""
+class _BufferedLog(LogFile):
+    """A log buffered in a deleted temporary file, so that a slow database costs neither memory nor the task's time."""
 
     def __init__(self, name: str, folder: Path) -> None:
         descriptor, path = tempfile.mkstemp(prefix=".log-", dir=folder)
@@ -110,15 +120,18 @@ class _Draft(LogFile):
             super().__init__(Path(path))
         finally:
             os.unlink(path)
-        self.name, self.id, self.copied, self.is_closed = name, uuid.uuid4().hex, 0, False
-        self.changed, self.turn = asyncio.Event(), asyncio.Lock()
+        self.name, self.id = name, uuid.uuid4().hex
+        #: How many bytes are in the database.
+        self.copied = 0
+        self.is_closed = False
+        self.changed, self.lock = asyncio.Event(), asyncio.Lock()
         self._next = b""
 
     def size(self) -> int:
         return self.copied if self.reader.closed else os.fstat(self.reader.fileno()).st_size
 
     def next_lines(self) -> bytes:
-        """The same until `advance`, since a write that has failed may have been made all the same."""
+        """Return the next chunk. It stays the same until `advance`, since a failed write may still have committed."""
         if not self._next:
             data = os.pread(self.reader.fileno(), CHUNK_BYTES, self.copied)
             self._next = data[: data.rfind(b"\n") + 1] or data
@@ -136,63 +149,49 @@ class _Draft(LogFile):
         self.changed.set()
 
 
-LOOK_SECONDS, LOOK_SECONDS_AT_MOST = 2.0, 60.0
-MOVERS = 4
-#: A store that is away takes long to say so. One log that cannot be moved, though, should not hold up the others.
-_FAILURES_PER_ROUND = 3
-
-
-async def run_log_archiver(store: Store, root: str, masker: Masker) -> None:
-    pause = LOOK_SECONDS
-    while True:
-        await asyncio.sleep(pause)
-        with contextlib.suppress(StoreUnavailableError):
-            if problem := await archive_finished_logs(store, root):
-                log.warning("%s", masker.mask(problem))
-            pause = min(2 * pause, LOOK_SECONDS_AT_MOST) if problem else LOOK_SECONDS
-
-
 async def archive_finished_logs(store: Store, root: str) -> str | None:
-    """Returns what went wrong, if anything did."""
-    due, failures = await asyncio.wrap_future(run_in_daemon_thread(lambda: _due(store))), list[WindwardError]()
+    """Move finished logs from the database to object storage. Return an error message if some remain."""
+    names = await to_daemon_thread(partial(_logs_to_archive, store))
+    failures: list[WindwardError] = []
 
-    async def work() -> None:
-        while due and len(failures) < _FAILURES_PER_ROUND:
+    async def archive_some() -> None:
+        while names and len(failures) < _MAX_FAILURES_PER_ROUND:
             try:
-                await asyncio.wrap_future(run_in_daemon_thread(partial(archive_log, store, root, due.pop())))
+                await to_daemon_thread(partial(archive_log, store, root, names.pop()))
             except WindwardError as error:
                 failures.append(error)
 
-    await asyncio.gather(*(work() for _ in range(MOVERS)))
+    await asyncio.gather(*(archive_some() for _ in range(_ARCHIVERS)))
     if not failures:
         return None
-    left = len(due) + len(failures)
-    return f"{str(failures[0]).rstrip('.')}. Logs stay in the database until they can be moved; {left:,} so far."
+    remaining = len(names) + len(failures)
+    return f"{str(failures[0]).rstrip('.')}. Logs stay in the database until they can be moved; {remaining:,} so far."
 
 
 def archive_log(store: Store, root: str, name: str) -> None:
+    """Write a log to one object under `root`, and only then delete its chunks from the database."""
     with store.read() as tx:
-        size, moved = logs.size(tx, name), logs.get_object(tx, name)
-    if size > (moved.size if moved else 0):
+        size, archived = logs.size(tx, name), logs.get_object(tx, name)
+    if size > (archived.size if archived else 0):
         key, location = logs.add_pending_object(store, name, root, size)
-        object_storage.write_stream(location, _parts(StoredLog(store, name), size))
+        object_storage.write_stream(location, _read_parts(StoredLog(store, name), size))
         if not logs.confirm_object(store, key):
-            object_storage.remove(location)  # It may have been swept before it was there.
+            object_storage.remove(location)  # Garbage collection may have run before the object existed.
             return
-        moved = logs.LogObject(location, size)
-    if moved:
-        logs.delete_archived(store, name, moved)
+        archived = logs.LogObject(location, size)
+    if archived:
+        logs.delete_archived(store, name, archived)
 
 
-def _due(store: Store) -> list[str]:
-    logs.abandon_pending_objects(store)  # Of the last round, or of a former scheduler.
+def _logs_to_archive(store: Store) -> list[str]:
+    logs.abandon_pending_objects(store)  # Left by the last round, or by a former leader.
     with store.read() as tx:
-        due = [name for name in logs.finished_logs(tx) if not name.startswith(f"{WATCHER_LOG_FOLDER}/")]
-    random.shuffle(due)
-    return due
+        names = [name for name in logs.finished_logs(tx) if not name.startswith(f"{WATCHER_LOG_FOLDER}/")]
+    random.shuffle(names)
+    return names
 
 
-def _parts(source: StoredLog, size: int) -> Iterator[bytes]:
+def _read_parts(source: StoredLog, size: int) -> Iterator[bytes]:
     for start in range(0, size, MAX_READ_AHEAD):
         length = min(MAX_READ_AHEAD, size - start)
         if len(part := source.read(start, length)) < length:

@@ -9,8 +9,7 @@ from cryptography.fernet import Fernet
 from windward.airflow_import import airflow_db, importer
 from windward.airflow_import.job import ImportOptions
 from windward.model.errors import WindwardError
-from windward.server import leader_lock
-from windward.store import variables_and_connections
+from windward.store import leader_lock, variables_and_connections
 from windward.store.db import schema
 
 from integration.airflow_import.record import KEY

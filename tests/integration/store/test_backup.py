@@ -14,9 +14,9 @@ from windward.cli import main
 from windward.logs.reader import read_log
 from windward.model.records import TaskKey
 from windward.queries.log_reader import LogReader
-from windward.server import leader_lock, log_storage
+from windward.server import log_storage
 from windward.settings import load_settings
-from windward.store import logs, runs, variables_and_connections
+from windward.store import leader_lock, logs, runs, variables_and_connections
 from windward.store.db import schema
 from windward.store.db.database import Store
 from windward.store.objects import blobs, object_storage

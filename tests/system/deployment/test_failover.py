@@ -191,7 +191,9 @@ def test_another_server_takes_over_and_no_task_notices(cluster):
             cluster.leader(other_than=leader)
             cluster.see_work_go_on()
             cluster.let_go(holding)
-        cluster.servers[leader].wait_for_output("another server schedules" if kind == "kill" else "stands by")
+        cluster.servers[leader].wait_for_output(
+            "another server schedules" if kind == "kill" else "This server is now a standby"
+        )
 
         assert {run_id: cluster.desk.notes(run_id) for run_id in holding} == {
             key: [name] for key, name in holding.items()
@@ -238,7 +240,7 @@ def test_servers_of_one_home_take_over_each_others_own_tasks(tmp_path):
             one.wait(lambda run_id=run_id: one.notes(run_id))
 
         one.server.send_signal(signal.SIGSTOP)
-        two.wait_for_output("This server schedules")
+        two.wait_for_output("This server is now the leader")
         one.server.send_signal(signal.SIGCONT)
         one.open_gate("paused")
         one.wait_for_runs("held")

@@ -372,7 +372,7 @@ def test_the_task_of_a_node_that_vanished_runs_again_when_its_lease_is_over(with
     (state, failure), second = outcome(with_celery, "vanished")
 
     assert (state, second) == ("restarting", ("success", None))
-    assert "was lost: it was silent for" in failure
+    assert "was lost: no heartbeat for" in failure
 
 
 def test_a_pod_that_never_claims_its_task_eventually_fails_it_with_its_last_output(windward):

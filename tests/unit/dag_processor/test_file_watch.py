@@ -10,7 +10,7 @@ from windward.settings import Settings
 class QuietFolder:
     files = {}  # noqa: RUF012
 
-    def changed_unwatched(self):
+    def has_unwatched_changes(self):
         return False
 
     def retry_failed(self):
@@ -37,12 +37,12 @@ def test_a_stop_that_comes_together_with_a_file_event_is_not_lost(tmp_path, monk
 
 WATCH_AND_WRITE = """
 import asyncio, pathlib, sys, watchfiles
-from windward.dag_processor import file_watch as folder_events
+from windward.dag_processor import file_watch
 
 async def main(root):
     watches, awatch, hint = [], watchfiles.awatch, asyncio.Event()
     watchfiles.awatch = lambda *paths, **options: watches.append(paths) or awatch(*paths, **options)
-    listener = asyncio.create_task(folder_events._listen(root, hint))
+    listener = asyncio.create_task(file_watch._listen(root, hint))
 
     async def hinted():
         await asyncio.wait_for(hint.wait(), 30)

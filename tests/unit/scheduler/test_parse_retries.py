@@ -8,7 +8,7 @@ import pendulum
 import pytest
 from msgspec.structs import replace
 
-from windward.dag_processor import processor as folder_module
+from windward.dag_processor import processor
 from windward.dag_processor.processor import DagProcessor
 from windward.model.dialects import Dialect
 from windward.model.reasons import Failure
@@ -45,13 +45,13 @@ class FailingLoads:
             async with asyncio.TaskGroup() as group:
                 folder = DagProcessor(self, group, ignore, dict.fromkeys(paths, Dialect.THREE))
                 for path in paths:
-                    folder.load(path)
+                    folder.parse(path)
                 for _ in range(seconds):
-                    await folder.settle()
+                    await folder.wait_for_parses()
                     self.now += 1
                     folder.retry_failed()
 
-        monkeypatch.setattr(folder_module, "time", SimpleNamespace(monotonic=lambda: self.now))
+        monkeypatch.setattr(processor, "time", SimpleNamespace(monotonic=lambda: self.now))
         asyncio.run(poll())
 
 

@@ -11,21 +11,21 @@ from windward.worker.worker import CodeCache
 
 
 class Pair:
-    """A server's catalogue, and a worker's mirror of it."""
+    """A server's index, and a worker's mirror of it."""
 
     def __init__(self, folder, root):
         self.folder, self.mirror = folder, CodeCache(root)
-        self.catalogue = code_sync.FileIndex(load_settings(dags_folder=folder))
+        self.index = code_sync.FileIndex(load_settings(dags_folder=folder))
         self.sent = []
 
     def files(self, *sources, folders=()):
         async def fetch(wanted):
-            shipment = self.catalogue.shipment(wanted.have, needs)
-            self.sent = [os.path.basename(name) for name, each in shipment.files.items() if each.content is not None]
-            return shipment
+            response = self.index.sync(wanted.have, needs)
+            self.sent = [os.path.basename(name) for name, each in response.files.items() if each.content is not None]
+            return response
 
         needs = RequiredFiles(tuple(map(str, sources)), tuple(map(str, folders)))
-        asyncio.run(self.mirror.catch_up("launch", self.catalogue.digest_for(needs), fetch))
+        asyncio.run(self.mirror.catch_up("launch", self.index.digest_for(needs), fetch))
         project = self.mirror.path_of(str(self.folder.parent))
         return {str(each.relative_to(project)) for each in project.rglob("*") if each.is_file()}
 
@@ -38,7 +38,7 @@ def save(root, *names):
 
 @pytest.fixture
 def pair(empty_home, tmp_path, monkeypatch):
-    monkeypatch.setattr(code_sync, "FRESH_SECONDS", 0)
+    monkeypatch.setattr(code_sync, "RESCAN_SECONDS", 0)
     return Pair(empty_home / "dags", tmp_path / "worker/code")
 
 
@@ -90,7 +90,7 @@ def test_only_changes_are_sent_and_what_is_deleted_goes(pair, empty_home):
 def test_an_edit_of_the_launchs_own_file_is_seen_at_once(pair, empty_home, monkeypatch):
     save(empty_home, "dags/a.py")
     pair.files(empty_home / "dags/a.py")
-    monkeypatch.setattr(code_sync, "FRESH_SECONDS", 3600)
+    monkeypatch.setattr(code_sync, "RESCAN_SECONDS", 3600)
     (empty_home / "dags/a.py").write_text("edited")
 
     pair.files(empty_home / "dags/a.py")

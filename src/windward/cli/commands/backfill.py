@@ -192,8 +192,8 @@ def _row(backfill: Backfill, status: backfills.BackfillStatus) -> output.Row:
 async def _wait(home: Home, backfill_id: int) -> None:
     """Wait for the backfill or for Ctrl-C, which does not cancel it. Run it in this process if there is no server."""
     from windward.scheduler.step import Policy
-    from windward.server.leader_lock import hold_leader_lock
     from windward.server.server import Server  # Slow to import.
+    from windward.store.leader_lock import hold_leader_lock
 
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):

@@ -18,9 +18,8 @@ from windward.queries.formatting import pluralize
 from windward.queries.log_reader import LogReader
 from windward.secrets.cipher import KEY_FILE, read_keys
 from windward.secrets.masking import mask_url_passwords
-from windward.server import leader_lock
 from windward.settings import Settings, load_settings
-from windward.store import auth, backup, cluster, logs, retention, state_stores
+from windward.store import auth, backup, cluster, leader_lock, logs, retention, state_stores
 from windward.store.db import copying, database, quarantine
 from windward.store.db.backends import SQLITE_FILE, Backend, Sqlite, backend_from_settings, backend_from_url
 from windward.store.db.database import Store, cipher_for

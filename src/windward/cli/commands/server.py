@@ -29,12 +29,13 @@ from windward.queries import lookups
 from windward.queries.formatting import duration, pluralize, task_name
 from windward.scheduler import messages
 from windward.scheduler.scheduler import tune_garbage_collector
-from windward.server.leader_lock import hold_leader_lock
-from windward.server.server import OnReady, Server
+from windward.server.leader_election import OnReady
+from windward.server.server import Server
 from windward.settings import Settings, ignored_airflow_settings, load_settings
 from windward.store import dags
 from windward.store.db.backends import backend_from_settings
 from windward.store.db.database import Store, write_database_pointer
+from windward.store.leader_lock import hold_leader_lock
 from windward.web.core.context import AppState
 from windward.web.server import listen, serve_in_thread
 
@@ -134,7 +135,7 @@ class ServerConsole:
         with self._store.read() as tx:
             current, broken = lookups.current_dags(tx), dags.broken_files(tx)
         files = processor.files.values() if processor else ()
-        parsing = sum(file.loaded_at is None and file.loading is not None for file in files)
+        parsing = sum(file.parsed_at is None and file.parse_task is not None for file in files)
         summary = pluralize(len(current), "DAG")
         if broken:
             summary += f", {pluralize(len(broken), 'file')} with an import error"

@@ -3,7 +3,6 @@
 A location is an fsspec URL, an absolute path, or a path relative to the home, so that the home can be moved.
 """
 
-import concurrent.futures
 import contextlib
 import os
 import shutil
@@ -14,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+from windward.async_utils import start_daemon_thread
 from windward.model.errors import WindwardError
 from windward.secrets.masking import mask_url_passwords
 
@@ -51,7 +51,7 @@ class BoundedCaller:
                 self._slots.release()
 
         try:
-            return run_in_daemon_thread(run_in_slot).result(self._timeout)
+            return start_daemon_thread(run_in_slot).result(self._timeout)
         except TimeoutError:
             raise WindwardError(f"the store has not answered within {self._timeout:g} s") from None
 
@@ -196,21 +196,6 @@ def sync_folder(folder: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def run_in_daemon_thread(work: Callable[[], T]) -> concurrent.futures.Future[T]:
-    """Run `work` in a new daemon thread. With a thread pool, a store that hangs would block the process's exit."""
-    future: concurrent.futures.Future[T] = concurrent.futures.Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="storage", daemon=True).start()
-    return future
 
 
 def _walk_folder(folder: str, prefix: str) -> Iterator[tuple[str, int]]:

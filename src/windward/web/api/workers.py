@@ -70,12 +70,12 @@ class WorkerRoutes:
                 worker_api.claim(holder, await _read_body(request, ClaimRequest, MAX_PUBLIC_BYTES))
             )
         launch = request.headers.get(LAUNCH_HEADER, "")
-        log_name = await run_in_threadpool(worker_api.log_of, holder, launch)
+        log_name = await run_in_threadpool(worker_api.authorize, holder, launch)
         body = await _read_body(request, SyncRequest if action == "files" else TaskMessage, MAX_LAUNCH_BYTES)
         if body.launch != launch:
             raise ForbiddenError("The request names a task attempt that this worker does not hold.")
         if isinstance(body, SyncRequest):
-            return await run_in_threadpool(worker_api.files, holder, body)
+            return await run_in_threadpool(worker_api.sync_files, holder, body)
         return await self._run_in_server_loop(worker_api.post(holder, log_name, body))
 
     async def _run_in_server_loop(self, coroutine: Coroutine[Any, Any, object]) -> object:

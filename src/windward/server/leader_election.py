@@ -1,0 +1,91 @@
+"""Leader election: decide which of the servers on a database runs the scheduler.
+
+A server becomes the leader when no other live server is. It takes over in one transaction, which raises the epoch that
+every commit checks, so a former leader can write nothing more. On SQLite the only server holds the leader lock.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+
+from windward.dag_processor.processor import DagProcessor
+from windward.model.nodes import Node
+from windward.scheduler.messages import Stopping
+from windward.scheduler.scheduler import Scheduler
+from windward.scheduler.step import Policy
+from windward.server.leader_loop import LeaderLoop, ServerResources
+from windward.store import cluster
+from windward.store.cluster import LeadershipLostError
+from windward.store.db.database import StoreUnavailableError
+
+log = logging.getLogger(__name__)
+
+ELECTION_INTERVAL = 0.5
+
+#: Receives the DAG processor once the DAG folder is parsed, or None from a standby server.
+OnReady = Callable[[DagProcessor | None], None]
+
+
+class LeaderElection:
+    """Makes this server the leader whenever there is none, and runs its leader loop until the leadership ends."""
+
+    def __init__(self, policy: Policy, on_elected: Callable[[], None]) -> None:
+        #: None while this server is a standby.
+        self.leader: LeaderLoop | None = None
+        #: When another server was last seen to be the leader, on the monotonic clock.
+        self.leader_seen_at = time.monotonic()
+        self._policy, self._on_elected = policy, on_elected
+        self._is_stopping = self._was_standby = False
+
+    async def run(self, node: Node | None, resources: ServerResources, on_ready: OnReady) -> None:
+        """Lead or stand by until cancelled. `node` is None on SQLite, and `on_ready` is called once."""
+        is_ready = False
+
+        def report_ready(dag_processor: DagProcessor | None) -> None:
+            nonlocal is_ready
+            if not is_ready:
+                is_ready = True
+                on_ready(dag_processor)
+
+        while not self._is_stopping:
+            try:
+                if scheduler := await asyncio.to_thread(self._try_to_lead, node, resources):
+                    await LeaderLoop(scheduler, resources).run(self._on_start, report_ready)
+                report_ready(None)
+            except (LeadershipLostError, StoreUnavailableError) as error:
+                if not node:
+                    raise
+                if self.leader:
+                    log.warning("%s This server is now a standby.", error)
+            finally:
+                self.leader, self._was_standby = None, True
+            await asyncio.sleep(ELECTION_INTERVAL)
+
+    def stop(self) -> None:
+        """Stop trying to become the leader, and have the scheduler start nothing more."""
+        self._is_stopping = True
+        if self.leader:
+            self.leader.tell(Stopping())
+
+    def _try_to_lead(self, node: Node | None, resources: ServerResources) -> Scheduler | None:
+        """Take the leadership and return a scheduler, or return None if this server must stand by."""
+        store, settings = resources.store, resources.settings
+        if node:
+            with store.read() as tx:
+                servers = cluster.live_servers(tx, settings.scheduler.lease_timeout)
+            if any(server.is_leader and server.node.id != node.id for server in servers):
+                self.leader_seen_at = time.monotonic()
+                return None
+            # Until this server's own heartbeat is fresh, any other could take the leadership straight back.
+            if all(server.node.id != node.id for server in servers):
+                return None
+        return Scheduler(store, settings, self._policy, server=node.id if node else None, masker=resources.masker)
+
+    def _on_start(self, leader: LeaderLoop) -> None:
+        if self._was_standby:
+            log.info("This server is now the leader.")
+        self.leader = leader
+        if self._is_stopping:
+            leader.tell(Stopping())
+        self._on_elected()
