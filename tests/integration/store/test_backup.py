@@ -176,7 +176,7 @@ def test_a_restore_over_data_asks_first_and_leaves_no_file_of_what_it_replaced(h
     own.run("db", "backup", file)
     own.run("variables", "set", "api_key", "changed")
 
-    assert "Add --yes to replace all that" in own.run("db", "restore", file)
+    assert "Add --yes to replace all the data in" in own.run("db", "restore", file)
     assert own.run("variables", "get", "api_key") == "changed\n"
     own.run("db", "restore", file, "--yes")
 
