@@ -14,7 +14,9 @@ def page_text(response):
 
 def submit(client, page, **changes):
     """Submit the page's form with its hidden fields and `changes`."""
-    hidden = re.findall(r'<input type="hidden" name="(\w+)" value="([^"]*)"', page.text.partition('id="sheet"')[2])
+    hidden = re.findall(
+        r'<input type="hidden" name="(\w+)" value="([^"]*)"', page.text.partition('id="dialog-form"')[2]
+    )
     fields = [(name, html.unescape(value)) for name, value in hidden if name not in changes]
     return client.send("POST", urlsplit(page.url).path, data=[*fields, *changes.items(), ("confirm", "")])
 
@@ -50,7 +52,7 @@ class _FormReader(HTMLParser):
 def form_fields(page):
     """Return the names and values of the inputs and text areas in the page's form."""
     reader = _FormReader()
-    reader.feed(page.text.partition('id="sheet"')[2])
+    reader.feed(page.text.partition('id="dialog-form"')[2])
     return reader.fields
 
 

@@ -1,1 +1,1 @@
-"""Task logs: one text per attempt."""
+"""Task logs. Each attempt has one."""

@@ -1,4 +1,4 @@
-"""The logs of attempts that Airflow ran. They stay where it wrote them, and are only ever read."""
+"""Find the logs of attempts that were imported from Airflow. They stay where Airflow wrote them, and are only read."""
 
 import os
 import re
@@ -15,16 +15,21 @@ _FIELD = re.compile(r"{{ *(?:ti\.)?(\w+)(?: *\| *default\([\w.]*\))? *}}|{(\w+)}
 
 
 def log_name(run: int, position: int) -> str:
-    """Made of our own ids, like any log's, so that deleting it can reach nothing of Airflow's."""
+    """Return the name to store for an imported log. It holds no path, so deleting it cannot delete Airflow's file."""
     return f"{PREFIX}{run}/{position}"
 
 
 def run_key_of(name: str) -> int | None:
-    return int(found[1]) if (found := _NAME.fullmatch(name)) else None
+    """Return the key of the run that an imported log belongs to, or None for any other log."""
+    found = _NAME.fullmatch(name)
+    return int(found[1]) if found else None
 
 
 def log_path(template: str, run: Run, attempt: Attempt) -> str:
-    """A template is a user's code, so it is not run. The usual fields are filled in, and any other is left to show."""
+    """Fill in Airflow's log filename template for an attempt.
+
+    The template is user code, so it is not rendered. Common fields are replaced, and others are left as written.
+    """
     date = (run.logical_date or run.run_after).isoformat()
     fields = {
         **dict.fromkeys(("ts", "execution_date", "logical_date"), date),
@@ -35,19 +40,22 @@ def log_path(template: str, run: Run, attempt: Attempt) -> str:
         "map_index": attempt.map_index,
         "try_number": attempt.try_number,
     }
-    chosen = _IF_MAPPED.sub(lambda found: found[1] * (attempt.map_index != UNMAPPED), template)
-    return _FIELD.sub(lambda found: str(fields.get(found[1] or found[2], found[0])), chosen)
+    template = _IF_MAPPED.sub("" if attempt.map_index == UNMAPPED else r"\1", template)
+    return _FIELD.sub(lambda found: str(fields.get(found[1] or found[2], found[0])), template)
 
 
-def open_log(place: str) -> LogSource:
-    # Whoever can name a run must not be able to lead out of the folder.
-    stays_inside = os.path.isabs(place) and ".." not in PurePath(place).parts
-    if stays_inside and os.path.isfile(place) and os.access(place, os.R_OK):
-        return FileLogSource(Path(place))
-    return _Line(f"Airflow ran this attempt. Its log is not readable from here: look for it at {place}\n")
+def open_log(path: str) -> LogSource:
+    """Return the log file at a path, or a one-line notice if it cannot be read."""
+    # The path contains a run id, which must not lead out of the log folder.
+    stays_inside = os.path.isabs(path) and ".." not in PurePath(path).parts
+    if stays_inside and os.path.isfile(path) and os.access(path, os.R_OK):
+        return FileLogSource(Path(path))
+    return _TextSource(f"Airflow ran this attempt. Its log is not readable from here: look for it at {path}\n")
 
 
-class _Line:
+class _TextSource:
+    """A log source with a fixed text."""
+
     def __init__(self, text: str) -> None:
         self._data = text.encode(errors="replace")
 

@@ -1,8 +1,7 @@
-"""When runs fall due. Nothing here reads the clock, and every datetime in or out is in UTC."""
+"""Compute when a schedule's runs are due. Nothing here reads the clock, and all datetimes are in UTC."""
 
-from windward.model.schedules import Backlog
 from windward.timetables.datetimes import MICROSECOND, to_span, tzinfo_of, zone_of
-from windward.timetables.descriptions import cron_of, describe, summary
+from windward.timetables.descriptions import cron_of, describe, summary, validate
 from windward.timetables.runs import (
     backlog,
     fixed_delta,
@@ -19,12 +18,10 @@ from windward.timetables.runs import (
     runs_between,
 )
 from windward.timetables.ticks import PRESETS
-from windward.timetables.validation import validate
 
 __all__ = [
     "MICROSECOND",
     "PRESETS",
-    "Backlog",
     "backlog",
     "cron_of",
     "describe",

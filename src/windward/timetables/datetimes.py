@@ -1,4 +1,4 @@
-"""Time zones, date arithmetic and the parsing of dates."""
+"""Time zones, date arithmetic and date parsing. Arithmetic is done in UTC, so a day is always 24 hours."""
 
 import contextlib
 import os
@@ -21,9 +21,17 @@ if TYPE_CHECKING:
 _DAY = timedelta(days=1)
 
 
+#: The smallest difference between two datetimes.
+MICROSECOND = timedelta(microseconds=1)
+
+
+_KOREAN_DATE = re.compile(r"(\d{4})\s*[년.]\s*(\d{1,2})\s*[월.]\s*(\d{1,2})\s*[일.]?")
+_DATE_FORMAT_HINT = Phrase("Write it as 2024-05-06 or 2024-05-06T07:08:09+00:00.")
+
+
 def zone_of(tz: tzinfo) -> Zone:
-    """Identify a zone from pendulum, zoneinfo, pytz, dateutil or `datetime.timezone`."""
-    if name := _name_of(tz):
+    """Convert a time zone from pendulum, zoneinfo, pytz, dateutil or `datetime` to a name or offset to store."""
+    if name := _iana_name(tz):
         return name
     # Only a zone whose offset never changes can give it without a date.
     offset = tz.utcoffset(None)
@@ -36,8 +44,9 @@ def zone_of(tz: tzinfo) -> Zone:
 
 
 def tzinfo_of(zone: Zone) -> tzinfo:
+    """Return the `tzinfo` for a stored zone, or raise ScheduleError if there is no such zone."""
     if isinstance(zone, int):
-        return _fixed(zone)
+        return _fixed_offset_zone(zone)
     if zone.upper() == "UTC":
         return UTC
     try:
@@ -48,55 +57,22 @@ def tzinfo_of(zone: Zone) -> tzinfo:
 
 
 def offsets_near(tz: tzinfo, moment: datetime) -> tuple[timedelta, timedelta]:
-    """The offsets before and after a clock change that lies within its own length of `moment`; else one, twice."""
+    """Return the UTC offsets before and after a clock change near `moment`, or the same offset twice.
+
+    A change is near if it is no further away than its own size, which is usually an hour.
+    """
     change = abs(_offset(tz, moment + _DAY) - _offset(tz, moment - _DAY))
     return _offset(tz, moment - change), _offset(tz, moment + change)
 
 
 def clock_change_near(tz: tzinfo, moment: datetime) -> timedelta:
-    """How far the clocks go forward next to `moment`: negative when they go back, and nearly always zero."""
+    """Return how far the clocks go forward near `moment`: negative if they go back, and usually zero."""
     before, after = offsets_near(tz, moment)
     return after - before
 
 
-def _offset(tz: tzinfo, moment: datetime) -> timedelta:
-    return moment.astimezone(tz).utcoffset() or timedelta(0)
-
-
-def _fixed(seconds: int) -> tzinfo:
-    try:
-        return timezone(timedelta(seconds=seconds))
-    except ValueError:
-        raise ScheduleError(f"The time zone offset {seconds} is a day or more. Give seconds east of UTC.") from None
-
-
-def _name_of(tz: tzinfo) -> str | None:
-    # zoneinfo and pendulum say `key`, pytz says `zone`, and dateutil remembers only the file that it read.
-    name: str | None = getattr(tz, "key", None) or getattr(tz, "zone", None) or getattr(tz, "_filename", None)
-    if type(tz).__name__ == "tzlocal":
-        name = os.environ.get("TZ", "").removeprefix(":") or "/etc/localtime"
-    if name and os.path.isabs(name):
-        name = _name_in(name) or _name_in(os.path.realpath(name))
-    return name if name and _exists(name) else None
-
-
-def _name_in(path: str) -> str:
-    return path.partition("/zoneinfo/")[2]
-
-
-def _exists(name: str) -> bool:
-    try:
-        ZoneInfo(name)
-    except (ZoneInfoNotFoundError, ValueError, OSError):
-        return False
-    return True
-
-
-#: The least difference between two datetimes.
-MICROSECOND = timedelta(microseconds=1)
-
-
 def to_span(delta: "timedelta | relativedelta") -> Span:
+    """Convert a `timedelta` or a `relativedelta` to a span that can be stored."""
     if isinstance(delta, timedelta):
         # A plain copy, since pendulum's subclass cannot be stored.
         return timedelta(seconds=delta.total_seconds())
@@ -108,23 +84,69 @@ def to_span(delta: "timedelta | relativedelta") -> Span:
 
 
 def plus(moment: datetime, span: Span) -> datetime:
+    """Add a span to a time."""
     return moment + (span if isinstance(span, timedelta) else _relativedelta(span))
 
 
 def minus(moment: datetime, span: Span) -> datetime:
+    """Subtract a span from a time."""
     return moment - (span if isinstance(span, timedelta) else _relativedelta(span))
 
 
 def months_in(span: Span) -> int:
+    """Return the years and months of a span, as a number of months."""
     return 0 if isinstance(span, timedelta) else 12 * span.years + span.months
 
 
 def nominal_length(span: Span) -> timedelta:
-    """The length of `span`, if every month had 30 days and every year 365."""
+    """Return the length of a span, counting a month as 30 days and a year as 365."""
     if isinstance(span, timedelta):
         return span
     days = 365 * span.years + 30 * span.months + span.days
     return timedelta(days, span.seconds, span.microseconds, hours=span.hours, minutes=span.minutes)
+
+
+def parse_datetime(text: str, zone: tzinfo) -> datetime:
+    """Parse a date that a user typed, and return it in UTC. Without an offset it is read in `zone`."""
+    text = text.strip()
+    try:
+        moment = _parse_text(text)
+        return (moment if moment.tzinfo else moment.replace(tzinfo=zone, fold=1)).astimezone(UTC)
+    except (ValueError, OverflowError):
+        raise WindwardError(Phrase("{text!r} is not a date. {fix}", text=text[:60], fix=_DATE_FORMAT_HINT)) from None
+
+
+def _offset(tz: tzinfo, moment: datetime) -> timedelta:
+    return moment.astimezone(tz).utcoffset() or timedelta(0)
+
+
+def _fixed_offset_zone(seconds: int) -> tzinfo:
+    try:
+        return timezone(timedelta(seconds=seconds))
+    except ValueError:
+        raise ScheduleError(f"The time zone offset {seconds} is a day or more. Give seconds east of UTC.") from None
+
+
+def _iana_name(tz: tzinfo) -> str | None:
+    # zoneinfo and pendulum have `key`, pytz has `zone`, and dateutil has only the path of the zone's file.
+    name: str | None = getattr(tz, "key", None) or getattr(tz, "zone", None) or getattr(tz, "_filename", None)
+    if type(tz).__name__ == "tzlocal":
+        name = os.environ.get("TZ", "").removeprefix(":") or "/etc/localtime"
+    if name and os.path.isabs(name):
+        name = _zone_name_in_path(name) or _zone_name_in_path(os.path.realpath(name))
+    return name if name and _zone_exists(name) else None
+
+
+def _zone_name_in_path(path: str) -> str:
+    return path.partition("/zoneinfo/")[2]
+
+
+def _zone_exists(name: str) -> bool:
+    try:
+        ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        return False
+    return True
 
 
 @lru_cache(maxsize=256)
@@ -137,41 +159,34 @@ def _relativedelta(span: CalendarDelta) -> "relativedelta":
     return relativedelta(**fields)
 
 
-_KOREAN = re.compile(r"(\d{4})\s*[년.]\s*(\d{1,2})\s*[월.]\s*(\d{1,2})\s*[일.]?")
-_HOW = Phrase("Write it as 2024-05-06 or 2024-05-06T07:08:09+00:00.")
-
-
-def parse_datetime(text: str, zone: tzinfo) -> datetime:
-    """In UTC. A date without an offset is taken in `zone`."""
-    text = text.strip()
-    try:
-        moment = _read(text)
-        return (moment if moment.tzinfo else moment.replace(tzinfo=zone, fold=1)).astimezone(UTC)
-    except (ValueError, OverflowError):
-        raise WindwardError(Phrase("{text!r} is not a date. {fix}", text=text[:60], fix=_HOW)) from None
-
-
-def _read(text: str) -> datetime:
+def _parse_text(text: str) -> datetime:
+    """Parse a date in ISO or any common format. Reject one that is incomplete, or whose day and month are ambiguous."""
     with contextlib.suppress(ValueError):
         return datetime.fromisoformat(text)
     from dateutil import parser  # Slow to import, and ISO dates do not need it.
 
-    spelled = _KOREAN.sub(r"\1-\2-\3 ", text[:100])
-    year_first = bool(re.match(r"\d{4}", spelled))
-    # Two different defaults show up any part of the date that the text leaves out.
-    one = parser.parse(spelled, default=datetime(2000, 1, 1), tzinfos=_only_offsets)
-    other = parser.parse(spelled, default=datetime(2004, 3, 3), tzinfos=_only_offsets, dayfirst=not year_first)
-    if not re.search(r"\d{4}", spelled) or {one.day, one.month} != {other.day, other.month}:
+    normalized = _KOREAN_DATE.sub(r"\1-\2-\3 ", text[:100])
+    year_first = bool(re.match(r"\d{4}", normalized))
+    # Parsing with two different defaults reveals any part of the date that is missing.
+    one = parser.parse(normalized, default=datetime(2000, 1, 1), tzinfos=_reject_zone_names)
+    other = parser.parse(normalized, default=datetime(2004, 3, 3), tzinfos=_reject_zone_names, dayfirst=not year_first)
+    if not re.search(r"\d{4}", normalized) or {one.day, one.month} != {other.day, other.month}:
         raise ValueError(text)
     if one != other:
         readings = {"one": f"{one:%d %B}", "other": f"{other:%d %B}"}
-        raise WindwardError(Phrase("{text!r} could be {one} or {other}. {fix}", text=text, fix=_HOW, **readings))
+        raise WindwardError(
+            Phrase("{text!r} could be {one} or {other}. {fix}", text=text, fix=_DATE_FORMAT_HINT, **readings)
+        )
     return one
 
 
-def _only_offsets(name: str | None, offset: int | None) -> int | None:
+def _reject_zone_names(name: str | None, offset: int | None) -> int | None:
     if name and offset is None:
         raise WindwardError(
-            Phrase("The time zone {name} means different things in different places. {fix}", name=name, fix=_HOW)
+            Phrase(
+                "The time zone {name} means different things in different places. {fix}",
+                name=name,
+                fix=_DATE_FORMAT_HINT,
+            )
         )
     return offset

@@ -45,25 +45,27 @@ from windward.timetables.ticks import (
     wall_clock_ticks,
 )
 
+TriggerSchedule = CronTriggers | DeltaTriggers | Events
 
-def partition_made_at(schedule: CronTriggers, tick: datetime) -> Interval | None:
-    """None if its partition would lie beyond the cron's first or last tick."""
-    date = _shifted(schedule, tick, schedule.partition_offset)
-    return _partition_run(schedule, tick, date) if date else None
+
+IntervalSchedule = CronIntervals | DeltaIntervals
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 def partitions_between(schedule: CronTriggers, start: datetime, end: datetime, now: datetime) -> Iterator[Interval]:
-    """Those that the schedule would have made by `now`. The two ends are wall times, as keys are."""
+    """Return the partitioned runs in a range that are due by `now`. The range is in wall-clock time, as keys are."""
     ticks, zone = ticks_of(schedule), tzinfo_of(schedule.zone)
     date = ticks.at_or_after(start.replace(tzinfo=zone).astimezone(UTC))
     while date and date.astimezone(zone).replace(tzinfo=UTC) <= end:
-        if (_shifted(schedule, date, -schedule.partition_offset) or date) > now:
+        if (_shift_ticks(schedule, date, -schedule.partition_offset) or date) > now:
             return
         yield _partition_run(schedule, min(date, now), date)
         date = ticks.after(date)
 
 
 def partition_date(schedule: CronTriggers, key: str) -> datetime:
+    """Return the date of a partition key, or raise if the key is not in the schedule's `key_format`."""
     try:
         date = datetime.strptime(key, schedule.key_format or "")
         return date.replace(tzinfo=date.tzinfo or tzinfo_of(schedule.zone), fold=1).astimezone(UTC)
@@ -77,12 +79,131 @@ def partition_date(schedule: CronTriggers, key: str) -> datetime:
         ) from None
 
 
+def interval_ending_at(schedule: TriggerSchedule, tick: datetime) -> Interval:
+    """Return the data interval of the run at a tick."""
+    return Interval(minus(tick, interval_length(schedule)), tick)
+
+
+def interval_length(schedule: TriggerSchedule) -> Span:
+    """Return the length of a run's data interval, which is how far its logical date is before its tick."""
+    return timedelta(0) if isinstance(schedule, Events) else schedule.interval
+
+
+def next_run(timing: Timing, last: Interval | None, now: datetime) -> Interval | None:
+    """Return the scheduled run after `last`, the latest one so far, or None if the schedule has no more."""
+    match schedule := timing.schedule:
+        case Never() | Custom():
+            return None
+        case Once():
+            at = timing.start or now
+            return None if last else _unless_past_end(Interval(at, at), timing)
+        case Continuous():
+            return _unless_past_end(_continuous_interval(timing, last, now), timing)
+        case CronIntervals() | DeltaIntervals():
+            return _next_interval_run(schedule, timing, last, now)
+        case CronTriggers() | DeltaTriggers() | Events():
+            return _next_trigger_run(schedule, timing, last, now)
+
+
+def manual_interval(schedule: Schedule, at: datetime) -> Interval:
+    """Return the data interval of a run that is triggered by hand at `at`."""
+    match schedule:
+        case CronIntervals() | DeltaIntervals():
+            return _interval_before(schedule, at) or Interval(at, at)
+        case Events(dates, restrict_to_events=True) if dates:
+            return interval_ending_at(schedule, ticks_of(schedule).at_or_before(at) or dates[0])
+        case CronTriggers() | DeltaTriggers():
+            return interval_ending_at(schedule, at)
+        case _:
+            return Interval(at, at)
+
+
+def is_periodic(schedule: Schedule) -> bool:
+    """Return whether the schedule has ticks, and so a next and a previous date."""
+    return isinstance(schedule, PeriodicSchedule)
+
+
+def next_logical_date(schedule: Schedule, moment: datetime) -> datetime | None:
+    """Return the schedule's first logical date after `moment`, ignoring the DAG's start and end dates."""
+    if not isinstance(schedule, PeriodicSchedule):
+        return None
+    tick = ticks_of(schedule).after(plus(moment, _logical_date_offset(schedule)))
+    return tick and minus(tick, _logical_date_offset(schedule))
+
+
+def previous_logical_date(schedule: Schedule, moment: datetime) -> datetime | None:
+    """Return the schedule's last logical date before `moment`, ignoring the DAG's start and end dates."""
+    if not isinstance(schedule, PeriodicSchedule):
+        return None
+    tick = ticks_of(schedule).before(plus(moment, _logical_date_offset(schedule)))
+    return tick and minus(tick, _logical_date_offset(schedule))
+
+
+def runs_between(schedule: Schedule, start: datetime, end: datetime) -> Iterator[Interval]:
+    """Yield every run whose logical date is from `start` to `end`."""
+    first = plus(start, _logical_date_offset(schedule)) if isinstance(schedule, PeriodicSchedule) else start
+    timing, run = Timing(schedule=schedule, start=first, catchup=True), None
+    while (run := next_run(timing, run, start)) and run.start <= end:
+        yield run
+
+
+def latest_due(timing: Timing, last: Interval | None, now: datetime) -> Interval | None:
+    """Return the latest run after `last` that is due at `now`, if any."""
+    latest = None
+    if isinstance(timing.schedule, CronIntervals | CronTriggers):  # Jump close to it where possible, then step.
+        run = next_run(replace(timing, catchup=False), last, min(now, timing.end or now))
+        latest = run if run and run.due <= now else None
+    elif (delta := fixed_delta(timing.schedule)) and (run := next_run(timing, last, now)) and run.due <= now:
+        jump = min(now - run.due, (timing.end or now) - run.start) // delta * delta
+        latest = Interval(run.start + jump, run.end + jump)
+    while (run := next_run(timing, latest or last, now)) and run.due <= now and run != latest:
+        latest = run
+        if not isinstance(timing.schedule, PeriodicSchedule):
+            break
+    return latest
+
+
+def fixed_delta(schedule: Schedule) -> timedelta | None:
+    """Return the time between runs if it is constant, or else None."""
+    delta = schedule.delta if isinstance(schedule, DeltaIntervals | DeltaTriggers) else None
+    return delta if isinstance(delta, timedelta) else None
+
+
+def next_due_time(schedule: Schedule, moment: datetime) -> datetime | None:
+    """Return when the schedule next makes a run after `moment`, ignoring the DAG's start and end dates."""
+    return ticks_of(schedule).after(moment) if isinstance(schedule, PeriodicSchedule) else None
+
+
+def backlog(timing: Timing, last: Interval | None, now: datetime) -> Backlog | None:
+    """Return the count, first and last of the due runs after `last`. It does not list them: there can be millions."""
+    first = next_run(timing, last, now)
+    if not first or first.due > now:
+        return None
+    final = latest_due(timing, last, now) or first
+    return Backlog(_count_runs(timing, first, final), first, final)
+
+
+def last_skipped(timing: Timing, last: Interval | None, now: datetime, *, keep_latest: bool) -> Interval | None:
+    """Return the run to continue the schedule from, in order to skip all due runs or all but the latest."""
+    latest = latest_due(timing, last, now)
+    if latest and keep_latest:
+        latest = latest_due(timing, last, latest.due - MICROSECOND)
+    return latest or last
+
+
+def _partition_at(schedule: CronTriggers, tick: datetime) -> Interval | None:
+    """Return the partitioned run that is due at a tick, or None if its partition is outside the cron's range."""
+    date = _shift_ticks(schedule, tick, schedule.partition_offset)
+    return _partition_run(schedule, tick, date) if date else None
+
+
 def _partition_run(schedule: CronTriggers, due: datetime, date: datetime) -> Interval:
     key = date.astimezone(tzinfo_of(schedule.zone)).strftime(schedule.key_format or "")
     return Interval(due, due, partition_key=key, partition_date=date, dated=False)
 
 
-def _shifted(schedule: CronTriggers, tick: datetime, count: int) -> datetime | None:
+def _shift_ticks(schedule: CronTriggers, tick: datetime, count: int) -> datetime | None:
+    """Move `count` ticks forward, or back if it is negative. Return None if the ticks run out."""
     ticks = ticks_of(schedule)
     step = ticks.after if count > 0 else ticks.before
     moved: datetime | None = tick
@@ -91,53 +212,45 @@ def _shifted(schedule: CronTriggers, tick: datetime, count: int) -> datetime | N
     return moved
 
 
-TriggerSchedule = CronTriggers | DeltaTriggers | Events
-
-
-def next_trigger(schedule: TriggerSchedule, timing: Timing, last: Interval | None, now: datetime) -> Interval | None:
+def _next_trigger_run(
+    schedule: TriggerSchedule, timing: Timing, last: Interval | None, now: datetime
+) -> Interval | None:
+    """Return the next run of a schedule whose runs happen at a tick."""
     tick = _next_tick(schedule, timing, last, now)
     if tick is None or (timing.end and tick > timing.end):
         return None
     if isinstance(schedule, CronTriggers) and schedule.key_format is not None:
-        return partition_made_at(schedule, tick)
+        return _partition_at(schedule, tick)
     return interval_ending_at(schedule, tick)
-
-
-def interval_ending_at(schedule: TriggerSchedule, tick: datetime) -> Interval:
-    return Interval(minus(tick, interval_length(schedule)), tick)
-
-
-def interval_length(schedule: TriggerSchedule) -> Span:
-    """How long before its tick a run's logical date lies."""
-    return timedelta(0) if isinstance(schedule, Events) else schedule.interval
 
 
 def _next_tick(schedule: TriggerSchedule, timing: Timing, last: Interval | None, now: datetime) -> datetime | None:
     ticks = ticks_of(schedule)
     if last:
-        in_turn = ticks.after(last.end)
-        if in_turn and timing.start and in_turn < timing.start:
-            in_turn = ticks.at_or_after(timing.start)
+        expected = ticks.after(last.end)
+        if expected and timing.start and expected < timing.start:
+            expected = ticks.at_or_after(timing.start)
     elif timing.start:
-        in_turn = ticks.at_or_after(timing.start)
+        expected = ticks.at_or_after(timing.start)
     else:
         return _first_tick(schedule, timing.catchup, now)
-    if in_turn is None or in_turn >= now or timing.catchup:
-        return in_turn
-    tick = _skip_missed_ticks(schedule, in_turn, now)
-    if isinstance(schedule, CronTriggers) and not last and tick and in_turn < tick < now - GRACE:
-        # Only a DAG that has missed its first run: one that is on time, or has run before, never skips a tick.
+    if expected is None or expected >= now or timing.catchup:
+        return expected
+    tick = _skip_missed_ticks(schedule, expected, now)
+    if isinstance(schedule, CronTriggers) and not last and tick and expected < tick < now - GRACE:
+        # Follow Airflow near a clock change only if the DAG missed its first run. Otherwise no tick may be skipped.
         return max(tick, wall_clock_ticks(schedule, now).at_or_before(now) or tick)
     return tick
 
 
 def _skip_missed_ticks(schedule: TriggerSchedule, overdue: datetime, now: datetime) -> datetime | None:
+    """Return the tick to run next without catch-up, when the `overdue` tick has passed."""
     ticks = ticks_of(schedule)
     match schedule:
         case CronTriggers():
             return ticks.at_or_before(now)
         case DeltaTriggers():
-            # Starting afresh from `now` each time would add the scheduler's delay to every period.
+            # Counting from `now` each time would add the scheduler's delay to every period.
             just_late = now < min(overdue + GRACE, ticks.after(overdue) or now)
             return overdue if just_late else now
         case Events():
@@ -145,11 +258,11 @@ def _skip_missed_ticks(schedule: TriggerSchedule, overdue: datetime, now: dateti
 
 
 def _first_tick(schedule: TriggerSchedule, catchup: bool, now: datetime) -> datetime | None:
-    """Where to begin with neither a start date nor an earlier run to count from."""
+    """Return the first tick of a DAG that has neither a start date nor an earlier run."""
     match schedule:
         case CronTriggers(crons, zone):
-            each = (_fresh_tick(cron_ticks(cron, zone), schedule.run_immediately, now) for cron in crons)
-            recent = max(filter(None, each), default=None)
+            ticks = (_recent_tick(cron_ticks(cron, zone), schedule.run_immediately, now) for cron in crons)
+            recent = max(filter(None, ticks), default=None)
             return recent or ticks_of(schedule).after(now)
         case DeltaTriggers():
             return now
@@ -157,8 +270,8 @@ def _first_tick(schedule: TriggerSchedule, catchup: bool, now: datetime) -> date
             return next((date for date in dates if catchup or date >= now - GRACE), None)
 
 
-def _fresh_tick(ticks: Ticks, run_immediately: bool | timedelta, now: datetime) -> datetime | None:
-    """The latest tick, if it is recent enough to get a run."""
+def _recent_tick(ticks: Ticks, run_immediately: bool | timedelta, now: datetime) -> datetime | None:
+    """Return the latest tick if it is recent enough to get a run, or else None."""
     latest = ticks.at_or_before(now)
     if latest is None or run_immediately is True:
         return latest
@@ -170,12 +283,10 @@ def _fresh_tick(ticks: Ticks, run_immediately: bool | timedelta, now: datetime) 
     return latest if now - latest <= limit else None
 
 
-IntervalSchedule = CronIntervals | DeltaIntervals
-
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-
-
-def next_interval(schedule: IntervalSchedule, timing: Timing, last: Interval | None, now: datetime) -> Interval | None:
+def _next_interval_run(
+    schedule: IntervalSchedule, timing: Timing, last: Interval | None, now: datetime
+) -> Interval | None:
+    """Return the next run of a schedule whose runs cover the time from one tick to the next."""
     start = _next_start(schedule, timing, last, now)
     if start is None or (timing.end and start > timing.end):
         return None
@@ -183,8 +294,8 @@ def next_interval(schedule: IntervalSchedule, timing: Timing, last: Interval | N
     return Interval(start, end) if end else None
 
 
-def interval_asked_for(schedule: IntervalSchedule, at: datetime) -> Interval | None:
-    """The last interval that is over at `at`. Just after the clocks skip a tick it can be empty, as in Airflow."""
+def _interval_before(schedule: IntervalSchedule, at: datetime) -> Interval | None:
+    """Return the last interval that has ended at `at`. As in Airflow, it can be empty after a skipped hour."""
     if isinstance(schedule, CronIntervals) and clock_change_near(tzinfo_of(schedule.zone), at) > timedelta(0):
         return _latest_interval(wall_clock_ticks(schedule, at), at)
     return _latest_interval(ticks_of(schedule), at)
@@ -205,20 +316,20 @@ def _next_start(schedule: IntervalSchedule, timing: Timing, last: Interval | Non
     if not timing.catchup:
         bounds.append(_skip_missed_intervals(schedule, timing.start or (last.end if last else None), now))
         if isinstance(schedule, CronIntervals) and not last:
-            bounds.append(_late_beginning(schedule, timing.start, bounds[-1], now))
+            bounds.append(_first_start_after_miss(schedule, timing.start, bounds[-1], now))
     start = ticks.at_or_after(max(bounds)) if bounds else None
     return ticks.after(start) if start and last and not _may_follow(schedule, last, start) else start
 
 
 def _may_follow(schedule: IntervalSchedule, last: Interval, start: datetime) -> bool:
-    """Whether the run after `last` may have `start` as its logical date. Two runs never share one."""
+    """Return whether the run after `last` may have `start` as its logical date. Two runs never share one."""
     if isinstance(schedule, CronIntervals) and schedule.rewinds:
         return start != last.start
     return start > last.start
 
 
 def _skip_missed_intervals(schedule: IntervalSchedule, origin: datetime | None, now: datetime) -> datetime:
-    """Where the one interval that is still worth running starts."""
+    """Return the start of the latest complete interval, which is the only one to run without catch-up."""
     if isinstance(schedule, CronIntervals):
         latest = _latest_interval(ticks_of(schedule), now)
         return latest.start if latest else ticks_of(schedule).at_or_before(now) or now
@@ -229,27 +340,29 @@ def _skip_missed_intervals(schedule: IntervalSchedule, origin: datetime | None, 
     return minus(now - (now - _EPOCH) % length if length else now, delta)
 
 
-def _late_beginning(schedule: CronIntervals, start: datetime | None, latest: datetime, now: datetime) -> datetime:
-    """Where a DAG that has missed its first run begins. One that is on time, or has run before, never skips a tick."""
+def _first_start_after_miss(
+    schedule: CronIntervals, start: datetime | None, latest: datetime, now: datetime
+) -> datetime:
+    """Return the first interval's start. If the DAG missed its first run, follow Airflow near a clock change."""
     ticks = ticks_of(schedule)
     first, due = start and ticks.at_or_after(start), ticks.after(latest)
     missed = first and due and first < latest and due < now - GRACE
-    shown = interval_asked_for(schedule, now) if missed else None
-    return shown.start if shown else latest
+    wall_clock_interval = _interval_before(schedule, now) if missed else None
+    return wall_clock_interval.start if wall_clock_interval else latest
 
 
 def _step_to_latest(origin: datetime, delta: Span, now: datetime) -> datetime:
-    """Step from `origin` to the start of the last interval that is over."""
+    """Step from `origin` by `delta`, and return the start of the last complete interval."""
     ticks = DeltaTicks(delta)
     start = end = origin
     while (step := ticks.after(end)) and step <= now:
-        start, end = end, _leap(step, delta, now)
+        start, end = end, _skip_months(step, delta, now)
     # Airflow steps back from the end. Near a short month that can land after `start`, which would leave a gap.
     return min(start, minus(end, delta))
 
 
-def _leap(moment: datetime, delta: Span, now: datetime) -> datetime:
-    """Take many steps at once, if they are whole months and no short month can change the day on the way."""
+def _skip_months(moment: datetime, delta: Span, now: datetime) -> datetime:
+    """Advance many steps at once, if they are whole months and no short month can change the day."""
     months = months_in(delta)
     if moment.day > 28 or delta != CalendarDelta(years=months // 12, months=months % 12):
         return moment
@@ -258,125 +371,24 @@ def _leap(moment: datetime, delta: Span, now: datetime) -> datetime:
     return plus(moment, CalendarDelta(months=months * max(whole_months_left // months - 1, 0)))
 
 
-def next_run(timing: Timing, last: Interval | None, now: datetime) -> Interval | None:
-    """The scheduled run that follows `last`, which is the one that fell due latest. None if the schedule is over."""
-    match schedule := timing.schedule:
-        case Never() | Custom():
-            return None
-        case Once():
-            at = timing.start or now
-            return None if last else _unless_over(Interval(at, at), timing)
-        case Continuous():
-            return _unless_over(_until_now(timing, last, now), timing)
-        case CronIntervals() | DeltaIntervals():
-            return next_interval(schedule, timing, last, now)
-        case CronTriggers() | DeltaTriggers() | Events():
-            return next_trigger(schedule, timing, last, now)
-
-
-def manual_interval(schedule: Schedule, at: datetime) -> Interval:
-    """The data that a run covers when someone asks for it at `at`."""
-    match schedule:
-        case CronIntervals() | DeltaIntervals():
-            return interval_asked_for(schedule, at) or Interval(at, at)
-        case Events(dates, restrict_to_events=True) if dates:
-            return interval_ending_at(schedule, ticks_of(schedule).at_or_before(at) or dates[0])
-        case CronTriggers() | DeltaTriggers():
-            return interval_ending_at(schedule, at)
-        case _:
-            return Interval(at, at)
-
-
-def is_periodic(schedule: Schedule) -> bool:
-    """Whether the schedule has dates of its own, so that one can ask for the next or the previous."""
-    return isinstance(schedule, PeriodicSchedule)
-
-
-def next_logical_date(schedule: Schedule, moment: datetime) -> datetime | None:
-    """The schedule's first logical date after `moment`, whatever the DAG's start and end."""
-    if not isinstance(schedule, PeriodicSchedule):
-        return None
-    tick = ticks_of(schedule).after(plus(moment, _lead(schedule)))
-    return tick and minus(tick, _lead(schedule))
-
-
-def previous_logical_date(schedule: Schedule, moment: datetime) -> datetime | None:
-    """The schedule's last logical date before `moment`, whatever the DAG's start and end."""
-    if not isinstance(schedule, PeriodicSchedule):
-        return None
-    tick = ticks_of(schedule).before(plus(moment, _lead(schedule)))
-    return tick and minus(tick, _lead(schedule))
-
-
-def runs_between(schedule: Schedule, start: datetime, end: datetime) -> Iterator[Interval]:
-    """Every run whose logical date is from `start` to `end`."""
-    first = plus(start, _lead(schedule)) if isinstance(schedule, PeriodicSchedule) else start
-    timing, run = Timing(schedule=schedule, start=first, catchup=True), None
-    while (run := next_run(timing, run, start)) and run.start <= end:
-        yield run
-
-
-def latest_due(timing: Timing, last: Interval | None, now: datetime) -> Interval | None:
-    """The last of the runs after `last` that are due at `now`."""
-    latest = None
-    if isinstance(timing.schedule, CronIntervals | CronTriggers):  # Jump where that is possible, and else step.
-        run = next_run(replace(timing, catchup=False), last, min(now, timing.end or now))
-        latest = run if run and run.due <= now else None
-    elif (delta := fixed_delta(timing.schedule)) and (run := next_run(timing, last, now)) and run.due <= now:
-        jump = min(now - run.due, (timing.end or now) - run.start) // delta * delta
-        latest = Interval(run.start + jump, run.end + jump)
-    while (run := next_run(timing, latest or last, now)) and run.due <= now and run != latest:
-        latest = run
-        if not isinstance(timing.schedule, PeriodicSchedule):
-            break
-    return latest
-
-
-def fixed_delta(schedule: Schedule) -> timedelta | None:
-    """The time between runs, if it is always the same."""
-    delta = schedule.delta if isinstance(schedule, DeltaIntervals | DeltaTriggers) else None
-    return delta if isinstance(delta, timedelta) else None
-
-
-def next_due_time(schedule: Schedule, moment: datetime) -> datetime | None:
-    """When the schedule next makes a run after `moment`, whatever the DAG's start and end."""
-    return ticks_of(schedule).after(moment) if isinstance(schedule, PeriodicSchedule) else None
-
-
-def _lead(schedule: PeriodicSchedule) -> Span:
+def _logical_date_offset(schedule: PeriodicSchedule) -> Span:
+    """Return how far a run's logical date is before its tick."""
     return interval_length(schedule) if isinstance(schedule, TriggerSchedule) else timedelta(0)
 
 
-def _until_now(timing: Timing, last: Interval | None, now: datetime) -> Interval:
-    # An interval of no length must not hand its logical date on to the next.
+def _continuous_interval(timing: Timing, last: Interval | None, now: datetime) -> Interval:
+    # After an empty interval, the next run still needs a new logical date.
     resumed = max(last.end, last.start + MICROSECOND) if last else None
     start = max(filter(None, (timing.start, resumed)), default=now)
     return Interval(start, max(start, now))
 
 
-def _unless_over(interval: Interval, timing: Timing) -> Interval | None:
+def _unless_past_end(interval: Interval, timing: Timing) -> Interval | None:
     return None if timing.end and interval.end > timing.end else interval
 
 
-def backlog(timing: Timing, last: Interval | None, now: datetime) -> Backlog | None:
-    """Of the runs after `last`."""
-    first = next_run(timing, last, now)
-    if not first or first.due > now:
-        return None
-    final = latest_due(timing, last, now) or first
-    return Backlog(_count(timing, first, final), first, final)
-
-
-def last_skipped(timing: Timing, last: Interval | None, now: datetime, *, keep_latest: bool) -> Interval | None:
-    """Return the run from which the schedule goes on if the due runs are skipped, or all but the latest."""
-    latest = latest_due(timing, last, now)
-    if latest and keep_latest:
-        latest = latest_due(timing, last, latest.due - MICROSECOND)
-    return latest or last
-
-
 @lru_cache(maxsize=4096)
-def _count(timing: Timing, first: Interval, final: Interval) -> int:
+def _count_runs(timing: Timing, first: Interval, final: Interval) -> int:
     if first.due >= final.due:
         return 1
     if delta := fixed_delta(timing.schedule):
@@ -385,9 +397,9 @@ def _count(timing: Timing, first: Interval, final: Interval) -> int:
         case CronIntervals(cron, zone) | CronTriggers([cron], zone):
             tz, count, tick = tzinfo_of(zone), 0, first.due
             while tick <= final.due:
-                # By the wall for as long as the clocks keep their offset, and tick by tick where they change it.
-                end = ticks_of(schedule).at_or_before(_steady_until(tick, final.due, zone)) or tick
-                walls = (each.astimezone(tz).replace(tzinfo=None) for each in (tick, end))
+                # Count by the wall clock while the UTC offset is constant, and tick by tick across a clock change.
+                end = ticks_of(schedule).at_or_before(_last_time_before_clock_change(tick, final.due, zone)) or tick
+                walls = (moment.astimezone(tz).replace(tzinfo=None) for moment in (tick, end))
                 count += parse_cron(cron).count(*walls) if end > tick else 1
                 tick = ticks_of(schedule).after(end) or datetime.max.replace(tzinfo=UTC)
             return count
@@ -397,7 +409,8 @@ def _count(timing: Timing, first: Interval, final: Interval) -> int:
     return count
 
 
-def _steady_until(start: datetime, end: datetime, zone: str | int) -> datetime:
+def _last_time_before_clock_change(start: datetime, end: datetime, zone: str | int) -> datetime:
+    """Return a time a few hours before the zone's next clock change, or `end` if that comes first."""
     tz, hours = tzinfo_of(zone), timedelta(hours=3)
     offset = (start - hours).astimezone(tz).utcoffset()
     for step in (timedelta(days=7), hours):

@@ -25,26 +25,20 @@ ALL_PRESETS = PRESETS | {"@midnight": PRESETS["@daily"], "@annually": PRESETS["@
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _WEEKDAYS = ("sun", "mon", "tue", "wed", "thu", "fri", "sat")
-_NUMBERS = {name: str(number) for number, name in (*enumerate(_MONTHS, 1), *enumerate(_WEEKDAYS))}
+_NAME_NUMBERS = {name: str(number) for number, name in (*enumerate(_MONTHS, 1), *enumerate(_WEEKDAYS))}
 _RANGE = re.compile(r"(?<![^,])(\w+)-(\w+)(?:/0*[1-9]\d*)?(?![^,#])")
 #: The year field runs from 1970 to 2099, so no two ticks lie further apart.
 _YEARS_TO_SEARCH = 130
 
 
-def cron_fields(text: str) -> list[str]:
-    """Split an expression or a preset into minute, hour, day, month, weekday and perhaps second and year."""
-    expression = ALL_PRESETS.get(text.strip().lower(), text)
-    return [_RANGE.sub(_narrow, field) for field in expression.split()]
+PeriodicSchedule = CronIntervals | CronTriggers | DeltaIntervals | DeltaTriggers | Events
 
-
-def _narrow(found: re.Match[str]) -> str:
-    # croniter takes a range with equal ends, like 5-5, for every value.
-    low, high = (_NUMBERS.get(end.lower(), end).lstrip("0") for end in found.groups())
-    return found[1] if low == high else found[0]
+#: The scheduler always reaches a tick slightly late. A tick does not count as missed until this much later.
+GRACE = timedelta(minutes=1)
 
 
 class Cron:
-    """A parsed expression. All its times are naive: croniter's own handling of zones doubles some ticks."""
+    """A parsed cron expression. It works on naive wall-clock times, because croniter's zones duplicate some ticks."""
 
     def __init__(self, text: str) -> None:
         from croniter import croniter  # Slow to import, and most commands never get here.
@@ -53,15 +47,15 @@ class Cron:
         self.fires_every_hour = self._parsed.expanded[1] == ["*"]
 
     def after(self, wall: datetime) -> Iterator[datetime]:
-        """The matching times later than `wall`, nearest first."""
-        return self._walk(wall, backwards=False)
+        """Yield the matching times later than `wall`, nearest first."""
+        return self._matches(wall, backwards=False)
 
     def before(self, wall: datetime) -> Iterator[datetime]:
-        """The matching times earlier than `wall`, nearest first."""
-        return self._walk(wall, backwards=True)
+        """Yield the matching times earlier than `wall`, nearest first."""
+        return self._matches(wall, backwards=True)
 
     def count(self, first: datetime, last: datetime) -> int:
-        """The matching times from `first` to `last`, at a cost that does not grow with how many a day has."""
+        """Count the matching times from `first` to `last`, without visiting every one."""
         minutes, hours, *dates = self._parsed.expanded[:5]
         seconds, *years = self._parsed.expanded[5:] or [[0]]
         fields = ((hours, 24), (minutes, 60), (seconds, 60))
@@ -75,7 +69,7 @@ class Cron:
         before = bisect_left(times, (first.hour, first.minute, first.second))
         return (days - 1) * len(times) - before + bisect_right(times, (last.hour, last.minute, last.second))
 
-    def _walk(self, wall: datetime, *, backwards: bool) -> Iterator[datetime]:
+    def _matches(self, wall: datetime, *, backwards: bool) -> Iterator[datetime]:
         from croniter import CroniterBadDateError
 
         cursor = copy(self._parsed)  # It remembers its position, and threads share this object.
@@ -89,20 +83,8 @@ class Cron:
             return
 
 
-@lru_cache(maxsize=4096)
-def parse_cron(text: str) -> Cron:
-    """Raises ValueError for what is not a cron; `validation` can say why."""
-    return Cron(text)
-
-
-PeriodicSchedule = CronIntervals | CronTriggers | DeltaIntervals | DeltaTriggers | Events
-
-#: The scheduler always gets to a tick a little late. Within this time the tick has not been missed.
-GRACE = timedelta(minutes=1)
-
-
 class Ticks(ABC):
-    """Each method gives the nearest such tick, or None when there is none."""
+    """The times at which a schedule fires. Each method returns the nearest matching tick, or None."""
 
     @abstractmethod
     def after(self, moment: datetime) -> datetime | None: ...
@@ -117,42 +99,9 @@ class Ticks(ABC):
         return self.before(moment + MICROSECOND)
 
 
-def ticks_of(schedule: PeriodicSchedule) -> Ticks:
-    match schedule:
-        case CronIntervals(cron, zone):
-            return cron_ticks(cron, zone)
-        case CronTriggers(crons, zone):
-            return MergedTicks([cron_ticks(cron, zone) for cron in crons])
-        case DeltaIntervals(delta) | DeltaTriggers(delta):
-            return DeltaTicks(delta)
-        case Events(dates):
-            return ListedTicks(dates)
-
-
-def wall_clock_ticks(schedule: CronIntervals | CronTriggers, now: datetime) -> Ticks:
-    """The ticks as Airflow finds them when it looks back from `now`, which differ only next to a clock change."""
-    crons = (schedule.cron,) if isinstance(schedule, CronIntervals) else schedule.crons
-    tz = tzinfo_of(schedule.zone)
-    if not clock_change_near(tz, now):
-        return ticks_of(schedule)
-    return MergedTicks(
-        [
-            cron_ticks(c, schedule.zone) if parse_cron(c).fires_every_hour else WallTicks(parse_cron(c), tz, fold=1)
-            for c in crons
-        ]
-    )
-
-
-def cron_ticks(cron: str, zone: Zone) -> Ticks:
-    parsed, tz = parse_cron(cron), tzinfo_of(zone)
-    # When clocks go back, a cron for every hour fires in both passes. Any other fires once, in the second.
-    folds = (0, 1) if parsed.fires_every_hour and tz.utcoffset(None) is None else (1,)
-    return MergedTicks([CronTicks(parsed, tz, fold) for fold in folds])
-
-
 @dataclass(frozen=True)
 class CronTicks(Ticks):
-    """A cron in a zone. A later wall time always gives a later tick, so a search can stop at its first find."""
+    """The ticks of a cron in a time zone. They are in wall-clock order, so a search can stop at the first match."""
 
     cron: Cron
     tz: tzinfo
@@ -160,15 +109,15 @@ class CronTicks(Ticks):
     fold: int
 
     def after(self, moment: datetime) -> datetime | None:
-        walls = self.cron.after(min(self._walls_near(moment)))
+        walls = self.cron.after(min(self._wall_times_near(moment)))
         return next((tick for tick in self._ticks_at(walls) if tick > moment), None)
 
     def before(self, moment: datetime) -> datetime | None:
-        walls = self.cron.before(max(self._walls_near(moment)))
+        walls = self.cron.before(max(self._wall_times_near(moment)))
         return next((tick for tick in self._ticks_at(walls) if tick < moment), None)
 
-    def _walls_near(self, moment: datetime) -> list[datetime]:
-        """What the clock shows at `moment`, by the offsets on both sides of any clock change close enough to matter."""
+    def _wall_times_near(self, moment: datetime) -> list[datetime]:
+        """Return `moment` as wall-clock times, using the offsets before and after any nearby clock change."""
         return [moment.replace(tzinfo=None) + offset for offset in offsets_near(self.tz, moment)]
 
     def _ticks_at(self, walls: Iterable[datetime]) -> Iterator[datetime]:
@@ -180,7 +129,7 @@ class CronTicks(Ticks):
                 yield self._in_utc(wall + gap, self.fold)
 
     def _gap_at(self, wall: datetime) -> timedelta:
-        """How far the clocks jumped when they skipped `wall`: zero for a time that exists."""
+        """Return how far the clocks jumped when they skipped `wall`, or zero if that time exists."""
         return max(self._in_utc(wall, fold=0) - self._in_utc(wall, fold=1), timedelta(0))
 
     def _in_utc(self, wall: datetime, fold: int) -> datetime:
@@ -188,7 +137,7 @@ class CronTicks(Ticks):
 
 
 class WallTicks(CronTicks):
-    """Looks back to the last matching time that the clock has shown or skipped. Its tick may be still to come."""
+    """Cron ticks that search backwards by the wall clock. After a skipped hour, the result can be in the future."""
 
     def before(self, moment: datetime) -> datetime | None:
         wall = next(self.cron.before(moment.astimezone(self.tz).replace(tzinfo=None)), None)
@@ -197,6 +146,8 @@ class WallTicks(CronTicks):
 
 @dataclass(frozen=True)
 class MergedTicks(Ticks):
+    """The union of several sets of ticks."""
+
     parts: Sequence[Ticks]
 
     def after(self, moment: datetime) -> datetime | None:
@@ -208,7 +159,7 @@ class MergedTicks(Ticks):
 
 @dataclass(frozen=True)
 class DeltaTicks(Ticks):
-    """A delta has no fixed points: any moment can be a tick, and the others follow from it."""
+    """The ticks of a delta. Any moment counts as a tick, and the others are measured from it."""
 
     delta: Span
 
@@ -229,6 +180,8 @@ class DeltaTicks(Ticks):
 
 @dataclass(frozen=True)
 class ListedTicks(Ticks):
+    """Ticks from a sorted list of dates."""
+
     dates: Sequence[datetime]
 
     def after(self, moment: datetime) -> datetime | None:
@@ -238,3 +191,55 @@ class ListedTicks(Ticks):
     def before(self, moment: datetime) -> datetime | None:
         index = bisect_left(self.dates, moment)
         return self.dates[index - 1] if index else None
+
+
+def cron_fields(text: str) -> list[str]:
+    """Split a cron expression or preset into minute, hour, day, month, weekday and optionally second and year."""
+    expression = ALL_PRESETS.get(text.strip().lower(), text)
+    return [_RANGE.sub(_collapse_range, field) for field in expression.split()]
+
+
+@lru_cache(maxsize=4096)
+def parse_cron(text: str) -> Cron:
+    """Parse a cron expression, or raise ValueError. `validate` gives a better message."""
+    return Cron(text)
+
+
+def ticks_of(schedule: PeriodicSchedule) -> Ticks:
+    """Return the ticks of a schedule."""
+    match schedule:
+        case CronIntervals(cron, zone):
+            return cron_ticks(cron, zone)
+        case CronTriggers(crons, zone):
+            return MergedTicks([cron_ticks(cron, zone) for cron in crons])
+        case DeltaIntervals(delta) | DeltaTriggers(delta):
+            return DeltaTicks(delta)
+        case Events(dates):
+            return ListedTicks(dates)
+
+
+def wall_clock_ticks(schedule: CronIntervals | CronTriggers, now: datetime) -> Ticks:
+    """Return the ticks as Airflow finds them when searching back from `now`. They differ only near a clock change."""
+    tz = tzinfo_of(schedule.zone)
+    if not clock_change_near(tz, now):
+        return ticks_of(schedule)
+    crons = (schedule.cron,) if isinstance(schedule, CronIntervals) else schedule.crons
+    parts = []
+    for cron in crons:
+        parsed = parse_cron(cron)
+        parts.append(cron_ticks(cron, schedule.zone) if parsed.fires_every_hour else WallTicks(parsed, tz, fold=1))
+    return MergedTicks(parts)
+
+
+def cron_ticks(cron: str, zone: Zone) -> Ticks:
+    """Return the ticks of one cron expression in a time zone."""
+    parsed, tz = parse_cron(cron), tzinfo_of(zone)
+    # When clocks go back, an hourly cron fires in both passes of the repeated hour. Others fire in the second.
+    folds = (0, 1) if parsed.fires_every_hour and tz.utcoffset(None) is None else (1,)
+    return MergedTicks([CronTicks(parsed, tz, fold) for fold in folds])
+
+
+def _collapse_range(found: re.Match[str]) -> str:
+    """Replace a range with equal ends, like 5-5, by one value. croniter would read it as every value."""
+    low, high = (_NAME_NUMBERS.get(end.lower(), end).lstrip("0") for end in found.groups())
+    return found[1] if low == high else found[0]

@@ -184,14 +184,14 @@ def test_the_code_tab_keeps_the_try_and_the_mapped_instance(admin, wide):
     code = page(admin, link(grid, "Code"))
     back = page(admin, link(code, "Grid"))
 
-    assert "As try 1 of group.part[1] ran it" in page_text(code)
+    assert "The code that try 1 of group.part[1] ran" in page_text(code)
     assert "ValueError: 1" in page_text(back)
 
 
 def test_the_code_tab_shows_the_instance_that_the_panel_picked(admin, wide):
     code = page(admin, link(page(admin, "/dags/wide/grid", task="group.part"), "Code"))
 
-    assert "As try 2 of group.part[2] ran it" in page_text(code)
+    assert "The code that try 2 of group.part[2] ran" in page_text(code)
 
 
 @pytest.mark.parametrize("name", ["group.part", "group"])

@@ -88,7 +88,7 @@ def test_a_poking_sensor_shows_its_last_and_next_check(windward, shows):
     ("section", "words"), [("variables", "api_url failing.no_variable"), ("connections", "crm failing.no_connection")]
 )
 def test_admin_lists_the_names_that_tasks_failed_for_lack_of(shows, section, words):
-    assert "nobody has defined them" in shows(f"/admin/{section}", words)
+    assert "Used by DAGs, but not defined" in shows(f"/admin/{section}", words)
 
 
 def test_a_failure_that_comes_and_goes_is_dated_from_its_first_run(windward, admin, finish, shows):

@@ -308,7 +308,7 @@ def test_users_change_their_own_password_and_email_and_their_other_sessions_end(
     form, new = here.send("GET", "/account"), {"password": "new one", "repeated": "new one", "email": "a@example.com"}
 
     assert "current password is wrong" in save(here, form, **new, current_password="guess").text
-    assert "passwords differ" in save(here, form, **new | {"repeated": "typo"}, current_password=PASSWORD).text
+    assert "passwords do not match" in save(here, form, **new | {"repeated": "typo"}, current_password=PASSWORD).text
     assert (user(store, "ana").email, elsewhere.send("GET", "/").status_code) == ("", 200)
 
     assert save(here, form, **new, current_password=PASSWORD).status_code == 303

@@ -76,7 +76,7 @@ def test_the_export_of_connections_has_no_secret_and_its_import_keeps_the_stored
     ]
     assert not re.search("plum|pear|fig|lime|free", exported)
     done = upload(admin, "connections.json", exported.replace("DB.example", "DB2.example"), overwrite="on")
-    assert "Imported 2 connections. Kept as they were: 0.;" in notice(done)
+    assert "Imported 2 connections. Unchanged: 0.;" in notice(done)
     assert stored(windward, "Sales.db") == replace(SALES, host="DB2.example.com")
     assert stored(windward, "<b>hook") == HOOK
 
@@ -86,7 +86,7 @@ def test_a_masked_field_with_no_stored_value_is_left_empty_and_named(windward, a
 
     done = upload(admin, "c.json", json.dumps({"copy": exported["Sales.db"]}))
 
-    assert "set them: copy (password, extra.api_key, extra.proxy)" in notice(done)
+    assert "set them by hand: copy (password, extra.api_key, extra.proxy)" in notice(done)
     assert stored(windward, "copy") == replace(SALES, conn_id="copy", password=None, extra='{"sslmode": "require"}')
 
 
@@ -101,7 +101,7 @@ def test_a_masked_field_with_no_stored_value_is_left_empty_and_named(windward, a
 def test_connections_are_imported_as_people_save_them_and_none_is_replaced_unasked(
     windward, admin, connections, name, content
 ):
-    assert "Imported 1 connection. Kept as they were: 1." in notice(upload(admin, name, content.encode("utf-8-sig")))
+    assert "Imported 1 connection. Unchanged: 1." in notice(upload(admin, name, content.encode("utf-8-sig")))
     assert stored(windward, "창고").password == "비밀"
     assert stored(windward, "Sales.db") == SALES
 

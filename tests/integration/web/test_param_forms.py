@@ -64,7 +64,7 @@ def test_a_number_arrives_with_the_type_of_its_param(admin, name, text, sent):
         ("share", "1e999", "share: '1e999' is not a number."),
         ("code", "A1", "code: 'A1' does not match the pattern '^[a-z]+$'."),
         ("columns", "[]", "columns: [] has too few items. The minimum is 1."),
-        ("columns", "[1,\n2 3]", "columns: That is not JSON. The mistake is at line 2, column 3."),
+        ("columns", "[1,\n2 3]", "columns: Invalid JSON at line 2, column 3."),
         ("api_token", "much-too-long", "api_token: '***' is too long. The maximum length is 5."),
     ],
 )

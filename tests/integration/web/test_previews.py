@@ -39,8 +39,8 @@ def test_re_running_includes_old_dates_that_have_just_failed(windward, admin):
     by_default = page_text(admin.send("GET", "/rerun?dag=ancient"))
     by_date = page_text(admin.send("GET", "/rerun?dag=ancient&from=2024-01-02"))
 
-    assert ("Re-run 2 tasks in 2 runs" in by_default, "Before this range" in by_default) == (True, False)
-    assert ("Re-run 1 task in 1 run" in by_date, "failed runs too: 1" in by_date) == (True, True)
+    assert ("Re-run 2 tasks in 2 runs" in by_default, "before this range" in by_default) == (True, False)
+    assert ("Re-run 1 task in 1 run" in by_date, "before this range: 1" in by_date) == (True, True)
 
 
 def test_a_renamed_task_that_failed_is_still_shown_and_is_run_again_under_its_new_name(windward, admin):
@@ -63,7 +63,7 @@ def test_a_renamed_task_that_failed_is_still_shown_and_is_run_again_under_its_ne
 def test_a_failed_task_that_is_gone_without_a_successor_is_named(windward, admin):
     change(windward, "shortened", FAILS.partition(" >>")[0].format(dag="shortened"))
 
-    assert "old. No task has taken its place" in page_text(admin.send("GET", "/rerun?dag=shortened"))
+    assert "old. No task replaces them" in page_text(admin.send("GET", "/rerun?dag=shortened"))
 
 
 def test_previews_show_no_runs_for_a_removed_dag(windward, admin):
@@ -76,7 +76,7 @@ def test_previews_show_no_runs_for_a_removed_dag(windward, admin):
             True,
             True,
         )
-    assert "no file defines them now: removed" in page_text(admin.send("GET", "/rerun?matching=all&state=failed"))
+    assert "no file defines them any more: removed" in page_text(admin.send("GET", "/rerun?matching=all&state=failed"))
     assert not {"Next", "Backfill", "Re-run"} & set(page_text(admin.send("GET", "/dags/later/docs")).split())
 
 
@@ -85,7 +85,7 @@ def test_previews_warn_that_a_file_does_not_load(windward, admin):
 
     for path in ("/rerun?dag=broken", "/dags/broken/trigger", f"/backfill?dag=broken&{DATES}"):
         text = page_text(admin.send("GET", path))
-        assert ("No task of broken starts until" in text, "latest code" in text) == (True, False)
+        assert ("No task of broken can start until" in text, "latest code" in text) == (True, False)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_the_preview_of_a_trigger_reports_a_conflict(windward, admin, given, wor
 def test_the_preview_of_a_backfill_reports_an_active_one(admin):
     admin.post("backfills", {"dag_id": "endless", "from_date": "2024-01-01T00:00Z", "to_date": "2024-01-02T00:00Z"})
 
-    assert "is under way" in page_text(admin.send("GET", "/backfill?dag=endless"))
+    assert "is still active" in page_text(admin.send("GET", "/backfill?dag=endless"))
 
 
 def test_a_required_param_is_asked_for_and_is_an_error_only_once_confirmed(admin):
@@ -116,6 +116,6 @@ def test_a_required_param_is_asked_for_and_is_an_error_only_once_confirmed(admin
 def test_an_untyped_param_takes_plain_words_and_is_named_when_its_json_is_broken(windward, admin):
     form = admin.send("GET", "/dags/asking/trigger")
 
-    assert "free: That is not JSON" in submit(admin, form, **{"param:rows": "1", "param:free": "{oops"}).text
+    assert "free: Invalid JSON" in submit(admin, form, **{"param:rows": "1", "param:free": "{oops"}).text
     submit(admin, form, **{"param:rows": "1", "param:free": "hello"})
     assert [run.conf for run in windward.runs("asking")] == [{"free": "hello", "rows": 1}]

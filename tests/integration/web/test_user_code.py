@@ -66,8 +66,8 @@ def test_a_preview_changes_nothing(admin, preview):
     ("task_id", "texts"),
     [
         ("mapped", ["echo 42"]),
-        ("fails", ["No preview can be made", "'no_such_name' is undefined", "echo {{ no_such_name }}"]),
-        ("exits", ["No preview can be made", "exited with status 3"]),
+        ("fails", ["The preview failed", "'no_such_name' is undefined", "echo {{ no_such_name }}"]),
+        ("exits", ["The preview failed", "exited with status 3"]),
     ],
 )
 def test_a_preview_shows_its_result_or_why_it_has_none(preview, task_id, texts):

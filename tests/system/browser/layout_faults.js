@@ -2,7 +2,7 @@
 (texts) => {
   const root = document.querySelector("dialog[open]") ?? document.body;
   const faults = [];
-  const isShown = (element) => element.checkVisibility({ visibilityProperty: true }) && !element.closest(".unseen, .skip");
+  const isShown = (element) => element.checkVisibility({ visibilityProperty: true }) && !element.closest(".visually-hidden, .skip");
   const nameOf = (element) => `<${element.localName} class="${element.className}"> ${element.textContent.trim().slice(0, 40)}`;
 
   // These are meant to be scrolled or panned sideways.

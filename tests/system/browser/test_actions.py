@@ -333,7 +333,7 @@ def test_an_edit_is_a_version_with_a_diff_and_a_break_leaves_the_dag_stale(windw
 
     windward.write_dag("edited.py", source.format("two"))
     page.get_by_label("Compare").select_option("1")
-    expect(page.locator(".taken")).to_contain_text("echo one")
+    expect(page.locator(".deleted")).to_contain_text("echo one")
     expect(page.locator(".added")).to_contain_text("echo two")
 
     windward.write_dag("edited.py", source + "oops(")
@@ -343,7 +343,7 @@ def test_an_edit_is_a_version_with_a_diff_and_a_break_leaves_the_dag_stale(windw
 def test_a_lost_event_stream_is_announced_and_reconnected(windward, page):
     with page.expect_response(re.compile("/events")):
         page.goto("/")
-    banner = page.get_by_text("The server does not answer")
+    banner = page.get_by_text("The server is unreachable. This page")
 
     windward.server.send_signal(signal.SIGSTOP)
     try:

@@ -101,7 +101,7 @@ def test_a_block_that_succeeded_is_planned_at_once(windward, admin, page):
     expect(page.get_by_label("Everything")).to_be_checked()
 
 
-@pytest.mark.parametrize(("key", "named"), [("r", "#sheet-title"), ("p", "#sheet")])
+@pytest.mark.parametrize(("key", "named"), [("r", "#dialog-title"), ("p", "#dialog-form")])
 def test_a_key_acts_on_the_dags_that_are_ticked(page, key, named):
     page.goto("/")
     for name in ("fine", "formal"):

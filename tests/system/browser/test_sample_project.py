@@ -18,7 +18,7 @@ VIEWS = {
     f"{SALES}/grid?task=by_region&tab=details": ".instances .mark",
     f"{SALES}/grid?task=extract.orders&tab=xcom": ".xcom pre",
     "/dags/partner_feed/tree?task=wait_for_file&tab=rendered": ".values pre",
-    f"{SALES}/graph": ".box.dataset",
+    f"{SALES}/graph": ".box.asset",
     f"{SALES}/tree": "a.again",
     f"{SALES}/gantt": "rect.critical",
     f"{SALES}/calendar": "tbody .s-failed",
@@ -86,7 +86,7 @@ def test_why_a_task_waits_takes_no_click_and_its_root_takes_one(page):
 
     page.locator("#dag-marketing_attribution .status.blocked").click()
 
-    expect(page.locator(".chain li").last).to_contain_text("convert_currency KeyError: 'CHF'", use_inner_text=True)
+    expect(page.locator(".causes li").last).to_contain_text("convert_currency KeyError: 'CHF'", use_inner_text=True)
 
 
 def test_the_selection_carries_across_tabs_and_back_works(page):
@@ -104,8 +104,8 @@ def test_the_selection_carries_across_tabs_and_back_works(page):
     page.keyboard.press("2")
 
     expect(page.locator(".box.chosen")).to_contain_text("payments")
-    assert page.locator(".box.aside .title").all_text_contents() == ["orders", "customers"]
-    expect(page.locator(".arrow.untaken")).to_have_count(2)
+    assert page.locator(".box.dimmed .title").all_text_contents() == ["orders", "customers"]
+    expect(page.locator(".arrow.skipped")).to_have_count(2)
 
 
 def test_the_graph_is_zoomed_panned_searched_and_folded(page):
@@ -118,7 +118,7 @@ def test_the_graph_is_zoomed_panned_searched_and_folded(page):
     before = box.bounding_box()["y"]
     page.mouse.move(300, 300), page.mouse.down(), page.mouse.move(300, 400, steps=4), page.mouse.up()
     assert round(box.bounding_box()["y"] - before) == 100
-    page.get_by_label("Fit to the pane").click()
+    page.get_by_label("Fit to screen").click()
 
     page.locator(".frame a", has_text="extract").click()
     expect(page.locator(".box.group")).to_contain_text("3 tasks")
@@ -151,7 +151,7 @@ def test_the_keyboard_moves_selects_and_finds(page):
 
 def test_preferences_and_the_panels_width_are_kept(page):
     page.goto(f"{SALES}/grid?task=publish")
-    page.locator("#grip").press("ArrowLeft")
+    page.locator("#resize-handle").press("ArrowLeft")
     page.get_by_title("Time zone").click()
     page.get_by_role("dialog").get_by_label("Time zone").fill("Asia/Seoul")
     page.get_by_label("Off", exact=True).check()

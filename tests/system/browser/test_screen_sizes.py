@@ -74,8 +74,8 @@ PAGES = {
     "backfills": ("/backfills", DAG, "failed"),
     "backfill": ("/backfills/{backfill}", DAG, "total_amount_eur"),
     "approvals": ("/approvals", "The totals differ", "ask_the_finance_team", "Answer"),
-    "connections": ("/admin/connections", NAME, "rds.example.com", "The environment overrides it"),
-    "variables": ("/admin/variables", NAME, "서울", "The environment overrides it"),
+    "connections": ("/admin/connections", NAME, "rds.example.com", "Overridden by the environment"),
+    "variables": ("/admin/variables", NAME, "서울", "Overridden by the environment"),
     "pools": ("/admin/pools", NAME, "1 / 1", "hold_the_only_slot", "wait_for_a_free_slot"),
     "workers": ("/admin/workers", "inventory_snapshots_for_all_warehouses"),
     "users": ("/admin/users", USER, "Viewer", "Nightly deploys"),
@@ -165,13 +165,13 @@ def open_dialog(page, address):
         """(href) => {
           document.getElementById("dialog").close();
           const link = document.body.appendChild(Object.assign(document.createElement("a"), { href }));
-          link.dataset.sheet = "";
+          link.dataset.dialog = "";
           link.click();
           link.remove();
         }""",
         address,
     )
-    expect(page.locator("dialog[open] #sheet")).to_be_visible()
+    expect(page.locator("dialog[open] #dialog-form")).to_be_visible()
     page.evaluate("document.querySelectorAll('dialog details').forEach((details) => details.open = true)")
 
 

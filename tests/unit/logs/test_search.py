@@ -4,8 +4,7 @@ import unicodedata
 import pytest
 
 from windward.logs import reader
-from windward.logs.reader import FileLogSource
-from windward.logs.search import search
+from windward.logs.reader import FileLogSource, search
 from windward.secrets.masking import Masker
 
 #: Each line with the level of its entry, and the millisecond in which it was written.

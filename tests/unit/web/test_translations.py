@@ -19,7 +19,7 @@ def messages():
         found = extract_from_dir(ROOT / folder, methods, {"**.html": {"silent": "false"}}, dict.fromkeys(functions))
         return {message for _, _, message, *_ in found}
 
-    on_pages = given_to("src/windward/web", "_", "say", "html")
+    on_pages = given_to("src/windward/web", "_", "translate", "html")
     return on_pages | given_to("src/windward", "Phrase") | {*REASON_TEMPLATES.values(), *map(str, Permission)}
 
 
@@ -39,7 +39,7 @@ def test_a_phrase_is_formatted_in_the_readers_language_and_zone():
     phrase = Phrase("Late: a run was due at {time}", time=datetime(2024, 5, 6, 23, tzinfo=UTC))
 
     assert phrase == "Late: a run was due at 2024-05-06 23:00:00 UTC"
-    assert Localizer("ko", ZoneInfo("Asia/Seoul")).text(phrase) == "지연: 2024-05-07 08:00:00에 실행될 예정이었음"
+    assert Localizer("ko", ZoneInfo("Asia/Seoul")).to_text(phrase) == "지연: 2024-05-07 08:00:00에 실행될 예정이었음"
 
 
 def test_values_in_a_message_stay_text():
@@ -50,4 +50,4 @@ def test_values_in_a_message_stay_text():
     ("seconds", "text"), [(0.0123, "12ms"), (1.26, "1.3s"), (59.7, "1m"), (156, "2m 36s"), (7260, "2h 1m"), (-5, "0ms")]
 )
 def test_a_duration_is_shown_in_its_two_largest_units(seconds, text):
-    assert Localizer("en", UTC).span(timedelta(seconds=seconds)) == text
+    assert Localizer("en", UTC).duration(timedelta(seconds=seconds)) == text

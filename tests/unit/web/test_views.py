@@ -32,7 +32,9 @@ def form(**given):
 
 
 def sketch(lines):
-    return [" " * line.depth + line.title + ("" if line.first_at is None else f" ^{line.first_at}") for line in lines]
+    return [
+        " " * line.depth + line.title + ("" if line.first_index is None else f" ^{line.first_index}") for line in lines
+    ]
 
 
 def test_a_tree_branches_once_and_either_way():
@@ -41,8 +43,8 @@ def test_a_tree_branches_once_and_either_way():
 
 
 def test_a_folded_group_opens_for_the_selected_task():
-    assert sketch(selection.rows_by_group(selection.GroupFolding(DIAMOND, form(flip="g"), None))) == ["a", "g", "c"]
-    assert sketch(selection.rows_by_group(selection.GroupFolding(DIAMOND, form(flip="g"), "g.d"))) == [
+    assert sketch(selection.rows_by_group(selection.CollapsedGroups(DIAMOND, form(flip="g"), None))) == ["a", "g", "c"]
+    assert sketch(selection.rows_by_group(selection.CollapsedGroups(DIAMOND, form(flip="g"), "g.d"))) == [
         "a",
         "g",
         " b",
@@ -67,12 +69,13 @@ def test_a_drawing_that_is_too_large_keeps_what_is_near_the_selection_and_is_lai
     )
     drawing.frames = {"f": Frame("f", "", None), "unused": Frame("", "", None)}
     for n in range(4999):
-        drawing.tie(str(n), str(n + 1))
+        drawing.connect(str(n), str(n + 1))
 
     drawing.trim("2500")
-    placed = drawing.lay_out()
+    drawing.lay_out()
+    placed = drawing.layout
 
-    assert (len(placed.boxes), len(placed.frames), drawing.left_out) == (MAX_BOXES, 1, 5000 - MAX_BOXES)
+    assert (len(placed.boxes), len(placed.frames), drawing.omitted) == (MAX_BOXES, 1, 5000 - MAX_BOXES)
     assert {"2400", "2600"} <= drawing.boxes.keys()
     assert [box.x for box in placed.boxes] == sorted({box.x for box in placed.boxes})
 
@@ -82,5 +85,5 @@ def test_every_fate_of_an_event_has_words():
 
 
 def test_a_last_date_takes_in_its_whole_day():
-    assert form(to="2024-01-01").dates() == (None, START + timedelta(days=1, microseconds=-1))
-    assert form(to="2024-01-01T00:00:00").dates() == (None, START)
+    assert form(to="2024-01-01").date_range() == (None, START + timedelta(days=1, microseconds=-1))
+    assert form(to="2024-01-01T00:00:00").date_range() == (None, START)

@@ -1,45 +1,45 @@
-// The keyboard. A key presses whatever has it as its `data-key`, so it can do nothing that the page does not offer.
+// Keyboard shortcuts. A key clicks the element whose `data-key` matches, so it can only do what the page offers.
 
-const BY_PLACE = { Slash: "/", BracketLeft: "[", BracketRight: "]" };
+const KEYS_BY_CODE = { Slash: "/", BracketLeft: "[", BracketRight: "]" };
 const SELECTIONS = "#block, #chosen";
 const FAILURES = ".view tbody a.s-failed, .box.s-failed, a.status.failed, a.status.broken, .dates .s-failed";
 
-/** In a Korean input mode the key says ㄱ, and then its place on the keyboard counts. */
+/** Return the key that was pressed. In a Korean input mode `event.key` is Hangul, so use the physical key. */
 export function keyOf(event) {
   if (/^[ -~]$/.test(event.key)) return event.key.toLowerCase();
   if (event.code === "Slash" && event.shiftKey) return "?";
-  return BY_PLACE[event.code] ?? event.code.match(/^(?:Key|Digit)(.)$/)?.[1].toLowerCase() ?? event.key;
+  return KEYS_BY_CODE[event.code] ?? event.code.match(/^(?:Key|Digit)(.)$/)?.[1].toLowerCase() ?? event.key;
 }
 
-export const lettersAreOn = () => document.documentElement.dataset.keys !== "off";
+export const shortcutsEnabled = () => document.documentElement.dataset.keys !== "off";
 
 const isOffered = (target) => target.closest(SELECTIONS)?.checkVisibility() ?? true;
 
-/** That of the selection, else of the row in focus, else of the panel, else of the page. */
+/** Return the element for a key. Prefer the selection's, then the focused row's, the panel's and the page's. */
 function targetOf(key) {
   const all = [...document.querySelectorAll(`[data-key="${CSS.escape(key)}"]`)].filter(isOffered);
   const row = document.activeElement.closest("[data-row]");
   return (
-    all.find((each) => each.closest(SELECTIONS)) ??
-    all.find((each) => row?.contains(each)) ??
-    all.find((each) => each.closest("#panel")) ??
-    all.find((each) => !each.closest("[data-row]"))
+    all.find((element) => element.closest(SELECTIONS)) ??
+    all.find((element) => row?.contains(element)) ??
+    all.find((element) => element.closest("#panel")) ??
+    all.find((element) => !element.closest("[data-row]"))
   );
 }
 
-function stepRow(step) {
+function focusRow(step) {
   const rows = [...document.querySelectorAll("[data-row]")];
   const at = rows.indexOf(document.activeElement.closest("[data-row]"));
   rows[at < 0 ? 0 : at + step]?.querySelector("[data-open]")?.focus();
 }
 
-function nextFailure() {
+function focusNextFailure() {
   const all = [...document.querySelectorAll(FAILURES)];
-  const follows = (each) => document.activeElement.compareDocumentPosition(each) & Node.DOCUMENT_POSITION_FOLLOWING;
+  const follows = (element) => document.activeElement.compareDocumentPosition(element) & Node.DOCUMENT_POSITION_FOLLOWING;
   (all.find(follows) ?? all[0])?.focus();
 }
 
-function escape(isTyping) {
+function onEscape(isTyping) {
   const menu = document.querySelector(".menu[open]");
   if (menu) {
     menu.open = false;
@@ -51,16 +51,16 @@ function escape(isTyping) {
 addEventListener("keydown", (event) => {
   const key = keyOf(event);
   const isTyping = event.target.matches("textarea, select, input:not([type=checkbox], [type=radio])");
-  if ((event.ctrlKey || event.metaKey) && key === "k" && document.getElementById("finder")) {
+  if ((event.ctrlKey || event.metaKey) && key === "k" && document.getElementById("search-box")) {
     event.preventDefault();
-    return document.getElementById("finder").click();
+    return document.getElementById("search-box").click();
   }
   if (event.defaultPrevented || event.ctrlKey || event.metaKey || event.altKey || document.querySelector("dialog[open]")) return;
-  if (key === "Escape") return escape(isTyping);
-  if (isTyping || key.length > 1 || !lettersAreOn()) return;
+  if (key === "Escape") return onEscape(isTyping);
+  if (isTyping || key.length > 1 || !shortcutsEnabled()) return;
   const target = targetOf(key);
-  if (key === "j" || key === "k") stepRow(key === "j" ? 1 : -1);
-  else if (key === "n") nextFailure();
+  if (key === "j" || key === "k") focusRow(key === "j" ? 1 : -1);
+  else if (key === "n") focusNextFailure();
   else if (!target) return;
   else if (target.matches("input")) target.select();
   else target.click();

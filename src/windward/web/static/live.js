@@ -1,20 +1,20 @@
-// Keeps a visible page up to date: the server says when something has changed, and the page fetches itself again.
+// Live updates: the server sends an event when the database changes, and a visible page then fetches itself again.
 
-import { fetchPage, pinned, show } from "./swap.js";
+import { fetchPage, withPinnedRuns, show } from "./swap.js";
 
-const LEAST_GAP_MS = 300;
-const SILENCE_MS = 12000;
+const MIN_INTERVAL_MS = 300;
+const HEARTBEAT_TIMEOUT_MS = 12000;
 const RETRY_MS = 2000;
 
 const page = document.getElementById("page");
-let stream, streamOf, watchdog, fetching;
+let stream, streamAddress, watchdog, fetching;
 let stale = false;
-let holds = 0;
+let pauses = 0;
 let position = page.dataset.position;
 
-/** Updates wait until the function that this returns is called, so that they cannot undo what a person does. */
-export function hold() {
-  holds++;
+/** Pause live updates, so that they cannot undo the user's action. Return a function that resumes them. */
+export function pauseUpdates() {
+  pauses++;
   fetching?.abort();
   return () => {
     holds--;
@@ -23,19 +23,19 @@ export function hold() {
 }
 
 async function update() {
-  if (!stale || fetching || holds || document.hidden) return;
+  if (!stale || fetching || pauses || document.hidden) return;
   fetching = new AbortController();
   stale = false;
   const began = performance.now();
   try {
-    const fresh = await fetchPage(pinned(location.href), { signal: fetching.signal });
+    const fresh = await fetchPage(withPinnedRuns(location.href), { signal: fetching.signal });
     show(fresh.page, { live: true });
   } catch (error) {
     if (error.name === "AbortError") stale = true;
-    else lose();
+    else onDisconnect();
   }
-  // A page that is slow to make is asked for less often, since the scheduler shares that process.
-  await new Promise((resume) => setTimeout(resume, Math.max(LEAST_GAP_MS, 3 * (performance.now() - began))));
+  // Fetch a slow page less often, since the scheduler runs in the process that renders it.
+  await new Promise((resume) => setTimeout(resume, Math.max(MIN_INTERVAL_MS, 3 * (performance.now() - began))));
   fetching = null;
   update();
 }
@@ -48,33 +48,33 @@ function refresh() {
 function close() {
   stream?.close();
   clearTimeout(watchdog);
-  stream = streamOf = null;
+  stream = streamAddress = null;
 }
 
-function lose() {
+function onDisconnect() {
   close();
   page.dataset.health = "lost";
-  // Fetching the page first finds out whether it was the login that ended.
+  // Fetch the page before reconnecting, to find out whether the login has expired.
   watchdog = setTimeout(refresh, RETRY_MS);
 }
 
 function connect() {
   if (document.hidden || !page.dataset.stream) return close();
-  if (streamOf === page.dataset.stream) return;
+  if (streamAddress === page.dataset.stream) return;
   close();
-  const url = new URL((streamOf = page.dataset.stream), location);
+  const url = new URL((streamAddress = page.dataset.stream), location);
   url.searchParams.set("from", position);
   stream = new EventSource(url);
-  stream.onerror = lose;
-  watchdog = setTimeout(lose, SILENCE_MS);
+  stream.onerror = onDisconnect;
+  watchdog = setTimeout(onDisconnect, HEARTBEAT_TIMEOUT_MS);
   stream.addEventListener("change", (event) => {
     position = event.lastEventId;
     refresh();
   });
   stream.addEventListener("beat", ({ data }) => {
     clearTimeout(watchdog);
-    watchdog = setTimeout(lose, SILENCE_MS);
-    // The durations of what runs grow without any change.
+    watchdog = setTimeout(onDisconnect, HEARTBEAT_TIMEOUT_MS);
+    // The duration of a running task grows without any change in the database.
     if (data !== page.dataset.health || page.querySelector("#dag a.s-running, .gantt .s-running")) refresh();
   });
 }

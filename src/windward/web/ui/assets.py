@@ -1,230 +1,210 @@
-"""The graph across DAGs: their datasets, sensors and triggers."""
+"""The asset list, the page of one asset, and the lineage graph of assets and DAGs."""
 
 import json
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from collections import defaultdict
+from typing import NamedTuple
 
 from fastapi import Response
 
 from windward.model.access import Permission
-from windward.model.assets import AssetUpdated, expression_keys, format_expression, uri_key
+from windward.model.assets import AssetSpec, AssetUpdated, expression_keys, format_expression, uri_key
 from windward.model.i18n import Phrase
-from windward.model.records import AssetEvent, Dag, DeliveryStatus, Run
-from windward.model.spec import WatcherSpec
+from windward.model.records import AssetEvent, Dag, Run
 from windward.protocol.commands import EmitAssetEvent
 from windward.queries import assets, listings, runs
 from windward.queries.assets import DagDependency, DeclaredAsset
 from windward.queries.listings import Search
-from windward.web.core.security import requires
 from windward.web.ui import links
 from windward.web.ui.components import status
 from windward.web.ui.components.drawing import Box, Drawing
 from windward.web.ui.components.forms import Pagination, paginate
 from windward.web.ui.i18n import display_state
-from windward.web.ui.view import GET_AND_POST, CurrentView, View, ui_router
+from windward.web.ui.view import CurrentView, UiRouter, View
 
-
-def _connected_assets(every: list[DeclaredAsset], centre: DeclaredAsset) -> list[DeclaredAsset]:
-    """The datasets that lead to one, or follow from it."""
-    made_by: dict[str, list[DeclaredAsset]] = {}
-    read_by: dict[str, list[DeclaredAsset]] = {}
-    for each in every:
-        for dag_id, _ in each.tasks("outlet"):
-            made_by.setdefault(dag_id, []).append(each)
-        for dag_id in each.consumers:
-            read_by.setdefault(dag_id, []).append(each)
-    found = {centre.asset.uri: centre}
-    for upwards in (True, False):
-        line, seen = [centre], set[str]()
-        for each in line:
-            beside = {dag_id for dag_id, _ in each.tasks("outlet")} if upwards else set(each.consumers)
-            for dag_id in beside - seen:
-                seen.add(dag_id)
-                line += (read_by if upwards else made_by).get(dag_id, ())
-        found |= {each.asset.uri: each for each in line}
-    return [found[uri] for uri in sorted(found)]
-
-
-def _lineage_graph(view: View, datasets: Iterable[DeclaredAsset], centre: DeclaredAsset | None) -> dict[str, Any]:
-    drawing, latest, placed = Drawing(), runs.latest_by_dag(view.ctx.tx), None
-
-    def dag(dag_id: str) -> str:
-        state, paused = display_state(latest[dag_id][-1]) if dag_id in latest else "none", view.ctx.dag(dag_id).paused
-        detail = view.words.say("Paused DAG") if paused else "DAG"
-        drawing.boxes.setdefault(
-            f"dag:{dag_id}", Box(dag_id, view.ctx.display_name(dag_id), ["dag"], links.dag(dag_id), detail, state)
-        )
-        return f"dag:{dag_id}"
-
-    for each in datasets:
-        uri, styles = each.asset.uri, ["dataset", *["chosen"] * (centre is not None and each.asset == centre.asset)]
-        drawing.boxes[key := f"dataset:{uri}"] = Box(
-            uri, each.asset.title, styles, links.dataset(uri), view.words.say("Dataset")
-        )
-        for dag_id, _ in each.tasks("outlet"):
-            drawing.tie(dag(dag_id), key)
-        for dag_id in each.consumers:
-            drawing.tie(key, dag(dag_id))
-        for dag_id, _ in (task for task in each.tasks("inlet") if task[0] not in each.consumers):
-            drawing.tie(key, dag(dag_id)).styles = ["margin"]
-    labels: dict[tuple[str, str], dict[str, None]] = {}
-    for tie in _ties_to_draw(view, [box.name for box in drawing.boxes.values() if "dag" in box.styles], centre):
-        labels.setdefault((dag(tie.upstream), dag(tie.downstream)), {})[dependency_label(view, tie)] = None
-    for ends, words in labels.items():
-        drawing.tie(*ends, ", ".join(words)).styles = ["margin"]
-    drawing.trim(f"dataset:{centre.asset.uri}" if centre else None)
-    with view.form.attempt():
-        placed = drawing.lay_out() if drawing.boxes else None
-    return {"drawing": drawing, "placed": placed}
-
-
-def visible_dependencies(view: View) -> list[DagDependency]:
-    """Less those with a hidden DAG at either end."""
-    hidden = set(view.ctx.hidden_dags())
-    return [tie for tie in assets.dependencies_of(view.ctx.dags()) if hidden.isdisjoint((tie.upstream, tie.downstream))]
-
-
-def dependency_label(view: View, tie: DagDependency) -> str:
-    return view.words.say("triggers") if tie.triggers else view.words.say("awaited by")
-
-
-def _ties_to_draw(view: View, drawn_dags: list[str], centre: DeclaredAsset | None) -> list[DagDependency]:
-    current = {dag.dag_id for dag in view.ctx.current_dags()}
-    every = [tie for tie in visible_dependencies(view) if tie.upstream != tie.downstream]
-    every = [tie for tie in every if current.issuperset((tie.upstream, tie.downstream))]
-    wanted = view.form.text("q").casefold()
-    matching = [] if centre else [dag_id for dag_id in current if wanted in dag_id.casefold()]
-    return assets.connected_dependencies(every, [*drawn_dags, *matching])
-
-
-router = ui_router()
+router = UiRouter()
 
 ROWS, EVENTS = 100, 25
 
 
-@dataclass(frozen=True)
-class Consumer:
+class Consumer(NamedTuple):
+    """A DAG that is scheduled on an asset."""
+
     dag: Dag
-    #: Each part of its condition, and whether an update of that waits.
+    #: For each asset in its condition, whether an event is waiting.
     checklist: dict[str, bool]
     summary: str
-    #: What an event of this dataset must pass, as its file says it.
-    gates: list[str]
+    #: The filters that it applies to this asset's events, such as `changed()`.
+    event_filters: list[str]
 
 
-@dataclass(frozen=True)
-class Event:
+class EventRow(NamedTuple):
+    """An asset event in the table."""
+
     event: AssetEvent
     source: Run | None
     origin: str
-    #: For each consumer: its id, what became of the event, and the run that it went into.
-    fates: list[tuple[str, str, str | None]]
+    #: For each consumer: its DAG id, what happened to the event, and the run that it triggered.
+    deliveries: list[tuple[str, str, str | None]]
 
 
-@router.get("/datasets")
-@requires(Permission.BROWSE)
-def list_datasets(view: CurrentView) -> Response:
-    wanted, every = view.form.text("q").casefold(), view.ctx.assets()
-    found = [
-        each
-        for each in every
-        if wanted in " ".join([each.asset.title, each.asset.uri, *each.producers, *each.consumers]).casefold()
-    ]
-    page = paginate(view.form, found, ROWS)
-    latest = {each.asset.uri: view.ctx.latest_event(each.asset.uri) for each in page.rows}
-    problems = {each.asset.uri: view.ctx.asset_errors(each) for each in page.rows}
-    return view.page(
-        "datasets.html",
-        page=page,
-        latest=latest,
-        problems=problems,
-        total=len(every),
-        **_lineage_graph(view, found, None),
-    )
+def asset_box(view: View, asset: AssetSpec) -> Box:
+    """Return the box that stands for an asset in a graph."""
+    return Box(asset.uri, asset.title, ["asset"], links.asset(asset.uri), view.i18n.translate("Asset"))
 
 
-@router.get("/datasets/{number}")
-@requires(Permission.BROWSE)
-def dataset(view: CurrentView, number: int) -> Response:
+def visible_dependencies(view: View) -> list[DagDependency]:
+    """Return the sensors and triggers between DAGs, except those that involve a hidden DAG."""
+    hidden = set(view.ctx.hidden_dags())
+    found = assets.dependencies_of(view.ctx.dags())
+    return [dependency for dependency in found if hidden.isdisjoint((dependency.upstream, dependency.downstream))]
+
+
+def dependency_label(view: View, dependency: DagDependency) -> str:
+    """Return the label of an arrow from one DAG to another."""
+    return view.i18n.translate("triggers") if dependency.triggers else view.i18n.translate("awaited by")
+
+
+@router.page("/datasets", Permission.BROWSE)
+def list_assets(view: CurrentView) -> Response:
+    ctx, wanted = view.ctx, view.form.text("q").casefold()
+
+    def matches(declared: DeclaredAsset) -> bool:
+        names = [declared.asset.title, declared.asset.uri, *declared.producers, *declared.consumers]
+        return wanted in " ".join(names).casefold()
+
+    declared_assets = ctx.assets()
+    found = list(filter(matches, declared_assets))
+    page, drawing = paginate(view.form, found, ROWS), _lineage_graph(view, found, None)
+    return view.render("assets.html", page=page, total=len(declared_assets), drawing=drawing)
+
+
+@router.page("/datasets/{number}", Permission.BROWSE)
+def show_asset(view: CurrentView, number: int) -> Response:
     ctx, skip = view.ctx, view.form.offset("skip")
-    found = ctx.asset(number)
-    events = listings.asset_events(ctx.tx, Search(order=["-id"], limit=EVENTS, offset=skip), uri_key(found.asset.uri))
-    producers = dict.fromkeys(dag_id for dag_id, _ in found.tasks("outlet"))
-    return view.page(
-        "dataset.html",
-        dataset=found,
-        consumers=_consumers(view, found),
-        problems=ctx.asset_errors(found),
-        listeners=dict.fromkeys(map(assets.watcher_name, _watchers(view, found))),
-        watchers=[
-            (dag.dag_id, each)
-            for dag in ctx.current_dags()
-            for each in dag.spec.references
-            if each.kind == "watches" and each.name in producers
-        ],
-        page=Pagination([_event(view, *each) for each in events.rows], skip, events.total, EVENTS),
-        **_lineage_graph(view, _connected_assets(ctx.assets(), found), found),
+    declared = ctx.asset(number)
+    uri = declared.asset.uri
+    events = listings.asset_events(ctx.tx, Search(order=["-id"], limit=EVENTS, offset=skip), uri_key(uri))
+    producers = {dag_id for dag_id, _ in declared.tasks("outlet")}
+    watchers = [watcher for dag in ctx.dags() for watcher in dag.spec.watchers if watcher.asset.uri == uri]
+    sensors = [
+        (dag.dag_id, reference)
+        for dag in ctx.current_dags()
+        for reference in dag.spec.references
+        if reference.kind == "watches" and reference.name in producers
+    ]
+    return view.render(
+        "asset.html",
+        declared=declared,
+        consumers=[_consumer(view, ctx.dag(dag_id), uri) for dag_id in declared.consumers],
+        watchers=dict.fromkeys(map(assets.watcher_name, watchers)),
+        sensors=sensors,
+        page=Pagination([_event_row(view, *row) for row in events.rows], skip, events.total, EVENTS),
+        drawing=_lineage_graph(view, _connected_assets(ctx.assets(), declared), declared),
     )
 
 
-@router.api_route("/datasets/{number}/event", methods=GET_AND_POST)
-@requires(Permission.EMIT)
+@router.action("/datasets/{number}/event", Permission.EMIT)
 def record_event(view: CurrentView, number: int) -> Response:
-    found = view.ctx.asset(number)
-    with view.form.attempt():
-        extra = json.dumps(view.form.object("extra")).encode()
-        if view.form.confirms():
-            view.ctx.send(
-                EmitAssetEvent(found.asset.uri, found.asset.name, extra, view.form.text("partition_key") or None)
-            )
-            return view.done(Phrase("The event is recorded."))
-    return view.page("sheets/event.html", dataset=found, forecasts=_forecasts(view, found))
+    ctx, form = view.ctx, view.form
+    asset, partition_key = ctx.asset(number).asset, form.text("partition_key") or None
+    with form.catch_errors():
+        extra = json.dumps(form.json_object("extra")).encode()
+        if form.is_confirmed():
+            ctx.send(EmitAssetEvent(asset.uri, asset.name, extra, partition_key))
+            return view.redirect(Phrase("The event is recorded."))
+    # Removed DAGs are included, since one whose file has just gone still keeps the event.
+    consumers = [dag for dag in ctx.dags() if set(expression_keys(dag.spec.timing.assets)).intersection(asset.keys)]
+    forecasts = [(dag, assets.forecast(ctx.tx, dag, asset, partition_key, ctx.now)) for dag in consumers]
+    return view.render("dialogs/event.html", asset=asset, forecasts=forecasts)
 
 
-def _forecasts(view: View, found: DeclaredAsset) -> list[tuple[Dag, assets.Forecast]]:
-    """Return what each consumer would do with the event. One whose file has just gone still keeps it."""
-    ctx, key = view.ctx, view.form.text("partition_key") or None
-    forecasts = []
-    for dag in ctx.dags():
-        if not set(expression_keys(dag.spec.timing.assets)).isdisjoint(found.asset.keys):
-            forecast = assets.forecast(ctx.tx, dag, found.asset, key, ctx.now)
-            forecasts.append((dag, forecast))
-    return forecasts
+def _connected_assets(declared_assets: list[DeclaredAsset], centre: DeclaredAsset) -> list[DeclaredAsset]:
+    """Return an asset and all the assets that are upstream or downstream of it."""
+    produced_by: dict[str, list[DeclaredAsset]] = defaultdict(list)
+    consumed_by: dict[str, list[DeclaredAsset]] = defaultdict(list)
+    for declared in declared_assets:
+        for dag_id, _ in declared.tasks("outlet"):
+            produced_by[dag_id].append(declared)
+        for dag_id in declared.consumers:
+            consumed_by[dag_id].append(declared)
+    found = {}
+    for upstream in (True, False):
+        queue, seen = [centre], set[str]()
+        for declared in queue:
+            found[declared.asset.uri] = declared
+            dag_ids = {dag_id for dag_id, _ in declared.tasks("outlet")} if upstream else set(declared.consumers)
+            for dag_id in dag_ids - seen:
+                queue += consumed_by[dag_id] if upstream else produced_by[dag_id]
+            seen |= dag_ids
+    return [found[uri] for uri in sorted(found)]
 
 
-def _watchers(view: View, found: DeclaredAsset) -> list[WatcherSpec]:
-    return [each for dag in view.ctx.dags() for each in dag.spec.watchers if each.asset.uri == found.asset.uri]
+def _lineage_graph(view: View, declared_assets: list[DeclaredAsset], centre: DeclaredAsset | None) -> Drawing:
+    """Draw assets with the DAGs that use them, and the sensors and triggers between DAGs."""
+    drawing, latest = Drawing(), runs.latest_by_dag(view.ctx.tx)
+
+    def add_dag(dag_id: str) -> str:
+        state = display_state(latest[dag_id][-1]) if dag_id in latest else "none"
+        detail = view.i18n.translate("Paused DAG") if view.ctx.dag(dag_id).paused else "DAG"
+        box = Box(dag_id, view.ctx.display_name(dag_id), ["dag"], links.dag(dag_id), detail, state)
+        drawing.boxes.setdefault(f"dag:{dag_id}", box)
+        return f"dag:{dag_id}"
+
+    for declared in declared_assets:
+        key = f"asset:{declared.asset.uri}"
+        drawing.boxes[key] = asset_box(view, declared.asset)
+        if centre and declared.asset == centre.asset:
+            drawing.boxes[key].styles.append("chosen")
+        for dag_id, _ in declared.tasks("outlet"):
+            drawing.connect(add_dag(dag_id), key)
+        for dag_id in declared.consumers:
+            drawing.connect(key, add_dag(dag_id))
+        for dag_id, _ in declared.tasks("inlet"):
+            if dag_id not in declared.consumers:
+                drawing.connect(key, add_dag(dag_id)).styles = ["external"]
+    labels: dict[tuple[str, str], list[str]] = defaultdict(list)
+    drawn_dags = [box.name for box in drawing.boxes.values() if "dag" in box.styles]
+    for dependency in _dependencies_to_draw(view, drawn_dags, centre):
+        labels[add_dag(dependency.upstream), add_dag(dependency.downstream)].append(dependency_label(view, dependency))
+    for ends, texts in labels.items():
+        drawing.connect(*ends, ", ".join(dict.fromkeys(texts))).styles = ["external"]
+    drawing.trim(f"asset:{centre.asset.uri}" if centre else None)
+    with view.form.catch_errors():
+        drawing.lay_out()
+    return drawing
 
 
-def _consumers(view: View, found: DeclaredAsset) -> list[Consumer]:
-    def consumer(dag: Dag) -> Consumer:
-        condition, updated = dag.spec.timing.assets, assets.updated_keys(view.ctx.tx, dag.dag_id)
-        checklist = {format_expression(AssetUpdated(key)): key in updated for key in expression_keys(condition)}
-        gate = dag.spec.timing.event_filter_for(found.asset.uri)
-        gates = [f"{name}()" for name in ("after_run", "changed", "checked") if getattr(gate, name)]
-        return Consumer(dag, checklist, status.describe_asset_condition(view.ctx, dag), gates)
+def _dependencies_to_draw(view: View, drawn_dags: list[str], centre: DeclaredAsset | None) -> list[DagDependency]:
+    """Return the dependencies connected to the drawn DAGs and, in the asset list, to those matching the filter."""
+    current = {dag.dag_id for dag in view.ctx.current_dags()}
+    candidates = [
+        dependency
+        for dependency in visible_dependencies(view)
+        if dependency.upstream != dependency.downstream and {dependency.upstream, dependency.downstream} <= current
+    ]
+    wanted = view.form.text("q").casefold()
+    matching = [] if centre else [dag_id for dag_id in current if wanted in dag_id.casefold()]
+    return assets.connected_dependencies(candidates, [*drawn_dags, *matching])
 
-    return [consumer(view.ctx.dag(dag_id)) for dag_id in found.consumers]
+
+def _consumer(view: View, dag: Dag, uri: str) -> Consumer:
+    timing, updated = dag.spec.timing, assets.updated_keys(view.ctx.tx, dag.dag_id)
+    checklist = {format_expression(AssetUpdated(key)): key in updated for key in expression_keys(timing.assets)}
+    event_filter = timing.event_filter_for(uri)
+    filters = [f"{name}()" for name in ("after_run", "changed", "checked") if getattr(event_filter, name)]
+    return Consumer(dag, checklist, status.describe_asset_condition(view.ctx, dag), filters)
 
 
-def _event(view: View, event: AssetEvent, source: Run | None) -> Event:
-    def said(dag_id: str, fate: DeliveryStatus, run_id: str | None) -> str:
-        run = runs.by_run_id(view.ctx.tx, dag_id, run_id) if run_id else None
-        others = assets.count_triggering_events(view.ctx.tx, run.id) - 1 if run else 0
+def _event_row(view: View, event: AssetEvent, source: Run | None) -> EventRow:
+    tx, deliveries = view.ctx.tx, []
+    details = assets.delivery_details(tx, event.id)
+    for dag_id, delivery_status, run_id in assets.delivery_statuses(tx, event.id):
+        run = runs.by_run_id(tx, dag_id, run_id) if run_id else None
+        others = assets.count_triggering_events(tx, run.id) - 1 if run else 0
         if others > 0:
-            words = assets.with_detail(
-                Phrase("merged with {count:other event} into a run", count=others), details.get(dag_id)
-            )
+            merged = Phrase("merged with {count:other event} into a run", count=others)
+            text = assets.with_detail(merged, details.get(dag_id))
         else:
-            words = assets.describe_delivery(view.ctx.tx, dag_id, fate, details.get(dag_id), view.ctx.now)
-        return words
-
-    details = assets.delivery_details(view.ctx.tx, event.id)
-    fates = assets.delivery_statuses(view.ctx.tx, event.id)
-    return Event(
-        event,
-        source,
-        assets.describe_source(event, source),
-        [(dag_id, said(dag_id, fate, run_id), run_id) for dag_id, fate, run_id in fates],
-    )
+            text = assets.describe_delivery(tx, dag_id, delivery_status, details.get(dag_id), view.ctx.now)
+        deliveries.append((dag_id, text, run_id))
+    return EventRow(event, source, assets.describe_source(event, source), deliveries)

@@ -1,4 +1,4 @@
-"""Sentences, times and lengths of time in a reader's language and zone."""
+"""Translate messages, and format times and durations, for a user's language and time zone."""
 
 import re
 from datetime import UTC, datetime, timedelta, tzinfo
@@ -21,8 +21,8 @@ from windward.queries.why import Cause
 
 LANGUAGES = {"en": "English", "ko": "한국어"}
 _LOCALES = {"en": "en_US", "ko": "ko_KR"}
-_YEAR_IS_OBVIOUS = timedelta(days=120)
-
+#: A short time omits its year if it is closer to now than this.
+_OMIT_YEAR_WITHIN = timedelta(days=120)
 STATE_LABELS = {
     "success": Phrase("success"),
     "failed": Phrase("failed"),
@@ -45,12 +45,12 @@ RUN_TYPE_LABELS = {
     "manual": Phrase("Manual"),
     "backfill": Phrase("Backfill"),
     "operator_triggered": Phrase("Another DAG"),
-    "asset_triggered": Phrase("Dataset"),
+    "asset_triggered": Phrase("Asset"),
 }
-#: Why a backfill does not run a date.
+#: The stored reasons for which a backfill skips a date, each with its translatable form.
 SKIP_REASONS = {
-    each: each
-    for each in (
+    reason: reason
+    for reason in (
         Phrase("still running"),
         Phrase("already succeeded"),
         Phrase("already failed"),
@@ -61,106 +61,116 @@ SKIP_REASONS = {
 
 
 def display_state(run: Run | Cause) -> str:
-    """Return the state to show for a run. One that its backfill's cancellation stopped is stored as failed."""
+    """Return the state to show for a run. A run that a cancelled backfill dropped is stored as failed."""
     is_cancelled = run.state == RunState.FAILED and run.reason and run.reason.code is ReasonCode.BACKFILL_CANCELLED
     return "cancelled" if is_cancelled else run.state
 
 
 @cache
 def catalog(language: str) -> dict[str, str]:
-    """English sentences are the keys, so English needs none."""
+    """Return a language's translations, keyed by the English text."""
     if language == "en":
         return {}
     with (files("windward.web") / "locale" / f"{language}.po").open("rb") as file:
-        return {str(each.id): str(each.string) for each in read_po(file) if each.id and each.string}
+        return {str(entry.id): str(entry.string) for entry in read_po(file) if entry.id and entry.string}
 
 
 class Localizer(EnglishFormatter):
+    """Formats messages and values in one language and time zone."""
+
     def __init__(self, language: str, zone: tzinfo) -> None:
         self.language, self.zone, self._catalog = language, zone, catalog(language)
         self._now = datetime.now(UTC)
 
-    def say(self, template: str, /, **values: Any) -> str:
-        said = self._catalog.get(template, template)
-        return self.format(said, **values) if values else said
+    def translate(self, template: str, /, **values: Any) -> str:
+        """Translate a message and fill in its values, as plain text."""
+        translated = self._catalog.get(template, template)
+        return self.format(translated, **values) if values else translated
 
     def html(self, template: str, /, **values: Any) -> Markup:
-        """A value is escaped, unless it is markup."""
-        safe = {name: value if isinstance(value, int) else escape(self.show(value)) for name, value in values.items()}
-        said = escape(self._catalog.get(template, template))
-        return Markup(self.format(said, **safe)) if values else said
+        """Translate a message and fill in its values, as HTML. Values are escaped unless they are markup."""
+        safe = {
+            name: value if isinstance(value, int) else escape(self.to_html(value)) for name, value in values.items()
+        }
+        translated = escape(self._catalog.get(template, template))
+        return Markup(self.format(translated, **safe)) if values else translated
 
-    def show(self, value: Any) -> Any:
-        """What a template prints for a value."""
-        return self.time(value) if isinstance(value, datetime) else self.text(value)
+    def to_html(self, value: Any) -> Any:
+        """Localize a value for a template. A datetime becomes a `<time>` element."""
+        return self.time_tag(value) if isinstance(value, datetime) else self.to_text(value)
 
-    def text(self, value: Any) -> Any:
-        """The same, without markup."""
+    def to_text(self, value: Any) -> Any:
+        """Localize a phrase, a datetime or a timedelta as plain text. Other values are returned unchanged."""
         match value:
             case Phrase():
-                return self.say(value.template, **value.values)
+                return self.translate(value.template, **value.values)
             case datetime():
-                return self.clock(value)
+                return self.format_time(value)
             case timedelta():
-                return self.span(value)
+                return self.duration(value)
         return "" if value is None else value
 
     def format_field(self, value: Any, format_spec: str) -> str:
-        return super().format_field(self.text(value), format_spec)
+        return super().format_field(self.to_text(value), format_spec)
 
     def state(self, state: str) -> str:
-        return str(self.text(STATE_LABELS.get(state, state)))
+        """Return the translated label of a state."""
+        return str(self.to_text(STATE_LABELS.get(state, state)))
 
-    def clock(self, moment: datetime, *, seconds: bool = True) -> str:
-        return self.local(moment).strftime("%Y-%m-%d %H:%M:%S" if seconds else "%Y-%m-%d %H:%M")
+    def format_time(self, moment: datetime, *, seconds: bool = True) -> str:
+        """Format a time in the user's zone."""
+        return self.to_local(moment).strftime("%Y-%m-%d %H:%M:%S" if seconds else "%Y-%m-%d %H:%M")
 
-    def local(self, moment: datetime) -> datetime:
+    def to_local(self, moment: datetime) -> datetime:
+        """Convert a time to the user's zone, unless it is so extreme that this could overflow."""
         return moment.astimezone(self.zone) if 1 < moment.year < 9999 else moment
 
-    def time(self, moment: datetime | None, *, brief: bool = False) -> Markup:
+    def time_tag(self, moment: datetime | None, *, brief: bool = False) -> Markup:
+        """Return a `<time>` element with UTC in its tooltip. `brief` drops the seconds, and a recent year."""
         if moment is None:
             return Markup()
-        text = self.clock(moment, seconds=not brief)
-        if brief and abs(moment - self._now) < _YEAR_IS_OBVIOUS:
+        text = self.format_time(moment, seconds=not brief)
+        if brief and abs(moment - self._now) < _OMIT_YEAR_WITHIN:
             text = text.partition("-")[2]
         utc = f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
         return Markup(f'<time datetime="{moment.isoformat(timespec="seconds")}" title="{utc}">{text}</time>')
 
-    def span(self, time: timedelta) -> str:
-        exact = max(time.total_seconds(), 0)
+    def duration(self, span: timedelta) -> str:
+        """Format a duration in its two largest units."""
+        exact = max(span.total_seconds(), 0)
         minutes, seconds = divmod(round(exact), 60)
         hours, minutes = divmod(minutes, 60)
         days, hours = divmod(hours, 24)
+        if days and hours:
+            return self.translate("{days}d {hours}h", days=days, hours=hours)
         if days:
-            return self.say("{days}d {hours}h", days=days, hours=hours) if hours else self.say("{days}d", days=days)
+            return self.translate("{days}d", days=days)
+        if hours and minutes:
+            return self.translate("{hours}h {minutes}m", hours=hours, minutes=minutes)
         if hours:
-            return (
-                self.say("{hours}h {minutes}m", hours=hours, minutes=minutes)
-                if minutes
-                else self.say("{hours}h", hours=hours)
-            )
+            return self.translate("{hours}h", hours=hours)
+        if minutes and seconds:
+            return self.translate("{minutes}m {seconds}s", minutes=minutes, seconds=seconds)
         if minutes:
-            return (
-                self.say("{minutes}m {seconds}s", minutes=minutes, seconds=seconds)
-                if seconds
-                else self.say("{minutes}m", minutes=minutes)
-            )
-        return (
-            self.say("{seconds}s", seconds=f"{exact:.1f}".removesuffix(".0")) if exact >= 1 else f"{exact * 1000:.0f}ms"
-        )
+            return self.translate("{minutes}m", minutes=minutes)
+        if exact >= 1:
+            return self.translate("{seconds}s", seconds=f"{exact:.1f}".removesuffix(".0"))
+        return f"{exact * 1000:.0f}ms"
 
-    def size(self, count: int) -> str:
-        return do_filesizeformat(count) if count >= 1000 else self.say("{count:byte}", count=count)
+    def file_size(self, count: int) -> str:
+        """Format a number of bytes."""
+        return do_filesizeformat(count) if count >= 1000 else self.translate("{count:byte}", count=count)
 
     def schedule(self, timing: Timing) -> str:
+        """Describe a DAG's schedule and asset condition."""
         delta = timetables.fixed_delta(timing.schedule)
         by_time = timetables.describe(timing.schedule, _LOCALES[self.language])
         if daily := re.fullmatch(r"At (\d\d:\d\d)", timetables.describe(timing.schedule)):
             by_time = Phrase("Daily at {time}", time=daily[1])
         elif delta and self.language != "en":
-            by_time = Phrase("Every {span}", span=self.span(delta))
+            by_time = Phrase("Every {span}", span=self.duration(delta))
         if not timing.assets:
-            return str(self.text(by_time))
+            return str(self.to_text(by_time))
         if isinstance(timing.schedule, Never):
-            return self.say("On {datasets}", datasets=format_expression(timing.assets))
-        return self.say("{times}, or on {datasets}", times=by_time, datasets=format_expression(timing.assets))
+            return self.translate("On {assets}", assets=format_expression(timing.assets))
+        return self.translate("{times}, or on {assets}", times=by_time, assets=format_expression(timing.assets))

@@ -1,4 +1,4 @@
-"""The addresses of pages."""
+"""Build the URLs of pages."""
 
 import re
 from typing import Any
@@ -9,28 +9,31 @@ from windward.model.records import UNMAPPED, Run
 
 
 def to(path: str, /, **query: Any) -> str:
-    """A list repeats its name, and None is left out. `from_` stands for `from`."""
-    given = {name.rstrip("_"): value for name, value in query.items() if value not in (None, "", [])}
-    return f"{path}?{urlencode(given, doseq=True, safe=':')}" if given else path
+    """Add a query to a path. A list repeats its parameter, empty values are omitted, and `from_` means `from`."""
+    parameters = {name.rstrip("_"): value for name, value in query.items() if value not in (None, "", [])}
+    return f"{path}?{urlencode(parameters, doseq=True, safe=':')}" if parameters else path
 
 
 def dag(dag_id: str, tab: str = "grid", /, **query: Any) -> str:
+    """Return the URL of one of a DAG's tabs or actions."""
     return to(f"/dags/{quote(dag_id, safe='')}/{tab}", **query)
 
 
-def run(of: Run, task_id: str | None = None, map_index: int = UNMAPPED, **query: Any) -> str:
-    return dag(of.dag_id, run=of.run_id, task=task_id, map=None if map_index == UNMAPPED else map_index, **query)
+def run(run: Run, task_id: str | None = None, map_index: int = UNMAPPED, **query: Any) -> str:
+    """Return the URL of the grid with a run, and optionally a task instance, selected."""
+    return dag(run.dag_id, run=run.run_id, task=task_id, map=None if map_index == UNMAPPED else map_index, **query)
 
 
-def dataset(uri: str) -> str:
+def asset(uri: str) -> str:
+    """Return the URL of an asset's page."""
     return f"/datasets/{numeric_id(uri)}"
 
 
-def local(address: str) -> str:
-    """The address if it is on this server, and else the home page."""
-    return address if re.fullmatch(r"/(?![/\\])[!-~]*", address) else "/"
+def local(url: str) -> str:
+    """Return a URL if it is a path on this server, and otherwise the home page."""
+    return url if re.fullmatch(r"/(?![/\\])[!-~]*", url) else "/"
 
 
-def is_web(address: str) -> bool:
-    """Whether a user's link is safe to follow, and not a script."""
-    return address.lower().startswith(("http://", "https://", "mailto:")) or address == local(address)
+def is_web(url: str) -> bool:
+    """Return whether a link that a user wrote is safe to follow, unlike a `javascript:` URL."""
+    return url.lower().startswith(("http://", "https://", "mailto:")) or url == local(url)

@@ -1,4 +1,4 @@
-"""One box that finds DAGs, tasks, datasets, pages and actions."""
+"""The search dialog, which finds DAGs, tasks, assets, pages and actions."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -10,80 +10,76 @@ from windward.engine import run_creation
 from windward.model.access import Permission
 from windward.model.i18n import Phrase
 from windward.model.records import Dag
-from windward.web.core.security import Open, requires
+from windward.web.core.security import Open
 from windward.web.ui import links
 from windward.web.ui.admin.sections import SECTIONS
-from windward.web.ui.view import CurrentView, View, ui_router
+from windward.web.ui.view import CurrentView, UiRouter, View
 
-router = ui_router()
+router = UiRouter()
 
-MOST_OF_A_KIND = 8
+MAX_PER_GROUP = 8
 _PAGES = {
     "/": Phrase("DAGs"),
     "/runs": Phrase("Runs"),
-    "/datasets": Phrase("Datasets (assets)"),
+    "/datasets": Phrase("Assets (datasets)"),
     "/backfills": Phrase("Backfills"),
     "/approvals": Phrase("Approvals"),
     "/import-errors": Phrase("Import errors"),
 }
 
 
-class Found(NamedTuple):
+class SearchResult(NamedTuple):
+    """One link in the search results."""
+
     title: str
     link: str
-    #: Where it is. This is searched too.
-    place: str = ""
+    #: The DAG of a task. It is searched too.
+    dag_id: str = ""
     is_action: bool = False
 
 
-@router.get("/search")
-@requires(Open.TO_USERS)
+@router.page("/search", Open.TO_USERS)
 def search(view: CurrentView) -> Response:
-    ctx, words = view.ctx, view.form.text("q").casefold().split()
+    ctx, terms = view.ctx, view.form.text("q").casefold().split()
     dags = ctx.current_dags()
-    pages = _PAGES | {f"/admin/{name}": title for name, (title, right) in SECTIONS.items() if ctx.may(right)}
+    pages = _PAGES | {f"/admin/{name}": title for name, (title, permission) in SECTIONS.items() if ctx.may(permission)}
+    candidates = {Phrase("DAGs"): (SearchResult(_dag_title(dag), links.dag(dag.dag_id)) for dag in dags)}
+    if terms:
+        assets = [declared.asset for declared in ctx.assets()] if ctx.may(Permission.BROWSE) else []
+        candidates[Phrase("Tasks")] = (result for dag in dags for result in _task_results(view, dag, terms))
+        candidates[Phrase("Assets")] = (SearchResult(asset.title, links.asset(asset.uri)) for asset in assets)
+        candidates[Phrase("Actions")] = (result for dag in dags for result in _action_results(view, dag))
+    candidates[Phrase("Pages")] = (SearchResult(title, path) for path, title in pages.items())
 
-    def best(candidates: Iterator[Found]) -> list[Found]:
-        texts = ((each, f"{each.title} {view.words.text(each.title)}".casefold()) for each in candidates)
-        matching = (
-            each
-            for each, text in texts
-            if all(word in f"{text} {each.place.casefold()}" for word in words)
-            and (not words or any(word in text for word in words))
-        )
-        return list(islice(matching, MOST_OF_A_KIND + 1))  # One more tells the page that the list is cut.
+    def matches(result: SearchResult) -> bool:
+        title = f"{result.title} {view.i18n.to_text(result.title)}".casefold()
+        has_all = all(term in f"{title} {result.dag_id.casefold()}" for term in terms)
+        return has_all and (not terms or any(term in title for term in terms))
 
-    datasets = ctx.assets() if words and ctx.may(Permission.BROWSE) else []
-    groups = {
-        Phrase("DAGs"): best(
-            Found(" ".join(dict.fromkeys([dag.dag_id, dag.spec.display_name or dag.dag_id])), links.dag(dag.dag_id))
-            for dag in dags
-        ),
-        Phrase("Tasks"): best(each for dag in (dags if words else ()) for each in _tasks(view, dag)),
-        Phrase("Datasets"): best(Found(each.asset.title, links.dataset(each.asset.uri)) for each in datasets),
-        Phrase("Actions"): best(each for dag in (dags if words else ()) for each in _actions(view, dag)),
-        Phrase("Pages"): best(Found(title, path) for path, title in pages.items()),
-    }
-    with_matches = {title: found for title, found in groups.items() if found}
-    return view.page("sheets/search.html", groups=with_matches, most=MOST_OF_A_KIND)
+    # The extra result tells the template that there are more.
+    groups = {title: list(islice(filter(matches, found), MAX_PER_GROUP + 1)) for title, found in candidates.items()}
+    return view.render("dialogs/search.html", groups=groups, max_per_group=MAX_PER_GROUP)
 
 
-def _tasks(view: View, dag: Dag) -> Iterator[Found]:
-    words = view.form.text("q").casefold().split()
+def _dag_title(dag: Dag) -> str:
+    return " ".join(dict.fromkeys([dag.dag_id, dag.spec.display_name or dag.dag_id]))
+
+
+def _task_results(view: View, dag: Dag, terms: list[str]) -> Iterator[SearchResult]:
     for task_id in view.ctx.graph(dag).tasks:
-        if any(word in task_id.casefold() for word in words):
-            yield Found(task_id, links.dag(dag.dag_id, task=task_id), dag.dag_id)
+        if any(term in task_id.casefold() for term in terms):
+            yield SearchResult(task_id, links.dag(dag.dag_id, task=task_id), dag.dag_id)
 
 
-def _actions(view: View, dag: Dag) -> Iterator[Found]:
+def _action_results(view: View, dag: Dag) -> Iterator[SearchResult]:
     dag_id = dag.dag_id
     if view.ctx.may(Permission.TRIGGER, dag):
-        yield Found(Phrase("Trigger {dag}", dag=dag_id), links.dag(dag_id, "trigger"), is_action=True)
+        yield SearchResult(Phrase("Trigger {dag}", dag=dag_id), links.dag(dag_id, "trigger"), is_action=True)
     if view.ctx.may(Permission.EDIT, dag):
-        yield Found(Phrase("Re-run failed in {dag}", dag=dag_id), links.to("/rerun", dag=dag_id), is_action=True)
+        yield SearchResult(Phrase("Re-run failed in {dag}", dag=dag_id), links.to("/rerun", dag=dag_id), is_action=True)
         if run_creation.has_time_schedule(dag):
-            yield Found(Phrase("Backfill {dag}", dag=dag_id), links.to("/backfill", dag=dag_id), is_action=True)
+            yield SearchResult(Phrase("Backfill {dag}", dag=dag_id), links.to("/backfill", dag=dag_id), is_action=True)
         if dag.paused:
-            yield Found(Phrase("Unpause {dag}", dag=dag_id), links.dag(dag_id, "unpause"), is_action=True)
+            yield SearchResult(Phrase("Unpause {dag}", dag=dag_id), links.dag(dag_id, "unpause"), is_action=True)
         else:
-            yield Found(Phrase("Pause {dag}", dag=dag_id), links.to("/pause", dag=dag_id), is_action=True)
+            yield SearchResult(Phrase("Pause {dag}", dag=dag_id), links.to("/pause", dag=dag_id), is_action=True)

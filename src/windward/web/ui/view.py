@@ -1,120 +1,140 @@
-"""One request for a page: who reads it, in what language, and how it is answered."""
+"""The context of a request for a page: its user, form, language and time zone, and the ways to respond."""
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from datetime import tzinfo
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 from urllib.parse import quote, unquote, urlsplit
 from zoneinfo import ZoneInfo
 
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
 
+from windward.model.access import Permission
 from windward.model.i18n import Phrase
 from windward.model.states import TaskState
 from windward.queries import formatting, masking, runs
 from windward.web.core.context import AppState, RequestContext
 from windward.web.core.middleware import status_code_for
-from windward.web.core.security import Ctx
+from windward.web.core.security import Ctx, Open, requires
 from windward.web.ui import links, templating
 from windward.web.ui.components.forms import Form
 from windward.web.ui.i18n import LANGUAGES, Localizer
 
-#: An action is shown by GET, and previewed or carried out by POST.
-GET_AND_POST = ["GET", "POST"]
-_NOTICE = "windward_notice"
-_YEAR = 365 * 86400
+Handler = TypeVar("Handler", bound=Callable[..., Any])
+_NOTICE_COOKIE = "windward_notice"
+_PREFERENCE_SECONDS = 365 * 86400
 
 
-def ui_router() -> APIRouter:
-    return APIRouter(include_in_schema=False)
+class UiRouter(APIRouter):
+    """A router for the web UI, whose routes each declare a permission and are left out of the OpenAPI schema."""
+
+    def __init__(self) -> None:
+        super().__init__(include_in_schema=False)
+
+    def page(self, path: str, permission: Permission | Open) -> Callable[[Handler], Handler]:
+        """Register a handler for GET."""
+        return lambda handler: self.get(path)(requires(permission)(handler))
+
+    def action(self, path: str, permission: Permission | Open) -> Callable[[Handler], Handler]:
+        """Register the handler of a form, which GET shows and POST previews or submits."""
+        return lambda handler: self.api_route(path, methods=["GET", "POST"])(requires(permission)(handler))
 
 
 def download_headers(filename: str) -> dict[str, str]:
-    """The headers that make a browser save the answer."""
+    """Return the headers that make a browser save the response as a file."""
     return {"Content-Disposition": f"attachment; filename*=UTF-8''{quote(filename, safe='')}"}
 
 
 class PublicView:
-    """What needs no login."""
+    """A request for a page that needs no login."""
 
     def __init__(self, request: Request, posted: Any = None) -> None:
         self.request, self.path = request, request.url.path
         self.app: AppState = request.app.state.app
-        asked = self.preference("language") or request.headers.get("accept-language", "")[:2].lower()
+        language = self.preference("language") or request.headers.get("accept-language", "")[:2].lower()
         zone = find_zone(self.preference("zone")) or self.app.settings.zone
-        self.words = Localizer(asked if asked in LANGUAGES else "en", zone)
+        self.i18n = Localizer(language if language in LANGUAGES else "en", zone)
         self.form = Form(request.query_params if posted is None else posted, zone, posted=posted is not None)
-        #: What the address left open and the page has settled. Its links keep that.
-        self.settled: dict[str, str] = {}
+        #: Query parameters that the page filled in by itself, such as the latest run. Its links keep them.
+        self.pinned_query: dict[str, str] = {}
 
     def preference(self, name: str) -> str:
+        """Return one of the user's preferences, which are stored in cookies."""
         return unquote(self.request.cookies.get(f"windward_{name}", ""))
 
-    def keep_preference(self, response: Response, name: str, value: str) -> None:
-        response.set_cookie(f"windward_{name}", quote(value, safe=""), max_age=_YEAR)
+    def set_preference(self, response: Response, name: str, value: str) -> None:
+        response.set_cookie(f"windward_{name}", quote(value, safe=""), max_age=_PREFERENCE_SECONDS)
 
     def link(self, **changes: Any) -> str:
-        """This page, with some of its query changed."""
+        """Return this page's URL with some query parameters changed. None removes one."""
         query = self.request.query_params
-        kept = {name: query.getlist(name) for name in query if name != "since"} | self.settled
+        kept = {name: query.getlist(name) for name in query if name != "since"} | self.pinned_query
         return links.to(quote(self.path), **kept | {name.rstrip("_"): value for name, value in changes.items()})
 
-    def settle(self, **values: str) -> None:
-        self.settled |= values
-        self.form.assume(**values)
+    def pin_query(self, **values: str) -> None:
+        """Add query parameters to the request and to the page's links."""
+        self.pinned_query |= values
+        self.form.add(**values)
 
     @property
     def back(self) -> str:
-        """The page from which an action was opened."""
+        """The URL of the page from which an action was opened."""
         with contextlib.suppress(ValueError):
-            came = urlsplit(self.request.headers.get("referer", ""))
-            before = came._replace(scheme="", netloc="").geturl() if unquote(came.path) != self.path else ""
-            return links.local(self.form.text("back") or before)
+            referer = urlsplit(self.request.headers.get("referer", ""))
+            previous = referer._replace(scheme="", netloc="").geturl() if unquote(referer.path) != self.path else ""
+            return links.local(self.form.text("back") or previous)
         return "/"
 
-    def page(self, template: str, status: int = 200, **context: Any) -> HTMLResponse:
-        problem, notice = self.form.problem, unquote(self.request.cookies.get(_NOTICE, ""))
-        context |= {"view": self, "form": self.form, "words": self.words, "_": self.words.html, "notice": notice}
-        context["problem"] = formatting.error_message(self.app.server.masker, problem) if problem else None
+    def render(self, template: str, status: int = 200, **context: Any) -> HTMLResponse:
+        """Render a template. If a submitted form has an error, that error sets the status."""
+        error, notice = self.form.error, unquote(self.request.cookies.get(_NOTICE_COOKIE, ""))
+        context |= {"view": self, "form": self.form, "i18n": self.i18n, "_": self.i18n.html, "notice": notice}
+        context["form_error"] = formatting.error_message(self.app.server.masker, error) if error else None
         html = templating.environment().get_template(template).render(context).encode(errors="backslashreplace")
-        # A preview that shows a problem has done its job.
-        refused = problem and self.form.posted and not self.form.is_preview
-        response = HTMLResponse(html, status_code_for(problem) if problem and refused else status)
+        # An error that a preview finds is the preview's result, not a failed request.
+        is_rejected = error and self.form.posted and not self.form.is_preview
+        response = HTMLResponse(html, status_code_for(error) if error and is_rejected else status)
         if notice:
-            response.delete_cookie(_NOTICE)
+            response.delete_cookie(_NOTICE_COOKIE)
         return response
 
-    def done(self, notice: Phrase | None = None, to: str | None = None) -> Response:
+    def redirect(self, notice: Phrase | None = None, to: str | None = None) -> Response:
+        """Redirect to `to`, or else back to where the action was opened, and show a notice there."""
         response = RedirectResponse(to or self.back, 303)
         if notice:
-            response.set_cookie(_NOTICE, quote(self.words.text(notice)[:300], safe=""), max_age=30, httponly=True)
+            response.set_cookie(
+                _NOTICE_COOKIE, quote(self.i18n.to_text(notice)[:300], safe=""), max_age=30, httponly=True
+            )
         return response
 
 
 class View(PublicView):
+    """A request for a page by a user who is logged in."""
+
     def __init__(self, request: Request, ctx: RequestContext, posted: Any) -> None:
         super().__init__(request, posted)
         self.ctx = ctx
 
-    def page(self, template: str, status: int = 200, **context: Any) -> HTMLResponse:
-        """The position comes from the same transaction as the content, so that live updates miss nothing."""
+    def render(self, template: str, status: int = 200, **context: Any) -> HTMLResponse:
+        """Render a template. The change position is read in the same transaction, so live updates miss nothing."""
         tx = self.ctx.tx
-        open_questions = sum(runs.counts_by_dag(tx, TaskState.AWAITING_INPUT).values())
-        return super().page(
+        open_approvals = sum(runs.counts_by_dag(tx, TaskState.AWAITING_INPUT).values())
+        return super().render(
             template,
             status,
             ctx=self.ctx,
             position=self.ctx.change_position(),
-            open_questions=open_questions,
+            open_approvals=open_approvals,
             **context,
         )
 
-    def masked(self, value: Any, name: str = "") -> Any:
+    def mask(self, value: Any, name: str = "") -> Any:
+        """Return a value with its secrets masked. A sensitive `name` masks all of it."""
         return masking.mask_value(self.ctx, value, name)
 
 
-async def _posted(request: Request) -> AsyncIterator[Any]:
+async def _posted_form(request: Request) -> AsyncIterator[Any]:
     if request.method != "POST":
         yield None
         return
@@ -122,11 +142,11 @@ async def _posted(request: Request) -> AsyncIterator[Any]:
         yield form
 
 
-async def _public_view(request: Request, posted: Annotated[Any, Depends(_posted)]) -> PublicView:
+async def _public_view(request: Request, posted: Annotated[Any, Depends(_posted_form)]) -> PublicView:
     return PublicView(request, posted)
 
 
-async def _view(request: Request, ctx: Ctx, posted: Annotated[Any, Depends(_posted)]) -> View:
+async def _view(request: Request, ctx: Ctx, posted: Annotated[Any, Depends(_posted_form)]) -> View:
     return View(request, ctx, posted)
 
 
@@ -135,18 +155,20 @@ CurrentView = Annotated[View, Depends(_view)]
 
 
 def find_zone(name: str) -> tzinfo | None:
+    """Return the time zone with an IANA name, or None if there is none."""
     with contextlib.suppress(ValueError, LookupError, OSError):
         return ZoneInfo(name) if name else None
     return None
 
 
 def error_page(request: Request, status: int, detail: str) -> Response:
+    """Return the page for an HTTP error, or a redirect to the login page."""
     view = PublicView(request)
     if status == 401:
         wanted = view.link() if request.method == "GET" else view.back
         return RedirectResponse(links.to("/login", next=None if wanted == "/" else wanted), 303)
-    # After a fault of the server's own, the store may not be there to read.
+    # After a server error the database may be unreachable, so render the page without it.
     if status < 500 and (ctx := getattr(request.state, "ctx", None)):
         with contextlib.closing(ctx):
-            return View(request, ctx, None).page("refusal.html", status, detail=detail, code=status)
-    return view.page("refusal.html", status, detail=detail, code=status)
+            return View(request, ctx, None).render("error.html", status, detail=detail, code=status)
+    return view.render("error.html", status, detail=detail, code=status)

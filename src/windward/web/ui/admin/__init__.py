@@ -1,1 +1,1 @@
-"""Connections, Variables, pools, users and the server itself."""
+"""The Admin pages: connections, Variables, pools, workers, users, the audit log and the configuration."""

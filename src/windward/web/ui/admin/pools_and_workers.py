@@ -1,4 +1,4 @@
-"""Pools: who has each slot, and who waits for one."""
+"""The Admin pages for pools, and for servers and workers."""
 
 import socket
 from collections import Counter
@@ -14,106 +14,96 @@ from windward.model.records import Pool
 from windward.model.states import TaskState
 from windward.protocol.commands import SetPool
 from windward.queries import etags, lookups, runs
-from windward.web.core.security import requires
 from windward.web.ui.admin import sections
 from windward.web.ui.components.forms import EditForm, paginate
-from windward.web.ui.view import GET_AND_POST, CurrentView, View, ui_router
+from windward.web.ui.view import CurrentView, UiRouter, View
 
-router = ui_router()
+router = UiRouter()
 
 
-@router.get("/admin/pools")
-@requires(Permission.BROWSE)
+class NodeRow(NamedTuple):
+    """A server or a worker in the table."""
+
+    node: Node
+    #: The task state whose icon to show.
+    icon_state: str
+    status: str
+    task_count: int
+
+
+@router.page("/admin/pools", Permission.BROWSE)
 def list_pools(view: CurrentView) -> Response:
-    every = view.ctx.pools()
-    page = paginate(view.form, [every[name] for name in sections.filter_names(view, sorted(every))], 100)
-    return sections.render_section(
-        view,
-        "pools",
-        page=page,
-        usage=view.ctx.usage_by_pool(),
-        undefined=sections.undefined_names(view, "pool", list(every)),
-    )
+    pools = view.ctx.pools()
+    page, undefined = sections.page_of_names(view, sorted(pools)), sections.undefined_names(view, "pool", list(pools))
+    usage = view.ctx.usage_by_pool()
+    return sections.render_section(view, "pools", page=page, pools=pools, usage=usage, undefined=undefined)
 
 
-@router.api_route("/admin/pools/edit", methods=GET_AND_POST)
-@requires(Permission.OPERATE)
-def edit(view: CurrentView) -> Response:
+@router.action("/admin/pools/edit", Permission.OPERATE)
+def edit_pool(view: CurrentView) -> Response:
     form, name = view.form, view.form.raw("id")
     stored = view.ctx.pools().get(name)
     if name and not stored and not form.posted:
         raise NotFoundError(Phrase("There is no pool '{name}'.", name=name[:250]))
     current = stored or Pool(name=name, slots=1)
     etag = etags.pool_etag(view.ctx.tx, stored) if stored else None
-    edit = EditForm(form, etag, {"description": view.masked(current.description)})
-    with form.attempt():
-        if form.confirms():
-            form.needed("slots")
+    edit = EditForm(form, etag, {"description": view.mask(current.description)})
+    with form.catch_errors():
+        if form.is_confirmed():
+            form.required("slots")
             command = SetPool(
                 etag=edit.checked_etag() if name else None,
                 expect=None if name else "new",
-                name=name or form.needed("name"),
+                name=name or form.required("name"),
                 slots=form.number("slots"),
                 description=edit.unmasked("description", current.description),
                 include_deferred=form.flag("include_deferred"),
             )
             view.ctx.send(command)
-            return view.done(Phrase("Saved {name}.", name=command.name))
-    return view.page("sheets/pool.html", edit=edit, current=current)
+            return view.redirect(Phrase("Saved {name}.", name=command.name))
+    return view.render("dialogs/pool.html", edit=edit, current=current)
 
 
-@router.api_route("/admin/pools/delete", methods=GET_AND_POST)
-@requires(Permission.OPERATE)
-def delete(view: CurrentView) -> Response:
+@router.action("/admin/pools/delete", Permission.OPERATE)
+def delete_pool(view: CurrentView) -> Response:
     return sections.delete_form(view, "pool", lambda name: view.ctx.send(SetPool(name, None)))
 
 
-workers_router = ui_router()
-
-
-class Row(NamedTuple):
-    node: Node
-    #: As a task's state, for its mark.
-    look: str
-    standing: str
-    processes: int
-
-
-@workers_router.get("/admin/workers")
-@requires(Permission.BROWSE)
+@router.page("/admin/workers", Permission.BROWSE)
 def list_workers(view: CurrentView) -> Response:
     tx, app = view.ctx.tx, view.app
-    every = lookups.list_nodes(tx)
-    if not app.store.backend.is_shared:  # Its one server has no row.
-        own = Node(
+    nodes = lookups.list_nodes(tx)
+    if not app.store.backend.is_shared:  # On SQLite the only server is not in the node table.
+        local_server = Node(
             id="",
             kind=NodeKind.SERVER,
             name=socket.gethostname(),
             started_at=app.started_at,
             url=app.settings.base_url,
         )
-        every.insert(0, lookups.NodeStatus(own, view.ctx.now, app.heartbeat_age, is_leader=True, proof=None))
-    names, holders = {each.node.id: each.node.name for each in every}, lookups.lease_holders(tx)
-    at_work = [
+        nodes.insert(0, lookups.NodeStatus(local_server, view.ctx.now, app.heartbeat_age, is_leader=True, proof=None))
+    names, holders = {status.node.id: status.node.name for status in nodes}, lookups.lease_holders(tx)
+    active = [
         (run, task, holders.get(task.key, ""))
         for run, task in runs.instances_holding_slots(tx)
         if task.state in (TaskState.QUEUED, TaskState.RUNNING)
     ]
-    counts = Counter(holder for *_, holder in at_work)
-    shown = [(run, task, names.get(holder) if holder is not None else None) for run, task, holder in at_work]
+    counts = Counter(holder for *_, holder in active)
+    shown = [(run, task, names.get(holder) if holder is not None else None) for run, task, holder in active]
     rows = [
-        Row(each.node, *_standing(view, each), counts[each.node.id])
-        for each in every
-        if each.node.kind is not NodeKind.POD
+        NodeRow(status.node, *_describe_node(view, status), counts[status.node.id])
+        for status in nodes
+        if status.node.kind is not NodeKind.POD
     ]
-    return sections.render_section(view, "workers", nodes=rows, page=paginate(view.form, shown, 100))
+    return sections.render_section(view, "workers", nodes=rows, page=paginate(view.form, shown, sections.ROWS))
 
 
-def _standing(view: View, seen: lookups.NodeStatus) -> tuple[str, str]:
-    is_server = seen.node.kind is NodeKind.SERVER
+def _describe_node(view: View, status: lookups.NodeStatus) -> tuple[str, str]:
+    """Return the task state whose icon stands for a node's health, and a label for it."""
+    is_server = status.node.kind is NodeKind.SERVER
     limit = view.app.settings.scheduler.lease_timeout if is_server else lookups.HEARTBEAT_TIMEOUT.total_seconds()
-    if seen.silence.total_seconds() > limit:
-        return "failed", Phrase("Silent since {time}", time=seen.at)
+    if status.silence.total_seconds() > limit:
+        return "failed", Phrase("No heartbeat since {time}", time=status.at)
     if is_server:
-        return ("running", Phrase("Schedules")) if seen.is_leader else ("scheduled", Phrase("Stands by"))
-    return ("up_for_retry", Phrase("Draining")) if seen.node.draining else ("running", Phrase("Takes tasks"))
+        return ("running", Phrase("Leader")) if status.is_leader else ("scheduled", Phrase("Standby"))
+    return ("up_for_retry", Phrase("Draining")) if status.node.draining else ("running", Phrase("Accepting tasks"))

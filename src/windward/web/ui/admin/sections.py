@@ -1,7 +1,8 @@
-"""What the pages of Admin share."""
+"""The list of Admin sections and their shared parts, and the audit log and configuration pages."""
 
 import os
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -13,15 +14,18 @@ from windward.model.i18n import Phrase
 from windward.queries import listings, runs
 from windward.queries.listings import AuditEntry, Op, Search
 from windward.settings import secrets_backend
-from windward.web.api import admin as config
-from windward.web.core.security import Open, requires
-from windward.web.ui.components.forms import FieldError, Pagination
-from windward.web.ui.dags import page
+from windward.web.api.admin import exposed_settings
+from windward.web.core.security import Open
+from windward.web.ui.components.forms import FieldError, Pagination, paginate
+from windward.web.ui.dags.page import render_dag_tab
 from windward.web.ui.dags.selection import PageSelection
-from windward.web.ui.view import CurrentView, View, ui_router
+from windward.web.ui.view import CurrentView, UiRouter, View
 
-_LATELY, _FAILURES_SEARCHED = timedelta(days=7), 1000
+router = UiRouter()
 
+#: Undefined names are looked for in this many of the latest failures, within this time.
+_FAILURES_SEARCHED, _RECENT = 1000, timedelta(days=7)
+#: The title of each section, and the permission that it needs.
 SECTIONS = {
     "connections": (Phrase("Connections"), Permission.OPERATE),
     "variables": (Phrase("Variables"), Permission.OPERATE),
@@ -31,107 +35,100 @@ SECTIONS = {
     "audit": (Phrase("Audit log"), Permission.ADMINISTER),
     "config": (Phrase("Configuration"), Permission.ADMINISTER),
 }
+ROWS = 100
 
 
-class Undefined(NamedTuple):
+class UndefinedName(NamedTuple):
+    """A connection, Variable or pool that DAGs use but that does not exist."""
+
     name: str
-    #: Each DAG that uses it, with the first task that does, and a run if that task failed for lack of it.
-    users: list[tuple[str, str, str | None]]
-    nearest: str | None
+    #: For each DAG that uses it: the DAG, its first such task, and a run if that task failed for this reason.
+    uses: list[tuple[str, str, str | None]]
+    closest_match: str | None
 
 
 def render_section(view: View, section: str, **context: Any) -> Response:
-    return view.page(f"admin/{section}.html", sections=SECTIONS, section=section, **context)
+    """Render one of the Admin sections."""
+    return view.render(f"admin/{section}.html", sections=SECTIONS, section=section, **context)
 
 
 def delete_form(view: View, kind: str, delete: Callable[[str], None]) -> Response:
-    """Of the thing whose name is `id`, which has to be typed again."""
+    """Handle the form that deletes the item named by `id`. The user must type its name to confirm."""
     form, name = view.form, view.form.raw("id")
-    with form.attempt():
-        if form.confirms():
+    with form.catch_errors():
+        if form.is_confirmed():
             if form.raw("name") != name:
-                raise FieldError("name", Phrase("That is not its name, so nothing was deleted."))
+                raise FieldError("name", Phrase("The name does not match, so nothing was deleted."))
             delete(name)
-            return view.done(Phrase("Deleted {name}.", name=name))
-    users = [
+            return view.redirect(Phrase("Deleted {name}.", name=name))
+    used_by = [
         dag.dag_id
         for dag in view.ctx.dags()
-        if any((each.kind, each.name) == (kind, name) for each in dag.spec.references)
+        if any((reference.kind, reference.name) == (kind, name) for reference in dag.spec.references)
     ]
-    return view.page("sheets/remove.html", name=name, users=users)
+    return view.render("dialogs/delete_item.html", name=name, used_by=used_by)
 
 
 def names_in_environment(prefix: str) -> list[str]:
+    """Return the names of the connections or Variables that environment variables with a prefix define."""
     return sorted(name.removeprefix(prefix).lower() for name in os.environ if name.startswith(prefix))
 
 
-def undefined_names(view: View, kind: str, stored: list[str], prefix: str | None = None) -> list[Undefined]:
-    """The names that DAGs use, or that tasks have lately asked for in vain, but nobody has defined."""
+def undefined_names(view: View, kind: str, stored: list[str], prefix: str | None = None) -> list[UndefinedName]:
+    """Return the names that DAGs refer to, or that tasks recently failed to find, and that are not defined."""
     ctx = view.ctx
     dags = {dag.dag_id: dag for dag in ctx.current_dags()}
-    found: dict[str, dict[str, tuple[str, str, str | None]]] = {}
-    for dag_id, run_id, task_id, failure in runs.latest_failures(ctx.tx, ctx.now - _LATELY, _FAILURES_SEARCHED):
-        lacked, name = failure.missing or ("", "")
-        if lacked == kind and dag_id in dags and ctx.masker.mask(name) == name:
-            found.setdefault(name, {}).setdefault(dag_id, (dag_id, task_id, run_id))
-    # Only a task can tell what a secrets backend has.
-    for dag_id, dag in () if prefix and secrets_backend(ctx.settings) else dags.items():
-        for each in (each for each in dag.spec.references if each.kind == kind):
-            found.setdefault(each.name, {}).setdefault(dag_id, (dag_id, each.task_id, None))
+    uses: dict[str, dict[str, tuple[str, str, str | None]]] = defaultdict(dict)
+    for dag_id, run_id, task_id, failure in runs.latest_failures(ctx.tx, ctx.now - _RECENT, _FAILURES_SEARCHED):
+        missing_kind, name = failure.missing or ("", "")
+        if missing_kind == kind and dag_id in dags and ctx.masker.mask(name) == name:
+            uses[name].setdefault(dag_id, (dag_id, task_id, run_id))
+    # A secrets backend may define any name, and only a task can find out.
+    if not (prefix and secrets_backend(ctx.settings)):
+        for dag_id, dag in dags.items():
+            for reference in dag.spec.references:
+                if reference.kind == kind:
+                    uses[reference.name].setdefault(dag_id, (dag_id, reference.task_id, None))
     return [
-        Undefined(name, list(users.values()), closest_match(name, stored))
-        for name, users in sorted(found.items())
+        UndefinedName(name, list(by_dag.values()), closest_match(name, stored))
+        for name, by_dag in sorted(uses.items())
         if name not in stored and not (prefix and prefix + name.upper() in os.environ)
     ]
 
 
-def filter_names(view: View, names: list[str]) -> list[str]:
-    return [name for name in names if view.form.text("q").casefold() in name.casefold()]
+def page_of_names(view: View, names: Iterable[str]) -> Pagination[str]:
+    """Return the requested page of the names that match the filter box."""
+    wanted = view.form.text("q").casefold()
+    return paginate(view.form, [name for name in names if wanted in name.casefold()], ROWS)
 
 
-index_router = ui_router()
-
-
-@index_router.get("/admin")
-@requires(Open.TO_USERS)
+@router.page("/admin", Open.TO_USERS)
 def admin(view: CurrentView) -> Response:
-    allowed = (name for name, (_, right) in SECTIONS.items() if view.ctx.may(right))
-    return view.done(to=f"/admin/{next(allowed, 'pools')}")
+    """Redirect to the first section that the user may see."""
+    allowed = (name for name, (_, permission) in SECTIONS.items() if view.ctx.may(permission))
+    return view.redirect(to=f"/admin/{next(allowed, 'pools')}")
 
 
-audit_router = ui_router()
-
-ROWS = 100
-
-
-@audit_router.get("/admin/audit")
-@requires(Permission.ADMINISTER)
+@router.page("/admin/audit", Permission.ADMINISTER)
 def audit(view: CurrentView) -> Response:
-    return render_section(view, "audit", dag=None, page=_entries(view, Search()))
+    return render_section(view, "audit", dag=None, page=_audit_entries(view, Search()))
 
 
-@audit_router.get("/dags/{dag_id}/audit")
-@requires(Permission.ADMINISTER)
-def audit_of_dag(view: CurrentView, dag_id: str) -> Response:
-    return page.render_dag_tab(
-        view, PageSelection.of(view, dag_id), "audit", page=_entries(view, Search.of(dag_id=dag_id))
-    )
+@router.page("/dags/{dag_id}/audit", Permission.ADMINISTER)
+def dag_audit(view: CurrentView, dag_id: str) -> Response:
+    selection = PageSelection.of(view, dag_id)
+    return render_dag_tab(view, selection, "audit", page=_audit_entries(view, Search.of(dag_id=dag_id)))
 
 
-def _entries(view: View, search: Search) -> Pagination[AuditEntry]:
+@router.page("/admin/config", Permission.ADMINISTER)
+def config_page(view: CurrentView) -> Response:
+    settings = exposed_settings(view.ctx) if view.app.settings.api.expose_config else None
+    return render_section(view, "config", settings=settings)
+
+
+def _audit_entries(view: View, search: Search) -> Pagination[AuditEntry]:
     actor, text, skip = view.form.text("actor")[:250], view.form.text("q")[:250], view.form.offset("skip")
     if actor:
         search = search.where("owner", Op.EQUAL, actor)
     found = listings.audit_entries(view.ctx.tx, Search(search.tests, ["-id"], ROWS, skip), text)
     return Pagination(found.rows, skip, found.total, ROWS)
-
-
-router = ui_router()
-
-
-@router.get("/admin/config")
-@requires(Permission.ADMINISTER)
-def config_page(view: CurrentView) -> Response:
-    return render_section(
-        view, "config", settings=config.exposed_settings(view.ctx) if view.app.settings.api.expose_config else None
-    )

@@ -1,4 +1,4 @@
-"""What a page is given, in its address or in a posted form."""
+"""Read a request's query or posted form: typed values, errors in fields, edit conflicts and pagination."""
 
 import contextlib
 import json
@@ -22,101 +22,97 @@ from windward.timetables import MICROSECOND
 from windward.timetables.datetimes import parse_datetime
 
 S = TypeVar("S", bound=str)
-
-#: What a number field can send, which is more than JSON allows: `.5` and `007` are numbers too.
+#: The text that an HTML number field can send. Unlike JSON, it allows `.5` and `007`.
 _NUMBER = re.compile(r"[-+]?([0-9]{1,400}\.?[0-9]{0,400}|\.[0-9]{1,400})([eE][-+]?[0-9]{1,3})?")
+_LINE_END = re.compile(r"\r\n|\r|\n")
+T = TypeVar("T")
 
 
 class FieldError(WindwardError):
+    """An error in one field of a form, which the page highlights."""
+
     def __init__(self, field: str, message: str) -> None:
         super().__init__(message)
         self.field = field
 
 
 class MissingValueError(FieldError):
-    """Nobody has come to the field yet, which is no mistake until the form is confirmed."""
-
-
-@contextlib.contextmanager
-def errors_in_field(field: str) -> Iterator[None]:
-    """Mark the field as the cause of an error that is raised inside."""
-    try:
-        yield
-    except WindwardError as error:
-        raise FieldError(field, error.args[0]) from None
-
-
-def parse_number(text: str, *, prefer_integer: bool) -> int | float | None:
-    """Return the number that a field's text means, or None. With `prefer_integer`, `6.0` and `1e3` give an int."""
-    if not _NUMBER.fullmatch(text):
-        return None
-    exact = Decimal(text)
-    if text.lstrip("+-").isdigit() or (prefer_integer and exact == exact.to_integral_value()):
-        return int(exact)
-    return float(exact) if math.isfinite(exact) else None
+    """A required field is empty. The page shows this as a hint until the user confirms the form."""
 
 
 class Form:
-    def __init__(self, given: ImmutableMultiDict[str, Any], zone: tzinfo, *, posted: bool) -> None:
-        self.given, self.posted, self._zone = given, posted, zone
-        self.problem: WindwardError | None = None
+    """The parameters of a request, from its query or its posted form.
+
+    Every action's form has a hidden field `seen`, which shows that it has been rendered before, and a button `confirm`.
+    """
+
+    def __init__(self, data: ImmutableMultiDict[str, Any], zone: tzinfo, *, posted: bool) -> None:
+        self.data, self.posted, self._zone = data, posted, zone
+        self.error: WindwardError | None = None
 
     @contextlib.contextmanager
-    def attempt(self) -> Iterator[None]:
-        """A refusal is kept, to be shown with the form as it was filled in."""
+    def catch_errors(self) -> Iterator[None]:
+        """Catch a WindwardError and keep it in `error`, so that the page can show it with the user's input."""
         try:
             yield
         except ForbiddenError:
             raise
         except WindwardError as error:
-            self.problem = error
+            self.error = error
 
     @property
     def is_preview(self) -> bool:
-        return "seen" in self.given and "confirm" not in self.given
+        """Whether the form was sent to update its preview, and not to be submitted."""
+        return "seen" in self.data and "confirm" not in self.data
 
-    def assume(self, **values: str) -> None:
-        """Go on as if these had been given."""
-        self.given = ImmutableMultiDict([*self.given.multi_items(), *values.items()])
+    def add(self, **values: str) -> None:
+        """Add values, as if the request had contained them."""
+        self.data = ImmutableMultiDict([*self.data.multi_items(), *values.items()])
 
     @property
-    def is_unfinished(self) -> bool:
-        return isinstance(self.problem, MissingValueError) and "confirm" not in self.given
+    def is_incomplete(self) -> bool:
+        """Whether a required field is empty and the user has not confirmed yet."""
+        return isinstance(self.error, MissingValueError) and "confirm" not in self.data
 
-    def is_at_fault(self, name: str) -> bool:
-        return isinstance(self.problem, FieldError) and self.problem.field == name
+    def has_error(self, name: str) -> bool:
+        """Return whether the form's error is in this field."""
+        return isinstance(self.error, FieldError) and self.error.field == name
 
-    def confirms(self, plan: str = "") -> bool:
-        """Whether its button was pressed, for the plan that it was showing."""
-        if not (self.posted and "confirm" in self.given):
+    def is_confirmed(self, plan: str = "") -> bool:
+        """Return whether the user confirmed the form. Raise if it showed another plan than the one with this digest."""
+        if not (self.posted and "confirm" in self.data):
             return False
         if self.text("plan") != plan:
-            raise ConflictError(Phrase("The plan has changed, so nothing was done. Look at it, and confirm again."))
+            raise ConflictError(Phrase("The plan has changed, so nothing was done. Review it and confirm again."))
         return True
 
     def raw(self, name: str, default: str = "") -> str:
-        value = self.given.get(name, default)
+        """Return a field's text without stripping it."""
+        value = self.data.get(name, default)
         return value.replace("\r\n", "\n") if isinstance(value, str) else default
 
     def text(self, name: str, default: str = "") -> str:
+        """Return a field's text, stripped."""
         return self.raw(name, default).strip()
 
-    def needed(self, name: str) -> str:
+    def required(self, name: str) -> str:
+        """Return a field's text, or raise if it is empty."""
         if not (text := self.text(name)):
-            raise FieldError(name, Phrase("Fill in the field that is marked."))
+            raise FieldError(name, Phrase("Fill in the highlighted field."))
         return text
 
-    def every(self, name: str) -> list[str]:
-        return list(dict.fromkeys(each for each in self.given.getlist(name) if each and isinstance(each, str)))
+    def get_all(self, name: str) -> list[str]:
+        """Return the distinct, non-empty values of a repeated field."""
+        return list(dict.fromkeys(value for value in self.data.getlist(name) if value and isinstance(value, str)))
 
     def flag(self, name: str, default: bool = False) -> bool:
-        """A box that is not ticked is not sent, so its default holds only until the form has been seen."""
-        return self.text(name) != "false" if name in self.given else default and "seen" not in self.given
+        """Return a checkbox's value. Browsers omit an unticked box, so `default` applies only to a new form."""
+        return self.text(name) != "false" if name in self.data else default and "seen" not in self.data
 
     def choice(self, name: str, options: Iterable[S]) -> S:
-        """By default, the first."""
+        """Return the option that a field names, or else the first option."""
         options = list(options)
-        return next((each for each in options if each == self.text(name)), options[0])
+        return next((option for option in options if option == self.text(name)), options[0])
 
     def number(self, name: str) -> int | None:
         """Return a whole number, or None if the field is empty."""
@@ -129,92 +125,96 @@ class Form:
         return value
 
     def map_index(self) -> int:
-        return UNMAPPED if (index := self.number("map")) is None else index
+        """Return the map index in the field `map`, or UNMAPPED."""
+        index = self.number("map")
+        return UNMAPPED if index is None else index
 
     def offset(self, name: str) -> int:
+        """Return a field as a number that is at least 0."""
         return max(self.number(name) or 0, 0)
 
-    def moment(self, name: str, default: str = "") -> datetime | None:
-        text = self.text(name, default)
+    def timestamp(self, name: str) -> datetime | None:
+        """Return a date field in UTC, or None if it is empty. The text is read in the user's time zone."""
+        if not (text := self.text(name)):
+            return None
         with errors_in_field(name):
-            found = parse_datetime(text, self._zone) if text else None
-        if found and not 1000 <= found.year < 9000:
+            found = parse_datetime(text, self._zone)
+        if not 1000 <= found.year < 9000:
             raise FieldError(name, Phrase("The year must be from 1000 to 8999."))
         return found
 
-    def dates(self, first: str = "", last: str = "") -> tuple[datetime | None, datetime | None]:
-        """`from` and `to`. A `to` with no time takes in its whole day, and one with no seconds its whole minute."""
-        start, end, colons = self.moment("from", first), self.moment("to", last), self.text("to", last).count(":")
+    def date_range(self) -> tuple[datetime | None, datetime | None]:
+        """Return the fields `from` and `to`. A `to` without a time or seconds includes its whole day or minute."""
+        start, end, colons = self.timestamp("from"), self.timestamp("to"), self.text("to").count(":")
         if end and colons < 2:
             end = end.astimezone(self._zone) + (timedelta(minutes=1) if colons else timedelta(days=1)) - MICROSECOND
         if start and end and start > end:
             raise FieldError("to", Phrase("The range is reversed. Swap the dates."))
         return start, end
 
-    def json(self, name: str, default: str = "") -> Any:
+    def json(self, name: str) -> Any:
+        """Parse a field as JSON. An empty field gives None."""
         try:
-            value = json.loads(self.text(name, default).removeprefix("\ufeff") or "null")
-            json.dumps(value, ensure_ascii=False).encode()
+            value = json.loads(self.text(name).removeprefix("\ufeff") or "null")
+            json.dumps(value, ensure_ascii=False).encode()  # Rejects lone surrogates.
         except json.JSONDecodeError as error:
-            place = {"line": error.lineno, "column": error.colno}
-            raise FieldError(
-                name, Phrase("That is not JSON. The mistake is at line {line}, column {column}.", **place)
-            ) from None
+            message = Phrase("Invalid JSON at line {line}, column {column}.", line=error.lineno, column=error.colno)
+            raise FieldError(name, message) from None
         except (ValueError, RecursionError) as error:
-            raise FieldError(name, Phrase("That is not JSON: {cause}.", cause=str(error))) from None
+            raise FieldError(name, Phrase("Invalid JSON: {cause}.", cause=str(error))) from None
         return value
 
-    def object(self, name: str) -> dict[str, Any]:
-        if not isinstance(value := self.json(name), dict | None):
+    def json_object(self, name: str) -> dict[str, Any]:
+        """Parse a field as a JSON object. An empty field gives an empty one."""
+        value = self.json(name)
+        if not isinstance(value, dict | None):
             raise FieldError(name, Phrase("It must be a JSON object, as in {example}.", example='{"key": "value"}'))
         return value or {}
 
     def file(self, name: str) -> UploadFile:
-        if not isinstance(found := self.given.get(name), UploadFile) or not found.filename:
+        """Return an uploaded file, or raise if there is none."""
+        found = self.data.get(name)
+        if not isinstance(found, UploadFile) or not found.filename:
             raise FieldError(name, Phrase("Choose a file."))
         return found
 
 
-# What every form that edits something stored has in common.
-#
-# Such a form carries the entity tag of the version that it was opened on, so that saving it cannot undo a later change.
-# It also gives back each text that the user did not touch exactly as it was shown, whatever the browser did to it.
-
-
-_LINE_END = re.compile(r"\r\n|\r|\n")
-
-
 class EditForm:
-    """The state of an edit form. The macro `edit_state` in `fields.html` puts it on the page."""
+    """A form that edits a stored item. The macro `edit_state` in `fields.html` renders its hidden fields.
+
+    It carries the ETag of the version that it was opened on, so saving cannot undo a later change. Text that the user
+    did not change is returned exactly as stored, whatever the browser did to its line ends.
+    """
 
     def __init__(self, form: Form, etag: str | None, shown: Mapping[str, str | None]) -> None:
-        """`etag` and `shown`, the text of each field, describe what is stored now. With no tag, nothing is."""
+        """`etag` and `shown`, the text of each field, describe the stored item. The ETag is None if there is none."""
         self._form = form
         self.current = etag
         self.shown = {name: text or "" for name, text in shown.items()}
-        self.opened_on = form.text("etag") if form.posted and "etag" in form.given else etag
+        self.original_etag = form.text("etag") if form.posted and "etag" in form.data else etag
 
     @property
     def is_outdated(self) -> bool:
-        return self.current is not None and self.opened_on != self.current
+        """Whether the item has changed since the form was opened."""
+        return self.current is not None and self.original_etag != self.current
 
     @property
     def masked_fields(self) -> list[str]:
-        """Return the fields that had a mask in them when the form was opened."""
+        """The fields that contained a masked secret when the form was opened."""
         if self._form.posted:
-            return self._form.every("masked")
+            return self._form.get_all("masked")
         return [name for name, text in self.shown.items() if MASK in text]
 
     def checked_etag(self) -> str:
-        """Return the tag for the write to check again, or refuse the form if it is out of date already."""
+        """Return the ETag to send with the write, or raise if the item has been changed or deleted."""
         if self.current is None:
             raise StaleVersionError(Phrase("Someone deleted this while you were editing it, so nothing was saved."))
         # After a conflict, the user may choose to replace the version that the form then showed.
-        etags.check(self._form.text("overwrite") or self.opened_on or "", self.current)
+        etags.check(self._form.text("overwrite") or self.original_etag or "", self.current)
         return self.current
 
     def text(self, name: str) -> str:
-        """Return the text of a text area. If it had only CRLF line ends, it keeps them."""
+        """Return the value of a text area. If the stored text has only CRLF line ends, the new text gets them too."""
         shown = self.shown.get(name, "")
         typed = self._typed(name)
         if typed is None or typed == _as_sent(shown, line_end="\n"):
@@ -224,7 +224,7 @@ class EditForm:
         return typed
 
     def line(self, name: str) -> str:
-        """Return the text of a one-line field. What the user typed is stripped."""
+        """Return the value of a one-line field, stripped if the user changed it."""
         shown = self.shown.get(name, "")
         typed = self._typed(name)
         if typed is None or typed in (_as_sent(shown, line_end=""), _as_sent(shown, line_end="\n")):
@@ -232,36 +232,30 @@ class EditForm:
         return typed.strip()
 
     def unmasked(self, name: str, stored: str | None) -> str:
-        """Return the text of a text area that showed `stored` with its secrets masked, as it is to be saved."""
+        """Return the value of a text area, with the secrets of `stored` in place of their masks."""
         text = self.text(name)
         with errors_in_field(name):
             return str(restore_secrets(text, self.shown[name], stored or ""))
 
     def _typed(self, name: str) -> str | None:
-        if name not in self._form.given:
+        if name not in self._form.data:
             return None
         typed = _LINE_END.sub("\n", self._form.raw(name))
-        # The secret that this mask hid is no longer known, so nothing later would see that it is a mask.
+        # The stored value no longer has this secret, so the mask would be saved as literal text.
         if name in self.masked_fields and MASK in typed and MASK not in self.shown.get(name, ""):
             raise FieldError(name, STILL_MASKED)
         return typed
 
 
-def _as_sent(text: str, line_end: str) -> str:
-    """Return what a browser sends for a field that was given this text. HTML cannot hold NUL."""
-    return _LINE_END.sub(line_end, text).replace("\0", "\ufffd")
-
-
-T = TypeVar("T")
-
-
 @dataclass(frozen=True)
 class Pagination(Generic[T]):
+    """One page of a long list."""
+
     rows: Sequence[T]
     start: int
     total: int
     size: int
-    #: The name under which the address holds `start`. Two lists on one page need different ones.
+    #: The query parameter for `start`. Two lists on one page need different ones.
     parameter: str = "skip"
 
     @property
@@ -269,8 +263,32 @@ class Pagination(Generic[T]):
         return self.start + len(self.rows)
 
 
+@contextlib.contextmanager
+def errors_in_field(field: str) -> Iterator[None]:
+    """Turn a WindwardError that is raised in the block into an error in a field."""
+    try:
+        yield
+    except WindwardError as error:
+        raise FieldError(field, error.args[0]) from None
+
+
+def parse_number(text: str, *, prefer_integer: bool) -> int | float | None:
+    """Parse a number field, or return None if it is invalid. With `prefer_integer`, `6.0` and `1e3` give an int."""
+    if not _NUMBER.fullmatch(text):
+        return None
+    exact = Decimal(text)
+    if text.lstrip("+-").isdigit() or (prefer_integer and exact == exact.to_integral_value()):
+        return int(exact)
+    return float(exact) if math.isfinite(exact) else None
+
+
 def paginate(form: Form, rows: Sequence[T], size: int, around: int = 0, parameter: str = "skip") -> Pagination[T]:
-    """Return the page of rows that the address asks for, or else the one that has the row at `around`."""
+    """Return the page that the query asks for, or else the page that contains the row at index `around`."""
     asked = around if form.number(parameter) is None else form.offset(parameter)
     start = min(asked, max(len(rows) - 1, 0)) // size * size
     return Pagination(rows[start : start + size], start, len(rows), size, parameter)
+
+
+def _as_sent(text: str, line_end: str) -> str:
+    """Return what a browser sends back for a field that was rendered with this text. HTML cannot contain NUL."""
+    return _LINE_END.sub(line_end, text).replace("\0", "\ufffd")

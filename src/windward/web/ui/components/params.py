@@ -1,4 +1,4 @@
-"""Says why a value does not fit a Param's schema, in a sentence that can be translated."""
+"""Build form fields from a DAG's Params, and read a run's conf back from them."""
 
 import dataclasses
 import json
@@ -15,8 +15,8 @@ from windward.web.ui.components.forms import FieldError, MissingValueError, pars
 from windward.web.ui.templating import first_line
 from windward.web.ui.view import View
 
-#: For each JSON Schema keyword, the sentence for a value and the keyword's limit.
-_SENTENCES: dict[str, Callable[..., Phrase]] = {
+#: The translatable message for each JSON Schema keyword. Each `Phrase` is spelled out, so that it can be extracted.
+_VIOLATION_MESSAGES: dict[str, Callable[..., Phrase]] = {
     "type": lambda **parts: Phrase("{value} is not of type {limit}.", **parts),
     "enum": lambda **parts: Phrase("{value} is not one of {limit}.", **parts),
     "const": lambda **parts: Phrase("{value} must be {limit}.", **parts),
@@ -34,41 +34,27 @@ _SENTENCES: dict[str, Callable[..., Phrase]] = {
     "uniqueItems": lambda **parts: Phrase("{value} has an item more than once.", **parts),
     "required": lambda **parts: Phrase("{value} must have the keys {limit}.", **parts),
 }
-
-
-def _describe_violation(view: View, name: str, value: Any, schema: Mapping[str, Any]) -> str | None:
-    """Return what is wrong with the value, or None. A rarer keyword gets the validator's own English message."""
-    violation = schema_violation(value, schema)
-    if violation is None:
-        return None
-    if violation.keyword not in _SENTENCES:
-        return str(view.masked(violation.message))
-    shown, limit = view.masked(violation.value, name), view.masked(violation.limit)
-    return _SENTENCES[violation.keyword](value=_quoted(shown), limit=_quoted(limit))
-
-
-def _quoted(value: Any) -> str:
-    return first_line(f"'{value}'" if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
-
-
-_KINDS = {bool: "boolean", int: "number", float: "number", str: "string"}
+_SCHEMA_TYPES = {bool: "boolean", int: "number", float: "number", str: "string"}
 
 
 @dataclass(frozen=True)
 class ParamField:
+    """The form field for one Param."""
+
     name: str
     spec: ParamSpec
     #: `checkbox`, `select`, `multiple`, `json`, `textarea`, or the type of an HTML input.
     kind: str
-    #: Its default, masked.
+    #: The Param's default, masked.
     default: Any
-    #: For each choice, its JSON and its words.
-    choices: dict[str, str]
-    #: The choices that hold a secret, each by the text that the form has in place of its JSON.
+    #: The label of each choice, by its JSON.
+    choices: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    #: The values of the choices that contain a secret, by the placeholder that the form has instead of their JSON.
     masked_choices: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def field(self) -> str:
+        """The field's name in the form."""
         return f"param:{self.name}"
 
     @property
@@ -77,21 +63,23 @@ class ParamField:
 
     @property
     def initial(self) -> str:
+        """The field's text in a new form."""
         for text, value in self.masked_choices.items():
             if value == self.spec.default:
                 return text
         if self.default is None:
             return "null" if self.kind == "select" and "null" in self.choices and self.spec.has_default else ""
-        as_it_is = isinstance(self.default, str) and self.kind not in ("select", "json")
-        if as_it_is:  # A browser sends every line ending alike.
+        is_plain_text = isinstance(self.default, str) and self.kind not in ("select", "json")
+        if is_plain_text:  # Browsers normalize line ends.
             return str(self.default).replace("\r\n", "\n").replace("\r", "\n")
         return _as_json(self.default, indent=2 if self.kind == "json" else None)
 
     @property
     def initial_choices(self) -> list[str]:
-        return [_as_json(each) for each in self.default] if isinstance(self.default, list) else []
+        return [_as_json(item) for item in self.default] if isinstance(self.default, list) else []
 
     def value_of(self, choice: str) -> Any:
+        """Return the value of a choice that the form sent."""
         return self.masked_choices[choice] if choice in self.masked_choices else json.loads(choice)
 
     @property
@@ -100,47 +88,65 @@ class ParamField:
 
     @property
     def takes_text(self) -> bool:
-        """It is a box for JSON, in which plain words stand for a string."""
-        types = _types(self.spec)
+        """Whether this is a JSON field that also accepts unquoted text as a string."""
+        types = _schema_types(self.spec)
         return self.kind == "json" and ("string" in types or (not types and self.spec.default is None))
 
 
 def param_fields(view: View, params: Mapping[str, ParamSpec]) -> list[ParamField]:
-    return [_input(view, name, spec) for name, spec in params.items()]
+    """Return a form field for each Param."""
+    return [_make_field(view, name, spec) for name, spec in params.items()]
 
 
-def read_conf(view: View, inputs: list[ParamField]) -> dict[str, Any]:
-    """The free `conf` field goes over the rest."""
-    more = view.form.object("conf")
-    conf, unfilled = {}, []
-    for param in inputs:
-        if param.name in more:
+def read_conf(view: View, fields: list[ParamField]) -> dict[str, Any]:
+    """Validate the Params' fields and return the run's conf. The JSON in the field `conf` overrides them."""
+    overrides = view.form.json_object("conf")
+    conf, missing = {}, []
+    for param in fields:
+        if param.name in overrides:
             continue
-        if _is_unfilled(view, param):
-            unfilled.append(param)
+        if _is_missing(view, param):
+            missing.append(param)
             continue
-        value = _value(view, param)
+        value = _read_value(view, param)
         problem = _describe_violation(view, param.name, value, param.spec.schema)
-        if problem and value is None:  # The field was emptied, and the Param does not take null.
-            unfilled.append(param)
+        if problem and value is None:  # The field was emptied, and the Param does not allow null.
+            missing.append(param)
         elif problem:
-            raise _refusal(param, problem)
+            raise _field_error(param, problem)
         conf[param.name] = value
-    if unfilled:
-        names = ", ".join(each.title for each in unfilled)
-        raise MissingValueError(unfilled[0].field, Phrase("Give a value for {names}.", names=names))
-    return conf | more
+    if missing:
+        names = ", ".join(param.title for param in missing)
+        raise MissingValueError(missing[0].field, Phrase("Give a value for {names}.", names=names))
+    return conf | overrides
 
 
-def _input(view: View, name: str, spec: ParamSpec) -> ParamField:
-    """A field that could not hold the default would send something else, so such a default gets a plainer one."""
-    schema, default, types = spec.schema, view.masked(spec.default, name), _types(spec)
-    named = [each for each in types if each != "null"]
-    kind = (named[0] if len(named) == 1 else "any") if types else _KINDS.get(type(spec.default), "any")
-    is_shown = default == spec.default
+def _describe_violation(view: View, name: str, value: Any, schema: Mapping[str, Any]) -> str | None:
+    """Return why a value violates a schema, or None. Rare keywords get the validator's English message."""
+    violation = schema_violation(value, schema)
+    if violation is None:
+        return None
+    if violation.keyword not in _VIOLATION_MESSAGES:
+        return str(view.mask(violation.message))
+    shown, limit = view.mask(violation.value, name), view.mask(violation.limit)
+    return _VIOLATION_MESSAGES[violation.keyword](value=_quoted(shown), limit=_quoted(limit))
+
+
+def _quoted(value: Any) -> str:
+    return first_line(f"'{value}'" if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+
+
+def _make_field(view: View, name: str, spec: ParamSpec) -> ParamField:
+    """Choose the widget for a Param. If that widget could not hold the default, use a more general one."""
+    schema, default, types = spec.schema, view.mask(spec.default, name), _schema_types(spec)
+    non_null = [schema_type for schema_type in types if schema_type != "null"]
+    kind = non_null[0] if len(non_null) == 1 else "any"
+    if not types:
+        kind = _SCHEMA_TYPES.get(type(spec.default), "any")
+    is_unmasked = default == spec.default
 
     def with_choices(kind: str, values: list[Any]) -> ParamField:
-        labels, choices = _part(schema, "values_display"), {}
+        labels, choices = _subschema(schema, "values_display"), {}
         masked_choices: dict[str, Any] = {}
         for value in values:
             text = _as_json(value)
@@ -150,76 +156,75 @@ def _input(view: View, name: str, spec: ParamSpec) -> ParamField:
             choices[text] = str(labels.get(str(value), value))
         return ParamField(name, spec, kind, default, choices, masked_choices)
 
-    if isinstance(listed := schema.get("enum"), list) and listed:
+    listed = schema.get("enum")
+    if isinstance(listed, list) and listed:
         return with_choices("select", listed)
-    listed = _part(schema, "items").get("enum") or schema.get("examples")
-    if kind == "array" and isinstance(listed, list) and listed and is_shown and isinstance(default, list | None):
+    listed = _subschema(schema, "items").get("enum") or schema.get("examples")
+    if kind == "array" and isinstance(listed, list) and listed and is_unmasked and isinstance(default, list | None):
         return with_choices("multiple", [*listed, *(default or ())])
-    if kind == "boolean" and is_shown:
+    if kind == "boolean" and is_unmasked:
         if isinstance(default, bool) and "null" not in types:
-            return ParamField(name, spec, "checkbox", default, {})
-        return with_choices("select", [True, False, *([None] if "null" in types else [])])
-    if kind in ("integer", "number") and is_shown and _is_number(default):
-        return ParamField(name, spec, "number", default, {})
+            return ParamField(name, spec, "checkbox", default)
+        return with_choices("select", [True, False, None] if "null" in types else [True, False])
+    if kind in ("integer", "number") and is_unmasked and _is_number(default):
+        return ParamField(name, spec, "number", default)
     if kind != "string":
-        return ParamField(name, spec, "json", default, {})
+        return ParamField(name, spec, "json", default)
     if schema.get("format") == "multiline" or {"\n", "\r"} & set(str(default)):
-        return ParamField(name, spec, "textarea", default, {})
-    return ParamField(
-        name, spec, "date" if schema.get("format") == "date" and _is_date(default) else "text", default, {}
-    )
+        return ParamField(name, spec, "textarea", default)
+    return ParamField(name, spec, "date" if schema.get("format") == "date" and _is_date(default) else "text", default)
 
 
-def _is_unfilled(view: View, each: ParamField) -> bool:
-    return each.is_required and each.kind != "multiple" and not view.form.raw(each.field)
+def _is_missing(view: View, param: ParamField) -> bool:
+    return param.is_required and param.kind != "multiple" and not view.form.raw(param.field)
 
 
-def _value(view: View, each: ParamField) -> Any:
-    """A field that is as it began gives the default itself, also one that is shown masked."""
-    form, text, takes_null = view.form, view.form.raw(each.field, each.initial), "null" in _types(each.spec)
-    if each.kind == "checkbox":
-        return form.flag(each.field, bool(each.default))
-    if each.kind == "multiple":
-        chosen = form.every(each.field) if "seen" in form.given else each.initial_choices
-        if set(chosen) == set(each.initial_choices) and not each.is_required:
-            return each.spec.default
-        return [each.value_of(choice) for choice in chosen if choice in each.choices] or (None if takes_null else [])
-    if text == each.initial:
-        return each.spec.default
-    if text in each.masked_choices:
-        return each.value_of(text)
-    if each.kind == "number":
-        return _number(each, text.strip())
-    if each.kind in ("select", "json"):
-        return _parsed(view, each, text)
-    return text if text or not (takes_null or schema_problem("", each.spec.schema)) else None
+def _read_value(view: View, param: ParamField) -> Any:
+    """Return a field's value. An unchanged field gives the Param's real default, even if it was shown masked."""
+    form, text, allows_null = view.form, view.form.raw(param.field, param.initial), "null" in _schema_types(param.spec)
+    if param.kind == "checkbox":
+        return form.flag(param.field, bool(param.default))
+    if param.kind == "multiple":
+        chosen = form.get_all(param.field) if "seen" in form.data else param.initial_choices
+        if set(chosen) == set(param.initial_choices) and not param.is_required:
+            return param.spec.default
+        return [param.value_of(choice) for choice in chosen if choice in param.choices] or (None if allows_null else [])
+    if text == param.initial:
+        return param.spec.default
+    if text in param.masked_choices:
+        return param.value_of(text)
+    if param.kind == "number":
+        return _read_number(param, text.strip())
+    if param.kind in ("select", "json"):
+        return _read_json(view, param, text)
+    return text if text or not (allows_null or schema_problem("", param.spec.schema)) else None
 
 
-def _parsed(view: View, each: ParamField, text: str) -> Any:
+def _read_json(view: View, param: ParamField, text: str) -> Any:
     try:
-        return view.form.json(each.field)
+        return view.form.json(param.field)
     except FieldError as error:
-        if each.takes_text and not text.lstrip().startswith(("{", "[", '"')):
+        if param.takes_text and not text.lstrip().startswith(("{", "[", '"')):
             return text
-        raise _refusal(each, error.args[0]) from None
+        raise _field_error(param, error.args[0]) from None
 
 
-def _number(param: ParamField, text: str) -> int | float | None:
+def _read_number(param: ParamField, text: str) -> int | float | None:
     if not text:
         return None
-    types = _types(param.spec)
+    types = _schema_types(param.spec)
     is_integer = "integer" in types if types else isinstance(param.spec.default, int)
     number = parse_number(text, prefer_integer=is_integer)
     if number is None:
-        raise _refusal(param, Phrase("'{text}' is not a number.", text=text[:50]))
+        raise _field_error(param, Phrase("'{text}' is not a number.", text=text[:50]))
     return number
 
 
-def _refusal(param: ParamField, cause: str) -> FieldError:
+def _field_error(param: ParamField, cause: str) -> FieldError:
     return FieldError(param.field, Phrase("{name}: {cause}", name=param.title, cause=cause))
 
 
-def _types(spec: ParamSpec) -> list[Any]:
+def _schema_types(spec: ParamSpec) -> list[Any]:
     types = spec.schema.get("type") or []
     return types if isinstance(types, list) else [types]
 
@@ -235,8 +240,9 @@ def _is_date(default: Any) -> bool:
         return False
 
 
-def _part(schema: dict[str, Any], name: str) -> dict[str, Any]:
-    return part if isinstance(part := schema.get(name), dict) else {}
+def _subschema(schema: dict[str, Any], name: str) -> dict[str, Any]:
+    part = schema.get(name)
+    return part if isinstance(part, dict) else {}
 
 
 def _as_json(value: Any, indent: int | None = None) -> str:

@@ -1,8 +1,7 @@
-"""The runs across the top of the grid and the tree."""
+"""The Grid and Tree tabs, which have a row for each task and a column for each run."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import timedelta
 from typing import NamedTuple
 from urllib.parse import quote
@@ -20,102 +19,234 @@ from windward.model.spec import TaskSpec
 from windward.model.states import RunType, TaskState
 from windward.queries import dag_code, runs, why
 from windward.queries.runs import Counts
-from windward.web.core.security import requires
 from windward.web.ui import redirects
 from windward.web.ui.components import status
 from windward.web.ui.components.forms import paginate
 from windward.web.ui.components.status import WORST_FIRST, describe_counts, sorted_counts, stacked_bar
-from windward.web.ui.dags import page as dag_page
-from windward.web.ui.dags import selection
-from windward.web.ui.dags.selection import GroupFolding, PageSelection, TaskRow, selection_link
+from windward.web.ui.dags.page import render_dag_tab
+from windward.web.ui.dags.selection import (
+    CollapsedGroups,
+    PageSelection,
+    TaskRow,
+    flat_rows,
+    rows_by_dependency,
+    rows_by_group,
+    selection_link,
+)
 from windward.web.ui.i18n import STATE_LABELS
 from windward.web.ui.templating import first_line
-from windward.web.ui.view import CurrentView, View, ui_router
+from windward.web.ui.view import CurrentView, UiRouter, View
+
+router = UiRouter()
 
 RUNS = 40
-#: A page that stays open gains runs and loses none, so that nothing moves under the pointer. This is the end of that.
-MOST_RUNS = 120
+#: An open page keeps its old columns as new runs arrive, so that nothing moves under the pointer, up to this many.
+MAX_RUNS = 120
 _NEWER_THAN_SELECTED = 8
-#: A date takes up about this many columns.
+#: A date label is about this many columns wide.
 _LABEL_WIDTH = 4
+_NOT_RUN = (TaskState.NONE, TaskState.UPSTREAM_FAILED, TaskState.SKIPPED, TaskState.REMOVED)
+#: The minimum share of a mixed cell that its worst state fills, however few instances have that state.
+_FAILED_SHARE, _WORST_SHARE = 0.8, 0.5
+ROWS = 100
 
 
-@dataclass(frozen=True)
-class Column:
+class Column(NamedTuple):
+    """One run in the grid."""
+
     run: Run
-    length: timedelta | None
-    #: Of the longest.
+    duration: timedelta | None
+    #: The duration as a share of the longest that is shown.
     share: float
     label: str
-    #: The numbers of the code versions that it ran, and whether the run before it ran others.
+    #: The code versions that the run used, and whether they differ from those of the run before.
     versions: list[int]
     changes_version: bool
+    #: Whether a scheduled run is missing just before this one.
     follows_a_gap: bool
 
 
-@dataclass(frozen=True)
-class Columns:
+class RunWindow(NamedTuple):
+    """The runs that the grid shows."""
+
     columns: list[Column]
     longest: timedelta
-    #: The keys with which the windows on either side end.
+    #: The keys of the last runs of the previous and next windows.
     older: int | None
     newer: int | None
     is_latest: bool
 
 
-def _run_columns(view: View, focus: PageSelection) -> Columns:
-    tx, dag_id = view.ctx.tx, focus.dag.dag_id
-    last, first = (_run(view, focus.dag, name) for name in ("until", "since"))
-    found = runs.runs_before(tx, dag_id, last, MOST_RUNS if first else RUNS, first) or runs.runs_before(
-        tx, dag_id, None, RUNS
-    )
-    if not last and focus.run and focus.run.id not in {run.id for run in found}:
-        last = [focus.run, *runs.runs_after(tx, focus.run, _NEWER_THAN_SELECTED)][-1]
-        found = runs.runs_before(tx, dag_id, last, RUNS)
-    earlier = runs.runs_before(tx, dag_id, found[0], 2)[:-1] if found else []
+class _CellContent(NamedTuple):
+    """The CSS classes, escaped state label and inner HTML of a cell."""
+
+    styles: str
+    label: str
+    content: str = ""
+    #: Whether the label has counts, and so is also shown on hover.
+    has_tooltip: bool = False
+
+
+class Cells:
+    """Renders the grid's cells. A page has thousands, which would be too slow in a template."""
+
+    def __init__(
+        self,
+        view: View,
+        selection: PageSelection,
+        collapsed_groups: CollapsedGroups,
+        columns: Sequence[Column],
+        rows: Sequence[TaskRow],
+    ) -> None:
+        self._view, self._selection, self._collapsed_groups = view, selection, collapsed_groups
+        self._selected = (
+            selection.run.id if selection.run and (selection.run_is_explicit or selection.task_id) else None
+        )
+        self._columns = {column.run.id: self._column_parts(column) for column in columns}
+        self._stored_cells: dict[tuple[int, str], list[runs.GridCell]] = defaultdict(list)
+        for cell in runs.grid_cells(view.ctx.tx, self._columns.keys(), {row.name for row in rows if row.spec}):
+            self._stored_cells[cell.run, cell.task_id].append(cell)
+        self._stuck = runs.stuck_tasks(view.ctx.tx, [column.run.id for column in columns if not column.run.ended_at])
+        self._plain_cells = {
+            state: _CellContent(f"s-{state}", str(escape(view.i18n.state(state)))) for state in STATE_LABELS
+        }
+
+    def render(self, row: TaskRow) -> Markup:
+        """Return the `<td>` elements of one row."""
+        by_run = self._row_cells(row)
+        changes = {"task": row.name} if row.spec else {"task": None, **self._collapsed_groups.toggled(row.name)}
+        url = selection_link(self._view, run=None, **changes)
+        url, name = str(escape(url + ("&" if "?" in url else "?"))), str(escape(row.name))
+        stuck = {key for key, task_id in self._stuck if task_id == row.name or task_id in row.members}
+        cells = []
+        for key, (td, run_id, date) in self._columns.items():
+            if not (cell := by_run.get(key)):
+                cells.append(f"{td}</td>")
+                continue
+            styles = f"{cell.styles} stuck" if key in stuck else cell.styles
+            extra = f' title="{cell.label}"' if cell.has_tooltip else ""
+            if key == self._selected and row.name == self._selection.task_id:
+                extra += ' aria-current="true"'
+            cells.append(
+                f'{td}<a class="mark {styles}" href="{url}run={run_id}" tabindex="-1" '
+                f'aria-label="{name}, {date}, {cell.label}"{extra}>{cell.content}</a></td>'
+            )
+        return Markup("".join(cells))
+
+    def _column_parts(self, column: Column) -> tuple[str, str, str]:
+        """Return what all cells of a column share: the opening tag, the URL-quoted run id and the date."""
+        run = column.run
+        classes = {"chosen": run.id == self._selected, "gap": column.follows_a_gap}
+        styles = " ".join(name for name, applies in classes.items() if applies)
+        date = self._view.i18n.format_time(run.logical_date or run.run_after, seconds=False)
+        return f'<td class="{styles}">' if styles else "<td>", quote(run.run_id, safe=":"), date
+
+    def _row_cells(self, row: TaskRow) -> dict[int, _CellContent]:
+        """Return a row's non-empty cells, by run key."""
+        if row.spec:
+            stored = {key: self._stored_cells.get((key, row.name)) for key in self._columns}
+            return {key: self._task_cell(found) for key, found in stored.items() if found}
+        if not row.collapsed:
+            return {}
+        tx, keys = self._view.ctx.tx, self._columns.keys()
+        retried = {task.run for task in runs.retried_instances(tx, keys, row.members)}
+        counts = runs.task_counts(tx, keys, row.members)
+        return {key: self._summary_cell(of_run, retried=key in retried) for key, of_run in counts.items()}
+
+    def _task_cell(self, found: list[runs.GridCell]) -> _CellContent:
+        if found[0].mapped or len(found) > 1:
+            retried = any(cell.retried and cell.state is TaskState.SUCCESS for cell in found)
+            return self._summary_cell(Counter({cell.state: cell.instances for cell in found}), retried=retried)
+        if found[0].state is TaskState.SUCCESS and found[0].retried:
+            label = self._view.i18n.html("success on try {number}", number=found[0].tries)
+            return _CellContent("s-success retried", str(label))
+        return self._plain_cells[found[0].state]
+
+    def _summary_cell(self, counts: Counts, *, retried: bool) -> _CellContent:
+        """Return the cell for the instances of a mapped task or a collapsed group."""
+        worst, label = sorted_counts(counts)[0][0], describe_counts(self._view.i18n, counts)
+        styles = f"s-{worst}"
+        if retried:
+            styles += " retried"
+            label = self._view.i18n.translate("{counts}, some after a retry", counts=label)
+        label, count = str(escape(label)), f"<b>{_abbreviate(counts[worst])}</b>"
+        if len(counts) == 1:
+            # A task that has not run may not be expanded yet, so its count would mislead.
+            return _CellContent(f"alike {styles}", label, "" if worst in _NOT_RUN else count, has_tooltip=True)
+        share = _FAILED_SHARE if worst is TaskState.FAILED else _WORST_SHARE
+        return _CellContent(
+            f"many {styles}", label, f"{stacked_bar(counts, worst_share=share)}{count}", has_tooltip=True
+        )
+
+
+@router.page("/dags/{dag_id}/grid", Permission.READ)
+def grid(view: CurrentView, dag_id: str) -> Response:
+    if redirect := redirects.redirect_airflow_2_tab(view, dag_id, "grid"):
+        return redirect
+    selection = PageSelection.of(view, dag_id, with_panel=True)
+    # The rows come from the DAG's current graph, so that they do not change with the selected run.
+    collapsed_groups = CollapsedGroups(view.ctx.graph(selection.dag), view.form, selection.task_id)
+    rows = flat_rows(collapsed_groups.graph.spec.tasks) if _is_filtered(view) else rows_by_group(collapsed_groups)
+    return _render(view, selection, "grid", collapsed_groups, rows)
+
+
+@router.page("/dags/{dag_id}/tree", Permission.READ)
+def tree(view: CurrentView, dag_id: str) -> Response:
+    selection = PageSelection.of(view, dag_id, with_panel=True)
+    graph, upwards = selection.graph, view.form.text("direction", view.preference("direction")) == "up"
+    rows = flat_rows(graph.spec.tasks) if _is_filtered(view) else rows_by_dependency(graph, upwards=upwards)
+    response = _render(view, selection, "tree", CollapsedGroups(graph, view.form, None), rows, upwards=upwards)
+    if view.form.text("direction"):
+        view.set_preference(response, "direction", "up" if upwards else "down")
+    return response
+
+
+def _run_window(view: View, selection: PageSelection) -> RunWindow:
+    """Return the runs from `since` to `until` in the query, or else the latest, or those around the selected run."""
+    tx, dag_id = view.ctx.tx, selection.dag.dag_id
+    first, last = _run_in_query(view, dag_id, "since"), _run_in_query(view, dag_id, "until")
+    shown = runs.runs_before(tx, dag_id, last, MAX_RUNS if first else RUNS, first)
+    shown = shown or runs.runs_before(tx, dag_id, None, RUNS)
+    if not last and selection.run and selection.run.id not in {run.id for run in shown}:
+        last = [selection.run, *runs.runs_after(tx, selection.run, _NEWER_THAN_SELECTED)][-1]
+        shown = runs.runs_before(tx, dag_id, last, RUNS)
+    earlier = runs.runs_before(tx, dag_id, shown[0], 2)[:-1] if shown else []
     later = runs.runs_after(tx, last, RUNS) if last else []
-    lengths = [(run.ended_at or view.ctx.now) - run.started_at if run.started_at else None for run in found]
-    longest = max(filter(None, lengths), default=timedelta(0))
-
-    versions = dag_code.versions_of_runs(view.ctx, found)
-    numbers = [[version.number for version in versions[run.id]] for run in found]
-    columns = [
-        Column(
-            run,
-            length,
-            length / longest if length else 0,
-            label,
-            number,
-            at > 0 and number != numbers[at - 1],
-            gap,
-        )
-        for at, (run, length, label, number, gap) in enumerate(
-            zip(found, lengths, _labels(view, found), numbers, _gaps(focus.dag, found), strict=True)
-        )
-    ]
-    return Columns(
-        columns, longest, earlier[0].id if earlier else None, later[-1].id if len(later) == RUNS else None, not later
-    )
+    durations = [(run.ended_at or view.ctx.now) - run.started_at if run.started_at else None for run in shown]
+    longest = max(filter(None, durations), default=timedelta(0))
+    labels, gaps = _date_labels(view, shown), _find_gaps(selection.dag, shown)
+    versions = dag_code.versions_of_runs(view.ctx, shown)
+    columns: list[Column] = []
+    for run, duration, label, follows_a_gap in zip(shown, durations, labels, gaps, strict=True):
+        numbers = [version.number for version in versions[run.id]]
+        changes_version = bool(columns) and numbers != columns[-1].versions
+        share = duration / longest if duration else 0
+        columns.append(Column(run, duration, share, label, numbers, changes_version, follows_a_gap))
+    older = earlier[0].id if earlier else None
+    newer = later[-1].id if len(later) == RUNS else None
+    return RunWindow(columns, longest, older, newer, is_latest=not later)
 
 
-def _run(view: View, dag: Dag, name: str) -> Run | None:
-    key = view.form.number(name)
-    return next((run for run in runs.runs_by_key(view.ctx.tx, [key] if key else []) if run.dag_id == dag.dag_id), None)
+def _run_in_query(view: View, dag_id: str, parameter: str) -> Run | None:
+    key = view.form.number(parameter)
+    return next((run for run in runs.runs_by_key(view.ctx.tx, [key] if key else []) if run.dag_id == dag_id), None)
 
 
-def _labels(view: View, found: list[Run]) -> list[str]:
-    """For every few columns: the day if it is a new one, and else the time."""
+def _date_labels(view: View, found: list[Run]) -> list[str]:
+    """Return a label for each run. Every few columns have one: the date if it has changed, or else the time."""
     labels, day = [""] * len(found), None
-    for at in range(0, len(found), _LABEL_WIDTH):
-        date = view.words.local(found[at].logical_date or found[at].run_after)
-        other_year = date.year != (day.year if day else view.ctx.now.year)
-        labels[at] = date.strftime("%Y-%m-%d" if other_year else "%m-%d" if date.date() != day else "%H:%M")
+    for index in range(0, len(found), _LABEL_WIDTH):
+        date = view.i18n.to_local(found[index].logical_date or found[index].run_after)
+        if date.year != (day.year if day else view.ctx.now.year):
+            labels[index] = f"{date:%Y-%m-%d}"
+        else:
+            labels[index] = f"{date:%H:%M}" if date.date() == day else f"{date:%m-%d}"
         day = date.date()
     return labels
 
 
-def _gaps(dag: Dag, found: list[Run]) -> list[bool]:
-    """Whether the schedule has a date with no run just before each."""
+def _find_gaps(dag: Dag, found: list[Run]) -> list[bool]:
+    """Return, for each run, whether a scheduled run is missing just before it."""
     gaps, expected = [], None
     for run in found:
         date = run.logical_date if run.run_type in (RunType.SCHEDULED, RunType.BACKFILL) else None
@@ -125,208 +256,83 @@ def _gaps(dag: Dag, found: list[Run]) -> list[bool]:
     return gaps
 
 
-_NOT_RUN = (TaskState.NONE, TaskState.UPSTREAM_FAILED, TaskState.SKIPPED, TaskState.REMOVED)
-#: The least part of a mixed cell that its worst state fills, however few instances have it.
-_FAILED_SHARE, _WORST_SHARE = 0.8, 0.5
-
-
-class _Look(NamedTuple):
-    styles: str
-    #: Its state, in words.
-    said: str
-    content: str = ""
-    #: Whether the words are needed on hover too, since they hold counts.
-    is_counted: bool = False
-
-
-class Cells:
-    def __init__(
-        self,
-        view: View,
-        focus: PageSelection,
-        folding: GroupFolding,
-        columns: Sequence[Column],
-        lines: Sequence[TaskRow],
-    ) -> None:
-        self._view, self._focus, self._folding = view, focus, folding
-        self._selected = focus.run.id if focus.run and (focus.run_is_chosen or focus.task_id) else None
-        self._columns = {column.run.id: self._parts_of(column) for column in columns}
-        self._found: dict[tuple[int, str], list[runs.GridCell]] = defaultdict(list)
-        for cell in runs.grid_cells(view.ctx.tx, self._columns.keys(), {line.name for line in lines if line.spec}):
-            self._found[cell.run, cell.task_id].append(cell)
-        self._stuck = runs.stuck_tasks(view.ctx.tx, [column.run.id for column in columns if not column.run.ended_at])
-        self._plain = {state: _Look(f"s-{state}", str(escape(view.words.state(state)))) for state in STATE_LABELS}
-
-    def of(self, line: TaskRow) -> Markup:
-        looks = self._looks(line)
-        changes = {"task": line.name} if line.spec else {"task": None, **self._folding.toggled(line.name)}
-        address = selection_link(self._view, run=None, **changes)
-        address, name = str(escape(address + ("&" if "?" in address else "?"))), str(escape(line.name))
-        stuck = {key for key, task_id in self._stuck if task_id == line.name or task_id in line.members}
-        cells = []
-        for key, (td, run_id, date) in self._columns.items():
-            if not (look := looks.get(key)):
-                cells.append(f"{td}</td>")
-                continue
-            styles = f"{look.styles} stuck" if key in stuck else look.styles
-            more = f' title="{look.said}"' if look.is_counted else ""
-            if key == self._selected and line.name == self._focus.task_id:
-                more += ' aria-current="true"'
-            cells.append(
-                f'{td}<a class="mark {styles}" href="{address}run={run_id}" tabindex="-1" '
-                f'aria-label="{name}, {date}, {look.said}"{more}>{look.content}</a></td>'
-            )
-        return Markup("".join(cells))
-
-    def _parts_of(self, column: Column) -> tuple[str, str, str]:
-        """What all its cells share: their opening tag, the run's id for an address, and its date."""
-        run = column.run
-        styles = " ".join(
-            name for name, holds in (("chosen", run.id == self._selected), ("gap", column.follows_a_gap)) if holds
-        )
-        date = self._view.words.clock(run.logical_date or run.run_after, seconds=False)
-        return f'<td class="{styles}">' if styles else "<td>", quote(run.run_id, safe=":"), date
-
-    def _looks(self, line: TaskRow) -> dict[int, _Look]:
-        if line.spec:
-            return {key: self._of_task(found) for key in self._columns if (found := self._found.get((key, line.name)))}
-        if not line.folded:
-            return {}
-        tx, keys = self._view.ctx.tx, self._columns.keys()
-        retried = {task.run for task in runs.retried_instances(tx, keys, line.members)}
-        counts = runs.task_counts(tx, keys, line.members)
-        return {key: self._of_many(of_run, retried=key in retried) for key, of_run in counts.items()}
-
-    def _of_task(self, found: list[runs.GridCell]) -> _Look:
-        if found[0].mapped or len(found) > 1:
-            retried = any(cell.retried and cell.state is TaskState.SUCCESS for cell in found)
-            return self._of_many(Counter({cell.state: cell.instances for cell in found}), retried=retried)
-        if found[0].state is TaskState.SUCCESS and found[0].retried:
-            return _Look(
-                "s-success retried", str(self._view.words.html("success on try {number}", number=found[0].tries))
-            )
-        return self._plain[found[0].state]
-
-    def _of_many(self, counts: Counts, *, retried: bool) -> _Look:
-        worst, said = sorted_counts(counts)[0][0], describe_counts(self._view.words, counts)
-        styles = f"s-{worst}"
-        if retried:
-            styles += " retried"
-            said = self._view.words.say("{counts}, some after a retry", counts=said)
-        said, count = str(escape(said)), f"<b>{_short(counts[worst])}</b>"
-        if len(counts) == 1:
-            # What has not run may not have been expanded either, so its count would mislead.
-            return _Look(f"alike {styles}", said, "" if worst in _NOT_RUN else count, is_counted=True)
-        share = _FAILED_SHARE if worst is TaskState.FAILED else _WORST_SHARE
-        return _Look(f"many {styles}", said, f"{stacked_bar(counts, worst_share=share)}{count}", is_counted=True)
-
-
-def _short(count: int) -> str:
+def _abbreviate(count: int) -> str:
     return str(count) if count < 1000 else f"{count // 1000}k"
-
-
-router = ui_router()
-
-ROWS = 100
-
-
-@router.get("/dags/{dag_id}/grid")
-@requires(Permission.READ)
-def grid(view: CurrentView, dag_id: str) -> Response:
-    if moved := redirects.redirect_airflow_2_tab(view, dag_id, "grid"):
-        return moved
-    focus = PageSelection.of(view, dag_id, with_panel=True)
-    # The rows serve every run across, so they do not change with the selected one.
-    folding = GroupFolding(view.ctx.graph(focus.dag), view.form, focus.task_id)
-    lines = selection.flat_rows(folding.graph.spec.tasks) if _is_filtered(view) else selection.rows_by_group(folding)
-    return _page(view, focus, "grid", folding, lines)
-
-
-@router.get("/dags/{dag_id}/tree")
-@requires(Permission.READ)
-def tree(view: CurrentView, dag_id: str) -> Response:
-    focus = PageSelection.of(view, dag_id, with_panel=True)
-    upwards = view.form.text("direction", view.preference("direction")) == "up"
-    lines = (
-        selection.flat_rows(focus.graph.spec.tasks)
-        if _is_filtered(view)
-        else selection.rows_by_dependency(focus.graph, upwards=upwards)
-    )
-    response = _page(view, focus, "tree", GroupFolding(focus.graph, view.form, None), lines, upwards=upwards)
-    if view.form.text("direction"):
-        view.keep_preference(response, "direction", "up" if upwards else "down")
-    return response
 
 
 def _is_filtered(view: View) -> bool:
     return bool(view.form.text("q") or view.form.text("state"))
 
 
-def _other_tasks(view: View, focus: PageSelection, shown: Graph, across: Columns) -> list[TaskSpec]:
-    """Return the tasks that the DAG or a run on show has, and the graph that gives the rows lacks."""
+def _tasks_outside_graph(view: View, selection: PageSelection, shown: Graph, window: RunWindow) -> list[TaskSpec]:
+    """Return the tasks that the DAG or a visible run has, but that the graph behind the rows lacks."""
     ctx = view.ctx
-    removed = runs.removed_task_ids(ctx.tx, [column.run.id for column in across.columns])
+    removed = runs.removed_task_ids(ctx.tx, [column.run.id for column in window.columns])
     specs = {task_id: TaskSpec(task_id=task_id, operator="") for task_id in removed}
-    owners: list[Run | Dag] = [*(column.run for column in across.columns), focus.dag]
+    owners: list[Run | Dag] = [*(column.run for column in window.columns), selection.dag]
     for owner in {owner.graph: owner for owner in owners}.values():
         specs |= ctx.graph(owner).tasks
     return [spec for task_id, spec in specs.items() if task_id not in shown.tasks]
 
 
-def _page(
-    view: View, focus: PageSelection, tab: str, folding: GroupFolding, lines: list[TaskRow], **more: object
+def _render(
+    view: View,
+    selection: PageSelection,
+    tab: str,
+    collapsed_groups: CollapsedGroups,
+    rows: list[TaskRow],
+    **extra: object,
 ) -> Response:
-    across = _run_columns(view, focus)
-    lines = lines + selection.flat_rows(_other_tasks(view, focus, folding.graph, across))
+    window = _run_window(view, selection)
+    rows = rows + flat_rows(_tasks_outside_graph(view, selection, collapsed_groups.graph, window))
     wanted = view.form.text("q").casefold()
-    lines = [line for line in lines if wanted in f"{line.name} {line.title}".casefold()] if wanted else lines
-    if focus.run and (state := view.form.choice("state", ["", *TaskState])):
-        having = {task.task_id for task in runs.task_instances(view.ctx.tx, focus.run.id) if task.state == state}
-        lines = [line for line in lines if line.name in having]
-    page = paginate(
-        view.form, lines, ROWS, next((at for at, line in enumerate(lines) if line.name == focus.task_id), 0)
+    if wanted:
+        rows = [row for row in rows if wanted in f"{row.name} {row.title}".casefold()]
+    state = view.form.choice("state", ["", *TaskState])
+    if selection.run and state:
+        having = {task.task_id for task in runs.task_instances(view.ctx.tx, selection.run.id) if task.state == state}
+        rows = [row for row in rows if row.name in having]
+    selected_index = next((index for index, row in enumerate(rows) if row.name == selection.task_id), 0)
+    page = paginate(view.form, rows, ROWS, selected_index)
+    latest = (
+        window.columns[-1].run if window.columns and not selection.run_is_explicit and not selection.task_id else None
     )
-    latest = across.columns[-1].run if across.columns and not focus.run_is_chosen and not focus.task_id else None
-    return dag_page.render_dag_tab(
+    return render_dag_tab(
         view,
-        focus,
+        selection,
         tab,
         page=page,
-        across=across,
-        folding=folding,
-        current_tasks=view.ctx.graph(focus.dag).tasks,
-        cells=Cells(view, focus, folding, across.columns, page.rows),
-        remarks=_remarks(view, latest, page.rows) if latest else {},
-        **more,
+        window=window,
+        collapsed_groups=collapsed_groups,
+        current_tasks=view.ctx.graph(selection.dag).tasks,
+        cells=Cells(view, selection, collapsed_groups, window.columns, page.rows),
+        summaries=_task_summaries(view, latest, page.rows) if latest else {},
+        **extra,
     )
 
 
-def _remarks(view: View, run: Run, lines: Sequence[TaskRow]) -> dict[str, tuple[TaskState, object]]:
-    """For each task: how long it took in a run, or why it failed or waits."""
-    tx, task_ids = view.ctx.tx, [line.name for line in lines if line.spec]
-    found: dict[str, list[TaskInstance]] = {}
-    for task in why.with_blocking_upstream(tx, run, runs.instances(tx, run.id, task_ids)):
-        found.setdefault(task.task_id, []).append(task)
-    worst = [min(each, key=lambda task: WORST_FIRST.index(task.state)) for each in found.values()]
-    attempts = runs.last_attempts(
-        tx, [task for task in worst if task.state in (TaskState.FAILED, TaskState.UP_FOR_RETRY)]
-    )
-
-    def remark(task: TaskInstance) -> object:
-        if task.state is TaskState.FAILED and (attempt := attempts.get(task.key)) and attempt.failure:
-            return first_line(view.masked(str(attempt.failure)))
-        if task.reason and task.reason.code is ReasonCode.TRIGGER_RULE:
-            return Phrase("{state} after {task}", state=STATE_LABELS[task.state], task=task.reason.subject)
-        if task.reason:
-            return status.localize_reason(view.ctx, task) or task.reason.phrase
-        if task.started_at and len(found[task.task_id]) == 1:
-            return (task.ended_at or view.ctx.now) - task.started_at
-        return None
-
-    def counted(task: TaskInstance) -> object:
-        if len(instances := found[task.task_id]) == 1:
-            return remark(task)
-        counts, said = describe_counts(view.words, runs.Counts(each.state for each in instances)), remark(task)
-        return f"{counts} · {view.words.text(said)}" if said else counts
-
-    return {task.task_id: (task.state, counted(task)) for task in worst}
+def _task_summaries(view: View, run: Run, rows: Sequence[TaskRow]) -> dict[str, tuple[TaskState, object]]:
+    """Return each task's worst state in a run, with its error, its reason or else its duration."""
+    ctx, task_ids = view.ctx, [row.name for row in rows if row.spec]
+    by_task: dict[str, list[TaskInstance]] = defaultdict(list)
+    for task in why.with_blocking_upstream(ctx.tx, run, runs.instances(ctx.tx, run.id, task_ids)):
+        by_task[task.task_id].append(task)
+    worst = [min(instances, key=lambda task: WORST_FIRST.index(task.state)) for instances in by_task.values()]
+    attempts = runs.last_attempts(ctx.tx, [task for task in worst if task.state is TaskState.FAILED])
+    summaries = {}
+    for task in worst:
+        instances, attempt = by_task[task.task_id], attempts.get(task.key)
+        summary: object = None
+        if attempt and attempt.failure:
+            summary = first_line(view.mask(str(attempt.failure)))
+        elif task.reason and task.reason.code is ReasonCode.TRIGGER_RULE:
+            summary = Phrase("{state} after {task}", state=STATE_LABELS[task.state], task=task.reason.subject)
+        elif task.reason:
+            summary = status.localize_reason(ctx, task) or task.reason.phrase
+        elif task.started_at and len(instances) == 1:
+            summary = (task.ended_at or ctx.now) - task.started_at
+        if len(instances) > 1:
+            counts = describe_counts(view.i18n, Counter(instance.state for instance in instances))
+            summary = f"{counts} · {view.i18n.to_text(summary)}" if summary else counts
+        summaries[task.task_id] = (task.state, summary)
+    return summaries

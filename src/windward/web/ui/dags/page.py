@@ -1,7 +1,8 @@
-"""The panel of one task or one run: what happened to it, and why."""
+"""What all tabs of a DAG share: the header, and the side panel for the selected run or task."""
 
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from fastapi import Response
@@ -23,112 +24,147 @@ from windward.web.ui.dags.selection import PageSelection, selection_link
 from windward.web.ui.view import View
 
 TABS = {"logs": Phrase("Logs"), "rendered": Phrase("Rendered"), "xcom": Phrase("XCom"), "details": Phrase("Details")}
-MOST_INSTANCES = 120
+MAX_INSTANCES = 120
+_TABS_WITH_TASK_PANEL = ("grid", "graph", "tree", "gantt")
+_TABS_WITH_RUN_PANEL = ("grid", "tree")
 
 
 @dataclass
 class TaskPanel:
+    """The side panel for a task, or for one of its instances in a run."""
+
     template = "panel/task.html"
     tabs = TABS
-
-    #: The task, and the graph around it, as the try on show knew them.
+    #: The task and its graph, as they were when the shown attempt ran.
     spec: TaskSpec
     graph: Graph
     run: Run | None
     task: TaskInstance | None = None
     tab: str = "details"
-    #: Of a mapped task: some of its instances, and all of them counted.
+    #: For a mapped task: the instances to show, and the counts of all instances.
     instances: list[TaskInstance] = field(default_factory=list)
     counts: list[tuple[TaskState, int]] = field(default_factory=list)
-    #: Those that succeeded after a failed try.
+    #: The instances that succeeded after a failed attempt.
     retried: set[TaskKey] = field(default_factory=set)
     attempts: list[Attempt] = field(default_factory=list)
-    #: The one on show.
+    #: The attempt that is shown, and the number of the code version that it ran.
     attempt: Attempt | None = None
     version: int | None = None
-    chain: list[Cause] = field(default_factory=list)
+    causes: list[Cause] = field(default_factory=list)
     blocked: bool = False
-    since: datetime | None = None
+    waiting_since: datetime | None = None
     wait: Wait | None = None
     failure: task_details.FailureDetails | None = None
     rendering: Rendering | None = None
-    #: Whatever its tab shows.
+    #: The data for the panel's current tab.
     content: Any = None
 
 
 @dataclass
 class RunPanel:
-    template = "panel/run.html"
+    """The side panel for a run."""
 
+    template = "panel/run.html"
     run: Run
-    chain: list[Cause]
+    causes: list[Cause]
     blocked: bool
     counts: list[tuple[TaskState, int]]
-    error: status.Status | None
+    has_failures: bool
     events: list[assets.EventWithRun]
     versions: list[int]
+
+
+def render_dag_tab(view: View, selection: PageSelection, tab: str, **context: Any) -> Response:
+    """Render one of a DAG's tabs, with its header and any side panel."""
+    dag = selection.dag
+    panel: TaskPanel | RunPanel | None = None
+    if selection.task_id and tab in _TABS_WITH_TASK_PANEL:
+        panel = _task_panel(view, selection, selection.task_id)
+    elif selection.run and selection.run_is_explicit and tab in _TABS_WITH_RUN_PANEL:
+        panel = _run_panel(view, selection.run)
+    return view.render(
+        f"dag/{tab}.html",
+        dag=dag,
+        selection=selection,
+        current_tab=tab,
+        panel=panel,
+        pause_status=status.describe_pause(view.ctx, dag) if dag.paused else None,
+        asset_condition=status.describe_asset_condition(view.ctx, dag),
+        no_run_causes=[] if selection.run else view.ctx.explain_dag(dag.dag_id),
+        selection_link=partial(selection_link, view),
+        **context,
+    )
+
+
+def nearby_runs(view: View, selection: PageSelection) -> list[Run]:
+    """Return the runs around the selected one, newest first, for the run picker."""
+    if not selection.run:
+        return []
+    tx = view.ctx.tx
+    return [*runs.runs_before(tx, selection.dag.dag_id, selection.run, 15), *runs.runs_after(tx, selection.run, 10)][
+        ::-1
+    ]
 
 
 def _run_panel(view: View, run: Run) -> RunPanel:
     ctx, tx = view.ctx, view.ctx.tx
     needs_explaining = run.state is not RunState.SUCCESS or run.reason
-    chain = status.localize_causes(ctx, ctx.explain_run(run)) if needs_explaining else []
-    first = runs.first_failures(tx, [run.id]).get(run.id)
+    causes = status.localize_causes(ctx, ctx.explain_run(run)) if needs_explaining else []
     return RunPanel(
         run,
-        chain,
-        is_blocked(chain),
+        causes,
+        is_blocked(causes),
         sorted_counts(runs.task_counts(tx, [run.id])[run.id]),
-        status.failed_run_status(ctx, run, first) if first or run.state is RunState.FAILED else None,
+        run.state is RunState.FAILED or bool(runs.first_failures(tx, [run.id])),
         assets.triggering_events(tx, run.id),
-        [each.number for each in dag_code.versions_of_run(ctx, run)],
+        [version.number for version in dag_code.versions_of_run(ctx, run)],
     )
 
 
-def _task_panel(view: View, focus: PageSelection, task_id: str) -> TaskPanel:
-    ctx, tx, run = view.ctx, view.ctx.tx, focus.run
-    every = runs.task_instances(tx, run.id, task_id) if run else []
-    graph = focus.graph if task_id in focus.graph.tasks else ctx.graph(focus.dag)
+def _task_panel(view: View, selection: PageSelection, task_id: str) -> TaskPanel:
+    ctx, tx, run = view.ctx, view.ctx.tx, selection.run
+    instances = runs.task_instances(tx, run.id, task_id) if run else []
+    graph = selection.graph if task_id in selection.graph.tasks else ctx.graph(selection.dag)
     spec = graph.tasks.get(task_id)
-    if not (spec or every or runs.latest_run_with_task(tx, focus.dag.dag_id, task_id)):
-        fix = suggestion(task_id, focus.graph.tasks)
-        raise NotFoundError(f"DAG {focus.dag.dag_id!r} has no task {task_id[:250]!r}. {fix}".strip())
+    if not (spec or instances or runs.latest_run_with_task(tx, selection.dag.dag_id, task_id)):
+        fix = suggestion(task_id, selection.graph.tasks)
+        raise NotFoundError(f"DAG {selection.dag.dag_id!r} has no task {task_id[:250]!r}. {fix}".strip())
     panel = TaskPanel(spec or TaskSpec(task_id=task_id, operator=""), graph, run)
-    if not run or not every:
+    if not run or not instances:
         return panel
-
     attempts = runs.attempts(tx, run.id, task_id)
-    every += lookups.replaced_instances(every, attempts)
-    task = panel.task = next((each for each in every if each.map_index == focus.map_index), every[0])
-    if task.map_index != UNMAPPED or len(every) > 1:
+    instances += lookups.replaced_instances(instances, attempts)
+    task = panel.task = next(
+        (instance for instance in instances if instance.map_index == selection.map_index), instances[0]
+    )
+    if task.map_index != UNMAPPED or len(instances) > 1:
         panel.retried = runs.retried_instances(tx, [run.id], [task_id])
-        ranked = sorted(every, key=lambda other: (WORST_FIRST.index(other.state), other.key not in panel.retried))
-        shown = {each.map_index: each for each in (task, *ranked[:MOST_INSTANCES])}
+        ranked = sorted(instances, key=lambda other: (WORST_FIRST.index(other.state), other.key not in panel.retried))
+        shown = {instance.map_index: instance for instance in (task, *ranked[:MAX_INSTANCES])}
         panel.instances = [shown[index] for index in sorted(shown)]
-        panel.counts = sorted_counts(runs.Counts(each.state for each in every))
+        panel.counts = sorted_counts(runs.Counts(instance.state for instance in instances))
     panel.attempts = attempts.get(task.key, [])
-    attempt = panel.attempt = focus.attempt_among(panel.attempts)
-    chosen = attempt is not None and attempt.try_number == focus.try_number
-    panel.graph = RunGraphs(ctx, run).of_task(task_id, attempt if chosen or task.started_at else None)
+    attempt = panel.attempt = selection.attempt_among(panel.attempts)
+    is_selected = attempt is not None and attempt.try_number == selection.try_number
+    panel.graph = RunGraphs(ctx, run).of_task(task_id, attempt if is_selected or task.started_at else None)
     panel.spec = panel.graph.tasks.get(task_id, panel.spec)
-    panel.version = version.number if (version := dag_code.version_of_attempt(ctx, run, attempt)) else None
+    version = dag_code.version_of_attempt(ctx, run, attempt)
+    panel.version = version.number if version else None
     panel.rendering = runs.get_rendering(tx, task.key)
-    if attempt and attempt.failure and (chosen or task.state in (TaskState.FAILED, TaskState.UP_FOR_RETRY)):
-        panel.failure = task_details.failure_details(ctx, focus.dag, run, attempt, attempt.failure)
+    if attempt and attempt.failure and (is_selected or task.state in (TaskState.FAILED, TaskState.UP_FOR_RETRY)):
+        panel.failure = task_details.failure_details(ctx, selection.dag, run, attempt, attempt.failure)
     if task.reason:
-        panel.chain = status.localize_causes(ctx, ctx.explain_task(run, task_id, task.map_index))
-        panel.blocked = is_blocked(panel.chain)
+        panel.causes = status.localize_causes(ctx, ctx.explain_task(run, task_id, task.map_index))
+        panel.blocked = is_blocked(panel.causes)
     if task.state not in TERMINAL_STATES:
-        panel.since = _waiting_since(view, run, task, panel.spec)
-        panel.wait = next(
-            (each for each in runs.waits(tx, run.id) if (each.task_id, each.map_index) == task.key[1:]), None
-        )
+        panel.waiting_since = _waiting_since(view, run, task, panel.spec)
+        panel.wait = status.find_wait(ctx, task)
     panel.tab = view.form.choice("tab", TABS)
-    panel.content = _content(view, panel, run, task)
+    panel.content = _tab_content(view, panel, run, task)
     return panel
 
 
-def _content(view: View, panel: TaskPanel, run: Run, task: TaskInstance) -> Any:
+def _tab_content(view: View, panel: TaskPanel, run: Run, task: TaskInstance) -> Any:
     match panel.tab:
         case "logs":
             return task_details.log_excerpt(view, panel.attempt) if panel.attempt else None
@@ -140,42 +176,10 @@ def _content(view: View, panel: TaskPanel, run: Run, task: TaskInstance) -> Any:
 
 
 def _waiting_since(view: View, run: Run, task: TaskInstance, spec: TaskSpec) -> datetime | None:
+    """Return when an unfinished task instance began its current wait."""
     if task.state in SUSPENDED_STATES or task.state is TaskState.RUNNING:
         return min(filter(None, (task.waiting_since, task.started_at)), default=None)
     if task.state is TaskState.UP_FOR_RETRY:
         return task.ended_at
     parents = runs.instances(view.ctx.tx, run.id, spec.upstream) if task.state is TaskState.SCHEDULED else []
-    return max(filter(None, (run.queued_at, run.started_at, *(each.ended_at for each in parents))))
-
-
-_WITH_TASK_PANEL = ("grid", "graph", "tree", "gantt")
-_WITH_RUN_PANEL = ("grid", "tree")
-
-
-def render_dag_tab(view: View, focus: PageSelection, tab: str, **context: Any) -> Response:
-    dag = focus.dag
-    shown: TaskPanel | RunPanel | None = None
-    if focus.task_id and tab in _WITH_TASK_PANEL:
-        shown = _task_panel(view, focus, focus.task_id)
-    elif focus.run and focus.run_is_chosen and tab in _WITH_RUN_PANEL:
-        shown = _run_panel(view, focus.run)
-    return view.page(
-        f"dag/{tab}.html",
-        dag=dag,
-        focus=focus,
-        current_tab=tab,
-        panel=shown,
-        pause=status.describe_pause(view.ctx, dag) if dag.paused else None,
-        condition=status.describe_asset_condition(view.ctx, dag),
-        why_idle=[] if focus.run else view.ctx.explain_dag(dag.dag_id),
-        select=lambda **chosen: selection_link(view, **chosen),
-        **context,
-    )
-
-
-def nearby_runs(view: View, focus: PageSelection) -> list[Run]:
-    """To choose from on a tab that shows one run. Newest first."""
-    if not focus.run:
-        return []
-    tx = view.ctx.tx
-    return [*runs.runs_before(tx, focus.dag.dag_id, focus.run, 15), *runs.runs_after(tx, focus.run, 10)][::-1]
+    return max(filter(None, (run.queued_at, run.started_at, *(parent.ended_at for parent in parents))))

@@ -1,4 +1,4 @@
-"""The questions that tasks put to people."""
+"""The list of tasks that are awaiting input, and the form that answers one."""
 
 import json
 from dataclasses import replace
@@ -13,73 +13,65 @@ from windward.model.records import Run
 from windward.protocol.commands import RespondToApproval
 from windward.queries import backfills, lookups
 from windward.web.core.context import RequestContext
-from windward.web.core.security import requires
 from windward.web.ui.components import params
 from windward.web.ui.components.forms import FieldError, paginate
-from windward.web.ui.view import GET_AND_POST, CurrentView, ui_router
+from windward.web.ui.view import CurrentView, UiRouter
 
-router = ui_router()
+router = UiRouter()
 
 
-@router.get("/approvals")
-@requires(Permission.READ)
+@router.page("/approvals", Permission.READ)
 def approvals(view: CurrentView) -> Response:
-    found = lookups.open_questions(view.ctx.tx)
-    page = paginate(view.form, found, 50)
+    page = paginate(view.form, lookups.open_questions(view.ctx.tx), 50)
     paused_runs = {run.id for run, _, _ in page.rows if _is_paused(view.ctx, run)}
-    return view.page("approvals.html", page=page, paused_runs=paused_runs)
+    return view.render("approvals.html", page=page, paused_runs=paused_runs)
 
 
-@router.api_route("/dags/{dag_id}/answer", methods=GET_AND_POST)
-@requires(Permission.EDIT)
+@router.action("/dags/{dag_id}/answer", Permission.EDIT)
 def answer(view: CurrentView, dag_id: str) -> Response:
     form, ctx, index = view.form, view.ctx, view.form.map_index()
     run, task_id = ctx.run(dag_id, form.text("run")), form.text("task")
     questions = {
-        (wait.run, wait.task_id, wait.map_index): (wait, asking) for _, wait, asking in lookups.open_questions(ctx.tx)
+        (wait.run, wait.task_id, wait.map_index): (wait, request) for _, wait, request in lookups.open_questions(ctx.tx)
     }
     if (run.id, task_id, index) not in questions:
         raise NotFoundError(Phrase("That task is not waiting for an answer. Someone may have given one already."))
-    wait, asking = questions[run.id, task_id, index]
+    wait, request = questions[run.id, task_id, index]
     if form.posted:
-        # Not shown with the form, where the option chosen for one question would be offered for the next.
+        # This raises outside the form, which would otherwise offer the old answer for the new question.
         lookups.check_question_is_current(form.text("question"), wait)
-    inputs = params.param_fields(view, asking.params)
-    with form.attempt():
-        # A link from `generate_link_to_ui` can offer an answer.
-        offered = form.object("params")
-        form.assume(
-            **{each.field: replace(each, default=offered[each.name]).initial for each in inputs if each.name in offered}
-        )
-        if form.confirms():
-            if not form.every("option"):
+    fields = params.param_fields(view, request.params)
+    with form.catch_errors():
+        suggested = form.json_object("params")  # A link from `generate_link_to_ui` can prefill the form.
+        for param in fields:
+            if param.name in suggested:
+                form.add(**{param.field: replace(param, default=suggested[param.name]).initial})
+        if form.is_confirmed():
+            if not form.get_all("option"):
                 raise FieldError("option", Phrase("Choose an answer."))
-            given = json.dumps(params.read_conf(view, inputs)).encode()
-            user = ctx.user.username
-            ctx.send(
-                RespondToApproval(
-                    dag_id=dag_id,
-                    run_id=run.run_id,
-                    task_id=task_id,
-                    map_index=index,
-                    question_id=form.text("question"),
-                    options=form.every("option"),
-                    params=given,
-                    user=user,
-                )
+            command = RespondToApproval(
+                dag_id=dag_id,
+                run_id=run.run_id,
+                task_id=task_id,
+                map_index=index,
+                question_id=form.text("question"),
+                options=form.get_all("option"),
+                params=json.dumps(params.read_conf(view, fields)).encode(),
+                user=ctx.user.username,
             )
-            return view.done(Phrase("The answer is recorded."))
-    return view.page(
-        "sheets/answer.html",
+            ctx.send(command)
+            return view.redirect(Phrase("The answer is recorded."))
+    return view.render(
+        "dialogs/answer.html",
         question_id=lookups.question_id(wait),
-        asking=asking,
-        inputs=inputs,
+        request=request,
+        param_fields=fields,
         run=run,
         is_paused=_is_paused(ctx, run),
     )
 
 
 def _is_paused(ctx: RequestContext, run: Run) -> bool:
-    """Return whether a task of the run would have to wait for its DAG to be unpaused, once it has its answer."""
+    """Return whether the run's tasks must wait for its DAG to be unpaused, even after an answer."""
     backfill = backfills.by_id(ctx.tx, run.backfill) if run.backfill else None
     return run_creation.is_blocked_by_pause(run, ctx.dag(run.dag_id), backfill)

@@ -1,4 +1,4 @@
-"""Backfills: the list, each one's page, and the form."""
+"""The backfill list, the page of one backfill, and the forms that create and control backfills."""
 
 from dataclasses import replace
 from typing import Literal
@@ -15,96 +15,91 @@ from windward.queries import backfills, lookups, plans, runs
 from windward.queries.backfills import BackfillStatus, backfill_status, check_action, check_no_active_backfill
 from windward.queries.formatting import mask_text
 from windward.queries.listings import Op, Search
-from windward.web.core.security import requires
 from windward.web.ui.components import params
 from windward.web.ui.components.forms import paginate
-from windward.web.ui.runs.listing import error_groups
-from windward.web.ui.view import GET_AND_POST, CurrentView, View, ui_router
+from windward.web.ui.runs.run_list import error_groups
+from windward.web.ui.view import CurrentView, UiRouter, View
 
-router = ui_router()
+router = UiRouter()
 
 ROWS, DATES = 50, 1000
 
 
-@router.get("/backfills")
-@requires(Permission.READ)
+@router.page("/backfills", Permission.READ)
 def list_backfills(view: CurrentView) -> Response:
     tx = view.ctx.tx
     page = paginate(view.form, backfills.list_backfills(tx), ROWS)
-    statuses = {backfill.id: _status(view, backfill) for backfill in page.rows}
+    statuses = {backfill.id: _masked_status(view, backfill) for backfill in page.rows}
     dags = [dag for dag in view.ctx.current_dags(Permission.EDIT) if run_creation.has_time_schedule(dag)]
-    return view.page("backfills.html", page=page, statuses=statuses, dags=dags)
+    return view.render("backfills.html", page=page, statuses=statuses, dags=dags)
 
 
-@router.get("/backfills/{key}")
-@requires(Permission.READ)
-def backfill(view: CurrentView, key: int) -> Response:
-    found, tx = view.ctx.backfill(key), view.ctx.tx
-    page = paginate(view.form, backfills.dates_with_states(tx, found), DATES)
-    failed_runs = Search().where("run", Op.AMONG, backfills.run_keys(tx, found, "failed"))
-    return view.page(
+@router.page("/backfills/{key}", Permission.READ)
+def show_backfill(view: CurrentView, key: int) -> Response:
+    backfill, tx = view.ctx.backfill(key), view.ctx.tx
+    page = paginate(view.form, backfills.dates_with_states(tx, backfill), DATES)
+    failed_runs = Search().where("run", Op.AMONG, backfills.run_keys(tx, backfill, "failed"))
+    return view.render(
         "backfill.html",
-        backfill=found,
-        dag=view.ctx.dag(found.dag_id),
-        standing=_status(view, found),
-        retryable=len(backfills.retryable_dates(tx, found)),
+        backfill=backfill,
+        dag=view.ctx.dag(backfill.dag_id),
+        backfill_status=_masked_status(view, backfill),
+        retryable=len(backfills.retryable_dates(tx, backfill)),
         page=page,
         runs={run.id: run for run in runs.runs_by_key(tx, [item.run for item, _ in page.rows if item.run])},
         errors=error_groups(view, failed_runs),
     )
 
 
-@router.api_route("/backfills/{key}/{action}", methods=GET_AND_POST)
-@requires(Permission.EDIT)
-def steer(view: CurrentView, key: int, action: Literal["pause", "unpause", "cancel", "retry"]) -> Response:
-    found, tx = view.ctx.backfill(key, Permission.EDIT), view.ctx.tx
-    dag, is_allowed = view.ctx.dag(found.dag_id), False
-    with view.form.attempt():
-        check_action(tx, found, dag, action)
+@router.action("/backfills/{key}/{action}", Permission.EDIT)
+def update_backfill(view: CurrentView, key: int, action: Literal["pause", "unpause", "cancel", "retry"]) -> Response:
+    backfill, tx = view.ctx.backfill(key, Permission.EDIT), view.ctx.tx
+    dag, is_allowed = view.ctx.dag(backfill.dag_id), False
+    with view.form.catch_errors():
+        check_action(tx, backfill, dag, action)
         is_allowed = True
-        if view.form.confirms():
+        if view.form.is_confirmed():
             view.ctx.send(UpdateBackfill(key, action))
-            return view.done(to=f"/backfills/{key}")
-    return view.page(
-        "sheets/steer.html",
-        backfill=found,
+            return view.redirect(to=f"/backfills/{key}")
+    return view.render(
+        "dialogs/backfill_action.html",
+        backfill=backfill,
         dag=dag,
         action=action,
         is_allowed=is_allowed,
-        is_held_by_dag=is_blocked_by_dag_pause(found, dag) and not found.ended_at,
-        standing=_status(view, found),
-        retryable=len(backfills.retryable_dates(tx, found)),
+        is_dag_paused=is_blocked_by_dag_pause(backfill, dag) and not backfill.ended_at,
+        backfill_status=_masked_status(view, backfill),
+        retryable=len(backfills.retryable_dates(tx, backfill)),
     )
 
 
-@router.api_route("/backfill", methods=GET_AND_POST)
-@requires(Permission.EDIT)
-def create(view: CurrentView) -> Response:
+@router.action("/backfill", Permission.EDIT)
+def create_backfill(view: CurrentView) -> Response:
     form, ctx = view.form, view.ctx
-    dag = ctx.dag(form.needed("dag"), Permission.EDIT)
-    inputs, plan = params.param_fields(view, dag.spec.params), None
-    with form.attempt():
+    dag = ctx.dag(form.required("dag"), Permission.EDIT)
+    fields, plan = params.param_fields(view, dag.spec.params), None
+    with form.catch_errors():
         lookups.check_defined(dag)
         check_no_active_backfill(ctx.tx, dag.dag_id)
-        start, end = form.dates()
+        start, end = form.date_range()
         if start and end:
-            order = ctx.backfill_request(
+            request = ctx.backfill_request(
                 dag,
                 start=start,
                 end=end,
-                task_ids=form.every("task"),
-                conf=params.read_conf(view, inputs),
+                task_ids=form.get_all("task"),
+                conf=params.read_conf(view, fields),
                 reprocess=form.choice("mode", Reprocess),
                 max_active_runs=form.number("at_once"),
                 backwards=form.text("order") == "backwards",
             )
-            plan = ctx.check_plan(plans.plan_backfill(ctx.tx, order, ctx.now))
-            if form.confirms(plan.digest):
-                key = ctx.send(CreateBackfill(order, plan.digest))
-                return view.done(Phrase("The backfill has begun."), to=f"/backfills/{key}")
-    return view.page("sheets/backfill.html", dag=dag, graph=ctx.graph(dag), inputs=inputs, plan=plan)
+            plan = ctx.check_plan(plans.plan_backfill(ctx.tx, request, ctx.now))
+            if form.is_confirmed(plan.digest):
+                key = ctx.send(CreateBackfill(request, plan.digest))
+                return view.redirect(Phrase("The backfill has started."), to=f"/backfills/{key}")
+    return view.render("dialogs/backfill.html", dag=dag, graph=ctx.graph(dag), param_fields=fields, plan=plan)
 
 
-def _status(view: View, backfill: Backfill) -> BackfillStatus:
+def _masked_status(view: View, backfill: Backfill) -> BackfillStatus:
     status = backfill_status(view.ctx.tx, backfill)
     return replace(status, reason=mask_text(view.ctx.masker, status.reason)) if status.reason else status
