@@ -1,7 +1,6 @@
-"""An Airflow home, with its settings as Airflow would find them."""
+"""Read the settings of an Airflow home as Airflow would, from the environment and airflow.cfg."""
 
 import configparser
-import contextlib
 import json
 import os
 import re
@@ -10,13 +9,17 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from windward.model.errors import WindwardError
+from windward.settings.schema import absolute_path
+from windward.settings.sources import invalid_config_error, variable_name
 
+#: A section and a key.
 SettingName = tuple[str, str]
 
 DATABASE = "database", "sql_alchemy_conn"
 #: Settings with these endings name a command or a secrets backend that has the value.
 INDIRECT_SUFFIXES = ("_cmd", "_secret")
 
+#: The names that some settings had in earlier versions of Airflow.
 _OLD_NAMES = {
     DATABASE: ("core", "sql_alchemy_conn"),
     ("database", "sql_alchemy_schema"): ("core", "sql_alchemy_schema"),
@@ -38,95 +41,107 @@ _VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
 
 
 class AirflowHome:
+    """An Airflow home: the `given` folder, or else the one that Airflow would use."""
+
     def __init__(self, given: Path | None, environ: Mapping[str, str] = os.environ) -> None:
-        usual = _absolute(environ.get("AIRFLOW_HOME") or "~/airflow")
-        self.path, self._environ = _absolute(given) if given else usual, environ
+        default = absolute_path(environ.get("AIRFLOW_HOME") or "~/airflow")
+        self.path, self._environ = absolute_path(given) if given else default, environ
         self.file = self.path / "airflow.cfg"
-        if (other := environ.get("AIRFLOW_CONFIG")) and (self.path == usual or not self.file.exists()):
-            self.file = _absolute(other)
+        if environ.get("AIRFLOW_CONFIG") and (self.path == default or not self.file.exists()):
+            self.file = absolute_path(environ["AIRFLOW_CONFIG"])
         if self.path.is_file() or (given and not self.path.is_dir()):
             raise WindwardError(f"{self.path} is not a folder. Give Airflow's home, which holds airflow.cfg.")
-        self._parser = _parsed(self.file)
-        #: Set if its file speaks of another place, as that of a copy does.
+        self._parser = _read_config(self.file)
+        #: The home that airflow.cfg was written for, if this home is a copy or has been moved.
         self.former_path = self._former_path()
 
     def get(self, section: str, key: str) -> str | None:
+        """Return a setting's text, or None if it is not set."""
         found = self._find((section, key), ("",))
         return found[1] if found else None
 
     def names(self) -> list[SettingName]:
-        """Of all that is set, under today's names."""
-        in_file = [(section, key) for section in self._parser.sections() for key in self._parser[section]]
-        dotted = {section.replace(".", "_").lower(): section for section, _ in in_file}
-        parts = (name.lower().split("__", 2)[1:] for name in self._environ if name.startswith("AIRFLOW__"))
-        given = [*in_file, *((dotted.get(each[0], each[0]), each[1]) for each in parts if len(each) == 2 and all(each))]
+        """Return the current names of all settings that are set."""
+        names = [(section, key) for section in self._parser.sections() for key in self._parser[section]]
+        sections = {section.replace(".", "_").lower(): section for section, _ in names}
+        for variable in self._environ:
+            section, _, key = variable.lower().removeprefix("airflow__").partition("__")
+            if variable.startswith("AIRFLOW__") and section and key:
+                names.append((sections.get(section, section), key))
         renamed = {old: new for new, old in _OLD_NAMES.items()}
-        return list(dict.fromkeys(renamed.get(name, name) for name in given))
+        return list(dict.fromkeys(renamed.get(name, name) for name in names))
 
-    def guarded(self, name: SettingName, option: str) -> str | None:
-        """A setting that Airflow may get from a command or a secrets backend. Neither is ever asked."""
+    def get_direct(self, name: SettingName, option: str) -> str | None:
+        """Return a setting, or raise if Airflow gets it from a command or a secrets backend, which are never used."""
         if not (found := self._find(name, ("", *INDIRECT_SUFFIXES))):
             return None
         if found[0].lower().endswith(INDIRECT_SUFFIXES):
             raise WindwardError(
-                f"Airflow gets its {name[1]} by way of {found[0]}, which the import never follows. "
-                f"Give the value itself, with {option} or in {_variable(*name)}."
+                f"Airflow gets its {name[1]} through {found[0]}, which the import never follows. "
+                f"Give the value itself, with {option} or in {variable_name('AIRFLOW', *name)}."
             )
         return found[1]
 
     def database(self) -> str | Path:
-        """A URL, or an SQLite file."""
-        if not (url := self.guarded(DATABASE, "--database")):
+        """Return the URL of Airflow's database, or the path of its SQLite file."""
+        url = self.get_direct(DATABASE, "--database")
+        if not url:
             return self.path / "airflow.db"
-        if not (sqlite := _SQLITE.match(url)) or self._from_environment(DATABASE):
+        sqlite = _SQLITE.match(url)
+        if not sqlite or self._from_environment(DATABASE):
             return url
         named = self.path / sqlite[1]
-        if (path := self._moved(named)) != named:
-            return path
-        if (nearby := self.path / named.name).is_file() and nearby.resolve() != named.resolve():
+        relocated, in_home = self._relocate(named), self.path / named.name
+        if relocated == named and in_home.is_file() and in_home.resolve() != named.resolve():
             raise WindwardError(
                 f"{self.file} names the database {named}, but the home has one too. "
-                f"Say which to read, as in --database sqlite:///{nearby}"
+                f"Say which to read, as in --database sqlite:///{in_home}"
             )
-        return named
+        return relocated
 
-    def folder(self, usual_name: str) -> Path:
-        """That of `dags`, `plugins` or `logs`."""
-        name, nearby = _FOLDERS[usual_name], self.path / usual_name
-        named = self.path / ((usual_name == "dags" and self._only_bundle()) or self.get(*name) or nearby)
-        path = named if self._from_environment(name) else self._moved(named)
-        return nearby if nearby.is_dir() and not path.is_dir() else path
+    def folder(self, default_name: str) -> Path:
+        """Return Airflow's folder for `dags`, `plugins` or `logs`."""
+        name, in_home = _FOLDERS[default_name], self.path / default_name
+        bundles = self.bundles() if default_name == "dags" else []
+        only_bundle = bundles[0] if len(bundles) == 1 else None
+        named = self.path / (only_bundle or self.get(*name) or in_home)
+        path = named if self._from_environment(name) else self._relocate(named)
+        return in_home if in_home.is_dir() and not path.is_dir() else path
 
     def log_root(self) -> str:
+        """Return the folder or the URL under which Airflow keeps task logs."""
         is_remote = (self.get("logging", "remote_logging") or "").lower() in ("true", "t", "1")
         remote = self.get("logging", "remote_base_log_folder") if is_remote else None
         return (remote or str(self.folder("logs"))).rstrip("/")
 
     def bundles(self) -> list[str | None]:
-        """The folder of each of Airflow 3's DAG bundles; "" for the DAG folder, and None for one that is not local."""
-        with contextlib.suppress(ValueError, TypeError, AttributeError, KeyError):
-            listed = json.loads(self.get("dag_processor", "dag_bundle_config_list") or "[]")
-            return [
-                str(each.get("kwargs", {}).get("path") or "") if each["classpath"].endswith(".LocalDagBundle") else None
-                for each in listed
-            ]
-        return [None]
-
-    def _only_bundle(self) -> str | None:
-        return bundles[0] if len(bundles := self.bundles()) == 1 else None
+        """Return the folder of each Airflow 3 DAG bundle: "" for the DAG folder, and None if it is not local."""
+        folders: list[str | None] = []
+        try:
+            for bundle in json.loads(self.get("dag_processor", "dag_bundle_config_list") or "[]"):
+                is_local = bundle["classpath"].endswith(".LocalDagBundle")
+                folders.append(str(bundle.get("kwargs", {}).get("path") or "") if is_local else None)
+        except (ValueError, TypeError, AttributeError, KeyError):
+            return [None]
+        return folders
 
     def _former_path(self) -> Path | None:
-        """Airflow writes its home into four settings. DAGs and plugins alone are often kept together elsewhere."""
+        """Return the other home that airflow.cfg refers to, or None.
+
+        Airflow writes its home into four settings. Two must agree, and one of those must be the database or the logs,
+        since DAGs and plugins are often kept together elsewhere.
+        """
         sqlite = _SQLITE.match(self._in_file(*DATABASE) or self._in_file(*_OLD_NAMES[DATABASE]))
-        named = {usual: Path(self._in_file(*name)) for usual, name in _FOLDERS.items()}
+        named = {default: Path(self._in_file(*name)) for default, name in _FOLDERS.items()}
         named["airflow.db"] = Path(sqlite[1] if sqlite else "")
-        homes = {usual: path.parent for usual, path in named.items() if path.name == usual and path.is_absolute()}
-        if any(each.resolve() == self.path.resolve() for each in homes.values()):
+        homes = {default: path.parent for default, path in named.items() if path.name == default and path.is_absolute()}
+        if any(home.resolve() == self.path.resolve() for home in homes.values()):
             return None
         votes = Counter(homes.values())
-        return next((homes[each] for each in ("airflow.db", "logs") if each in homes and votes[homes[each]] > 1), None)
+        return next((homes[name] for name in ("airflow.db", "logs") if name in homes and votes[homes[name]] > 1), None)
 
-    def _moved(self, path: Path) -> Path:
+    def _relocate(self, path: Path) -> Path:
+        """Map a path in the former home to this home, unless only the former path exists."""
         if not self.former_path or not path.is_relative_to(self.former_path):
             return path
         here = self.path / path.relative_to(self.former_path)
@@ -136,12 +151,14 @@ class AirflowHome:
         found = self._find(name, ("",))
         return found is not None and found[0].startswith("AIRFLOW__")
 
-    def _find(self, name: SettingName, endings: tuple[str, ...]) -> tuple[str, str] | None:
-        """The first source that sets it, and its text."""
-        spellings = [(each[0], each[1] + end) for end in endings for each in (name, _OLD_NAMES.get(name)) if each]
+    def _find(self, name: SettingName, suffixes: tuple[str, ...]) -> tuple[str, str] | None:
+        """Return the name of the first source that sets a setting, with one of these suffixes, and its text."""
+        names = [name, _OLD_NAMES[name]] if name in _OLD_NAMES else [name]
+        spellings = [(section, key + suffix) for suffix in suffixes for section, key in names]
         for section, key in spellings:
-            if (text := self._environ.get(_variable(section, key))) is not None:
-                return _variable(section, key), self._expanded(text)
+            variable = variable_name("AIRFLOW", section, key)
+            if variable in self._environ:
+                return variable, self._expand_variables(self._environ[variable])
         for section, key in spellings:
             if text := self._in_file(section, key):
                 return f"[{section}] {key}", text
@@ -152,35 +169,22 @@ class AirflowHome:
             text = self._parser.get(section, key, fallback="")
         except configparser.InterpolationError:
             text = self._parser.get(section, key, raw=True)
-        return self._expanded(
-            text.replace("${AIRFLOW_HOME}", "{AIRFLOW_HOME}").replace("{AIRFLOW_HOME}", str(self.path))
-        )
+        text = text.replace("${AIRFLOW_HOME}", "{AIRFLOW_HOME}").replace("{AIRFLOW_HOME}", str(self.path))
+        return self._expand_variables(text)
 
-    def _expanded(self, text: str) -> str:
+    def _expand_variables(self, text: str) -> str:
         known = {**self._environ, "AIRFLOW_HOME": str(self.path)}
         return os.path.expanduser(_VARIABLE.sub(lambda found: known.get(found[1] or found[2], found[0]), text.strip()))
 
 
-def _parsed(path: Path) -> configparser.ConfigParser:
+def _read_config(path: Path) -> configparser.ConfigParser:
     parser = configparser.ConfigParser()
     try:
         parser.read_string(path.read_text("utf-8-sig"))
     except FileNotFoundError:
-        pass  # All of it may be in the environment.
+        pass  # All settings may be in the environment.
     except OSError as error:
         raise WindwardError(f"{path} cannot be read: {error.strerror}. Run this as a user who may read it.") from None
     except (configparser.Error, UnicodeDecodeError) as error:
-        line = getattr(error, "lineno", None) or next(iter(getattr(error, "errors", [])), [None])[0]
-        raise WindwardError(
-            f"{path}{f', line {line}' if line else ''} cannot be read. "
-            "It must be UTF-8, with [section] lines and `key = value` lines, each given once."
-        ) from None
+        raise invalid_config_error(path, error) from None
     return parser
-
-
-def _variable(section: str, key: str) -> str:
-    return f"AIRFLOW__{section.replace('.', '_')}__{key}".upper()
-
-
-def _absolute(path: str | Path) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(path)))

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from windward.airflow_import import run_conversion, schedules, xcom_conversion
+from windward.airflow_import import schedules, xcom_conversion
 from windward.airflow_import.dag_graphs import HistoricGraphs
 from windward.airflow_import.job import ImportJob
 from windward.airflow_import.run_conversion import IncomingRun, local_state_digest, run_title
@@ -16,189 +16,201 @@ from windward.store import airflow_imports, retention, runs
 #: A batch has about this many task instances, or one run.
 BATCH_TASKS = 4000
 
-_USUAL_LOGS = (
+_DEFAULT_LOG_TEMPLATE = (
     "dag_id={dag_id}/run_id={run_id}/task_id={task_id}/"
     "{% if ti.map_index >= 0 %}map_index={map_index}/{% endif %}attempt={try_number}.log"
 )
 
-#: By Airflow's id of each run.
+#: Runs by their id in Airflow's database.
 Batch = dict[int, IncomingRun]
 
 
-class _Standing(NamedTuple):
-    """How things are here for one of Airflow's runs."""
+class _LocalRuns(NamedTuple):
+    """What Windward already has for one of Airflow's runs."""
 
+    #: The record of its last import.
     entry: ImportedRun | None
-    #: Those that have its id or its logical date.
-    rivals: list[Run]
+    #: The runs that have its run id or its logical date.
+    conflicts: list[Run]
 
 
 class RunImporter:
-    def __init__(self, job: ImportJob, survey: schedules.RunIndex) -> None:
-        self._job, self._survey, self._step = job, survey, job.step
-        self._shapes = HistoricGraphs(job.step.unflushed_tx)
+    """Imports runs in batches. A run is imported as a whole, and again only if Airflow has changed it."""
+
+    def __init__(self, job: ImportJob, index: schedules.RunIndex) -> None:
+        self._job, self._index, self._step = job, index, job.step
+        self._graphs = HistoricGraphs(job.step.unflushed_tx)
         self._log_root, self._log_templates = job.home.log_root(), job.source.log_templates()
 
-    def take_all(self) -> None:
-        job, wants, done, total = self._job, self._survey.wants, 0, self._job.source.count("dag_run")
+    def run(self) -> None:
+        """Import all runs, and then deal with those that Airflow has deleted."""
+        job, done, total = self._job, 0, self._job.source.count("dag_run")
         for kind in ("runs", "task instances", "XComs"):
             job.report.count(kind)
         for page in job.source.run_pages():
-            arrivals: Batch = {}
+            pending: Batch = {}
             for row in page:
-                with job.reading(run_title(row)):
-                    arrivals[row.id] = IncomingRun(row, schedules.run_outline(job, row))
-            entries = airflow_imports.imported_runs(self._step.tx, (each.name for each in arrivals.values()))
+                with job.reading_row(run_title(row)):
+                    pending[row.id] = IncomingRun(row, schedules.run_outline(job, row))
+            entries = airflow_imports.imported_runs(self._step.tx, [incoming.name for incoming in pending.values()])
             airflow_imports.mark_seen(self._step.tx, list(entries), self._step.state.counters.sequence)
-            for key in [key for key, each in arrivals.items() if not (each.name in entries or wants(each.run))]:
-                del arrivals[key]
-                job.report.skip("runs before --since")
-            for batch in self._batches(arrivals):
-                self._take(batch, entries)
-            job.on_progress("runs", done := done + len(page), total)
-        self._settle_the_vanished()
+            for key, incoming in list(pending.items()):
+                if incoming.name not in entries and not self._index.should_import(incoming.run):
+                    del pending[key]
+                    job.report.skip("runs before --since")
+            for batch in self._batches(pending):
+                self._import_batch(batch, entries)
+            done += len(page)
+            job.on_progress("runs", done, total)
+        self._handle_deleted_runs()
 
-    def _batches(self, arrivals: Batch) -> Iterator[Batch]:
-        """It empties `arrivals`, so that each batch's rows are let go of after it."""
-        counts, batch, size = self._job.source.task_counts(list(arrivals)), Batch(), 0
-        for key in list(arrivals):
-            batch[key] = arrivals.pop(key)
-            if (size := size + counts.get(key, 0)) >= BATCH_TASKS or not arrivals:
+    def _batches(self, pending: Batch) -> Iterator[Batch]:
+        """Move runs out of `pending` into batches, so that each batch's rows are freed once it has been imported."""
+        counts, batch, size = self._job.source.task_counts(list(pending)), Batch(), 0
+        for key in list(pending):
+            batch[key] = pending.pop(key)
+            size += counts.get(key, 0)
+            if size >= BATCH_TASKS or not pending:
                 yield batch
                 batch, size = {}, 0
 
-    def _take(self, batch: Batch, entries: dict[str, ImportedRun]) -> None:
+    def _import_batch(self, batch: Batch, entries: dict[str, ImportedRun]) -> None:
         job, step = self._job, self._step
         for row in job.source.tasks(list(batch)):
             batch[row.run].task_rows.append(row)
         for row in job.source.earlier_tries(list(batch)):
             batch[row.run].earlier_rows.append(row)
         xcom_conversion.read_xcom_digests(job, batch)
-        states = {key: each.state_in_airflow() for key, each in batch.items()}
-        news = {key: each for key, each in batch.items() if self._is_news(each, states[key], entries.get(each.name))}
-        standings, taken, replaced = self._standings(news, entries), Batch(), list[int]()
-        for key, each in news.items():
-            if self._airflow_wins(each, states[key], standings[key]) and self._converted(each, standings[key]):
-                taken[key] = each
-                replaced += self._place(each, standings[key])
-        for key in batch.keys() - taken.keys():
+        changed = {key: run for key, run in batch.items() if self._has_changed(run, entries.get(run.name))}
+        local, imported, replaced = self._find_local_runs(changed, entries), Batch(), list[int]()
+        for key, incoming in changed.items():
+            if self._airflow_wins(incoming, local[key]) and self._try_convert(incoming, local[key]):
+                imported[key] = incoming
+                replaced += self._store_run(incoming, local[key])
+        for key in batch.keys() - imported.keys():
             self._count(batch[key], "unchanged")
         airflow_imports.delete_run_contents(step.tx, replaced)
-        job.replaced.update(replaced)
-        xcom_conversion.import_xcoms(job, taken)
-        for key, each in taken.items():
-            run_conversion.infer_reasons(each.run, lookups.get_graph(step.unflushed_tx, each.run.graph), each.tasks)
-            if each.run.reason and each.run.state not in ACTIVE_RUN_STATES:
-                step.changes.touch(each.run)
-            for record in (*each.tasks, *each.attempts):
+        job.replaced_runs.update(replaced)
+        xcom_conversion.import_xcoms(job, imported)
+        for key, incoming in imported.items():
+            run = incoming.run
+            incoming.infer_reasons(lookups.get_graph(step.unflushed_tx, run.graph))
+            if run.reason and run.state not in ACTIVE_RUN_STATES:
+                step.changes.touch(run)
+            for record in (*incoming.tasks, *incoming.attempts):
                 step.changes.add(record)
-            ours = local_state_digest(each.run, each.tasks, each.serials)
-            self._enter(each, states[key], ours, each.run.id, standings[key].entry)
-            self._count(each, "changed" if standings[key].rivals else "new")
+            ours = local_state_digest(run, incoming.tasks, incoming.serials)
+            self._record_import(incoming, ours, run.id, local[key].entry)
+            self._count(incoming, "changed" if local[key].conflicts else "new")
         step.flush()
 
-    def _is_news(self, arrival: IncomingRun, theirs: str, entry: ImportedRun | None) -> bool:
-        if not entry or entry.theirs != theirs:
+    def _has_changed(self, incoming: IncomingRun, entry: ImportedRun | None) -> bool:
+        """Return whether a run is new, has changed in Airflow, or was imported for a graph that is now outdated."""
+        if not entry or entry.theirs != incoming.airflow_digest:
             return True
         return entry.graph not in (None, self._step.state.dags[entry.dag_id].graph)
 
-    def _standings(self, batch: Batch, entries: dict[str, ImportedRun]) -> dict[int, _Standing]:
+    def _find_local_runs(self, batch: Batch, entries: dict[str, ImportedRun]) -> dict[int, _LocalRuns]:
         by_dag: dict[str, list[Run]] = defaultdict(list)
-        for each in batch.values():
-            by_dag[each.run.dag_id].append(each.run)
-        here: dict[tuple[str, object], Run] = {}
-        for dag_id, some in by_dag.items():
-            dates = [run.logical_date for run in some if run.logical_date]
-            for run in airflow_imports.conflicting_runs(self._step.tx, dag_id, [run.run_id for run in some], dates):
-                here[dag_id, run.run_id] = here[dag_id, run.logical_date or run.run_id] = run
+        for incoming in batch.values():
+            by_dag[incoming.run.dag_id].append(incoming.run)
+        existing: dict[tuple[str, object], Run] = {}
+        for dag_id, of_dag in by_dag.items():
+            dates = [run.logical_date for run in of_dag if run.logical_date]
+            for run in airflow_imports.conflicting_runs(self._step.tx, dag_id, [run.run_id for run in of_dag], dates):
+                existing[dag_id, run.run_id] = existing[dag_id, run.logical_date or run.run_id] = run
+        local = {}
+        for key, incoming in batch.items():
+            run = incoming.run
+            matches = [existing.get((run.dag_id, run.run_id)), existing.get((run.dag_id, run.logical_date))]
+            local[key] = _LocalRuns(entries.get(incoming.name), list(dict.fromkeys(filter(None, matches))))
+        return local
 
-        def rivals(run: Run) -> list[Run]:
-            found = (here.get((run.dag_id, name)) for name in (run.run_id, run.logical_date))
-            return list(dict.fromkeys(filter(None, found)))
-
-        return {key: _Standing(entries.get(each.name), rivals(each.run)) for key, each in batch.items()}
-
-    def _airflow_wins(self, arrival: IncomingRun, theirs: str, standing: _Standing) -> bool:
-        entry, rivals = standing
-        if all(map(self._is_untouched, rivals)) and (rivals or not entry):
+    def _airflow_wins(self, incoming: IncomingRun, local: _LocalRuns) -> bool:
+        """Return whether Airflow's run is to replace what Windward has. Record a conflict if both have changed."""
+        entry, conflicts = local
+        was_deleted_locally = entry and not conflicts
+        if not was_deleted_locally and all(map(self._is_unchanged_locally, conflicts)):
             return True
-        if entry and entry.theirs == theirs:
+        if entry and entry.theirs == incoming.airflow_digest:
             return False
-        winner = self._job.settle(run_title(arrival.run))
-        if winner == "airflow" and (busy := [run for run in rivals if runs.launches(self._step.tx, run.id)]):
-            self._job.report.notes.append(f"{run_title(busy[0])} stays as it is, since a task of it was started here.")
-            return False
+        winner = self._job.resolve_conflict(run_title(incoming.run))
         if winner == "windward":
-            self._enter(arrival, theirs, "", entry.run if entry else 0, entry)
+            self._record_import(incoming, "", entry.run if entry else 0, entry)
         elif not winner:
-            self._job.in_doubt.update(run.id for run in rivals)
+            self._job.uncertain_runs.update(run.id for run in conflicts)
+        elif running := [run for run in conflicts if runs.launches(self._step.tx, run.id)]:
+            self._job.note(f"{run_title(running[0])} stays as it is, since a task of it was started here.")
+            return False
         return winner == "airflow"
 
-    def _is_untouched(self, run: Run) -> bool:
-        entry = airflow_imports.imported_run_by_key(self._step.tx, run.id)
-        return entry is not None and entry.ours == local_state_digest(
-            run, *airflow_imports.run_contents(self._step.tx, run.id)
-        )
+    def _is_unchanged_locally(self, run: Run) -> bool:
+        """Return whether a run came from Airflow and has not been changed in Windward since."""
+        tx = self._step.tx
+        entry = airflow_imports.imported_run_by_key(tx, run.id)
+        return entry is not None and entry.ours == local_state_digest(run, *airflow_imports.run_contents(tx, run.id))
 
-    def _converted(self, arrival: IncomingRun, standing: _Standing) -> bool:
-        with self._job.reading(run_title(arrival.run)):
-            arrival.convert(self._job, self._shapes)
+    def _try_convert(self, incoming: IncomingRun, local: _LocalRuns) -> bool:
+        with self._job.reading_row(run_title(incoming.run)):
+            incoming.convert(self._job, self._graphs)
             return True
-        self._job.in_doubt.update(run.id for run in standing.rivals)
+        self._job.uncertain_runs.update(run.id for run in local.conflicts)
         return False
 
-    def _place(self, arrival: IncomingRun, standing: _Standing) -> list[int]:
-        """It takes the row of a run that it replaces, and gives that run's key."""
-        step, replaced = self._step, [run.id for run in standing.rivals]
+    def _store_run(self, incoming: IncomingRun, local: _LocalRuns) -> list[int]:
+        """Store a run, in the row of a run that it replaces if there is one. Return the key of that run, as a list."""
+        step, replaced = self._step, [run.id for run in local.conflicts]
         for key in replaced:
             airflow_imports.delete_imported_run(step.tx, key)
         if replaced[1:]:
             retention.delete_runs(step.tx, replaced[1:])
         key = replaced[0] if replaced else step.state.counters.next_id()
-        run_conversion.assign_run_key(arrival.run, key, arrival.tasks, arrival.attempts)
-        step.changes.touch(arrival.run) if replaced else step.changes.add(arrival.run)
+        incoming.assign_key(key)
+        if replaced:
+            step.changes.touch(incoming.run)
+        else:
+            step.changes.add(incoming.run)
         return replaced[:1]
 
-    def _enter(self, arrival: IncomingRun, theirs: str, ours: str, key: int, earlier: ImportedRun | None) -> None:
-        dag, unfinished = self._step.state.dags[arrival.run.dag_id], arrival.run.state in ACTIVE_RUN_STATES
+    def _record_import(self, incoming: IncomingRun, ours: str, key: int, earlier: ImportedRun | None) -> None:
+        """Record the run's digests on both sides, by which the next import tells which side has changed it."""
+        dag, unfinished = self._step.state.dags[incoming.run.dag_id], incoming.run.state in ACTIVE_RUN_STATES
         if earlier:
             self._step.changes.remove(earlier)
         entry = ImportedRun(
-            id=arrival.name,
+            id=incoming.name,
             dag_id=dag.dag_id,
             run=key,
-            theirs=theirs,
+            theirs=incoming.airflow_digest,
             ours=ours,
             unfinished=unfinished,
             graph=dag.graph if unfinished or dag.removed_at else None,
-            logs=f"{self._log_root}/{self._log_templates.get(arrival.row.log_template_id, _USUAL_LOGS)}",
+            logs=f"{self._log_root}/{self._log_templates.get(incoming.row.log_template_id, _DEFAULT_LOG_TEMPLATE)}",
             seen=self._step.state.counters.sequence,
         )
         self._step.changes.add(entry)
 
-    def _count(self, arrival: IncomingRun, how: str) -> None:
-        stored = len(arrival.xcom_rows if how == "unchanged" else arrival.serials)
-        for kind, more in {"runs": 1, "task instances": len(arrival.task_rows), "XComs": stored}.items():
+    def _count(self, incoming: IncomingRun, outcome: str) -> None:
+        stored = len(incoming.xcom_rows if outcome == "unchanged" else incoming.serials)
+        for kind, number in {"runs": 1, "task instances": len(incoming.task_rows), "XComs": stored}.items():
             count = self._job.report.count(kind)
-            setattr(count, how, getattr(count, how) + more)
+            setattr(count, outcome, getattr(count, outcome) + number)
 
-    def _settle_the_vanished(self) -> None:
-        """One that was over stays as history, as after `airflow db clean`. One that was not must never start."""
+    def _handle_deleted_runs(self) -> None:
+        """Handle imported runs that Airflow no longer has. Finished ones stay, and unfinished ones must never start."""
         job, tx, sequence = self._job, self._step.tx, self._step.state.counters.sequence
         unfinished = airflow_imports.unfinished_and_unseen(tx, sequence)
-        if job.is_same_source and (kept := airflow_imports.count_unseen(tx, sequence) - len(unfinished)):
-            job.report.notes.append(
-                f"Finished runs that Airflow has deleted stay here, and do not run again: {kept:,}."
-            )
+        kept = airflow_imports.count_unseen(tx, sequence) - len(unfinished)
+        if job.is_same_source and kept:
+            job.note(f"Finished runs that Airflow has deleted stay here, and do not run again: {kept:,}.")
         for run in unfinished:
             if not job.is_same_source or job.report.unreadable:
-                job.in_doubt.add(run.id)
+                job.uncertain_runs.add(run.id)
                 continue
-            winner = (
-                "airflow" if self._is_untouched(run) else job.settle(f"{run_title(run)}, which Airflow has deleted")
-            )
+            title = f"{run_title(run)}, which Airflow has deleted"
+            winner = "airflow" if self._is_unchanged_locally(run) else job.resolve_conflict(title)
             if not winner or runs.launches(tx, run.id):
-                job.in_doubt.add(run.id)
+                job.uncertain_runs.add(run.id)
                 continue
             airflow_imports.delete_imported_run(tx, run.id)
             if winner == "airflow":

@@ -1,5 +1,6 @@
-"""The import, as one transaction under the scheduler's lease. Its preview is that transaction, not yet committed."""
+"""Run an import as one transaction, under the leader lock. The preview is that transaction before its commit."""
 
+import asyncio
 import contextlib
 import os
 import tempfile
@@ -12,23 +13,25 @@ import msgspec
 from msgspec.structs import replace
 
 from windward import client
-from windward.airflow_import import airflow_db, dag_graphs, named_values, schedules
-from windward.airflow_import import settings as their_settings
+from windward.airflow_import import airflow_db, named_values, schedules
 from windward.airflow_import.airflow_db import AirflowDatabase
 from windward.airflow_import.airflow_home import AirflowHome
 from windward.airflow_import.asset_events import EventImporter
 from windward.airflow_import.history import RunImporter
 from windward.airflow_import.job import ImportJob, ImportOptions, ImportState, OnProgress, Report
 from windward.airflow_import.schedules import RunIndex
-from windward.airflow_import.settings import SettingsFile, replace_file
+from windward.airflow_import.settings import SettingsFile, import_settings, replace_file
 from windward.engine.state import Effects
 from windward.model.errors import WindwardError
 from windward.queries import lookups
+from windward.scheduler import dag_sync
+from windward.scheduler.messages import FileParsed, FileRemoved
 from windward.scheduler.recovery import recover
 from windward.scheduler.state import State
 from windward.scheduler.step import OFFLINE, Step
 from windward.settings import Settings, load_settings
-from windward.store import airflow_imports, auth, cluster, leader_lock
+from windward.settings.schema import Database
+from windward.store import airflow_imports, auth, cluster, leader_lock, variables_and_connections
 from windward.store.db.backends import Backend, Sqlite, backend_from_settings, backend_from_url
 from windward.store.db.database import Store, Transaction
 
@@ -36,81 +39,79 @@ _SETTINGS_FILE = "windward.cfg"
 
 
 class _DeclinedError(Exception):
-    """Rolls the transaction back."""
+    """Raised to roll the transaction back after a dry run or a declined preview."""
 
 
 def import_airflow(
-    order: ImportOptions,
-    agree: Callable[[Report], bool] | None,
+    options: ImportOptions,
+    confirm: Callable[[Report], bool] | None,
     on_progress: OnProgress = lambda *_: None,
     now: datetime | None = None,
 ) -> Report:
-    """Nothing is kept unless `agree` says so. Without one it is a dry run."""
-    settings, home = load_settings(), AirflowHome(order.home)
-    theirs = _their_database(order, home, settings)
+    """Import from Airflow, and commit only if `confirm` accepts the report. Without `confirm` it is a dry run."""
+    settings, home = load_settings(), AirflowHome(options.home)
+    theirs = _airflow_backend(options, home, settings)
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="windward-")))
         snapshot = stack.enter_context(contextlib.ExitStack())
         connection = snapshot.enter_context(airflow_db.open_snapshot(theirs, scratch))
         source = AirflowDatabase(connection, theirs, home.get("database", "sql_alchemy_schema") or None)
         report = Report(airflow=source.title, schema_version=source.revision, database=str(theirs))
-        store = stack.enter_context(_our_store(settings, scratch, is_dry=agree is None))
+        store = stack.enter_context(_open_store(settings, scratch, dry_run=confirm is None))
         with contextlib.suppress(_DeclinedError), contextlib.ExitStack() as files, store.long_write() as tx:
             epoch = cluster.take_leadership(tx, None, settings.scheduler.lease_timeout)
-            step = _step(tx, store, settings, now or datetime.now(UTC))
-            memo = msgspec.json.decode(airflow_imports.get_state(tx) or b"{}", type=ImportState)
-            job, file = (
-                ImportJob(order, home, source, step, memo, report, on_progress),
-                SettingsFile(settings.home / _SETTINGS_FILE),
-            )
-            _bring_over(job, file, scratch / "home")
-            snapshot.close()  # Airflow's database must not wait for a person.
-            if not agree or not agree(report):
+            step = _begin_step(tx, store, settings, now or datetime.now(UTC))
+            state = msgspec.json.decode(airflow_imports.get_state(tx) or b"{}", type=ImportState)
+            job = ImportJob(options, home, source, step, state, report, on_progress)
+            file = SettingsFile(settings.home / _SETTINGS_FILE)
+            _import_all(job, file, scratch / "home")
+            snapshot.close()  # Do not hold Airflow's database while the user reads the preview.
+            if not confirm or not confirm(report):
                 raise _DeclinedError
             files.enter_context(replace_file(settings.home / _SETTINGS_FILE, file.content))
-            if order.dags_folder:
-                files.enter_context(replace_file(settings.dags_folder_pointer, os.fsencode(order.dags_folder)))
-            detail = {"cut_over": order.cut_over, "database": report.database, **report.counts}
+            if options.dags_folder:
+                files.enter_context(replace_file(settings.dags_folder_pointer, os.fsencode(options.dags_folder)))
+            detail = {"cut_over": options.cut_over, "database": report.database, **report.counts}
             auth.add_audit_entry(tx, step.now, client.local_user(), "import_airflow", detail=detail)
             cluster.fence(step.tx, epoch, step.state.counters)
             report.applied = True
     return report
 
 
-def _bring_over(job: ImportJob, file: SettingsFile, scratch: Path) -> None:
-    step, memo = job.step, job.memo
-    alive = None if job.order.ignore_heartbeat else schedules.live_heartbeat(job)
-    if alive and job.order.cut_over:
+def _import_all(job: ImportJob, file: SettingsFile, scratch: Path) -> None:
+    step, state = job.step, job.state
+    alive = None if job.options.ignore_heartbeat else schedules.live_heartbeat(job)
+    if alive and job.options.cut_over:
         raise WindwardError(
             f"{alive}. Nothing was changed. Stop it, or let it end, and try again. "
             "If you know that it has stopped, add --ignore-heartbeat."
         )
-    _tell_of_the_source(job)
-    awaits = not job.order.cut_over and bool(alive or not memo.database or airflow_imports.awaits_cut_over(step.tx))
-    memo.since = job.order.since or memo.since
-    airflow_imports.put_state(
-        step.tx, b"{}", awaits_cut_over=awaits or job.order.cut_over
-    )  # So that loading turns no DAG on.
-    their_settings.import_settings(job, file)
-    step.settings = _settings_with(file, job, scratch)
+    _add_source_notes(job)
+    is_first = not state.database
+    awaits = not job.options.cut_over and bool(alive or is_first or airflow_imports.awaits_cut_over(step.tx))
+    state.since = job.options.since or state.since
+    # Set before the DAG files are parsed, so that no new DAG starts unpaused.
+    airflow_imports.put_state(step.tx, b"{}", awaits_cut_over=awaits or job.options.cut_over)
+    import_settings(job, file)
+    step.settings = _future_settings(file, job, scratch)
     named_values.import_variables_connections_and_pools(job)
-    dag_graphs.parse_dag_folder(job, scratch)
-    survey = RunIndex(job)
-    RunImporter(job, survey).take_all()
-    EventImporter(job, survey).take_all()
-    schedules.update_schedules(job, survey, airflow_is_alive=bool(alive))
+    _parse_dag_folder(job, scratch)
+    index = RunIndex(job)
+    RunImporter(job, index).run()
+    EventImporter(job, index).run()
+    schedules.update_schedules(job, index, airflow_is_alive=bool(alive))
     named_values.import_state_stores(job)
-    memo.database = job.source.place
-    airflow_imports.put_state(step.tx, msgspec.json.encode(memo), awaits_cut_over=awaits)
+    state.database = job.source.location
+    airflow_imports.put_state(step.tx, msgspec.json.encode(state), awaits_cut_over=awaits)
 
 
-def _their_database(order: ImportOptions, home: AirflowHome, settings: Settings) -> Backend:
+def _airflow_backend(options: ImportOptions, home: AirflowHome, settings: Settings) -> Backend:
     if settings.home.resolve() == home.path.resolve():
         raise WindwardError(f"{home.path} is Airflow's home, which must stay as it is. Set WINDWARD_HOME to another.")
-    if order.dags_folder and not order.dags_folder.is_dir():
-        raise WindwardError(f"--dags-folder: {order.dags_folder} is not a folder. Give the one with the DAG files.")
-    what = "--database" if order.database else "Airflow's sql_alchemy_conn"
-    given = order.database or home.database()
+    if options.dags_folder and not options.dags_folder.is_dir():
+        raise WindwardError(f"--dags-folder: {options.dags_folder} is not a folder. Give the one with the DAG files.")
+    what = "--database" if options.database else "Airflow's sql_alchemy_conn"
+    given = options.database or home.database()
     theirs = Sqlite(given) if isinstance(given, Path) else backend_from_url(given, Path.cwd(), what)
     if str(theirs) == str(backend_from_settings(settings)):
         raise WindwardError(f"{theirs} is both Airflow's database and Windward's. Give Windward one of its own.")
@@ -118,20 +119,20 @@ def _their_database(order: ImportOptions, home: AirflowHome, settings: Settings)
 
 
 @contextlib.contextmanager
-def _our_store(settings: Settings, scratch: Path, *, is_dry: bool) -> Iterator[Store]:
-    """A dry run does not even make a home."""
-    is_new = is_dry and not Store.exists(settings)
+def _open_store(settings: Settings, scratch: Path, *, dry_run: bool) -> Iterator[Store]:
+    """Open Windward's database and take the leader lock. A dry run with no home uses a temporary database."""
+    is_new = dry_run and not Store.exists(settings)
     store = Store.scratch(scratch, settings) if is_new else Store.open(settings)
     with store, leader_lock.try_leader_lock(store, settings) as held:
         if not held:
             raise WindwardError(
-                f"A Windward server or command is using {store.backend}, and the import needs it to itself. "
-                "Stop that, import, and start it again."
+                f"A Windward server or command is using {store.backend}, and the import needs exclusive access. "
+                "Stop it, run the import, and start it again."
             )
         yield store
 
 
-def _step(tx: Transaction, store: Store, settings: Settings, now: datetime) -> Step:
+def _begin_step(tx: Transaction, store: Store, settings: Settings, now: datetime) -> Step:
     state, effects = State(tx, settings), Effects(now, lambda: uuid.uuid4().hex)
     state.counters.sequence += 1
     step = Step(tx, effects, state, OFFLINE, settings, store.cipher, lookups.load_masker(tx, settings), {})
@@ -139,22 +140,49 @@ def _step(tx: Transaction, store: Store, settings: Settings, now: datetime) -> S
     return step
 
 
-def _settings_with(file: SettingsFile, job: ImportJob, scratch: Path) -> Settings:
-    """As they will be. `scratch` becomes a home that has them, for the processes that load DAG files."""
-    old = job.step.settings
+def _future_settings(file: SettingsFile, job: ImportJob, scratch: Path) -> Settings:
+    """Return the settings as they will be after the import. `scratch` becomes a home with them, for runners."""
+    current, folder = job.step.settings, job.options.dags_folder
     scratch.mkdir()
     (scratch / _SETTINGS_FILE).write_bytes(file.text.encode())
-    folder = job.order.dags_folder or (old.dags_folder if old.dags_folder_pointer.is_file() else None)
-    return replace(
-        load_settings(dags_folder=folder, environ={**os.environ, "WINDWARD_HOME": str(scratch)}), home=old.home
-    )
+    if not folder and current.dags_folder_pointer.is_file():
+        folder = current.dags_folder
+    settings = load_settings(dags_folder=folder, environ={**os.environ, "WINDWARD_HOME": str(scratch)})
+    return replace(settings, home=current.home)
 
 
-def _tell_of_the_source(job: ImportJob) -> None:
+def _parse_dag_folder(job: ImportJob, scratch: Path) -> None:
+    """Parse the DAG folder in the home `scratch`, with the imported settings and Variables, which are not committed."""
+    step, folder = job.step, job.step.settings.dags_folder
+    job.report.dags_folder = str(folder)
+    if any(bundle is None or (bundle and Path(bundle) != folder) for bundle in job.home.bundles()):
+        job.note(f"Airflow has DAG bundles. Windward reads one folder: put their files in {folder}.")
+    if not folder.is_dir():
+        job.note(f"The DAG folder {folder} does not exist. Give it with --dags-folder.")
+        return
+    job.on_progress("DAG files", 0, 0)
+    core = replace(step.settings.core, dags_folder=str(folder), plugins_folder=str(step.settings.plugins_folder))
+    settings = replace(step.settings, home=scratch, core=core, database=Database())
+    with Store.scratch(scratch, settings) as store:
+        with store.write() as tx:
+            variables_and_connections.copy_all(step.tx, tx)
+        messages = asyncio.run(client.parse_dag_folder(store, settings, None, None))
+    parsed = [message for message in messages if isinstance(message, FileParsed)]
+    for path in sorted(step.state.files.keys() - {message.result.path for message in parsed}):
+        dag_sync.on_file_removed(step, FileRemoved(path))
+    for message in sorted(parsed, key=lambda message: message.result.path):
+        dag_sync.on_file_parsed(step, FileParsed(message.result, message.folder_dialects))
+    for file in step.state.files.values():
+        if file.error:
+            job.note(step.masker.mask(f"{file.error.location or file.path} does not load: {file.error}"))
+    job.on_progress("DAG files", len(parsed), len(parsed))
+
+
+def _add_source_notes(job: ImportJob) -> None:
     if former := job.home.former_path:
-        job.report.notes.append(
+        job.note(
             f"{job.home.file} was written for a home at {former}. The database that is read is {job.report.database}. "
             "If that is a copy, it cannot show what Airflow has done since, or whether it still runs."
         )
-    if job.memo.database and not job.is_same_source:
-        job.report.notes.append(f"The last import read {job.memo.database}. Nothing that came from it is removed.")
+    if job.state.database and not job.is_same_source:
+        job.note(f"The last import read {job.state.database}. Nothing that came from it is removed.")

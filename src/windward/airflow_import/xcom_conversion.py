@@ -1,4 +1,4 @@
-"""Convert Airflow's XComs to Windward's encoding and store them."""
+"""Convert Airflow's XComs to Windward's encoding and store them. No class that a value names is imported."""
 
 import base64
 import contextlib
@@ -31,31 +31,57 @@ from windward.secrets.masking import Masker, secrets_of_xcom
 from windward.store import xcoms
 
 #: Airflow's name for a class in a DAG file.
-_IN_A_DAG_FILE = re.compile(r"unusual_prefix_[0-9a-f]+_(?P<file>[^.]*)\.(?P<kind>.+)")
+_CLASS_IN_DAG_FILE = re.compile(r"unusual_prefix_[0-9a-f]+_(?P<file>[^.]*)\.(?P<kind>.+)")
 _SHORT_NAMES = {
     **{name: f"builtins.{name}" for name in ("tuple", "set", "frozenset", "dict")},
     **{name: f"datetime.{name}" for name in ("datetime", "timedelta")},
 }
 
+_BATCH_ROWS, _BATCH_BYTES = 2000, 4 << 20
+
 
 class ConvertedValue(NamedTuple):
+    """An XCom's value in Windward's encoding."""
+
     value: bytes
-    #: How many items a task that is mapped over it gets. None for no value.
+    #: How many instances a task that is mapped over it gets, or None if the value is None.
     length: int | None
     #: False if an object in it is left as the JSON that Airflow wrote.
-    is_whole: bool
+    is_complete: bool
 
 
 def convert_value(document: Any) -> ConvertedValue:
-    strangers: list[str] = []
+    """Convert decoded JSON with Airflow's type tags to Windward's encoding."""
+    unknown_classes: list[str] = []
     try:
-        ours = _ours(document, strangers)
-        return ConvertedValue(json.dumps(ours, separators=(",", ":")).encode(), _length(ours), not strangers)
+        converted = _convert(document, unknown_classes)
+        return ConvertedValue(
+            json.dumps(converted, separators=(",", ":")).encode(), _map_length(converted), not unknown_classes
+        )
     except RecursionError:
         raise UnreadableRowError("its value is nested too deeply") from None
 
 
-def _length(value: Any) -> int | None:
+def read_xcom_digests(job: ImportJob, batch: Mapping[int, IncomingRun]) -> None:
+    """Add the times and digests of their XComs to runs. They show changes, and the order of the pushes."""
+    for row in job.source.xcoms(list(batch)):
+        value = digest(row.value if isinstance(row.value, bytes) else str(row.value))
+        batch[row.dag_run_id].xcom_rows.append((str(row.timestamp), row.task_id, row.map_index, row.key, value))
+
+
+def import_xcoms(job: ImportJob, batch: Mapping[int, IncomingRun]) -> None:
+    """Store the XComs of runs. Call it before their task instances are stored, which get map lengths from here."""
+    pending, size = list[xcoms.NewXCom](), 0
+    for new in _convert_xcoms(job, batch):
+        pending.append(new)
+        size += len(new.value)
+        if size > _BATCH_BYTES or len(pending) == _BATCH_ROWS:
+            _store_xcoms(job, pending)
+            pending, size = [], 0
+    _store_xcoms(job, pending)
+
+
+def _map_length(value: Any) -> int | None:
     match value:
         case {"__type__": kind, "value": items}:
             return len(items) if kind in ("tuple", "dict") else 0
@@ -64,37 +90,39 @@ def _length(value: Any) -> int | None:
     return None if value is None else 0
 
 
-def _ours(value: Any, strangers: list[str]) -> Any:
+def _convert(value: Any, unknown_classes: list[str]) -> Any:
+    """Return a value with Windward's type tags, and add the classes that cannot be converted to the list."""
     match value:
         case float() if not math.isfinite(value):
-            return _encoded(value)
+            return _encode(value)
         case list():
-            return [_ours(each, strangers) for each in value]
+            return [_convert(item, unknown_classes) for item in value]
         case {"__classname__": str(name), "__data__": data} | {"__type": str(name), "__var": data}:
             with contextlib.suppress(LookupError, TypeError, ValueError, ArithmeticError, OSError):
-                return _object(_SHORT_NAMES.get(name, name), data, value.get("__version__", 0), strangers)
-            strangers.append(name)
+                return _convert_object(_SHORT_NAMES.get(name, name), data, value.get("__version__", 0), unknown_classes)
+            unknown_classes.append(name)
     if not isinstance(value, dict):
         return value
-    items = {key: _ours(each, strangers) for key, each in value.items()}
+    items = {key: _convert(item, unknown_classes) for key, item in value.items()}
     return _tagged("dict", list(items.items())) if values.TAG in items else items
 
 
-def _object(name: str, data: Any, version: object, strangers: list[str]) -> Any:
+def _convert_object(name: str, data: Any, version: object, unknown_classes: list[str]) -> Any:
+    """Convert one of Airflow's tagged objects. Raise LookupError if its class is not supported."""
     module, _, kind = name.rpartition(".")
     if name in _SCALARS:
-        return _encoded(_SCALARS[name](data))
+        return _encode(_SCALARS[name](data))
     if module == "builtins" and kind in ("tuple", "set", "frozenset") and isinstance(data, list):
-        return _tagged(kind, _ours(data, strangers))
+        return _tagged(kind, _convert(data, unknown_classes))
     if name == "builtins.dict" or (module == "numpy" and isinstance(data, int | float)):
-        return _ours(data, strangers)
+        return _convert(data, unknown_classes)
     if module.startswith("pandas") and kind == "DataFrame":
         return _tagged("dataframe", base64.b64encode(bytes.fromhex(data)).decode())
     if module and isinstance(data, dict) and not module.startswith(("builtins", "kubernetes.")):
-        if found := _IN_A_DAG_FILE.fullmatch(name):
-            # A reader finds a DAG file's module by the file's name, so the digest of its path can be any.
+        if found := _CLASS_IN_DAG_FILE.fullmatch(name):
+            # A reader finds a DAG file's module by the file's name, so any digest of its path will do.
             module, kind = f"windward_dag_{0:012}_{re.sub('[^A-Za-z0-9]', '_', found['file'])}", found["kind"]
-        return _tagged(values.ANY_OBJECT_TAG, [f"{module}:{kind}", _ours(data, strangers), version])
+        return _tagged(values.ANY_OBJECT_TAG, [f"{module}:{kind}", _convert(data, unknown_classes), version])
     raise LookupError(name)
 
 
@@ -103,7 +131,7 @@ def _datetime(data: Any) -> datetime:
         return datetime.fromtimestamp(data, UTC)
     if zone := _zone(data.get("tz")):
         return datetime.fromtimestamp(data["timestamp"], zone)
-    return datetime.fromtimestamp(data["timestamp"])  # It had no zone, and Airflow read it as local time.
+    return datetime.fromtimestamp(data["timestamp"])  # It was naive, and Airflow took it as local time.
 
 
 def _zone(given: Any) -> tzinfo | None:
@@ -130,7 +158,7 @@ _SCALARS: dict[str, Callable[[Any], object]] = {
 }
 
 
-def _encoded(value: object) -> Any:
+def _encode(value: object) -> Any:
     return json.loads(values.encode(value))
 
 
@@ -138,76 +166,56 @@ def _tagged(kind: str, value: object) -> dict[str, object]:
     return {values.TAG: kind, "value": value}
 
 
-_BATCH_ROWS, _BATCH_BYTES = 2000, 4 << 20
-
-
-def read_xcom_digests(job: ImportJob, arrivals: Mapping[int, IncomingRun]) -> None:
-    """Enough to tell whether they have changed, and in which order they were pushed."""
-    for row in job.source.xcoms(list(arrivals)):
-        value = digest(row.value if isinstance(row.value, bytes) else str(row.value))
-        arrivals[row.dag_run_id].xcom_rows.append((str(row.timestamp), row.task_id, row.map_index, row.key, value))
-
-
-def import_xcoms(job: ImportJob, arrivals: Mapping[int, IncomingRun]) -> None:
-    """Their runs are stored, but not yet their tasks, which get their lengths and choices from here."""
-    batch, size = list[xcoms.NewXCom](), 0
-    for new in _converted(job, arrivals):
-        batch.append(new)
-        if (size := size + len(new.value)) > _BATCH_BYTES or len(batch) == _BATCH_ROWS:
-            _store(job, batch)
-            batch, size = [], 0
-    _store(job, batch)
-
-
-def _converted(job: ImportJob, arrivals: Mapping[int, IncomingRun]) -> Iterator[xcoms.NewXCom]:
-    owners = {(key, *task.key[1:]): task for key, each in arrivals.items() for task in each.tasks}
-    serials = {
-        (key, *row[1:4]): job.step.state.counters.next_id()
-        for key, each in arrivals.items()
-        for row in sorted(each.xcom_rows, key=lambda row: row[0])
-    }
-    for row in job.source.xcoms([key for key, each in arrivals.items() if each.xcom_rows]):
-        arrival, task = arrivals[row.dag_run_id], owners.get((row.dag_run_id, row.task_id, row.map_index))
+def _convert_xcoms(job: ImportJob, batch: Mapping[int, IncomingRun]) -> Iterator[xcoms.NewXCom]:
+    """Yield the runs' XComs one at a time, since each can be large."""
+    tasks: dict[tuple[int, str, int], TaskInstance] = {}
+    serials = {}
+    for run, incoming in batch.items():
+        tasks |= {(run, task.task_id, task.map_index): task for task in incoming.tasks}
+        for _, task_id, map_index, key, _ in sorted(incoming.xcom_rows, key=lambda row: row[0]):
+            serials[run, task_id, map_index, key] = job.step.state.counters.next_id()
+    for row in job.source.xcoms([run for run, incoming in batch.items() if incoming.xcom_rows]):
+        incoming, task = batch[row.dag_run_id], tasks.get((row.dag_run_id, row.task_id, row.map_index))
         try:
-            if task and (value := _value(job, arrival, task, row)) is not None:
+            value = _read_value(job, incoming, task, row) if task else None
+            if task and value is not None:
                 key, serial = columns.identifier(row.key, "key", MAX_XCOM_KEY_LENGTH), serials[tuple(row[:4])]
-                secrets = [*secrets_of_xcom(key, value, job.step.settings.core.sensitive_var_conn_names)]
-                secrets += Masker(stored_secrets(arrival.run.conf)).found_in(b"%s\n%s" % (key.encode(), value))
-                yield xcoms.NewXCom(
-                    task.key, key, value, serial, columns.timestamp(row.timestamp, "timestamp"), secrets
-                )
-                arrival.serials.append(serial)
-        except columns.UnreadableRowError as error:
-            run = run_title(arrival.run).replace("Run", "run", 1)
-            job.cannot_read(f"XCom {row.key!r} of task {row.task_id!r} in {run}", error)
+                created_at = columns.timestamp(row.timestamp, "timestamp")
+                secrets = secrets_of_xcom(key, value, job.step.settings.core.sensitive_var_conn_names)
+                secrets += Masker(stored_secrets(incoming.run.conf)).found_in(b"%s\n%s" % (key.encode(), value))
+                yield xcoms.NewXCom(task.key, key, value, serial, created_at, secrets)
+                incoming.serials.append(serial)
+        except UnreadableRowError as error:
+            title = run_title(incoming.run).replace("Run", "run", 1)
+            job.report_unreadable(f"XCom {row.key!r} of task {row.task_id!r} in {title}", error)
 
 
-def _value(job: ImportJob, arrival: IncomingRun, task: TaskInstance, row: Row) -> bytes | None:
+def _read_value(job: ImportJob, incoming: IncomingRun, task: TaskInstance, row: Row) -> bytes | None:
+    """Return an XCom's converted value, or None to skip it. Record a map length or a branch choice in `task`."""
     if columns.is_pickle(row.value):
         job.report.skip("pickled XComs")
-        if arrival.run.state in ACTIVE_RUN_STATES:
-            job.report.notes.append(
-                f"{run_title(arrival.run)} is unfinished, and comes without the pickled XCom {row.key!r} "
+        if incoming.run.state in ACTIVE_RUN_STATES:
+            job.note(
+                f"{run_title(incoming.run)} is unfinished, and is imported without the pickled XCom {row.key!r} "
                 f"of task {row.task_id!r}. Let Airflow finish it, or clear that task after the cut-over."
             )
         return None
     document = columns.json_value(row.value, "value")
-    value, length, is_whole = convert_value(document)
+    value, length, is_complete = convert_value(document)
     if len(value) > MAX_XCOM_BYTES:
         job.report.skip("XComs over 256 MiB")
         return None
-    job.report.skip("classes of XComs that cannot be rebuilt, whose values come as plain JSON", not is_whole)
+    if not is_complete:
+        job.report.skip("classes of XComs that cannot be rebuilt, whose values come as plain JSON")
     if task.state is TaskState.SUCCESS and row.key == RETURN_KEY and task.result_length is None:
         task.result_length = length
     elif task.state is TaskState.SUCCESS and row.key == SKIP_KEY:
-        run_conversion.apply_branch_choice(task, lookups.get_graph(job.step.unflushed_tx, arrival.run.graph), document)
+        run_conversion.apply_branch_choice(task, lookups.get_graph(job.step.unflushed_tx, incoming.run.graph), document)
     return value
 
 
-def _store(job: ImportJob, batch: list[xcoms.NewXCom]) -> None:
+def _store_xcoms(job: ImportJob, batch: list[xcoms.NewXCom]) -> None:
     # One search of the whole batch, since there can be hundreds of secrets and few values hold any.
     present = Masker(job.step.secrets_in(b"\n".join(new.value for new in batch)))
-    xcoms.add_all(
-        job.step.unflushed_tx,
-        [new._replace(secrets=sorted({*new.secrets, *present.found_in(new.value)})) for new in batch],
-    )
+    batch = [new._replace(secrets=sorted({*new.secrets, *present.found_in(new.value)})) for new in batch]
+    xcoms.add_all(job.step.unflushed_tx, batch)

@@ -3,7 +3,7 @@
 An imported run or event is identified by a `name`, which is a digest of its identity in Airflow.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from datetime import datetime
 
 import sqlalchemy as sa
@@ -43,9 +43,9 @@ def awaits_cut_over(tx: Transaction) -> bool:
     return bool(tx.scalar(sa.select(import_memo.c.awaits_cut_over)))
 
 
-def imported_runs(tx: Transaction, names: Iterable[str]) -> dict[str, ImportedRun]:
+def imported_runs(tx: Transaction, names: Collection[str]) -> dict[str, ImportedRun]:
     """Return the import records of those runs that have one, by name."""
-    records = fetch(tx, ImportedRun, select(ImportedRun).where(among(imported_run.c.id, list(names))))
+    records = fetch(tx, ImportedRun, select(ImportedRun).where(among(imported_run.c.id, names)))
     return {record.id: record for record in records}
 
 

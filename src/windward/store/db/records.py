@@ -1,4 +1,4 @@
-"""Writes and reads the scheduler's records, each as the row of the same shape."""
+"""Read and write the model's records. Each record type has a table with a column for each of its fields."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -19,10 +19,9 @@ from windward.store.db.database import Transaction
 R = TypeVar("R", bound=Record)
 T = TypeVar("T")
 
-#: Few enough for any database's limit on parameters.
-_AT_ONCE = 500
+_BATCH_SIZE = 500
 
-#: Parents come before the rows that refer to them.
+#: The table of each record type. A table comes before those that refer to it.
 TABLES: dict[type[Record], sa.Table] = {
     records.DagFile: schema.dag_file,
     records.Dag: schema.dag,
@@ -48,6 +47,7 @@ TABLES: dict[type[Record], sa.Table] = {
 
 
 def save(tx: Transaction, changes: Changes, sequence: int) -> None:
+    """Write a step's added, changed and removed records, and stamp them with the commit's sequence number."""
     removed, added, changed = _by_kind(changes.removed), _by_kind(changes.added), _by_kind(changes.changed)
     for kind, table in TABLES.items():
         if kind not in removed and kind not in added and kind not in changed:
@@ -61,41 +61,43 @@ def save(tx: Transaction, changes: Changes, sequence: int) -> None:
         if kind in changed:
             tx.execute(update, list(_parameters(table, changed[kind], stamp, with_values=True)))
     if events := added.get(records.AssetEvent):
-        keys = [{"digest": digest(k), "event": e.id} for e in events for k in e.keys]
+        keys = [{"digest": digest(key), "event": event.id} for event in events for key in event.keys]
         tx.execute(schema.asset_event_key.insert(), keys)
 
 
 @cache
 def select(kind: type[Record]) -> sa.Select[Any]:
+    """Return a SELECT of the columns of a record type."""
     table = TABLES[kind]
     return sa.select(*(table.c[name] for name in kind.__struct_fields__))
 
 
 def fetch(tx: Transaction, kind: type[R], query: sa.Select[Any] | None = None, **bound: object) -> list[R]:
-    """Run a query that began as `select(kind)`; with none, read the whole table."""
+    """Return the records from a query that starts with `select(kind)`, or the whole table if there is no query."""
     rows = tx.execute(select(kind).order_by(*TABLES[kind].primary_key) if query is None else query, bound)
     return [build(kind, row) for row in rows]
 
 
 def fetch_one(tx: Transaction, kind: type[R], query: sa.Select[Any], **bound: object) -> R | None:
-    """All of the result is read, so a query that can match many rows needs its own limit."""
+    """Return the first record, or None. All rows are fetched, so a query that can match many needs a limit."""
     return next(iter(fetch(tx, kind, query, **bound)), None)
 
 
 def build(kind: type[R], values: Iterable[Any]) -> R:
-    """A document that cannot be decoded becomes None: a note or a cached date is not worth the whole record."""
+    """Return a record from column values. Undecodable JSON in a lenient column becomes None."""
     readable = (None if isinstance(value, UnreadableJson) else value for value in values)
     return kind(**dict(zip(kind.__struct_fields__, readable, strict=True)))
 
 
 def batched(values: Iterable[T]) -> list[list[T]]:
-    listed = list(values)
-    return [listed[at : at + _AT_ONCE] for at in range(0, len(listed), _AT_ONCE)]
+    """Split values into lists that are short enough for any database's limit on parameters."""
+    items = list(values)
+    return [items[start : start + _BATCH_SIZE] for start in range(0, len(items), _BATCH_SIZE)]
 
 
-def _by_kind(some: Iterable[Record]) -> dict[type[Record], list[Any]]:
+def _by_kind(items: Iterable[Record]) -> dict[type[Record], list[Any]]:
     grouped = defaultdict(list)
-    for record in some:
+    for record in items:
         grouped[type(record)].append(record)
     return grouped
 
@@ -107,10 +109,10 @@ def _statements(table: sa.Table) -> tuple[sa.Insert, sa.Update, sa.Delete]:
 
 
 def _parameters(
-    table: sa.Table, some: list[Record], more: dict[str, int], *, with_values: bool
+    table: sa.Table, items: list[Record], extra: dict[str, int], *, with_values: bool
 ) -> Iterator[dict[str, Any]]:
     keys = [(column.name, f"key_{column.name}") for column in table.primary_key]
-    for record in some:
+    for record in items:
         fields = msgspec.structs.asdict(record)
         key = {parameter: fields.pop(name) for name, parameter in keys}
-        yield fields | key | more if with_values else key
+        yield fields | key | extra if with_values else key
