@@ -263,8 +263,8 @@ class AirflowDatabase:
         if self.version < _ADDED_IN.get(name, (0, 0)):
             return sa.null()
         raise WindwardError(
-            f"{self.backend} has no column {self._airflow_name(table)}.{self._airflow_name(name)}, though its schema version "
-            f"is that of {self.title}. Finish or undo the upgrade with Airflow's own `airflow db`."
+            f"{self.backend} has no column {self._airflow_name(table)}.{self._airflow_name(name)}, though its schema "
+            f"version is that of {self.title}. Finish or undo the upgrade with Airflow's own `airflow db`."
         )
 
     def _table(self, name: str) -> sa.TableClause:

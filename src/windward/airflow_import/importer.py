@@ -16,8 +16,7 @@ from windward import client
 from windward.airflow_import import airflow_db, named_values, schedules
 from windward.airflow_import.airflow_db import AirflowDatabase
 from windward.airflow_import.airflow_home import AirflowHome
-from windward.airflow_import.asset_events import EventImporter
-from windward.airflow_import.history import RunImporter
+from windward.airflow_import.history import EventImporter, RunImporter
 from windward.airflow_import.job import ImportJob, ImportOptions, ImportState, OnProgress, Report
 from windward.airflow_import.schedules import RunIndex
 from windward.airflow_import.settings import SettingsFile, import_settings, replace_file

@@ -13,7 +13,7 @@ from cryptography.fernet import Fernet, InvalidToken, MultiFernet
 
 from windward.airflow_import import columns
 from windward.airflow_import.airflow_db import Row
-from windward.airflow_import.asset_events import asset_spec
+from windward.airflow_import.history import asset_spec
 from windward.airflow_import.job import Baseline, ImportJob, fingerprint
 from windward.model.connections import ConnectionSpec
 from windward.model.errors import WindwardError

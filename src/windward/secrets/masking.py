@@ -1,4 +1,4 @@
-"""Find the secrets in a value, and mask them in text.
+"""Decide which values are secrets, and mask them in text.
 
 `more_names` is always the comma-separated text of `[core] sensitive_var_conn_names`.
 """
@@ -9,6 +9,7 @@ import functools
 import itertools
 import json
 import re
+import string
 import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,7 +18,31 @@ from urllib.parse import quote, quote_plus, unquote
 
 from windward.model.connections import ConnectionSpec, parse_connection, parse_extra
 from windward.model.errors import WindwardError
-from windward.secrets.names import DATE, SensitiveNames, sensitive_names
+
+_SENSITIVE_WORDS = (
+    *("access key", "access token", "api key", "authorization", "connection string", "keyfile dict", "passphrase"),
+    *("passwd", "password", "private key", "pwd", "secret", "service account", "token", "webhook"),
+)
+#: A name that ends in one of these, such as `token_type`, names a setting that goes with a secret and not the secret.
+_SETTING_SUFFIXES = frozenset(
+    {
+        *("algorithm", "budget", "count", "days", "disabled", "enabled", "expires", "expiry", "format", "hours"),
+        *("interval", "length", "lifetime", "limit", "method", "minutes", "mode", "name", "region", "required"),
+        *("retries", "scope", "scopes", "seconds", "size", "timeout", "ttl", "type", "version"),
+    }
+)
+#: A number under a name that starts with one of these, such as `max_token`, is a quantity or a flag.
+_QUANTITY_PREFIXES = frozenset({"enable", "max", "min", "num", "total", "use"})
+_FLAGS = frozenset({"true", "false", "yes", "no", "on", "off", "enabled", "disabled", "none", "null"})
+#: A string of at least this many digits may be a credential, as under `api_key_prod`.
+_MIN_CODE_DIGITS = 6
+
+#: A date or a time in ISO 8601.
+_DATE = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]\d\d:[\d:.]+(?:Z|[-+][\d:]+)?)?")
+_NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W_A-Za-z]+")
+_SEPARATORS = (string.punctuation + string.whitespace).encode()
+_ANY_SEPARATORS = r"[\W_]*"
 
 MASK = "***"
 #: A shorter secret is masked only as a whole word. Masking it inside words would garble logs and give it away.
@@ -42,6 +67,49 @@ _WORD_START = r"(?:(?<![^\W_])|(?<=\\[nrt])|(?<=\\u[0-9a-f]{4})|(?<=%[0-9A-F]{2}
 
 #: The most recent secrets that a `SharedMasker` keeps. Every log line is searched for each, so they are bounded.
 MAX_RECENT = 256
+
+
+class SensitiveNames:
+    """The names that mark a secret. They match in any case and with any separators: `X-API-Key`, `apiKey`."""
+
+    def __init__(self, more_names: str) -> None:
+        words = [word for word in (*_SENSITIVE_WORDS, *more_names.lower().split(",")) if _without_separators(word)]
+        self._plain_words = tuple(map(_without_separators, words))
+        self._pattern = re.compile("|".join(map(_pattern_for, words)))
+
+    def may_be_in(self, text: str) -> bool:
+        """Return False if no sensitive name can be in the text. This is quick for text of any size."""
+        plain = _without_separators(text)
+        return any(word in plain for word in self._plain_words)
+
+    def match(self, name: object) -> bool:
+        """Return whether a name contains a sensitive word."""
+        return self.may_be_in(str(name)) and bool(self._pattern.search(str(name).lower()))
+
+    def match_end(self, name: object) -> bool:
+        """Return whether the name ends in a sensitive word, as `smtp_password` does and `secrets_backend` does not."""
+        return _without_separators(str(name)).endswith(self._plain_words)
+
+    def is_secret(self, value: object, name: object) -> bool:
+        """Return whether a single value that is under a sensitive name, at any depth, is a secret.
+
+        `name` is the nearest name above it. Flags, quantities, dates and settings are not secrets.
+        """
+        if isinstance(value, bool) or not isinstance(value, str | int | float):
+            return False
+        text = str(value)
+        if not text or text.strip().lower() in _FLAGS:
+            return False
+        words = [word.lower() for word in _WORD.findall(str(name))] or [""]
+        ends_in_sensitive_word = self.match_end(name)
+        if (words[-1] in _SETTING_SUFFIXES or _DATE.fullmatch(text)) and not ends_in_sensitive_word:
+            return False
+        if isinstance(value, str) and not _NUMBER.fullmatch(text.strip()):
+            return True
+        if words[0] in _QUANTITY_PREFIXES:
+            return False
+        may_be_a_code = isinstance(value, str) and len(text) >= _MIN_CODE_DIGITS and words[-1] != "tokens"
+        return ends_in_sensitive_word or may_be_a_code
 
 
 class _Form(NamedTuple):
@@ -239,6 +307,12 @@ class SharedMasker(Masker):
                 self._remove(secret)
 
 
+@functools.cache
+def sensitive_names(more_names: str = "") -> SensitiveNames:
+    """Return the built-in sensitive names, together with `more_names`."""
+    return SensitiveNames(more_names)
+
+
 def secrets_in(value: object, name: str = "", more_names: str = "") -> Iterator[str]:
     """Yield the values that are under a sensitive name, and the passwords of URLs."""
     names = sensitive_names(more_names)
@@ -279,7 +353,7 @@ def may_hold_secret(text: str, more_names: str = "") -> bool:
 def is_common(secret: str) -> bool:
     """Return whether a secret is so short or so ordinary that unrelated text may well contain it."""
     text = secret.strip()
-    return bool(_COMMON.fullmatch(text) or DATE.fullmatch(text)) or text.lower() in _LONGER_COMMON_WORDS
+    return bool(_COMMON.fullmatch(text) or _DATE.fullmatch(text)) or text.lower() in _LONGER_COMMON_WORDS
 
 
 def secrets_of_variable(key: str, text: str, more_names: str = "") -> list[str]:
@@ -330,6 +404,18 @@ def secrets_of_environment(environ: Mapping[str, str], more_names: str = "") -> 
             key = name.rpartition("__")[2]
             secrets = secrets_of_variable(key if sensitive_names(more_names).match_end(key) else "", text, more_names)
             yield from (secret for secret in secrets if not is_common(secret))
+
+
+def _without_separators(text: str) -> bytes:
+    return text.lower().encode(errors="replace").translate(None, _SEPARATORS)
+
+
+def _pattern_for(word: str) -> str:
+    """Return a regex for a word. With extra separators inside, it must be a whole word: `to_kenya` has no `token`."""
+    parts = re.findall(r"[^\W_]+", word) or [word]
+    anywhere = _ANY_SEPARATORS.join(map(re.escape, parts))
+    split_up = _ANY_SEPARATORS.join(map(re.escape, "".join(parts)))
+    return rf"{anywhere}|(?<![^\W_]){split_up}s?(?![^\W_])"
 
 
 def _start_of_prefix(text: str, form: str) -> int:

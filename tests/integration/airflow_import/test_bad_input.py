@@ -78,7 +78,10 @@ def test_a_preview_that_is_declined_or_a_commit_that_fails_leaves_nothing(move, 
 
 def test_an_import_is_rejected_while_a_server_is_the_leader(move):
     move = move(files=False)
-    with leader_lock.hold_leader_lock(move.windward.store, "a test"), pytest.raises(WindwardError, match="Stop that"):
+    with (
+        leader_lock.hold_leader_lock(move.windward.store, "a test"),
+        pytest.raises(WindwardError, match="needs exclusive access"),
+    ):
         move.run()
 
 

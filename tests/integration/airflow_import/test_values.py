@@ -60,14 +60,14 @@ def typed(name, data):
 def test_tagged_json_becomes_the_same_value(theirs, ours, length):
     found = xcom_conversion.convert_value(theirs)
 
-    assert (values.decode(found.value), found.length, found.is_whole) == (ours, length, True)
+    assert (values.decode(found.value), found.length, found.is_complete) == (ours, length, True)
 
 
 @pytest.mark.parametrize("theirs", [typed("kubernetes.client.V1Pod", {"id": 1}), typed("datetime.date", "soon")])
 def test_what_cannot_be_rebuilt_stays_json(theirs):
     found = xcom_conversion.convert_value(theirs)
 
-    assert (values.decode(found.value), found.is_whole) == (theirs, False)
+    assert (values.decode(found.value), found.is_complete) == (theirs, False)
 
 
 def test_an_object_of_a_class_in_a_dag_file_is_rebuilt_for_that_files_tasks(tmp_path):
@@ -86,7 +86,7 @@ def test_an_object_of_a_class_in_a_dag_file_is_rebuilt_for_that_files_tasks(tmp_
     with WindwardInstance(tmp_path, STORED=found.value.decode()) as windward:
         windward.run("dags", "test", windward.write_dag("my-가게.py", body))
 
-        assert (windward.notes("got"), found.is_whole) == (["True"], True)
+        assert (windward.notes("got"), found.is_complete) == (["True"], True)
 
 
 def test_a_stored_name_calls_no_function():
