@@ -53,7 +53,7 @@ class BackfillStatus:
     #: What blocks the backfill, if anything does.
     reason: str | None = None
     #: The task that `reason` is about.
-    held_task: tuple[Run, TaskInstance] | None = None
+    blocking_task: tuple[Run, TaskInstance] | None = None
 
     @property
     def name(self) -> str:

@@ -134,9 +134,9 @@ class Criterion(NamedTuple):
 
 @dataclass(frozen=True)
 class Search:
-    """The filters, order and page of a list. `tests` are the criteria that every row must meet."""
+    """The filters, order and page of a list."""
 
-    tests: Sequence[Criterion] = ()
+    criteria: Sequence[Criterion] = ()
     #: The fields to sort by. A `-` before one sorts it in descending order.
     order: Sequence[str] = ()
     limit: int = 50
@@ -151,16 +151,16 @@ class Search:
 
     def where(self, name: str, op: Op, value: Any) -> "Search":
         """Return this search with one more criterion."""
-        return replace(self, tests=[*self.tests, Criterion(name, op, value)])
+        return replace(self, criteria=[*self.criteria, Criterion(name, op, value)])
 
     def split(self, fields: Container[str]) -> tuple["Search", "Search"]:
         """Return the criteria on some fields as a search of their own, and this search without them."""
-        rest = replace(self, tests=[criterion for criterion in self.tests if criterion.field not in fields])
-        return Search([criterion for criterion in self.tests if criterion.field in fields]), rest
+        rest = replace(self, criteria=[criterion for criterion in self.criteria if criterion.field not in fields])
+        return Search([criterion for criterion in self.criteria if criterion.field in fields]), rest
 
     def matches(self, values: Mapping[str, Any]) -> bool:
         """Return whether a row in memory meets every criterion."""
-        return all(criterion.matches(values[criterion.field]) for criterion in self.tests)
+        return all(criterion.matches(values[criterion.field]) for criterion in self.criteria)
 
 
 @dataclass(frozen=True)
@@ -228,7 +228,7 @@ def runs(tx: Transaction, search: Search) -> Page[Run]:
     """Return a page of runs."""
     query = select(Run)
     by_asset, search = search.split({"consuming_asset"})
-    for criterion in by_asset.tests:
+    for criterion in by_asset.criteria:
         named = _condition(asset_event.c.name, criterion) | _condition(asset_event.c.uri, criterion)
         query = query.where(run.c.id.in_(sa.select(delivery.c.run).join(asset_event).where(named)))
     return _map_rows(
@@ -259,7 +259,7 @@ def task_instances(
         query = query.where(among(run.c.graph, list(only)), _is_of_tasks(only))
     counted = sa.select(task_instance.c.run)
     run_search, search = search.split(_RUN_FIELDS)
-    if run_search.tests:
+    if run_search.criteria:
         keys = sa.select(run.c.id).where(*_conditions(_RUN_FIELDS, run_search)).correlate(None)
         has_many_runs = tx.scalar(keys.offset(_MANY_RUNS).limit(1)) is not None
         # Adding 0 keeps the database from reading and sorting all their tasks, where an index has the order.
@@ -270,7 +270,7 @@ def task_instances(
     # Empty text from a column brings that column's collation, where a literal would have the server's.
     unknown = sa.func.substr(task_instance.c.task_id, 1, 0, type_=Name)
     fields = _RUN_FIELDS | _TASK_FIELDS | {"operator": sa.case(*cases, else_=unknown) if cases else unknown}
-    named = {criterion.field for criterion in search.tests}
+    named = {criterion.field for criterion in search.criteria}
     needs_no_join = only is None and named <= _TASK_FIELDS.keys() - {"updated_at"}
     found = _paginate(tx, query, fields, list(task_instance.primary_key), search, counted if needs_no_join else None)
     return _map_rows(found, lambda row: (build(Run, row[:_RUN_WIDTH]), build(TaskInstance, row[_RUN_WIDTH:])))
@@ -280,7 +280,7 @@ def search_task_instances(tx: Transaction, search: Search) -> Page[tuple[Run, Ta
     """Return a page of task instances. The search may also name fields that only their graphs have."""
     graph_search, search = search.split(("pool", "queue", "executor", "operator", "task_display_name", "task_group_id"))
     sorts_by_operator = any(name.endswith("operator") for name in search.order)
-    if not graph_search.tests and not sorts_by_operator:
+    if not graph_search.criteria and not sorts_by_operator:
         return task_instances(tx, search)
     matching: dict[str, list[str]] = defaultdict(list)
     by_operator: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
@@ -294,7 +294,7 @@ def search_task_instances(tx: Transaction, search: Search) -> Page[tuple[Run, Ta
             values["task_group_id"] = [group.group_id for group in graph.groups_of(spec.task_id)]
             if graph_search.matches(values):
                 matching[graph_digest].append(spec.task_id)
-    only = matching if graph_search.tests else None
+    only = matching if graph_search.criteria else None
     return task_instances(tx, search, only, by_operator if sorts_by_operator else None)
 
 
@@ -381,7 +381,7 @@ def _condition(column: Column, criterion: Criterion) -> sa.ColumnElement[bool]:
 
 
 def _conditions(fields: Mapping[str, Column], search: Search) -> list[sa.ColumnElement[bool]]:
-    return [_condition(fields[criterion.field], criterion) for criterion in search.tests]
+    return [_condition(fields[criterion.field], criterion) for criterion in search.criteria]
 
 
 def _paginate(

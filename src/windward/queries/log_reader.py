@@ -38,9 +38,11 @@ class LogReader:
         self.must_exist = is_local and not (store.backend.is_shared or settings.log_url)
 
     def exists(self) -> bool:
+        """Return whether any part of the log has been written."""
         return bool(self._find_parts())
 
     def size(self) -> int:
+        """Return the log's current length in bytes."""
         return sum(part.size() for part in self._find_parts())
 
     def read(self, start: int, length: int) -> bytes:
@@ -81,6 +83,7 @@ class StoredLog:
             return logs.size(tx, self._name)
 
     def read(self, start: int, length: int) -> bytes:
+        """Return up to `length` bytes from an offset, reading ahead when reads are consecutive."""
         end = start + length
         buffer_end = self._buffer_start + len(self._buffer)
         if not self._buffer_start <= start <= end <= buffer_end:

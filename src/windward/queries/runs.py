@@ -68,7 +68,7 @@ class FailedTask(NamedTuple):
     map_index: int
     failure: Failure | None
     #: How many of its run's tasks have failed.
-    of: int = 1
+    failed_count: int = 1
 
 
 def instances(tx: Transaction, key: int, task_ids: Collection[str]) -> list[TaskInstance]:

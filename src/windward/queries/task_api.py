@@ -104,7 +104,7 @@ def _look_up(store: Store, tx: Transaction, query: Query, read_files: bool) -> o
         case task_api.GetExternalState(wait):
             return runs.external_state(tx, wait)
         case task_api.GetIntervalProgress(wait):
-            return wait_for.wait_progress(tx, wait).coverage
+            return wait_for.wait_progress(tx, wait).counts
         case task_api.GetAssetEvents(key):
             return _event_infos(assets.events_of_asset(tx, key))
         case task_api.FindAssets(key):

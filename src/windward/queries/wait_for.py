@@ -30,7 +30,7 @@ MAX_RUNS = 10_000
 class WaitProgress:
     """How many of the runs that a `WaitFor` needs are done, and the first one that is not."""
 
-    coverage: IntervalProgress
+    counts: IntervalProgress
     #: The first required run that is not done, if it exists, and the first task in it that is not done.
     run: Run | None = None
     task_id: str | None = None
@@ -125,14 +125,14 @@ def wait_progress(tx: Transaction, wait: IntervalWait) -> WaitProgress:
         return WaitProgress(IntervalProgress(done=len(required), total=len(required)))
     problems = (checker.problem(item, task_id) for item, tasks in pending for task_id in tasks)
     first, tasks = pending[0]
-    coverage = IntervalProgress(
+    counts = IntervalProgress(
         done=len(required) - len(pending),
         total=len(required),
         subject=".".join(filter(None, (dag.dag_id, tasks[0]))),
         date=first.date,
         problem=next(filter(None, problems), None),
     )
-    return WaitProgress(coverage, first.run, tasks[0])
+    return WaitProgress(counts, first.run, tasks[0])
 
 
 def _is_triggered(tx: Transaction, dag: Dag) -> bool:

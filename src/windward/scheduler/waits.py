@@ -205,7 +205,7 @@ def _check_external_task(step: Step, wait_id: str, awaited: ExternalTaskWait) ->
 def _check_interval(step: Step, wait_id: str, awaited: IntervalWait) -> None:
     task = step.state.waits.tasks[wait_id]
     if task.state in SUSPENDED_STATES:
-        attempts.report_progress(step.effects, task, awaited, wait_for.wait_progress(step.tx, awaited).coverage)
+        attempts.report_progress(step.effects, task, awaited, wait_for.wait_progress(step.tx, awaited).counts)
 
 
 def _can_affect(due: datetime, awaited: IntervalWait) -> bool:

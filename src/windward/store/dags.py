@@ -124,12 +124,6 @@ def record_version(tx: Transaction, dag_id: str, version: str, now: datetime) ->
         tx.execute(dag_version.insert().values(new._asdict()))
 
 
-def list_versions(tx: Transaction, dag_id: str) -> list[DagVersion]:
-    """Return a DAG's versions, oldest first."""
-    query = sa.select(dag_version).where(dag_version.c.dag_id == dag_id).order_by(dag_version.c.number)
-    return [DagVersion(*row) for row in tx.execute(query)]
-
-
 def versions_used_by(tx: Transaction, run_keys: Collection[int]) -> list[VersionUse]:
     """Return the code versions that the attempts of some runs ran."""
     started = sa.func.coalesce(attempt.c.started_at, attempt.c.queued_at)

@@ -9,7 +9,8 @@ import pytest
 from windward.model.plans import Selection
 from windward.model.states import TaskState
 from windward.protocol.commands import ClearTaskInstances, MarkTaskInstances
-from windward.store import dags, retention
+from windward.queries import lookups
+from windward.store import retention
 
 from support.html_pages import page_text
 
@@ -101,9 +102,9 @@ def boxes(answer):
 
 
 def edit(windward, dag_id, **changes):
-    count = len(windward.query(dags.list_versions, dag_id))
+    count = len(windward.query(lookups.versions_by_dag, [dag_id])[dag_id])
     windward.write_dag(f"{dag_id}.py", EDITED.format(dag_id=dag_id, **changes))
-    windward.wait(lambda: len(windward.query(dags.list_versions, dag_id)) > count, "for the new version")
+    windward.wait(lambda: len(windward.query(lookups.versions_by_dag, [dag_id])[dag_id]) > count, "for the new version")
 
 
 def versions_of(admin, path):
@@ -267,9 +268,12 @@ def test_the_logs_of_a_task_stay_in_reach_when_it_stops_or_starts_being_mapped(w
     path = finish("remapped", "one")
 
     def rerun_with(work):
-        count = len(windward.query(dags.list_versions, "remapped"))
+        count = len(windward.query(lookups.versions_by_dag, ["remapped"])["remapped"])
         windward.write_dag("remapped.py", REMAPPED.format(work=work))
-        windward.wait(lambda: len(windward.query(dags.list_versions, "remapped")) > count, "for the new version")
+        windward.wait(
+            lambda: len(windward.query(lookups.versions_by_dag, ["remapped"])["remapped"]) > count,
+            "for the new version",
+        )
         plan = windward.send(
             ClearTaskInstances(Selection(dag_id="remapped", tasks=[("other", None)], latest_graph=True))
         )

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from windward.model.records import Callback
 from windward.protocol.commands import TriggerDagRun
-from windward.store import dags
+from windward.queries import lookups
 from windward.store.db import records, schema
 
 from support import databases
@@ -135,7 +135,9 @@ def test_a_run_keeps_its_graph_and_each_attempt_takes_the_code_that_is_there(win
     assert windward.notes("edited") == ["first", "kept new"]
     assert "no longer has task 'dropped'" in str(windward.attempts("edited", "dropped")[-1].failure)
     used = [windward.attempts("edited", task_id)[-1].code_version for task_id in ("first", "kept")]
-    windward.wait(lambda: [each.version for each in windward.query(dags.list_versions, "edited")] == used)
+    windward.wait(
+        lambda: [each.version for each in windward.query(lookups.versions_by_dag, ["edited"])["edited"]] == used
+    )
 
 
 @pytest.mark.parametrize("reader", ["load", "task"])
@@ -157,7 +159,7 @@ def test_a_half_written_file_that_is_valid_python_loses_no_task(windward, reader
     for run in windward.wait_for_runs(name, 2):
         assert (run.state, [*windward.tasks(name, run.run_id)]) == ("success", ["first", "second"])
     if reader == "load":
-        assert len(windward.query(dags.list_versions, name)) == 1
+        assert len(windward.query(lookups.versions_by_dag, [name])[name]) == 1
 
 
 def test_a_callback_whose_file_is_being_written_stays_pending(windward):

@@ -46,7 +46,7 @@ def wanted(start, end, **more):
 
 def count(sim, start, end, **more):
     with sim.store.read() as tx:
-        return wait_for.wait_progress(tx, wanted(start, end, **more)).coverage
+        return wait_for.wait_progress(tx, wanted(start, end, **more)).counts
 
 
 def wait(sim, awaited):

@@ -324,13 +324,15 @@ def _matching_dags(
 ) -> Page[Dag]:
     """Return a page of the DAGs that match a search, of those on which the user has a permission."""
     run_search, search = search.split({"dag_run_start_date", "dag_run_end_date", "dag_run_state"})
-    if run_search.tests:
-        criteria = [item._replace(field=item.field.removeprefix("dag_run_")) for item in run_search.tests]
+    if run_search.criteria:
+        criteria = [item._replace(field=item.field.removeprefix("dag_run_")) for item in run_search.criteria]
         search = search.where("dag_id", Op.AMONG, listings.dags_with_runs(ctx.tx, Search(criteria)))
     if tags_match_mode == "all":
-        for tag in [tag for criterion in search.tests if criterion.field == "tags" for tag in criterion.value]:
+        for tag in [tag for criterion in search.criteria if criterion.field == "tags" for tag in criterion.value]:
             search = search.where("tags", Op.EQUAL, tag)
-    wants_runs = any("last_run" in name for name in (*search.order, *(criterion.field for criterion in search.tests)))
+    wants_runs = any(
+        "last_run" in name for name in (*search.order, *(criterion.field for criterion in search.criteria))
+    )
     latest = runs.latest_by_dag(ctx.tx) if wants_runs else {}
 
     def fields(dag: Dag) -> dict[str, Any]:

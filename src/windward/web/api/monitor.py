@@ -52,14 +52,20 @@ class Status(BaseModel):
 
 
 class SchedulerStatus(Status):
+    """The scheduler's health."""
+
     latest_scheduler_heartbeat: datetime
 
 
 class TriggererStatus(Status):
+    """The triggerer's health."""
+
     latest_triggerer_heartbeat: datetime
 
 
 class ProcessorStatus(Status):
+    """The DAG processor's health."""
+
     latest_dag_processor_heartbeat: datetime
 
 

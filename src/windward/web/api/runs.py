@@ -142,7 +142,7 @@ def get_dag_runs(ctx: Ctx, dag_id: str, search: Search = _RUNS) -> DagRuns:
     """List a DAG's runs. `~` as its id lists the runs of every DAG."""
     if search.cursor is not None and {"conf", "-conf"} & set(search.order):
         raise WindwardError("order_by=conf cannot be paged by cursor, since a conf may be secret. Use offset.")
-    if any(criterion.field == "triggering_user_name" for criterion in search.tests) and ctx.hidden_dags():
+    if any(criterion.field == "triggering_user_name" for criterion in search.criteria) and ctx.hidden_dags():
         # Otherwise a pattern could be used to guess the name of a hidden DAG that has triggered a run.
         hidden = [name for name in listings.triggering_users(ctx.tx) if ctx.visible_actor(name) != name]
         search = search.where("triggering_user_name", Op.NOT_AMONG, hidden)

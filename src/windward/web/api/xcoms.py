@@ -137,7 +137,7 @@ def delete_xcom_entry(
 def _resolve_display_names(ctx: RequestContext, search: Search) -> Search:
     """Replace filters on a DAG's display name, which the database cannot search, with one on DAG ids."""
     by_name, rest = search.split({"dag_display_name"})
-    if not by_name.tests:
+    if not by_name.criteria:
         return search
     names = {dag.dag_id: {"dag_display_name": ctx.display_name(dag.dag_id)} for dag in ctx.dags()}
     return rest.where("dag_id", Op.AMONG, [dag_id for dag_id in names if by_name.matches(names[dag_id])])

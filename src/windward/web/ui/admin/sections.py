@@ -130,5 +130,5 @@ def _audit_entries(view: View, search: Search) -> Pagination[AuditEntry]:
     actor, text, skip = view.form.text("actor")[:250], view.form.text("q")[:250], view.form.offset("skip")
     if actor:
         search = search.where("owner", Op.EQUAL, actor)
-    found = listings.audit_entries(view.ctx.tx, Search(search.tests, ["-id"], ROWS, skip), text)
+    found = listings.audit_entries(view.ctx.tx, Search(search.criteria, ["-id"], ROWS, skip), text)
     return Pagination(found.rows, skip, found.total, ROWS)

@@ -202,7 +202,9 @@ def failed_run_status(ctx: RequestContext, run: Run, first: FailedTask | None) -
 def succeeded_run_status(ctx: RequestContext, run: Run, first: FailedTask) -> Status:
     """Return the status of a run that succeeded although a task failed, as under an `all_done` last task."""
     text = Phrase(
-        "The run succeeded, but {count:task} failed. {error}", count=first.of, error=describe_failure(ctx, first)
+        "The run succeeded, but {count:task} failed. {error}",
+        count=first.failed_count,
+        error=describe_failure(ctx, first),
     )
     return Status(Severity.WARNING, text, links.run(run, first.task_id, first.map_index))
 
@@ -288,10 +290,10 @@ def _localize_times(text: str) -> str:
 def _failing_run_status(ctx: RequestContext, run: Run, first: FailedTask, causes: list[Cause]) -> Status:
     """Return the status of an active run with a failed task. If it is also blocked, say both."""
     if why.is_blocked(causes):
-        blocked, more = _waiting_status(ctx, causes), first.of - 1
+        blocked, more = _waiting_status(ctx, causes), first.failed_count - 1
         names = Phrase("{names} and {count} more", names=first.task_id, count=more) if more else first.task_id
         return replace(blocked, text=Phrase("{names} failed; {cause}", names=names, cause=blocked.text))
-    text = Phrase("{count:task} failed so far. {error}", count=first.of, error=describe_failure(ctx, first))
+    text = Phrase("{count:task} failed so far. {error}", count=first.failed_count, error=describe_failure(ctx, first))
     return Status(Severity.FAILED, text, links.run(run, first.task_id, first.map_index))
 
 

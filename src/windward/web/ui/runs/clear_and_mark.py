@@ -124,7 +124,7 @@ def _matching_runs(view: View, dag_ids: list[str]) -> list[tuple[int, str, str]]
             searches.append(Search.of(state=RunState.RUNNING))
     found = []
     for search in searches:
-        tests = search.where("dag_id", Op.AMONG, dag_ids).tests
+        tests = search.where("dag_id", Op.AMONG, dag_ids).criteria
         found += listings.run_names(view.ctx.tx, Search(tests, limit=plans.MAX_RUNS + 1))
     return list(dict.fromkeys(found))
 
@@ -164,8 +164,8 @@ def _count_failed_before(view: View) -> int:
     search = (
         Search.of(state=RunState.FAILED).where("dag_id", Op.AMONG, view.form.get_all("dag")).where("date", Op.LT, start)
     )
-    count = listings.runs(view.ctx.tx, Search(search.tests, limit=0)).total
+    count = listings.runs(view.ctx.tx, Search(search.criteria, limit=0)).total
     if view.form.flag("ran"):
-        ran = [*search.tests, *run_list.run_search(view, ANY, date_field="end_date").tests]
+        ran = [*search.criteria, *run_list.run_search(view, ANY, date_field="end_date").criteria]
         count -= listings.runs(view.ctx.tx, Search(ran, limit=0)).total
     return count

@@ -90,7 +90,7 @@ def error_groups(view: View, search: Search) -> list[tuple[str, ErrorGroup]]:
 
 def _group_by_error(view: View, search: Search) -> list[ErrorGroup]:
     """Group the failed runs that match a search by their error, largest group first."""
-    tests = search.where("state", Op.EQUAL, RunState.FAILED).tests
+    tests = search.where("state", Op.EQUAL, RunState.FAILED).criteria
     failed = listings.run_names(view.ctx.tx, Search(tests, limit=MAX_GROUPED))
     failures = runs.first_failures(view.ctx.tx, [key for key, _, _ in failed])
     groups: dict[object, ErrorGroup] = {}
@@ -115,7 +115,7 @@ def _table_context(view: View, dag_id: str) -> dict[str, Any]:
     found, errors, skip = Page[Run]([], 0), [], 0
     with form.catch_errors():
         skip = form.offset("skip")
-        found = listings.runs(ctx.tx, Search(run_search(view, dag_id).tests, ["-run_after"], ROWS, skip))
+        found = listings.runs(ctx.tx, Search(run_search(view, dag_id).criteria, ["-run_after"], ROWS, skip))
         if form.text("state") == RunState.FAILED or form.text("error"):
             errors = error_groups(view, run_search(view, dag_id, by_error=False))
     failures = runs.first_failures(ctx.tx, [run.id for run in found.rows])
