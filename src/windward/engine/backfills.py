@@ -51,7 +51,8 @@ def check_request(dag: Dag, graph: Graph, request: BackfillRequest) -> None:
     if not run_creation.allows_run_type(dag, RunType.BACKFILL):
         raise WindwardError(
             Phrase(
-                "DAG {dag_id!r} cannot be backfilled: its allowed_run_types leave out 'backfill'.", dag_id=dag.dag_id
+                "DAG {dag_id!r} cannot be backfilled: its allowed_run_types does not include 'backfill'.",
+                dag_id=dag.dag_id,
             )
         )
     run_creation.check_tasks_exist(dag, graph, sorted(request.task_ids))

@@ -357,7 +357,7 @@ def check_allowed(dag: Dag, run: Run) -> None:
     if not allows_run_type(dag, run.run_type):
         raise WindwardError(
             Phrase(
-                "DAG {dag_id!r} was not triggered: its allowed_run_types leave out '{run_type}'.",
+                "DAG {dag_id!r} was not triggered: its allowed_run_types does not include '{run_type}'.",
                 dag_id=dag.dag_id,
                 run_type=run.run_type,
             )

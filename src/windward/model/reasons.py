@@ -1,8 +1,9 @@
-"""Why a run or a task instance is waiting, ended as it did, or failed."""
+"""Reasons and failures: why a run or a task instance is waiting, ended as it did, or failed."""
 
 from collections.abc import Callable
 from datetime import datetime
 from enum import StrEnum
+from typing import Self
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -11,71 +12,95 @@ from windward.model.i18n import Phrase
 
 
 class ReasonCode(StrEnum):
-    RUN_QUEUED = "run_queued"
-    UPSTREAM = "upstream"
-    UPSTREAM_ABSENT = "upstream_absent"
-    PREVIOUS_RUN = "previous_run"
-    RETRY = "retry"
-    PREVIOUS_PROCESS_ALIVE = "last_process"
-    STARTING = "starting"
-    OFFERED = "offered"
-    NO_WORKER = "no_worker"
-    NO_BROKER = "no_broker"
-    POD = "pod"
-    POD_STUCK = "pod_stuck"
-    NO_CLUSTER = "no_cluster"
-    PAUSED = "paused"
-    UNFINISHED_IN_AIRFLOW = "in_airflow"
-    DAG_BROKEN = "no_code"
-    STOPPING = "stopping"
-    LOW_DISK = "low_disk"
-    PARALLELISM = "parallelism"
-    POOL_FULL = "pool_full"
-    POOL_RESERVED = "pool_reserved"
-    POOL_MISSING = "pool_missing"
-    POOL_TOO_SMALL = "pool_too_small"
-    MAX_ACTIVE_TASKS = "max_active_tasks"
-    MAX_ACTIVE_TIS_PER_DAG = "max_active_tis_per_dag"
-    MAX_ACTIVE_TIS_PER_DAGRUN = "max_active_tis_per_dagrun"
-    MAX_ACTIVE_RUNS = "max_active_runs"
-    BACKFILL_FULL = "backfill_full"
-    RUN_TYPE_NOT_ALLOWED = "run_type_not_allowed"
-    NOT_DUE = "not_due"
-    TIMETABLE = "timetable"
-    PARTITION_DATE = "partition_date"
-    BAD_PARTITION_KEY = "bad_partition_key"
-    MAX_SLEEPING_SENSORS = "sleepers"
-    SENSOR_SLEEPING = "asleep"
-    NEXT_POKE = "next_poke"
-    UNTIL = "until"
-    EXTERNAL_TASK = "watching"
-    WAIT_FOR = "covering"
-    TRIGGER = "trigger"
-    AWAITING_INPUT = "person"
+    """Why something is waiting or has ended. Each member has a stored value, and a template for its message."""
 
-    TRIGGER_RULE = "trigger_rule"
-    SKIPPED_BY = "skipped_by"
-    SKIPPED_ITSELF = "skipped_itself"
-    SETUP = "setup"
-    NO_MAP_INPUT = "no_map_input"
-    EMPTY_MAP = "empty_map"
-    MAP_TOO_LONG = "map_too_long"
-    MAP_SHRANK = "map_shrank"
-    NOT_IN_DAG = "not_in_dag"
-    NOT_IN_BACKFILL = "not_in_backfill"
-    MARKED = "marked"
-    RUN_MARKED = "run_marked"
-    BACKFILL_CANCELLED = "backfill_cancelled"
-    TASK_FAILED = "task_failed"
-    FAIL_FAST = "fail_fast"
-    RUN_TIMEOUT = "run_timeout"
-    DEADLOCK = "deadlock"
-    NO_TASKS = "no_tasks"
-    BEFORE_START_DATE = "before_start_date"
-    AFTER_END_DATE = "after_end_date"
-    UNREADABLE = "unreadable"
+    template: str
+
+    def __new__(cls, value: str, template: str) -> Self:
+        member = str.__new__(cls, value)
+        member._value_, member.template = value, template
+        return member
+
+    # Why a run or a task instance is waiting.
+    RUN_QUEUED = "run_queued", "its run has not started"
+    UPSTREAM = "upstream", "waits for upstream task {subject}"
+    UPSTREAM_ABSENT = (
+        "upstream_absent",
+        "upstream task {subject} is not in this run: its start_date or end_date excludes the date",
+    )
+    PREVIOUS_RUN = "previous_run", "depends_on_past: waits for {detail} to succeed in run {subject}"
+    RETRY = "retry", "retries at {until}"
+    PREVIOUS_PROCESS_ALIVE = "last_process", "waits for the process of its previous attempt to exit"
+    STARTING = "starting", "its process is starting"
+    OFFERED = "offered", "waits for a free slot on a worker of queue {subject}"
+    NO_WORKER = "no_worker", "no worker serves queue {subject}"
+    NO_BROKER = "no_broker", "the broker is unreachable: {detail}"
+    POD = "pod", "waits for its pod {subject}: {detail}"
+    POD_STUCK = "pod_stuck", "its pod {subject} cannot start: {detail}"
+    NO_CLUSTER = "no_cluster", "the Kubernetes API cannot be used: {detail}"
+    PAUSED = "paused", "the DAG is paused"
+    UNFINISHED_IN_AIRFLOW = "in_airflow", "it was unfinished in Airflow at the last import, and waits for the cut-over"
+    DAG_BROKEN = "no_code", "{detail}"
+    STOPPING = "stopping", "the server is not running"
+    LOW_DISK = (
+        "low_disk",
+        "the disk of {subject} has under {limit} MiB free; make room, or lower [storage] min_free_mib",
+    )
+    PARALLELISM = "parallelism", "all {limit} slots of [core] parallelism are in use"
+    POOL_FULL = "pool_full", "pool {subject} is full ({limit} slots)"
+    POOL_RESERVED = "pool_reserved", "the free slots of pool {subject} are reserved for a task ahead of this backfill"
+    POOL_MISSING = "pool_missing", "pool {subject} does not exist"
+    POOL_TOO_SMALL = "pool_too_small", "needs {detail} slots, but pool {subject} has only {limit}"
+    MAX_ACTIVE_TASKS = "max_active_tasks", "the DAG is at max_active_tasks={limit}"
+    MAX_ACTIVE_TIS_PER_DAG = "max_active_tis_per_dag", "the task is at max_active_tis_per_dag={limit}"
+    MAX_ACTIVE_TIS_PER_DAGRUN = "max_active_tis_per_dagrun", "the task is at max_active_tis_per_dagrun={limit}"
+    MAX_ACTIVE_RUNS = "max_active_runs", "the DAG is at max_active_runs={limit}"
+    BACKFILL_FULL = "backfill_full", "its backfill is at max_active_runs={limit}"
+    RUN_TYPE_NOT_ALLOWED = "run_type_not_allowed", "the DAG's allowed_run_types does not include {subject}"
+    NOT_DUE = "not_due", "not due until {until}"
+    TIMETABLE = "timetable", "waits for its timetable to compute its data interval"
+    PARTITION_DATE = "partition_date", "waits for its timetable to compute its partition date"
+    BAD_PARTITION_KEY = "bad_partition_key", "its timetable rejected its partition key ({detail})"
+    MAX_SLEEPING_SENSORS = "sleepers", "{limit} sensors are already poking, the limit of [core] max_sleeping_sensors"
+    SENSOR_SLEEPING = "asleep", "its condition is not met yet; it pokes every {detail}"
+    NEXT_POKE = "next_poke", "its condition is not met yet; it pokes again at {until}"
+    UNTIL = "until", "waits until {until}"
+    EXTERNAL_TASK = "watching", "waits for {detail}"
+    WAIT_FOR = "covering", "{detail} of {limit}, waiting for {subject} of {until}"
+    TRIGGER = "trigger", "waits for its trigger, {subject}"
+    AWAITING_INPUT = "person", "waits for user input: {detail}"
+
+    # Why it ended as it did.
+    TRIGGER_RULE = "trigger_rule", "trigger rule {detail} cannot be met after upstream task {subject}"
+    SKIPPED_BY = "skipped_by", "skipped by task {subject}"
+    SKIPPED_ITSELF = "skipped_itself", "it skipped itself: {detail}"
+    SETUP = "setup", "setup task {subject} did not succeed"
+    NO_MAP_INPUT = "no_map_input", "task {subject}, which it is mapped over, returned no value"
+    EMPTY_MAP = "empty_map", "it is mapped over an empty input"
+    MAP_TOO_LONG = (
+        "map_too_long",
+        "it would expand to {detail} tasks, and the limit is {limit}; map over batches instead",
+    )
+    MAP_SHRANK = "map_shrank", "its map input no longer has this index"
+    NOT_IN_DAG = "not_in_dag", "the task is no longer in the DAG"
+    NOT_IN_BACKFILL = "not_in_backfill", "its backfill did not include it"
+    MARKED = "marked", "its state was set manually"
+    RUN_MARKED = "run_marked", "its run was marked failed before it could start"
+    BACKFILL_CANCELLED = "backfill_cancelled", "its backfill was cancelled"
+    TASK_FAILED = "task_failed", "task {subject} failed"
+    FAIL_FAST = "fail_fast", "task {subject} failed, and the DAG has fail_fast set"
+    RUN_TIMEOUT = "run_timeout", "the run exceeded its dagrun_timeout of {detail}"
+    DEADLOCK = "deadlock", "no task can ever start: {subject} waits for a task that is not in this run"
+    NO_TASKS = "no_tasks", "no task will run, since no task's start_date and end_date cover the logical date"
+    BEFORE_START_DATE = (
+        "before_start_date",
+        "no task will run, since the logical date is before the start_date of {until}",
+    )
+    AFTER_END_DATE = "after_end_date", "no task will run, since the logical date is after the end_date of {until}"
+    UNREADABLE = "unreadable", "the stored run cannot be read: {detail}"
 
 
+#: The reasons that waiting will not resolve: someone has to act.
 NEEDS_ATTENTION = (
     ReasonCode.POOL_MISSING,
     ReasonCode.POOL_TOO_SMALL,
@@ -89,78 +114,17 @@ NEEDS_ATTENTION = (
     ReasonCode.LOW_DISK,
 )
 
-#: The reasons of a task that got no result of its own, because its whole run was stopped.
+#: The reasons of a task that has no result of its own because its whole run was stopped.
 STOPPED_WITH_RUN = (ReasonCode.FAIL_FAST, ReasonCode.RUN_TIMEOUT, ReasonCode.RUN_MARKED)
-
-REASON_TEMPLATES = {
-    ReasonCode.RUN_QUEUED: "its run has not started",
-    ReasonCode.UPSTREAM: "waits for upstream task {subject}",
-    ReasonCode.UPSTREAM_ABSENT: (
-        "upstream task {subject} is not in this run: its start_date or end_date excludes the date"
-    ),
-    ReasonCode.PREVIOUS_RUN: "depends_on_past: waits for {detail} to succeed in run {subject}",
-    ReasonCode.RETRY: "retries at {until}",
-    ReasonCode.PREVIOUS_PROCESS_ALIVE: "waits for the process of its last attempt to end",
-    ReasonCode.STARTING: "its process is starting",
-    ReasonCode.OFFERED: "waits for a worker of queue {subject} to have room",
-    ReasonCode.NO_WORKER: "no worker serves queue {subject}",
-    ReasonCode.NO_BROKER: "the broker cannot be reached: {detail}",
-    ReasonCode.POD: "waits for its pod {subject}: {detail}",
-    ReasonCode.POD_STUCK: "its pod {subject} cannot start: {detail}",
-    ReasonCode.NO_CLUSTER: "the Kubernetes API cannot be used: {detail}",
-    ReasonCode.PAUSED: "the DAG is paused",
-    ReasonCode.UNFINISHED_IN_AIRFLOW: "Airflow had not finished it at the last import, and keeps it until the cut-over",
-    ReasonCode.DAG_BROKEN: "{detail}",
-    ReasonCode.STOPPING: "the server is not running",
-    ReasonCode.LOW_DISK: "the disk of {subject} has under {limit} MiB free; make room, or lower [storage] min_free_mib",
-    ReasonCode.PARALLELISM: "all {limit} slots of [core] parallelism are in use",
-    ReasonCode.POOL_FULL: "pool {subject} is full ({limit} slots)",
-    ReasonCode.POOL_RESERVED: "the free slots of pool {subject} are kept for a task that goes before this backfill",
-    ReasonCode.POOL_MISSING: "pool {subject} does not exist",
-    ReasonCode.POOL_TOO_SMALL: "needs {detail} slots, but pool {subject} has only {limit}",
-    ReasonCode.MAX_ACTIVE_TASKS: "the DAG is at max_active_tasks={limit}",
-    ReasonCode.MAX_ACTIVE_TIS_PER_DAG: "the task is at max_active_tis_per_dag={limit}",
-    ReasonCode.MAX_ACTIVE_TIS_PER_DAGRUN: "the task is at max_active_tis_per_dagrun={limit}",
-    ReasonCode.MAX_ACTIVE_RUNS: "the DAG is at max_active_runs={limit}",
-    ReasonCode.BACKFILL_FULL: "its backfill is at max_active_runs={limit}",
-    ReasonCode.RUN_TYPE_NOT_ALLOWED: "the DAG's allowed_run_types leave out {subject}",
-    ReasonCode.NOT_DUE: "not due until {until}",
-    ReasonCode.TIMETABLE: "its timetable is being asked for its data interval",
-    ReasonCode.PARTITION_DATE: "its timetable is being asked for the date of its partition",
-    ReasonCode.BAD_PARTITION_KEY: "its timetable refuses its partition key ({detail})",
-    ReasonCode.MAX_SLEEPING_SENSORS: "{limit} sensors are poking already, which is [core] max_sleeping_sensors",
-    ReasonCode.SENSOR_SLEEPING: "its condition is not met yet; it pokes every {detail}",
-    ReasonCode.NEXT_POKE: "its condition is not met yet; it pokes again at {until}",
-    ReasonCode.UNTIL: "waits until {until}",
-    ReasonCode.EXTERNAL_TASK: "waits for {detail}",
-    ReasonCode.WAIT_FOR: "{detail} of {limit}, waiting for {subject} of {until}",
-    ReasonCode.TRIGGER: "waits for its trigger, {subject}",
-    ReasonCode.AWAITING_INPUT: "waits for a person to answer: {detail}",
-    ReasonCode.SETUP: "setup task {subject} did not succeed",
-    ReasonCode.NO_MAP_INPUT: "task {subject}, which it is mapped over, left no result",
-    ReasonCode.EMPTY_MAP: "it is mapped over nothing",
-    ReasonCode.MAP_TOO_LONG: "it would expand to {detail} tasks, and the limit is {limit}; map over batches instead",
-    ReasonCode.MAP_SHRANK: "what it is mapped over has become shorter",
-    ReasonCode.TRIGGER_RULE: "trigger rule {detail} cannot be met after upstream task {subject}",
-    ReasonCode.SKIPPED_BY: "skipped by task {subject}",
-    ReasonCode.SKIPPED_ITSELF: "it skipped itself: {detail}",
-    ReasonCode.NOT_IN_DAG: "the DAG no longer has it",
-    ReasonCode.NOT_IN_BACKFILL: "its backfill left it out",
-    ReasonCode.BACKFILL_CANCELLED: "its backfill was cancelled",
-    ReasonCode.MARKED: "it was marked so by hand",
-    ReasonCode.RUN_MARKED: "its run was marked failed before it could start",
-    ReasonCode.TASK_FAILED: "task {subject} failed",
-    ReasonCode.FAIL_FAST: "task {subject} failed, and the DAG fails fast",
-    ReasonCode.RUN_TIMEOUT: "the run passed its dagrun_timeout of {detail}",
-    ReasonCode.DEADLOCK: "no task can ever start: {subject} waits for a task that is not in this run",
-    ReasonCode.NO_TASKS: "no task will run, since no task's start_date and end_date cover the logical date",
-    ReasonCode.BEFORE_START_DATE: "no task will run, since the logical date is before the start_date of {until}",
-    ReasonCode.AFTER_END_DATE: "no task will run, since the logical date is after the end_date of {until}",
-    ReasonCode.UNREADABLE: "the stored run cannot be read: {detail}",
-}
+#: The `pause_reason` of a DAG between an Airflow import and the cut-over.
+AWAITS_CUT_OVER = "Airflow may be running it. It waits for `windward import-airflow --cut-over`"
+#: The `Failure.kind` of an attempt that was cleared or marked while it was running.
+STOPPED = "Stopped"
 
 
 class Reason(Struct, frozen=True, omit_defaults=True):
+    """A reason code and the values for its message. The scheduler records one whenever it makes a decision."""
+
     code: ReasonCode = field(name="why")
     subject: str = ""
     detail: str = ""
@@ -168,11 +132,12 @@ class Reason(Struct, frozen=True, omit_defaults=True):
     until: datetime | None = None
     #: When a sleeping sensor last poked, or when a task was marked.
     since: datetime | None = None
-    #: Of a pool that has too little room for the task: its free slots.
+    #: For a pool that has some free slots but too few for the task, their number.
     free: int = 0
 
     @property
     def phrase(self) -> Phrase:
+        """The reason as a translatable message."""
         if self.free:
             return Phrase(
                 "needs {wanted} slots, {free} of {limit} are free in pool {subject}",
@@ -181,13 +146,11 @@ class Reason(Struct, frozen=True, omit_defaults=True):
                 limit=self.limit,
                 subject=self.subject,
             )
-        return Phrase(
-            REASON_TEMPLATES[self.code], subject=self.subject, detail=self.detail, limit=self.limit, until=self.until
-        )
+        return Phrase(self.code.template, subject=self.subject, detail=self.detail, limit=self.limit, until=self.until)
 
     @property
     def needs_attention(self) -> bool:
-        """No amount of waiting will end it."""
+        """Whether someone has to act before the wait can end."""
         return self.code in NEEDS_ATTENTION
 
     def __str__(self) -> str:
@@ -195,15 +158,9 @@ class Reason(Struct, frozen=True, omit_defaults=True):
         return self.phrase + fix
 
 
-#: The `pause_reason` of a DAG between an import and the cut-over.
-AWAITS_CUT_OVER = "Airflow may be running it. It waits for `windward import-airflow --cut-over`"
-
-
-#: The kind of failure of a try that was cleared or marked while it ran.
-STOPPED = "Stopped"
-
-
 class StackFrame(Struct, frozen=True):
+    """One frame of a traceback, with its line of source code."""
+
     path: str
     line: int
     function: str
@@ -211,15 +168,15 @@ class StackFrame(Struct, frozen=True):
 
 
 class Failure(Struct, frozen=True, omit_defaults=True):
-    """What went wrong in an attempt or an import."""
+    """The error that ended an attempt or the parsing of a DAG file."""
 
-    #: The exception's class, or a word such as `Killed` where there was none.
+    #: The exception's class name, or a word such as `Killed` if there was no exception.
     kind: str
     message: str
-    #: The user's own frames, innermost first.
+    #: The frames in the user's own code, innermost first.
     frames: tuple[StackFrame, ...] = ()
     fix: str = ""
-    #: The `connection` or the `Variable` that it asked for in vain, and its name.
+    #: If a lookup failed: "connection" or "Variable", and the name that was not found.
     missing: tuple[str, str] | None = None
 
     def __str__(self) -> str:
@@ -227,12 +184,13 @@ class Failure(Struct, frozen=True, omit_defaults=True):
         return f"{text.rstrip('.')}. {self.fix}" if self.fix else text
 
     def masked(self, mask: Callable[[str], str]) -> "Failure":
-        frames = tuple(StackFrame(each.path, each.line, each.function, mask(each.source)) for each in self.frames)
+        """Return a copy with `mask` applied to all the text that could contain a secret."""
+        frames = tuple(replace(frame, source=mask(frame.source)) for frame in self.frames)
         return replace(self, message=mask(self.message), frames=frames, fix=mask(self.fix))
 
     @property
     def signature(self) -> tuple[str, ...]:
-        """The same for the same fault. Messages often hold the run's date, so it goes by the line instead."""
+        """A key for grouping similar failures. It uses the source line, since messages often contain the run's date."""
         return self.kind, *(frame.source for frame in self.frames[:1])
 
     @property
@@ -242,4 +200,5 @@ class Failure(Struct, frozen=True, omit_defaults=True):
 
     @property
     def location(self) -> str:
+        """The file and line of the innermost frame, or an empty string if there are no frames."""
         return f"{self.frames[0].path}, line {self.frames[0].line}" if self.frames else ""

@@ -107,7 +107,7 @@ def check_pages(windward):
         tasks = "/api/v2/dags/showcase/dagRuns/tour/taskInstances"
         assert "what Airflow wrote" in page(f"{tasks}/double/logs/1?map_index=1")
         assert "task_id=broken/attempt=2.log" in page(f"{tasks}/broken/logs/2")
-        assert "keeps it until the cut-over" in page("/dags/slow/grid?run=long&task=wait")
+        assert "waits for the cut-over" in page("/dags/slow/grid?run=long&task=wait")
         assert "its log has the cause" in page("/dags/showcase/grid?run=tour&task=broken")
         assert "second" in page("/dags/retired")
         assert "import-airflow --cut-over" in page("/")

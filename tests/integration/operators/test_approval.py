@@ -100,4 +100,4 @@ def test_a_question_without_defaults_leaves_a_test_stuck_with_its_reason(airflow
         ApprovalOperator(task_id="ask", subject="Ship {{ ds }}?")
 
     assert dag.test(DATE).state == "running"
-    assert "ask: waits for a person to answer: Ship 2024-03-01?" in capsys.readouterr().out
+    assert "ask: waits for user input: Ship 2024-03-01?" in capsys.readouterr().out

@@ -322,7 +322,7 @@ def test_a_minute_without_the_database_the_broker_or_the_server_costs_no_task_an
             for site in sites:
                 site.open_gate("ends")
             sites[1].run("dags", "trigger", "held", "-r", "later")
-            sites[1].wait(lambda: "the broker cannot be reached" in reason(sites[1], "held", "later"))
+            sites[1].wait(lambda: "the broker is unreachable" in reason(sites[1], "held", "later"))
             time.sleep(over - time.monotonic())
         sites[2].start(sites[2].port, "server")
 

@@ -96,7 +96,7 @@ def test_events_in_the_same_instant_make_runs_with_dates_of_their_own(sim):
         ("busy", False, "max_active_runs=1"),
         ("just gone", False, "is gone"),
         ("long gone", False, "no file had defined it for over an hour"),
-        ("manual only", False, "allowed_run_types leave out asset_triggered"),
+        ("manual only", False, "allowed_run_types does not include asset_triggered"),
     ],
 )
 def test_the_forecast_of_an_event_is_what_the_scheduler_does_and_the_outcome_is_recorded(sim, situation, starts, words):

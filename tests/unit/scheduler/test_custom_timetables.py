@@ -55,7 +55,7 @@ def test_runs_follow_the_timetable_as_a_runner_evaluates_it(sim):
 def test_a_manual_run_waits_for_its_interval(sim):
     answer_all(sim, dag := loaded(sim))
     sim.trigger(dag)
-    assert "timetable is being asked" in str(sim.runs(dag)[-1].reason)
+    assert "waits for its timetable to compute its data interval" in str(sim.runs(dag)[-1].reason)
 
     answer_all(sim, dag)
 

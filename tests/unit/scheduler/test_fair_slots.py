@@ -86,7 +86,7 @@ def test_a_backfill_does_not_take_the_slots_that_a_large_live_task_is_waiting_fo
     sim.wait(seconds=1)
     sim.finish("old0")
     assert sim.why(live, "live0") == "needs 3 slots, 1 of 3 are free in pool db"
-    assert sim.why(old, "old0") == "the free slots of pool db are kept for a task that goes before this backfill"
+    assert sim.why(old, "old0") == "the free slots of pool db are reserved for a task ahead of this backfill"
 
     sim.finish("old1"), sim.finish("old2")
     assert sim.launched == ["live0"]

@@ -45,7 +45,7 @@ def post(sim, launch, serial, asked, holder="one"):
 
 
 def test_a_launch_goes_to_the_first_node_that_claims_it_and_executors_mix(sim, dag, launch):
-    assert sim.why(dag, "a") == "waits for a worker of queue gpu to have room"
+    assert sim.why(dag, "a") == "waits for a free slot on a worker of queue gpu"
 
     jobs = [sim.ask(Claim(launch, holder)) for holder in ("one", "two", "one")]
     assert [job and job[0].task.task_id for job in jobs] == ["a", None, "a"]
@@ -178,4 +178,4 @@ def test_a_claim_that_comes_again_after_a_clear_does_not_free_the_task(sim, dag,
     sim.ask(ClearTaskInstances(Selection(dag_id="d")))
 
     assert sim.ask(Claim(launch, "one")) is None
-    assert sim.why(dag, "a") == "waits for the process of its last attempt to end"
+    assert sim.why(dag, "a") == "waits for the process of its previous attempt to exit"

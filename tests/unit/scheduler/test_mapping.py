@@ -40,7 +40,7 @@ def test_a_map_over_nothing_is_skipped_and_says_so(sim):
 
     sim.finish("source", result_length=0)
 
-    assert (sim.states(dag)["each"], sim.why(dag, "each")) == ("skipped", "it is mapped over nothing")
+    assert (sim.states(dag)["each"], sim.why(dag, "each")) == ("skipped", "it is mapped over an empty input")
     assert sim.launched == ["tidy"]
 
 
@@ -158,7 +158,7 @@ def test_a_map_is_blocked_by_a_failed_source_without_waiting_for_its_other_paren
     sim.finish("source", "failed")
 
     assert sim.states(dag)["each"] == "upstream_failed"
-    assert sim.why(dag, "each") == "task source, which it is mapped over, left no result"
+    assert sim.why(dag, "each") == "task source, which it is mapped over, returned no value"
 
 
 def test_a_map_over_a_map_whose_instances_all_failed_is_empty(sim):
@@ -168,7 +168,7 @@ def test_a_map_over_a_map_whose_instances_all_failed_is_empty(sim):
 
     sim.finish("first[0]", "failed")
 
-    assert (sim.states(dag)["second"], sim.why(dag, "second")) == ("skipped", "it is mapped over nothing")
+    assert (sim.states(dag)["second"], sim.why(dag, "second")) == ("skipped", "it is mapped over an empty input")
 
 
 def test_a_mapped_branch_skips_an_index_that_is_created_after_it_ran(sim):

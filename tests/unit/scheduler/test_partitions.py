@@ -236,7 +236,7 @@ def test_a_manual_run_gets_its_date_from_the_mappers_or_fails(sim):
 
     good, bad = sim.runs(dag)
     assert (good.state, good.partition_date) == ("running", datetime(2024, 3, 9, tzinfo=UTC))
-    assert (bad.state, "refuses its partition key" in str(bad.reason)) == ("failed", True)
+    assert (bad.state, "rejected its partition key" in str(bad.reason)) == ("failed", True)
 
 
 @pytest.mark.parametrize(

@@ -120,7 +120,7 @@ def test_a_launch_that_never_reached_the_task_keeps_its_try(sim):
 def test_a_retry_waits_for_the_process_of_the_last_attempt(sim):
     sim.trigger(dag := chain_of_two(retries=1, retry_delay=0, on_retry_callback=print))
     job = sim.finish("a", "failed", runs_callbacks=True)
-    assert (sim.launched, sim.why(dag, "a")) == ([], "waits for the process of its last attempt to end")
+    assert (sim.launched, sim.why(dag, "a")) == ([], "waits for the process of its previous attempt to exit")
 
     sim.send(CallbacksDone(job.id))
     assert sim.launched == ["a"]

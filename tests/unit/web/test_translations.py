@@ -7,7 +7,7 @@ from babel.messages.extract import extract_from_dir
 
 from windward.model.access import Permission
 from windward.model.i18n import Phrase
-from windward.model.reasons import REASON_TEMPLATES
+from windward.model.reasons import ReasonCode
 from windward.web.ui.i18n import LANGUAGES, Localizer, catalog
 
 from support.instance import ROOT
@@ -20,7 +20,9 @@ def messages():
         return {message for _, _, message, *_ in found}
 
     on_pages = given_to("src/windward/web", "_", "translate", "html")
-    return on_pages | given_to("src/windward", "Phrase") | {*REASON_TEMPLATES.values(), *map(str, Permission)}
+    return (
+        on_pages | given_to("src/windward", "Phrase") | {*(code.template for code in ReasonCode), *map(str, Permission)}
+    )
 
 
 def placeholders(message):

@@ -171,7 +171,7 @@ class Simulator:
             command = replace(command, logical_date=now)
         run = run_creation.manual_run(dag, command, now)
         if not run_creation.allows_run_type(dag, run.run_type):
-            raise WindwardError(f"Its allowed_run_types leave out '{run.run_type}'.")
+            raise WindwardError(f"Its allowed_run_types does not include '{run.run_type}'.")
         if not (command.logical_date or command.run_id):
             run.run_id += f"_{self._total:08}"
         existing = self._existing(run)

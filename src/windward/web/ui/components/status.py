@@ -11,7 +11,7 @@ from markupsafe import Markup
 
 from windward.model.assets import expression_keys, is_met
 from windward.model.i18n import Phrase
-from windward.model.reasons import REASON_TEMPLATES, Reason, ReasonCode
+from windward.model.reasons import Reason, ReasonCode
 from windward.model.records import AssetCursor, Dag, DeliveryStatus, Run, TaskInstance, Wait
 from windward.model.states import ACTIVE_RUN_STATES, FAILED_STATES, RunState, TaskState
 from windward.model.waits import ExternalTaskWait, IntervalWait
@@ -186,7 +186,7 @@ def localize_reason(ctx: RequestContext, task: TaskInstance) -> str | None:
         return visible.phrase
     match task.reason:
         case Reason(ReasonCode.SENSOR_SLEEPING, since=datetime() as since, until=datetime() as until):
-            return Phrase(REASON_TEMPLATES[ReasonCode.SENSOR_SLEEPING], detail=until - since)
+            return Phrase(ReasonCode.SENSOR_SLEEPING.template, detail=until - since)
         case Reason(ReasonCode.EXTERNAL_TASK):
             return _describe_external_wait(ctx, task)
     return None
@@ -218,7 +218,7 @@ def running_run_status(ctx: RequestContext, run: Run, first: FailedTask | None) 
 def describe_failure(ctx: RequestContext, failed: FailedTask) -> str:
     """Return one line with a failed task's id and its masked error."""
     if not failed.failure:
-        return Phrase("{task}: {cause}", task=failed.task_id, cause=Phrase("it was marked so by hand"))
+        return Phrase("{task}: {cause}", task=failed.task_id, cause=Phrase("its state was set manually"))
     return f"{failed.task_id}: {failed.failure.kind} {first_line(ctx.masker.mask(failed.failure.message))}".strip()
 
 
