@@ -35,4 +35,5 @@ def closest_match(given: str, known: Iterable[str]) -> str | None:
 
 def suggestion(given: str, known: Iterable[str], otherwise: str = "") -> str:
     """Return a "Did you mean ...?" sentence with the closest known word, or `otherwise` if none is close."""
-    return otherwise if (close := closest_match(given, known)) is None else f"Did you mean {close!r}?"
+    close = closest_match(given, known)
+    return otherwise if close is None else f"Did you mean {close!r}?"

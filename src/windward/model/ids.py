@@ -22,7 +22,7 @@ def name_problem(text: str) -> str | None:
     """Return why the name of a Variable, connection, pool or XCom cannot be used in a URL, or None if it can."""
     if text in _DOTS:
         return Phrase("cannot be '.' or '..'")
-    return Phrase("cannot hold a control character") if _CONTROL.search(text) else None
+    return Phrase("cannot contain a control character") if _CONTROL.search(text) else None
 
 
 def run_id_problem(text: str) -> str | None:
@@ -40,7 +40,7 @@ def _problem(text: object, pattern: re.Pattern[str], allowed: str) -> str | None
             "has {size} characters, and the limit is {limit}. Shorten it", size=len(text), limit=MAX_ID_LENGTH
         )
     if not pattern.fullmatch(text):
-        return Phrase("may hold only {allowed}", allowed=allowed)
+        return Phrase("may contain only {allowed}", allowed=allowed)
     return None
 
 

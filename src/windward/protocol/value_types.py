@@ -156,7 +156,7 @@ def _write_pandas_frame(frame: Any) -> Tagged:
 def _write_polars(frame: Any, layout: str) -> Tagged:
     for name, dtype in frame.schema.items():
         if dtype == pkgutil.resolve_name("polars:Object"):
-            raise UnencodableError(f"the polars column {name!r} holds Python objects. Give it a plain type")
+            raise UnencodableError(f"the polars column {name!r} contains Python objects. Give it a plain type")
 
     def write(compress: bool) -> bytes:
         # Arrow's IPC format preserves every polars type, and Parquet does not.

@@ -140,7 +140,7 @@ def _mapping_to_json(value: Mapping[Any, Any], flatten: bool = False) -> object:
     items = {key if type(key) is str else _key_to_string(key): _to_json(item, flatten) for key, item in value.items()}
     if len(items) < len(value):
         [(text, _)] = collections.Counter(map(_key_to_string, value)).most_common(1)
-        raise UnencodableError(f"a dict's keys are stored as text, and two of them read {text!r:.60}. Rename one")
+        raise UnencodableError(f"a dict's keys are stored as text, and two of them become {text!r:.60}. Rename one")
     return tagged("dict", list(items.items())) if TAG in items else items
 
 
@@ -192,7 +192,9 @@ def _named_tuple_to_json(value: Any) -> object:
 def _row_to_json(row: Any) -> object:
     """Convert a row of a SQLAlchemy result to a tagged named tuple."""
     if len(set(row._fields)) < len(row):
-        raise UnencodableError("a Row has two columns of one name. Name each with AS, or convert it with tuple()")
+        raise UnencodableError(
+            "a Row has two columns with the same name. Name each with AS, or convert it with tuple()"
+        )
     return tagged("namedtuple", _mapping_to_json(dict(zip(row._fields, row, strict=True))), name="Row")
 
 
@@ -237,7 +239,7 @@ def _model_to_json(model: Any) -> object:
     typed = model.model_dump(by_alias=True, round_trip=True)
     if _has_pydantic_secret(typed):
         raise UnencodableError(
-            f"model {type(model).__name__} has a SecretStr or SecretBytes, which would arrive as asterisks. "
+            f"model {type(model).__name__} has a SecretStr or SecretBytes, which would be read back as asterisks. "
             "Pass that value in a windward.Secret"
         )
     if _round_trips(model, typed):
@@ -270,7 +272,7 @@ def _has_pydantic_secret(value: object) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _check_constructor(cls: type, names: tuple[str, ...]) -> None:
-    _check_call(cls, cls, "its constructor does not take just its fields", **dict.fromkeys(names))
+    _check_call(cls, cls, "its constructor cannot be called with just its fields", **dict.fromkeys(names))
 
 
 def _check_call(cls: type, build: Callable[..., object], problem: str, /, *args: object, **kwargs: object) -> None:
@@ -301,7 +303,7 @@ def _unsupported(cls: type) -> UnencodableError:
     for base in cls.__mro__[1:]:
         if type_name(base) in WRITERS or base in (tuple, set, frozenset, collections.deque):
             return UnencodableError(
-                f"a value of type {cls.__qualname__} would arrive as a plain {base.__name__}. Convert it to one"
+                f"a value of type {cls.__qualname__} would be read back as a plain {base.__name__}. Convert it to one"
             )
     if issubclass(cls, Mapping | Sequence):
         fix = "dict()" if issubclass(cls, Mapping) else "list()"
@@ -344,9 +346,7 @@ def _import_class(name: str, is_allowed: Callable[[type], bool]) -> Any:
             "Define the class in a module that both tasks can import."
         ) from error
     if not isinstance(cls, type) or not is_allowed(cls):
-        raise UndecodableError(
-            f"A stored value names {name}, which is no class that values are stored as. Set it again."
-        )
+        raise UndecodableError(f"A stored value names {name}, which is not a class that can be rebuilt. Set it again.")
     return cls
 
 

@@ -93,8 +93,8 @@ def frame_body_size(header: bytes | bytearray) -> int:
     version, size = FRAME_HEADER.unpack(header)
     if version != PROTOCOL_VERSION:
         raise WindwardError(
-            f"Another process speaks protocol {version} and this one speaks {PROTOCOL_VERSION}. "
-            "Windward was upgraded while it ran: restart it."
+            f"Another process uses protocol {version} and this one uses {PROTOCOL_VERSION}. "
+            "Windward was upgraded while it was running. Restart it."
         )
     return int(size)
 

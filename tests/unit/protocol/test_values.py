@@ -298,18 +298,18 @@ def local_enum():
 @pytest.mark.parametrize(
     ("value", "error"),
     [
-        (Moment(2024, 1, 1), "Moment would arrive as a plain datetime"),
-        (clock.gmtime(0), "struct_time would arrive as a plain tuple"),
+        (Moment(2024, 1, 1), "Moment would be read back as a plain datetime"),
+        (clock.gmtime(0), "struct_time would be read back as a plain tuple"),
         (collections.ChainMap({"a": 1}), r"Convert it with dict\(\)"),
         (collections.UserList([1]), r"Convert it with list\(\)"),
-        ({1: "a", "1": "b"}, "two of them read '1'"),
+        ({1: "a", "1": "b"}, "two of them become '1'"),
         (local_enum(), "Local is defined inside a function"),
-        (Seeded(1), "its constructor does not take just its fields"),
-        (Login(password="hunter22"), "would arrive as asterisks"),
+        (Seeded(1), "its constructor cannot be called with just its fields"),
+        (Login(password="hunter22"), "would be read back as asterisks"),
         (Renamed(name="a"), "does not accept its own model_dump"),
         (numpy.complex128(1), "complex128 cannot be stored"),
         (polars.LazyFrame({"a": [1]}), "LazyFrame could not be rebuilt"),
-        (polars.DataFrame({"a": [object()]}), "column 'a' holds Python objects"),
+        (polars.DataFrame({"a": [object()]}), "column 'a' contains Python objects"),
     ],
     ids=lambda value: type(value).__name__,
 )
@@ -362,7 +362,7 @@ def test_a_row_of_sqlalchemy_arrives_as_a_named_tuple():
     back = decode(encode(row))
 
     assert (back, back.name) == (("a", 1), "a")
-    with pytest.raises(UnencodableError, match="two columns of one name"):
+    with pytest.raises(UnencodableError, match="two columns with the same name"):
         encode(ambiguous)
 
 

@@ -79,7 +79,7 @@ def test_a_result_assigned_to_a_field_later_still_makes_an_edge(both_dialects):
         (lambda: Empty(task_id="a", retires=1), "no argument 'retires'. Did you mean 'retries'"),
         (lambda: Empty(task_id="a", trigger_rule="all_sucess"), "Did you mean 'all_success'"),
         (lambda: Empty("a"), "only named arguments"),
-        (lambda: Empty(task_id="a b"), "may hold only letters"),
+        (lambda: Empty(task_id="a b"), "may contain only letters"),
         (lambda: Empty(task_id="a" * 251), "the limit is 250"),
         (lambda: Empty(task_id="a", pool_slots=0), "Use 1 or more"),
         (lambda: Empty(task_id="a", retry_delay="5m"), "Use a timedelta"),
