@@ -1,4 +1,4 @@
-"""`windward db` and `windward state-store`: maintenance of the database."""
+"""`windward db`: maintenance of the database."""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,23 +9,22 @@ import click
 
 from windward import client
 from windward.cli import options, output
-from windward.cli.home import Home, open_home, send
+from windward.cli.home import Home, open_home
 from windward.logs.reader import read_log
 from windward.logs.writer import remove_logs
 from windward.model.errors import NotFoundError, WindwardError
-from windward.protocol.commands import DropExpiredState, PruneRuns, RepairRows, RotateKey
+from windward.protocol.commands import PruneRuns, RepairRows, RotateKey
 from windward.queries.formatting import pluralize
 from windward.queries.log_reader import LogReader
 from windward.secrets.cipher import KEY_FILE, read_keys
 from windward.secrets.masking import mask_url_passwords
 from windward.settings import Settings, load_settings
-from windward.store import auth, backup, cluster, leader_lock, logs, retention, state_stores
+from windward.store import auth, backup, cluster, leader_lock, logs, retention
 from windward.store.db import copying, database, quarantine
 from windward.store.db.backends import SQLITE_FILE, Backend, Sqlite, backend_from_settings, backend_from_url
 from windward.store.db.database import Store, cipher_for
 
 group = options.Group("db", help="Back up, restore, copy, clean, repair and upgrade the database.")
-state_store = options.Group("state-store", help="Clean up the state that tasks keep between attempts.")
 
 
 @group.command()
@@ -245,15 +244,3 @@ def rotate_key(yes: bool) -> None:
             output.confirm("replace", "the key, which earlier backups need", yes=yes)
         home.send(RotateKey())
     print(f"Every secret is now encrypted with {'the first key of [core] fernet_key' if configured else 'a new key'}.")
-
-
-@state_store.command("clean")
-@options.dry_run
-def clean_state_store(dry_run: bool) -> None:
-    """Delete the expired values. Until this is run, tasks can still read them."""
-    if dry_run:
-        with open_home() as home, home.read() as tx:
-            count = state_stores.count_expired(tx, datetime.now(UTC))
-    else:
-        count = send(DropExpiredState())
-    print(f"{'This would delete' if dry_run else 'Deleted'} {pluralize(count, 'expired value')}.")
