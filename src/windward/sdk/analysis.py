@@ -142,6 +142,8 @@ def _dag_references(task: BaseOperator) -> Iterator[ExternalReference]:
     """Yield a reference for each DAG that the task waits for or triggers."""
     if isinstance(task, MappedOperator):
         argument_sets = task.known_arguments()
+    elif vars(task).keys().isdisjoint(_DAG_ID_ARGUMENTS):
+        return
     else:
         argument_sets = [{name: [vars(task).get(name)] for name in (*_DAG_ID_ARGUMENTS, *_TASK_ID_ARGUMENTS)}]
     targets: dict[tuple[Any, str], set[str]] = {}
