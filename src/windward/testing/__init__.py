@@ -1,26 +1,18 @@
-"""Runs DAGs without a server: the test kit, `dags test`, `tasks test`, `dag.test()` and `dags simulate`.
+"""Run DAGs without a server: the test kit, `dags test`, `tasks test`, `dag.test()` and `dags simulate`.
 
-Every run of pytest imports this package for its fixture, so each name is imported only when it is first used.
+Every run of pytest imports this package for its fixture, so the kit is imported only when it is first used.
 """
 
 import importlib
 from typing import TYPE_CHECKING
 
+__all__ = ["Event", "Fail", "Kit", "Return", "RunResult", "Skip", "TaskResult"]
+
 if TYPE_CHECKING:
-    from windward.testing.kit.kit import Kit
-    from windward.testing.kit.replacements import Fail, Return, Skip
-    from windward.testing.kit.results import Event, RunResult, TaskResult
+    from windward.testing.kit import Event, Fail, Kit, Return, RunResult, Skip, TaskResult
 else:
-    _HOMES = {
-        "Kit": "kit",
-        **dict.fromkeys(("Fail", "Return", "Skip"), "replacements"),
-        **dict.fromkeys(("Event", "RunResult", "TaskResult"), "results"),
-    }
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.kit.{_HOMES[name]}"), name)
-
-
-__all__ = ["Event", "Fail", "Kit", "Return", "RunResult", "Skip", "TaskResult"]
+        return getattr(importlib.import_module("windward.testing.kit"), name)

@@ -22,48 +22,48 @@ from windward.sdk.parse_context import ParseContext
 from windward.sdk.serialization import serialize_dag
 from windward.sdk.user_files import is_user_file, search_path
 from windward.store.db.database import Store
-from windward.testing.exit_guard import Exited
+from windward.testing.supervision import Exited
+
+#: The folders in which the parsed files look for their local modules.
+_search_folders: set[str] = set()
 
 
 @functools.cache
 def dialect_of(path: str) -> Dialect:
-    """As the server would choose it, but with only the files beside it for neighbours."""
-    settings, marks = runtime.settings(), syntax.dialect_evidence(path)
-    if marks.decisive or settings.core.dialect:
-        return choose_dialect(marks, settings.core.dialect, None, frozenset()).dialect
+    """Choose a file's dialect as the server would, but with only the files in the same folder as its neighbours."""
+    settings, evidence = runtime.settings(), syntax.dialect_evidence(path)
+    if evidence.decisive or settings.core.dialect:
+        return choose_dialect(evidence, settings.core.dialect, None, frozenset()).dialect
     if stored := stored_dialects().get(path):
         return stored
     neighbours = (syntax.dialect_evidence_if_consistent(str(file)) for file in Path(path).parent.glob("*.py"))
-    return choose_dialect(marks, None, None, dialects_among(neighbours)).dialect
+    return choose_dialect(evidence, None, None, dialects_among(neighbours)).dialect
 
 
-def dialect_from_evidence(marks: DialectEvidence, stored: Dialect | None, neighbours: frozenset[Dialect]) -> Dialect:
-    return choose_dialect(
-        marks, runtime.settings().core.dialect, DialectChoice(stored, "") if stored else None, neighbours
-    ).dialect
+def dialect_from_evidence(evidence: DialectEvidence, stored: Dialect | None, neighbours: frozenset[Dialect]) -> Dialect:
+    """Choose a file's dialect from its own evidence, the setting, its stored dialect and its neighbours' dialects."""
+    previous = DialectChoice(stored, "") if stored else None
+    return choose_dialect(evidence, runtime.settings().core.dialect, previous, neighbours).dialect
 
 
 def stored_dialects() -> Mapping[str, Dialect | None]:
-    """By file."""
-    if not Store.exists(settings := runtime.settings()):
+    """Return the dialect that the home has stored for each file, by path."""
+    settings = runtime.settings()
+    if not Store.exists(settings):
         return {}
     with Store.open(settings) as store, store.read() as tx:
         return lookups.stored_files(tx)
 
 
-#: Where the files that have run look for their local modules.
-_searched: set[str] = set()
-
-
 def parse_dags(path: str, dialect: Dialect) -> dict[str, DAG]:
-    """`dialect` counts unless the file shows its own. An error has the file's own exception as its cause."""
-    _searched.update(search_path(path))
+    """Run a DAG file and return its DAGs by id. `dialect` applies unless the file shows its own."""
+    _search_folders.update(search_path(path))
     try:
-        mark = syntax.dialect_evidence(path).decisive
-        with parse_context.parsing(ParseContext(path, mark.dialect if mark else dialect, mark)) as reading:
-            dags = execute_dag_file(reading)
+        sign = syntax.dialect_evidence(path).decisive
+        with parse_context.parsing(ParseContext(path, sign.dialect if sign else dialect, sign)) as context:
+            dags = execute_dag_file(context)
             for dag in dags:
-                dag.dialect = reading.dialect
+                dag.dialect = context.dialect
                 serialize_dag(dag)
     except (Exception, SystemExit, Exited, AirflowTaskTimeout) as error:
         failure = failure_from_exception(error)
@@ -73,25 +73,27 @@ def parse_dags(path: str, dialect: Dialect) -> dict[str, DAG]:
 
 @contextlib.contextmanager
 def isolated_imports() -> Iterator[None]:
-    """Forget the local modules that DAG files import meanwhile, as each task's process does on a server."""
+    """At the end of the block, unload the local modules that DAG files imported, and restore `sys.path`."""
     path, known = sys.path.copy(), set(sys.modules)
     try:
         yield
     finally:
-        folders = tuple(os.path.join(folder, "") for folder in _searched)
-        _searched.clear()
-        for name in [name for name in sys.modules.keys() - known if _lies_in(sys.modules[name], folders)]:
-            module, (package, _, own) = sys.modules.pop(name), name.rpartition(".")
-            if getattr(sys.modules.get(package), "__dict__", {}).get(own) is module:
-                delattr(sys.modules[package], own)
+        folders = tuple(os.path.join(folder, "") for folder in _search_folders)
+        _search_folders.clear()
+        for name in [name for name in sys.modules.keys() - known if _is_local_module(sys.modules[name], folders)]:
+            module = sys.modules.pop(name)
+            package, _, attribute = name.rpartition(".")
+            if getattr(sys.modules.get(package), "__dict__", {}).get(attribute) is module:
+                delattr(sys.modules[package], attribute)
         sys.path[:] = path
         dag_files.remove_loader()  # It keeps compiled files in the home.
 
 
-def _lies_in(module: object, folders: tuple[str, ...]) -> bool:
-    names = getattr(module, "__dict__", {})  # Not by attribute, which sets lazy modules off.
+def _is_local_module(module: object, folders: tuple[str, ...]) -> bool:
+    """Return whether a module is the user's own code, from one of `folders`."""
+    names = getattr(module, "__dict__", {})  # Reading its attributes could make a lazy module import.
     if file := names.get("__file__"):
         return str(file).endswith(".py") and str(file).startswith(folders) and is_user_file(str(file))
-    # A package without __init__.py works its path out from its parent, which may be gone.
-    places = getattr(names.get("__path__"), "_path", ())
-    return any(os.path.join(place, "").startswith(folders) and is_user_file(place) for place in places)
+    # A namespace package computes `__path__` from its parent, which may be unloaded already.
+    package_folders = getattr(names.get("__path__"), "_path", ())
+    return any(os.path.join(folder, "").startswith(folders) and is_user_file(folder) for folder in package_folders)

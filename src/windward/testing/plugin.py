@@ -1,4 +1,4 @@
-"""The pytest plugin. Only pytest imports it, and it imports no more of Windward until a test asks for the fixture."""
+"""The pytest plugin that provides the `dag_kit` fixture. It imports the kit only when a test uses the fixture."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 @pytest.fixture
 def dag_kit() -> Iterator[Kit]:
-    """Runs DAGs in an empty Windward of this test's own: `dag_kit.run("dags/etl.py", replace={"fetch": [1, 2]})`."""
+    """A `Kit` that runs DAGs in an empty Windward home: `dag_kit.run("dags/etl.py", replace={"fetch": [1, 2]})`."""
     from windward.testing import Kit
 
     with Kit() as kit:

@@ -11,7 +11,7 @@ from windward.sdk import runtime
 from windward.sdk.definitions.dag import DAG
 from windward.sdk.execution.instances import DagRun
 from windward.store.db.database import Store
-from windward.testing import output
+from windward.testing import supervision
 from windward.testing.dag_files import dialect_of
 from windward.testing.dag_test import run_dag
 
@@ -19,23 +19,25 @@ T = TypeVar("T")
 
 
 class ScriptRuntime:
+    """Reads from the home's database, and sends changes to its scheduler as the CLI does."""
+
     def __init__(self) -> None:
-        self._masker = output.new_masker()
+        self._masker = supervision.new_masker()
 
     @functools.cached_property
     def _store(self) -> Store:
         return Store.open(runtime.settings())
 
-    def ask(self, question: Request[T]) -> T:
-        value: T = self._reply_to(question).unwrap(question.reply_type)
+    def ask(self, request: Request[T]) -> T:
+        value: T = self._reply_to(request).unwrap(request.reply_type)
         return value
 
-    def _reply_to(self, question: Any) -> Reply:
-        if isinstance(question, MaskSecrets | MaskText):
-            return output.answer_mask_request(question, self._masker)
-        if isinstance(question, Query):
-            return answer(self._store, question)
-        return Reply.of(client.send(self._store, runtime.settings(), question))
+    def _reply_to(self, request: Any) -> Reply:
+        if isinstance(request, MaskSecrets | MaskText):
+            return supervision.answer_mask_request(request, self._masker)
+        if isinstance(request, Query):
+            return answer(self._store, request)
+        return Reply.of(client.send(self._store, runtime.settings(), request))
 
     def dialect_of(self, path: str) -> Dialect:
         return dialect_of(path)

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from windward.dag_processor import discovery
@@ -12,8 +12,10 @@ from windward.sdk import runtime
 from windward.sdk.definitions.dag import DAG
 from windward.testing.dag_files import dialect_of, isolated_imports, parse_dags
 
-#: Settings that point at an installation's own storage and secrets.
-_ELSEWHERE = (
+DagSource = DAG | str | os.PathLike[str]
+
+#: Settings that would point a test at the storage and secrets of a real installation.
+_INSTALLATION_SETTINGS = (
     "WINDWARD__LOGGING__BASE_LOG_FOLDER",
     *(f"{prefix}__STORAGE__{key}_PATH" for prefix in ("WINDWARD", "AIRFLOW") for key in ("XCOM", "SCRATCH")),
     *(f"{prefix}__{key}BACKEND" for prefix in ("WINDWARD", "AIRFLOW") for key in ("SECRETS__", "WORKERS__SECRETS_")),
@@ -22,100 +24,93 @@ _ELSEWHERE = (
 
 @contextlib.contextmanager
 def temporary_home() -> Iterator[Path]:
+    """Point Windward at a new, empty home. Afterwards, delete it and unload the local modules of DAG files."""
     with (
         tempfile.TemporaryDirectory(prefix="windward-test-") as home,
-        with_variable("WINDWARD_HOME", home),
-        without_variables(_ELSEWHERE),
+        with_variables({"WINDWARD_HOME": home, **dict.fromkeys(_INSTALLATION_SETTINGS)}),
         isolated_imports(),
     ):
         yield Path(home)
 
 
 @contextlib.contextmanager
-def without_variables(names: Iterable[str]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for name in names:
-            stack.enter_context(with_variable(name, None))
-        yield
-
-
-@contextlib.contextmanager
-def with_variable(name: str, value: str | None) -> Iterator[None]:
-    """Set a variable of the environment, or with None hide it."""
-    before = os.environ.get(name)
-    _put(name, value)
+def with_variables(variables: Mapping[str, str | None]) -> Iterator[None]:
+    """Set environment variables until the block ends. A value of None unsets the variable."""
+    previous = {name: os.environ.get(name) for name in variables}
+    _set_variables(variables)
     try:
         yield
     finally:
-        _put(name, before)
-
-
-def reload_settings() -> None:
-    runtime.settings.cache_clear()
-    dialect_of.cache_clear()
-
-
-def _put(name: str, value: str | None) -> None:
-    if value is None:
-        os.environ.pop(name, None)
-    else:
-        os.environ[name] = value
-    reload_settings()
-
-
-_FOLDER = "WINDWARD__CORE__DAGS_FOLDER"
-
-DagSource = DAG | str | os.PathLike[str]
+        _set_variables(previous)
 
 
 class DagFinder:
+    """Holds the DAGs that a kit knows, and finds others in the DAG folder."""
+
     def __init__(self, folder: str | os.PathLike[str] | None) -> None:
         self.dags: dict[str, DAG] = {}
         self._folder = folder and os.path.abspath(folder)
 
     @contextlib.contextmanager
-    def opened(self, source: DagSource, dag_id: str | None) -> Iterator[DAG]:
-        """The DAG, with its folder as the DAG folder."""
+    def open(self, source: DagSource, dag_id: str | None) -> Iterator[DAG]:
+        """Yield the DAG, parsing its file if `source` is a path. Its folder is the DAG folder until the block ends."""
         if not isinstance(source, DAG | str | os.PathLike):
             fix = "Call the @dag function to get its DAG." if callable(source) else "Give a DAG, or its file's path."
             raise TypeError(f"{source!r} is not a DAG. {fix}")
-        reload_settings()
+        _reload_settings()
         path = Path(source.fileloc if isinstance(source, DAG) else os.path.abspath(source))
-        named = next((each for each in path.parents if each.name == "dags"), None)
-        # An object's file is often the test's own, and its neighbours other tests.
-        beside = None if isinstance(source, DAG) else path.parent
-        folder = self._folder or named or runtime.settings().core.dags_folder or beside
-        with with_variable(_FOLDER, str(folder) if folder else None):
-            found = {source.dag_id: source} if isinstance(source, DAG) else _load(path)
+        named_dags = next((parent for parent in path.parents if parent.name == "dags"), None)
+        # A DAG object is often defined in the test's own file, whose folder holds other tests.
+        own_folder = None if isinstance(source, DAG) else path.parent
+        folder = self._folder or named_dags or runtime.settings().core.dags_folder or own_folder
+        with with_variables({"WINDWARD__CORE__DAGS_FOLDER": str(folder) if folder else None}):
+            found = {source.dag_id: source} if isinstance(source, DAG) else _parse_file(path)
             self.dags |= found
-            yield _chosen(found, dag_id, path)
+            yield _select_dag(found, dag_id, path)
 
     def find(self, dag_id: str) -> DAG | None:
-        """Only files that hold the id as text are run."""
+        """Return a known DAG, or else search the DAG folder. Only files that contain the id as text are parsed."""
+        if dag_id in self.dags:
+            return self.dags[dag_id]
         settings = runtime.settings()
-        for path in discovery.find_python_files(settings) if dag_id not in self.dags else ():
+        for path in discovery.find_python_files(settings):
             if discovery.may_hold_dags(path, settings) and dag_id.encode() in Path(path).read_bytes():
                 try:
                     self.dags = parse_dags(path, dialect_of(path)) | self.dags
                 except WindwardError as error:
-                    print(f"Note: a file that may hold DAG {dag_id!r} does not load. {error}")
+                    print(f"Note: a file that may hold DAG {dag_id!r} cannot be parsed. {error}")
                 if dag_id in self.dags:
                     break
         return self.dags.get(dag_id)
 
 
-def _load(path: Path) -> dict[str, DAG]:
+def _parse_file(path: Path) -> dict[str, DAG]:
     if not path.is_file():
-        fix = suggestion(path.name, (each.name for each in path.parent.glob("*.py")), "Give a DAG, or its file's path.")
+        fix = suggestion(path.name, (file.name for file in path.parent.glob("*.py")), "Give a DAG, or its file's path.")
         raise NotFoundError(f"There is no file {path}. {fix}")
     return parse_dags(str(path), dialect_of(str(path)))
 
 
-def _chosen(found: dict[str, DAG], dag_id: str | None, path: Path) -> DAG:
+def _select_dag(found: dict[str, DAG], dag_id: str | None, path: Path) -> DAG:
+    """Return the file's DAG with `dag_id`, or its only DAG if no id is given."""
     if not found:
-        raise NotFoundError(f"{path} makes no DAG. If it has a @dag function, call it.")
+        raise NotFoundError(f"{path} defines no DAG. If it has a @dag function, call it.")
     if dag_id is None and len(found) > 1:
         raise WindwardError(f"{path} has several DAGs: {', '.join(found)}. Give the id of one after the path.")
     if dag_id is not None and dag_id not in found:
         raise NotFoundError(f"{path} has no DAG {dag_id!r}. {suggestion(dag_id, found, 'It has: ' + ', '.join(found))}")
     return found[dag_id or next(iter(found))]
+
+
+def _set_variables(variables: Mapping[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    _reload_settings()
+
+
+def _reload_settings() -> None:
+    runtime.settings.cache_clear()
+    dialect_of.cache_clear()

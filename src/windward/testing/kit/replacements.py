@@ -1,4 +1,4 @@
-"""What a test can put in place of a task's own work."""
+"""Replacements for a task's work in a test: a return value, a failure, a skip or a function."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -17,7 +17,7 @@ from windward.sdk.parse_context import NOTSET
 
 @dataclass(frozen=True)
 class Return:
-    """The task succeeds with `value` as its result, and also pushes `xcoms`."""
+    """Make the task push `xcoms` and succeed with `value` as its result."""
 
     value: Any = None
     xcoms: Mapping[str, Any] = field(default_factory=dict)
@@ -25,7 +25,10 @@ class Return:
 
 @dataclass(frozen=True)
 class Fail:
-    """The task raises `error`. With `times`, only its first tries do, and the next is `then`, or else its own work."""
+    """Make the task raise `error`.
+
+    With `times`, only that many attempts fail. The next attempt is replaced by `then`, or does the task's own work.
+    """
 
     error: BaseException | type[BaseException] | str = "The test made it fail."
     times: int | None = None
@@ -34,25 +37,26 @@ class Fail:
 
 @dataclass(frozen=True)
 class Skip:
-    """The task skips itself."""
+    """Make the task skip itself."""
 
     reason: str = "The test made it skip."
 
 
 def apply(replacement: object, task: BaseOperator, try_number: int) -> None:
-    """`task` is one attempt's own copy, and has been rendered."""
+    """Replace the `execute` method of `task`, which is one attempt's rendered copy of the operator."""
     while isinstance(replacement, Fail) and replacement.times is not None and try_number > replacement.times:
         replacement, try_number = replacement.then, try_number - replacement.times
     if replacement is not NOTSET:
         task.start_from_trigger = False
-        task.execute = lambda context: _steer(task, context, _result(replacement, task, context))  # type: ignore[method-assign]
+        task.execute = lambda context: _apply_branching(task, context, _execute(replacement, task, context))  # type: ignore[method-assign]
 
 
-def _result(replacement: Any, task: BaseOperator, context: Context) -> Any:
+def _execute(replacement: Any, task: BaseOperator, context: Context) -> Any:
+    """Carry out a replacement: return its result, or raise its error."""
     match replacement:
         case Return(value, xcoms):
-            for key, each in xcoms.items():
-                context["ti"].xcom_push(key, each)
+            for key, pushed in xcoms.items():
+                context["ti"].xcom_push(key, pushed)
             return value
         case Fail(error):
             raise AirflowException(error) if isinstance(error, str) else error
@@ -61,23 +65,24 @@ def _result(replacement: Any, task: BaseOperator, context: Context) -> Any:
         case BaseException():
             raise replacement
         case type() if issubclass(replacement, BaseException | Return | Fail | Skip):
-            return _result(replacement(), task, context)
+            return _execute(replacement(), task, context)
         case _ if callable(replacement):
-            result = _called(replacement, task, context)
-            return _result(result, task, context) if isinstance(result, Return | Fail | Skip) else result
+            result = _call_function(replacement, task, context)
+            return _execute(result, task, context) if isinstance(result, Return | Fail | Skip) else result
     return replacement
 
 
-def _called(function: Callable[..., Any], task: BaseOperator, context: Context) -> Any:
-    """It takes what it names from the context and the task's own arguments, even those given by position."""
+def _call_function(function: Callable[..., Any], task: BaseOperator, context: Context) -> Any:
+    """Call a replacement function with the arguments that it names, from the context and the task's own arguments."""
     offered = {**context, **(getattr(task, "op_kwargs", None) or {})}
-    if (own := getattr(task, "python_callable", None)) and (by_position := getattr(task, "op_args", None)):
-        offered |= inspect.signature(own).bind_partial(*by_position).arguments
+    original, positional = getattr(task, "python_callable", None), getattr(task, "op_args", None)
+    if original and positional:
+        offered |= inspect.signature(original).bind_partial(*positional).arguments
     return run_to_completion(function(**determine_kwargs(function, (), offered)), context, function)
 
 
-def _steer(task: BaseOperator, context: Context, result: Any) -> Any:
-    """A branch's result is its choice, which is the reason to replace one."""
+def _apply_branching(task: BaseOperator, context: Context, result: Any) -> Any:
+    """If the task is a branch or a short circuit, skip the tasks that its result rules out. Return the result."""
     if isinstance(task, BranchMixIn | BranchSQLOperator):
         task.skip_all_except(context["ti"], result)
     elif isinstance(task, ShortCircuitOperator) and not result:

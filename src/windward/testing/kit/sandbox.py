@@ -1,7 +1,6 @@
 """The kit's sandbox, which applies replacements, captures logs and skips waits."""
 
 import contextlib
-import functools
 import io
 import queue
 import sys
@@ -16,11 +15,12 @@ from msgspec.structs import replace
 
 from windward.model.errors import WindwardError
 from windward.model.plans import Selection
+from windward.model.spec import TaskSpec
 from windward.model.states import RunState
 from windward.model.waits import TimeWait
 from windward.protocol import values
 from windward.protocol.commands import MarkRuns, TriggerDagRun
-from windward.protocol.jobs import LaunchJob, RunInfo, RunTask, RunTrigger, SerializedDag, SetTimeout, TriggerJob
+from windward.protocol.jobs import RunInfo, RunTask, RunTrigger, SetTimeout, TriggerJob
 from windward.protocol.reports import (
     CallbacksDone,
     EmittedEvent,
@@ -33,9 +33,7 @@ from windward.protocol.reports import (
     TriggerFired,
 )
 from windward.protocol.task_api import Reply
-from windward.runner import attempt
-from windward.runner.attempt import TaskAttempt, run_attempt
-from windward.runner.callbacks import run_callback
+from windward.runner.attempt import TaskAttempt, run_attempt, template_values
 from windward.runner.channel import Reporter
 from windward.runner.failures import log_failure
 from windward.runner.triggers import RunningTrigger
@@ -44,55 +42,259 @@ from windward.sdk import parse_context
 from windward.sdk.definitions.dag import DAG
 from windward.sdk.definitions.operator import BaseOperator
 from windward.sdk.exceptions import AirflowFailException, AirflowTaskTimeout
-from windward.sdk.parse_context import NOTSET, ParseContext
+from windward.sdk.parse_context import NOTSET
 from windward.secrets.masking import Masker
 from windward.settings import Settings
 from windward.store import runs
 from windward.store.db.database import Store
-from windward.testing import exit_guard, output
-from windward.testing.dag_test import answer_with_defaults
+from windward.testing import supervision
 from windward.testing.kit import replacements
 from windward.testing.kit.results import TaskName
 from windward.testing.kit.virtual_time import VirtualClock, VirtualTimeLoop, WaitBackoff
-from windward.testing.sandbox import Sandbox
+from windward.testing.sandbox import Sandbox, show_progress
+
+#: Real seconds that a trigger may spend waiting on a socket or a thread before the clock skips ahead anyway.
+TRIGGER_SECONDS = 30
+
+#: The longest chain of runs that trigger each other. Without a limit, a cycle would never end.
+MAX_CHAIN = 10
+
+#: A DAG id, a run id, a task id and a map index.
+InstanceKey = tuple[str, str, str, int]
+
+
+@dataclass
+class Captured:
+    """What the kit captures of one task instance: the log of all its attempts, and the rest from the last one."""
+
+    log: list[str] = field(default_factory=list)
+    rendered: dict[str, Any] = field(default_factory=dict)
+    error: BaseException | None = None
+    events: list[EmittedEvent] = field(default_factory=list)
+
+
+@dataclass
+class _Deferral:
+    """A running trigger and its event loop."""
+
+    job: RunTrigger
+    loop: VirtualTimeLoop
+    #: When its sleep ends on the virtual clock. None while it is not sleeping.
+    wakes_at: datetime | None = None
+
+
+class KitSandbox(Sandbox):
+    """A sandbox with a virtual clock. Whenever nothing can run, the clock skips to the next thing that can."""
+
+    def __init__(self, store: Store, settings: Settings, masker: Masker, find_dag: Callable[[str], DAG | None]) -> None:
+        super().__init__(store, settings, masker)
+        self.clock = VirtualClock(self._sleep)
+        self.logs = LogCapture()
+        self.replacements: Mapping[TaskName, object] = {}
+        self.captured: defaultdict[InstanceKey, Captured] = defaultdict(Captured)
+        self._find_in_kit = find_dag
+        #: By task instance and try number.
+        self._backoffs: defaultdict[tuple[InstanceKey, int], WaitBackoff] = defaultdict(WaitBackoff)
+        #: For each triggered run, by DAG id and run id: the ids of the DAGs that led to it.
+        self._chains: dict[tuple[str, str], tuple[str, ...]] = {}
+        self._running: RunTask | None = None
+        #: When the running task's `execution_timeout` ends.
+        self._deadline: datetime | None = None
+        self._deferrals: dict[str, _Deferral] = {}
+        #: From the triggers' threads: a trigger has fired, or (its id, seconds) if it has started to sleep.
+        self._trigger_updates: queue.SimpleQueue[TriggerFired | tuple[str, float]] = queue.SimpleQueue()
+
+    @contextlib.contextmanager
+    def one_run(self) -> Iterator[None]:
+        """Reset the captured results and capture output, for one call of `Kit.run`."""
+        self.captured.clear()
+        self._backoffs.clear()
+        self._chains.clear()
+        self.on_notice = self._show_progress
+        with self.logs.capturing(self.masker), supervision.intercept_os_exit():
+            yield
+            self._fail_unfinished_runs()
+
+    def run_task(self, job: RunTask, dag: DAG) -> None:
+        """Run one attempt of a task, or of its replacement, and capture its results."""
+        task_id = job.task.task_id
+        for_all_indexes = self.replacements.get(TaskName(dag.dag_id, task_id, None), NOTSET)
+        replacement = self.replacements.get(TaskName(dag.dag_id, task_id, job.task.map_index), for_all_indexes)
+        self.start_task(job)
+        self._running = job
+        captured = self.captured[_key(job)]
+        try:
+            with self.logs.copying_to(captured.log):
+                attempt = _KitAttempt(job, dag.task_dict[task_id], self, replacement, captured)
+                self.send(supervision.fail_if_exited(job.id, lambda: run_attempt(attempt, job, self)))
+        finally:
+            self._running = self._deadline = None
+
+    def close(self) -> None:
+        """Stop the triggers that are still running."""
+        for trigger in self._triggers.values():
+            trigger.stop(for_good=False)
+
+    def send(self, message: Message) -> Reply:
+        """Send a message to the scheduler. Limit the running task's waits and triggers, and capture its events."""
+        if job := self._running:
+            match message:
+                case TriggerDagRun():
+                    return self._trigger_from_task(message, job)
+                case Suspended(awaited=TimeWait(moment)):
+                    try:
+                        message = replace(message, awaited=TimeWait(self._end_of_wait(job, moment - self.clock.now())))
+                    except AirflowFailException as error:
+                        self.captured[_key(job)].error = error
+                        failure = log_failure("Failed", error)
+                        message = Finished(launch=message.launch, outcome=Outcome.FAILED_FOR_GOOD, failure=failure)
+                case Finished(outcome=Outcome.SUCCESS):
+                    self.captured[_key(job)].events = message.events
+        return self._submit(message)
+
+    def tell(self, report: Started | Rendered | SetTimeout | SensorSleeping) -> None:
+        if isinstance(report, SetTimeout):
+            self._deadline = None if report.timeout is None else self.clock.now() + report.timeout
+
+    def test(self, dag: object, **options: Any) -> NoReturn:
+        if parse_context.current_parse():
+            super().test(dag)
+        raise WindwardError("dag.test() cannot be called while a Kit is open. Call the kit's run(dag) instead.")
+
+    def _adapt_task(self, dag: DAG, task: TaskSpec) -> TaskSpec:
+        """Make a replaced empty task run. Retry delays are kept, since they take no real time."""
+        if any((name.dag_id, name.task_id) == (dag.dag_id, task.task_id) for name in self.replacements):
+            return replace(task, is_noop=False)
+        return task
+
+    def _find_dag(self, dag_id: str) -> DAG | None:
+        return self._find_in_kit(dag_id)
+
+    def _show_progress(self, notice: Notice) -> None:
+        with self.logs.copying_to(None):
+            show_progress(notice)
+
+    def _fail_unfinished_runs(self) -> None:
+        """Fail the runs that still wait, without callbacks, so that they cannot resume in a later `Kit.run`."""
+        self.on_notice = lambda _: None
+        with self.store.read() as tx:
+            unfinished = runs.live_runs(tx)
+        for run in unfinished:
+            self.ask(MarkRuns(Selection(dag_id=run.dag_id, run_ids=[run.run_id]), RunState.FAILED))
+        while self._jobs:
+            self.send(CallbacksDone(self._jobs.popleft().id))
+
+    def _trigger_from_task(self, trigger: TriggerDagRun, job: RunTask) -> Reply:
+        """Create the run that a task triggers, unless the chain of triggered runs is too long."""
+        chain = (*self._chains.get((job.run.dag_id, job.run.run_id), (job.run.dag_id,)), trigger.dag_id)
+        if len(chain) > MAX_CHAIN:
+            problem = f"A test follows at most {MAX_CHAIN} runs that trigger each other: {' -> '.join(chain)}."
+            return Reply(error=f"{problem} Name '{job.run.dag_id}:{job.task.task_id}' in replace= to end it.")
+        reply = self._submit(replace(trigger, launch=job.id))
+        if reply.error is None:
+            self._chains[trigger.dag_id, reply.unwrap(RunInfo).run_id] = chain
+        return reply
+
+    def _start_trigger(self, job: TriggerJob) -> RunningTrigger:
+        assert isinstance(job, RunTrigger), "only a server runs watchers"
+        loop = VirtualTimeLoop(self.clock, lambda seconds: self._trigger_updates.put((job.id, seconds)))
+        self._deferrals[job.id] = _Deferral(job, loop)
+        with self.logs.copying_to(self.captured[_key(job)].log):
+            return RunningTrigger(job, self._trigger_updates.put, loop=loop)
+
+    def _wait(self) -> bool:
+        """Wait for a busy trigger, or else skip to the next timer or end of a sleep. Return False if there is none."""
+        self._deferrals = {wait: deferral for wait, deferral in self._deferrals.items() if wait in self._triggers}
+        wake_times = [deferral.wakes_at for deferral in self._deferrals.values()]
+        if None in wake_times:
+            with contextlib.suppress(queue.Empty):
+                self._on_trigger_update(self._trigger_updates.get(timeout=TRIGGER_SECONDS))
+                self._step_scheduler()
+                return True
+        moment = min(filter(None, [self._scheduler.next_timer(), *wake_times]), default=None)
+        if moment is None:
+            return False
+        self.clock.skip_to(moment)
+        self._step_scheduler()
+        for wait, deferral in self._deferrals.items():
+            if deferral.wakes_at and deferral.wakes_at <= moment and wait in self._triggers:
+                deferral.wakes_at = None
+                with contextlib.suppress(RuntimeError):  # The loop is closed: the trigger's own thread woke it first.
+                    deferral.loop.call_soon_threadsafe(lambda: None)
+        return True
+
+    def _on_trigger_update(self, update: TriggerFired | tuple[str, float]) -> None:
+        if isinstance(update, TriggerFired):
+            if self._triggers.pop(update.wait, None):
+                self.send(update)
+            return
+        wait, seconds = update
+        if deferral := self._deferrals.get(wait):
+            try:
+                deferral.wakes_at = self._end_of_wait(deferral.job, timedelta(seconds=seconds))
+            except AirflowFailException as error:
+                self._triggers.pop(wait).stop(for_good=False)
+                self.send(TriggerFired(wait, values.encode({"error": str(error)})))
+
+    def _sleep(self, seconds: float) -> None:
+        """Skip the clock ahead in place of a sleep. Raise if the task's `execution_timeout` ends first."""
+        length = timedelta(seconds=seconds)
+        end = self._end_of_wait(self._running, length) if self._running else self.clock.now() + length
+        self.clock.skip_to(min(end, self._deadline or end))
+        if self._deadline and self._deadline <= end:
+            raise AirflowTaskTimeout("it was still waiting at the end of its execution_timeout")
+
+    def _end_of_wait(self, job: RunTask | RunTrigger, length: timedelta) -> datetime:
+        """Return when an attempt's wait ends, after back-off. Raise if the attempt has waited too often."""
+        return self.clock.now() + self._backoffs[_key(job), job.task.try_number].next_wait(length)
 
 
 class LogCapture:
+    """Copies what each task prints or logs into that task's log, and still shows it."""
+
     def __init__(self) -> None:
-        #: A trigger keeps the context that it began in. A task's own threads have none, and take the running task's.
-        self._own: ContextVar[list[str] | None] = ContextVar("log", default=None)
-        self._running: list[str] | None = None
+        # A trigger inherits the context in which it was started. Threads that a task starts have no context, so their
+        # output goes to the log of the running task.
+        self._context_log: ContextVar[list[str] | None] = ContextVar("log", default=None)
+        self._running_log: list[str] | None = None
 
     @contextlib.contextmanager
-    def kept(self, masker: Masker) -> Iterator[None]:
-        out, err = _Copying(sys.stdout, self), _Copying(sys.stderr, self)
-        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), output.masked_output(masker):
+    def capturing(self, masker: Masker) -> Iterator[None]:
+        """Pass this process's output through the capture, with secrets masked."""
+        out, err = _Tee(sys.stdout, self._append), _Tee(sys.stderr, self._append)
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), supervision.masked_output(masker):
             yield
 
     @contextlib.contextmanager
-    def going_to(self, log: list[str] | None) -> Iterator[None]:
-        token, before, self._running = self._own.set(log), self._running, log
+    def copying_to(self, log: list[str] | None) -> Iterator[None]:
+        """Copy output into `log`, or into no log if it is None."""
+        token = self._context_log.set(log)
+        previous, self._running_log = self._running_log, log
         try:
             yield
         finally:
             sys.stdout.flush()
             sys.stderr.flush()
-            self._own.reset(token)
-            self._running = before
+            self._context_log.reset(token)
+            self._running_log = previous
 
-    def add(self, text: str) -> None:
-        own = self._own.get()
-        if (log := self._running if own is None else own) is not None:
+    def _append(self, text: str) -> None:
+        log = self._context_log.get()
+        if log is None:
+            log = self._running_log
+        if log is not None:
             log.append(text)
 
 
-class _Copying(io.StringIO):
-    def __init__(self, target: TextIO, logs: LogCapture) -> None:
+class _Tee(io.StringIO):
+    """A stream that writes to `target`, and also passes each text to `copy`."""
+
+    def __init__(self, target: TextIO, copy: Callable[[str], None]) -> None:
         super().__init__()
-        self._target, self._logs = target, logs
+        self._target, self._copy = target, copy
 
     def write(self, text: str) -> int:
-        self._logs.add(text)
+        self._copy(text)
         return self._target.write(text)
 
     def flush(self) -> None:
@@ -102,211 +304,27 @@ class _Copying(io.StringIO):
         return self._target.fileno()
 
 
-@dataclass
-class Captured:
-    """Of one task instance. The log is of all its tries, and the rest of its last."""
+class _KitAttempt(TaskAttempt):
+    """An attempt that applies the task's replacement, captures its rendered fields and error, and sends no email."""
 
-    log: list[str] = field(default_factory=list)
-    rendered: dict[str, Any] = field(default_factory=dict)
-    error: BaseException | None = None
-    events: list[EmittedEvent] = field(default_factory=list)
-
-
-class KitAttempt(TaskAttempt):
-    def __init__(self, job: RunTask, task: BaseOperator, line: Reporter, replacement: object, seen: Captured) -> None:
-        super().__init__(job, task, line, test_mode=False)
-        self._replacement, self._seen = replacement, seen
-        seen.error = None
+    def __init__(
+        self, job: RunTask, task: BaseOperator, reporter: Reporter, replacement: object, captured: Captured
+    ) -> None:
+        super().__init__(job, task, reporter, test_mode=False)
+        self._replacement, self._captured = replacement, captured
+        captured.error = None
 
     def render(self) -> BaseOperator:
         task = super().render()
-        self._seen.rendered = attempt.template_values(task)
+        self._captured.rendered = template_values(task)
         replacements.apply(self._replacement, task, self.ti.try_number)
         return task
 
     def _handle_failure(self, error: BaseException) -> Finished:
-        self._seen.error = error
+        self._captured.error = error
         self.task.email_on_failure = self.task.email_on_retry = False
         return super()._handle_failure(error)
 
 
-#: Real seconds for which a trigger may wait on a socket or a thread before the clock skips on regardless.
-TRIGGER_SECONDS = 30
-
-#: How long a chain of runs that trigger each other may get. A cycle would never end.
-MAX_CHAIN = 10
-
-#: A DAG, a run, a task and a map index.
-Key = tuple[str, str, str, int]
-
-
-@dataclass
-class _Deferred:
-    job: RunTrigger
-    loop: VirtualTimeLoop
-    #: None while it is at work.
-    wakes_at: datetime | None = None
-
-
-class KitSandbox(Sandbox):
-    def __init__(self, store: Store, settings: Settings, masker: Masker, find: Callable[[str], DAG | None]) -> None:
-        super().__init__(store, settings, masker)
-        self.clock, self.logs = VirtualClock(self._sleep), LogCapture()
-        self.replacements: Mapping[TaskName, object] = {}
-        self.seen: defaultdict[Key, Captured] = defaultdict(Captured)
-        self._finder = find
-        self._patience: defaultdict[tuple[Key, int], WaitBackoff] = defaultdict(WaitBackoff)
-        self._chains: dict[tuple[str, str], tuple[str, ...]] = {}
-        self._running: RunTask | None = None
-        self._deadline: datetime | None = None
-        self._deferred: dict[str, _Deferred] = {}
-        #: From triggers' threads: that one has ended, or for how long it sleeps.
-        self._news: queue.SimpleQueue[TriggerFired | tuple[str, float]] = queue.SimpleQueue()
-
-    def add(self, dag: DAG, described: SerializedDag) -> None:
-        """Its retries keep their delays, which cost nothing here."""
-        replaced = {name.task_id for name in self.replacements if name.dag_id == dag.dag_id}
-        tasks = (replace(task, is_noop=task.is_noop and task.task_id not in replaced) for task in described.graph.tasks)
-        self._take_in(dag, described, tuple(tasks))
-
-    @contextlib.contextmanager
-    def round(self) -> Iterator[None]:
-        """One call of `Kit.run`."""
-        self.seen.clear()
-        self._patience.clear()
-        self._chains.clear()
-        self.on_notice = self._show
-        with self.logs.kept(self.masker), exit_guard.intercept_os_exit():
-            yield
-            self._end_what_waits()
-
-    def _end_what_waits(self) -> None:
-        """Or it could wake up in the next round. The test has seen it waiting, so no callback hears of this."""
-        self.on_notice = lambda _: None
-        with self.store.read() as tx:
-            unfinished = runs.live_runs(tx)
-        for run in unfinished:
-            self.ask(MarkRuns(Selection(dag_id=run.dag_id, run_ids=[run.run_id]), RunState.FAILED))
-        while self.jobs:
-            self.send(CallbacksDone(self.jobs.popleft().id))
-
-    def play(self) -> None:
-        while self.jobs or answer_with_defaults(self) or self.wait():
-            if self.jobs:
-                self._do(self.jobs.popleft())
-
-    def close(self) -> None:
-        for trigger in self._triggers.values():
-            trigger.stop(for_good=False)
-
-    def send(self, message: Message) -> Reply:
-        match message:
-            case TriggerDagRun() if self._running:
-                return self._trigger(message, self._running)
-            case Suspended(awaited=TimeWait(moment)) if self._running:
-                try:
-                    message = replace(message, awaited=TimeWait(self._end_of(self._running, moment - self.clock.now())))
-                except AirflowFailException as error:
-                    self.seen[_key(self._running)].error, failure = error, log_failure("Failed", error)
-                    message = Finished(launch=message.launch, outcome=Outcome.FAILED_FOR_GOOD, failure=failure)
-            case Finished(outcome=Outcome.SUCCESS) if self._running:
-                self.seen[_key(self._running)].events = message.events
-        return self._submit(message)
-
-    def _trigger(self, order: TriggerDagRun, by: RunTask) -> Reply:
-        chain = (*self._chains.get((by.run.dag_id, by.run.run_id), (by.run.dag_id,)), order.dag_id)
-        if len(chain) > MAX_CHAIN:
-            fix = f"Name '{by.run.dag_id}:{by.task.task_id}' in replace= to end it."
-            return Reply(error=f"A test follows {MAX_CHAIN} runs that trigger each other: {' -> '.join(chain)}. {fix}")
-        reply = self._submit(replace(order, launch=by.id))
-        if reply.error is None:
-            self._chains[order.dag_id, reply.unwrap(RunInfo).run_id] = chain
-        return reply
-
-    def tell(self, news: Started | Rendered | SetTimeout | SensorSleeping) -> None:
-        if isinstance(news, SetTimeout):
-            self._deadline = None if news.timeout is None else self.clock.now() + news.timeout
-
-    def test(self, dag: object, **options: Any) -> NoReturn:
-        if parse_context.current_parse():
-            super().test(dag)
-        raise WindwardError("dag.test() cannot be called while a Kit is open. Call the kit's run(dag) instead.")
-
-    def wait(self) -> bool:
-        self._deferred = {wait: each for wait, each in self._deferred.items() if wait in self._triggers}
-        if not all(each.wakes_at for each in self._deferred.values()):
-            with contextlib.suppress(queue.Empty):
-                self._hear(self._news.get(timeout=TRIGGER_SECONDS))
-                self._catch_up()
-                return True
-        times = (self._scheduler.next_timer(), *(each.wakes_at for each in self._deferred.values()))
-        if not (moment := min(filter(None, times), default=None)):
-            return False
-        self.clock.skip_to(moment)
-        self._catch_up()
-        for wait, each in self._deferred.items():
-            if each.wakes_at and each.wakes_at <= moment and wait in self._triggers:
-                each.wakes_at = None
-                with contextlib.suppress(RuntimeError):  # A thread of its own woke it, and it has ended.
-                    each.loop.call_soon_threadsafe(lambda: None)
-        return True
-
-    def _hear(self, news: TriggerFired | tuple[str, float]) -> None:
-        if isinstance(news, TriggerFired):
-            if self._triggers.pop(news.wait, None):
-                self.send(news)
-        elif deferred := self._deferred.get(news[0]):
-            try:
-                deferred.wakes_at = self._end_of(deferred.job, timedelta(seconds=news[1]))
-            except AirflowFailException as error:
-                self._triggers.pop(news[0]).stop(for_good=False)
-                self.send(TriggerFired(news[0], values.encode({"error": str(error)})))
-
-    def _do(self, job: LaunchJob) -> None:
-        dag, task_id = self.dags[job.run.dag_id], job.task.task_id
-        with parse_context.parsing(ParseContext(dag.fileloc, dag.dialect, target=(dag.dag_id, task_id))):
-            if not isinstance(job, RunTask):
-                self.send(run_callback(job, dag))
-                return
-            for_all = self.replacements.get(TaskName(dag.dag_id, task_id, None), NOTSET)
-            replacement = self.replacements.get(TaskName(dag.dag_id, task_id, job.task.map_index), for_all)
-            output.show_start(job)
-            self.send(Started(launch=job.id))
-            self._running, seen = job, self.seen[_key(job)]
-            try:
-                with self.logs.going_to(seen.log):
-                    attempt = KitAttempt(job, dag.task_dict[task_id], self, replacement, seen)
-                    self.send(exit_guard.fail_if_exited(job.id, lambda: run_attempt(attempt, job, self)))
-            finally:
-                self._running = self._deadline = None
-
-    def _sleep(self, seconds: float) -> None:
-        wait = timedelta(seconds=seconds)
-        end = self._end_of(self._running, wait) if self._running else self.clock.now() + wait
-        self.clock.skip_to(min(end, self._deadline or end))
-        if self._deadline and self._deadline <= end:
-            raise AirflowTaskTimeout("it was still waiting at the end of its execution_timeout")
-
-    def _end_of(self, job: RunTask | RunTrigger, wait: timedelta) -> datetime:
-        return self.clock.now() + self._patience[_key(job), job.task.try_number].stretched(wait)
-
-    def _start(self, job: TriggerJob) -> RunningTrigger:
-        assert isinstance(job, RunTrigger), "only a server runs watchers"
-        loop = VirtualTimeLoop(self.clock, functools.partial(self._idle, job.id))
-        self._deferred[job.id] = _Deferred(job, loop)
-        with self.logs.going_to(self.seen[_key(job)].log):
-            return RunningTrigger(job, self._news.put, loop=loop)
-
-    def _idle(self, wait: str, seconds: float) -> None:
-        self._news.put((wait, seconds))
-
-    def _find(self, dag_id: str) -> DAG | None:
-        return self._finder(dag_id)
-
-    def _show(self, notice: Notice) -> None:
-        with self.logs.going_to(None):
-            output.show_progress(notice)
-
-
-def _key(job: RunTask | RunTrigger) -> Key:
+def _key(job: RunTask | RunTrigger) -> InstanceKey:
     return job.run.dag_id, job.run.run_id, job.task.task_id, job.task.map_index

@@ -17,7 +17,7 @@ from windward.sdk.definitions.dag import DAG
 from windward.sdk.execution.callables import timeout
 from windward.sdk.user_files import search_path
 from windward.testing.dag_files import dialect_from_evidence, isolated_imports, parse_dags, stored_dialects
-from windward.testing.dag_test import console_sandbox
+from windward.testing.sandbox import console_sandbox
 from windward.testing.simulate.dag_links import LinkedDags
 from windward.testing.simulate.results import Note, NoteKind, Notes, SimulatedRun
 from windward.testing.simulate.simulator import Simulator
