@@ -64,14 +64,14 @@ def test_the_answer_of_a_connection_test_goes_when_it_is_out_of_date(windward, a
     page.get_by_role("link", name="db", exact=True).click()
     answer, held = page.locator("dialog #preview"), []
     page.get_by_role("button", name="Test").click()
-    expect(answer).to_have_text("It works.")
+    expect(answer).to_have_text("The connection works.")
 
     page.route("**/admin/connections/edit", lambda route: held.append(route), times=1)
     with page.expect_request("**/admin/connections/edit"):
         page.get_by_role("button", name="Test").click()
     expect(answer).to_have_text("Testing…")
     held.pop().continue_()
-    expect(answer).to_have_text("It works.")
+    expect(answer).to_have_text("The connection works.")
 
     page.locator("#field-password").fill("another")
     expect(answer).to_be_hidden()

@@ -17,7 +17,7 @@ export function pauseUpdates() {
   pauses++;
   fetching?.abort();
   return () => {
-    holds--;
+    pauses--;
     update();
   };
 }

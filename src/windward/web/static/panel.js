@@ -55,7 +55,7 @@ async function follow(log) {
     // The user has scrolled up to read, so remove no lines until they return to the end.
     if (!atEnd && (skips || oldLines.length > MAX_LINES)) continue;
     const html = await response.text();
-    for (const line of skips ? oldLines : oldLines.slice(0, -MOST_LINES)) line.remove();
+    for (const line of skips ? oldLines : oldLines.slice(0, -MAX_LINES)) line.remove();
     // The response starts with the unfinished line. Keep that element if it is unchanged, so its text can be selected.
     const unfinished = log.querySelector(".unfinished");
     const fresh = document.createRange().createContextualFragment(html);
