@@ -195,7 +195,7 @@ class DagProcessor:
     async def _detect_dialects(self, paths: list[str], listing: _Listing) -> dict[str, DialectEvidence]:
         """Read files' dialect evidence before they are parsed, if it affects another file or an ignore pattern."""
         if (len(paths) > 1 and not self._settings.core.dialect) or any(listing[path] for path in paths):
-            evidence = await self._supervisor.survey(paths)
+            evidence = await self._supervisor.detect_dialects(paths)
             self._folder_dialects |= dialects_among(evidence[path] for path in evidence if not listing[path])
             return evidence
         return {}
@@ -278,7 +278,7 @@ class DagProcessor:
         # The quick slot is released first, and the group then waits for a slow parse without it.
         async with self._all_slots, asyncio.TaskGroup() as group, self._quick_slots:
             file.changed_meanwhile = set()
-            task = group.create_task(self._supervisor.load(ParseFile(path, likely_dialect)))
+            task = group.create_task(self._supervisor.parse_file(ParseFile(path, likely_dialect)))
             await asyncio.wait([task], timeout=SLOW_PARSE_SECONDS)
         return task.result()
 

@@ -53,7 +53,7 @@ class CeleryExecutor:
         self._stopping = threading.Event()
 
     def offer(self, offer: Offer) -> None:
-        if offer.taken:
+        if offer.claimed:
             self.release(offer.id)
         elif pending := self._pending.get(offer.id):
             pending.offer = offer  # After a rotation of the key, only the new token is good.

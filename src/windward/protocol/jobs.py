@@ -261,17 +261,17 @@ class EvaluateTimetable(Struct, frozen=True, kw_only=True, tag="Consult"):
 class TimetableResult(Struct, frozen=True, kw_only=True, tag="Consulted"):
     """The result of `EvaluateTimetable`."""
 
-    question: EvaluateTimetable
-    following: Interval | None = None
+    job: EvaluateTimetable = field(name="question")
+    next_run: Interval | None = field(default=None, name="following")
     manual: list[Interval] = []
     ahead: list[Interval] = []
     due: DueRuns | None = None
     span: list[Interval] = []
     #: The partition date of each of the job's keys.
     dates: list[datetime | Failure | None] = []
-    placed: list[MappedEvent] = []
+    mapped_events: list[MappedEvent] = field(default_factory=list, name="placed")
     #: The upstream keys that each rollup waits for, by partition and asset.
-    needs: dict[str, dict[str, RequiredKeys]] = {}
+    required_keys: dict[str, dict[str, RequiredKeys]] = field(default_factory=dict, name="needs")
     error: Failure | None = None
 
 
@@ -281,7 +281,7 @@ class FilterEvents(Struct, frozen=True, kw_only=True, tag="Examine"):
     code: DagCode
     dag_id: str
     dialect: Dialect
-    gate: EventFilter
+    event_filter: EventFilter = field(name="gate")
     #: The fingerprint of the data when an event last passed.
     baseline: str | None
     #: Each event's extra as JSON, by the event's id.
@@ -305,8 +305,8 @@ class EventDecision(Struct, frozen=True):
 class FilterResult(Struct, frozen=True, kw_only=True, tag="Examined"):
     """The result of `FilterEvents`."""
 
-    question: FilterEvents
-    verdicts: list[EventDecision] = []
+    job: FilterEvents = field(name="question")
+    decisions: list[EventDecision] = field(default_factory=list, name="verdicts")
     #: The baseline after these decisions.
     baseline: str | None = None
     #: The error that left the remaining events undecided.

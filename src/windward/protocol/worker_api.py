@@ -60,7 +60,7 @@ class Offer(Struct, frozen=True, kw_only=True):
     #: Lets one node claim the launch, and grants nothing else.
     token: str
     #: True once a node has claimed it.
-    taken: bool
+    claimed: bool = field(name="taken")
     queue: str
     dag_id: str
     run_id: str
@@ -81,11 +81,6 @@ class WorkerHeartbeat(Struct, frozen=True):
     gone: bool = False
 
 
-class ClaimRequest(Struct, frozen=True):
-    launch: str
-    token: str
-
-
 class RequiredFiles(Struct, frozen=True):
     """The files and folders on the server's disk that a DAG is known to use."""
 
@@ -98,12 +93,15 @@ class RequiredFiles(Struct, frozen=True):
         return cls((file.path, *file.sources, *file.data_files), spec.template_folders)
 
 
-class Claim(Request[tuple[RunTask, RequiredFiles] | None], frozen=True, tag="Claim"):
+class Claim(Request[tuple[RunTask, RequiredFiles] | None], frozen=True, omit_defaults=True, tag="Claim"):
     """A node's request for a launch's lease. The reply is None if another node has it, or it is no longer wanted."""
 
     reply_type = tuple[RunTask, RequiredFiles] | None
     launch: str
-    holder: str
+    #: The id of the claiming node. The server fills this in.
+    holder: str = ""
+    #: The offer's token. The server checks it, and does not pass it on to the scheduler.
+    token: str = ""
 
 
 class ClaimResponse(Struct, frozen=True, kw_only=True):

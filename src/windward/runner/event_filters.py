@@ -28,20 +28,20 @@ _LAST_WRITE = "last write "
 
 def filter_events(job: FilterEvents, dag: DAG) -> FilterResult:
     """Decide for each event whether it passes. Raise if the data cannot be read, so that the events are tried again."""
-    asset = next((asset for asset in dag.schedule_assets if asset.event_filter == job.gate), None)
+    asset = next((asset for asset in dag.schedule_assets if asset.event_filter == job.event_filter), None)
     if not asset:
         raise WindwardError(f"The schedule of DAG {dag.dag_id!r} has changed since its file was loaded.")
     content_fingerprint = functools.cache(lambda: _content_fingerprint(asset))
     run_checks = functools.cache(lambda extra: _run_checks(asset, json.loads(extra)))
     # A task's event and the watcher's event of one write must have the same fingerprint.
     is_watched = any(isinstance(source, FileSource | QuerySource) for source in asset.sources)
-    if is_watched and not job.gate.changed and (job.watched_at or job.task_started_at):
+    if is_watched and not job.event_filter.changed and (job.watched_at or job.task_started_at):
         return _deduplicate_writes(job, _data_version(asset), run_checks)
     decisions, baseline = [], job.baseline
     for event, extra in job.events.items():
         from_extra = None if is_watched else _fingerprint_from_extra(json.loads(extra))
         fingerprint = remark = None
-        if job.gate.changed:
+        if job.event_filter.changed:
             fingerprint, remark = from_extra or content_fingerprint()
         if fingerprint and fingerprint == baseline:
             decisions.append(EventDecision(event, DeliveryStatus.UNCHANGED))
@@ -49,8 +49,8 @@ def filter_events(job: FilterEvents, dag: DAG) -> FilterResult:
             decisions.append(EventDecision(event, DeliveryStatus.CHECK_FAILED, check_failure))
         else:
             decisions.append(EventDecision(event, DeliveryStatus.PENDING, remark))
-            baseline = fingerprint if job.gate.changed else baseline
-    return FilterResult(question=job, verdicts=decisions, baseline=baseline)
+            baseline = fingerprint if job.event_filter.changed else baseline
+    return FilterResult(job=job, decisions=decisions, baseline=baseline)
 
 
 class _LastWrite(msgspec.Struct):
@@ -82,7 +82,7 @@ def _deduplicate_writes(
             decisions.append(EventDecision(event, DeliveryStatus.PENDING))
             counted = _LastWrite(version, job.watched_at.get(event))
     baseline = _LAST_WRITE + msgspec.json.encode(counted).decode() if counted else None
-    return FilterResult(question=job, verdicts=decisions, baseline=baseline)
+    return FilterResult(job=job, decisions=decisions, baseline=baseline)
 
 
 def _is_same_write(job: FilterEvents, event: int, last: _LastWrite) -> bool:

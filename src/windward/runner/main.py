@@ -146,8 +146,8 @@ def _evaluate_schedule(job: EvaluateTimetable | FilterEvents) -> TimetableResult
             return filter_events(job, dag) if isinstance(job, FilterEvents) else evaluate_timetable(job, dag)
         except BaseException as error:
             if isinstance(job, FilterEvents):
-                return FilterResult(question=job, error=failure_from_exception(error))
-            return TimetableResult(question=job, error=failure_from_exception(error))
+                return FilterResult(job=job, error=failure_from_exception(error))
+            return TimetableResult(job=job, error=failure_from_exception(error))
 
 
 def _run_triggerer(job: StartTriggerer, channel: Channel) -> NoReturn:

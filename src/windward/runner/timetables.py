@@ -41,18 +41,18 @@ def evaluate_timetable(job: EvaluateTimetable, dag: DAG) -> TimetableResult:
         mappers = timetable.mappers() if isinstance(timetable, PartitionedAssetTimetable) else {}
         mapped_events = map_events(job.events, mappers)
         return TimetableResult(
-            question=job,
-            following=_delayed_run(dag, job.last, job.parse_delay) or next_run(dag, job.last, _restriction(dag)),
+            job=job,
+            next_run=_delayed_run(dag, job.last, job.parse_delay) or next_run(dag, job.last, _restriction(dag)),
             manual=manual,
             ahead=_next_runs(dag, job.last, job.ahead),
             due=_due_runs(dag, job.last, job.due) if job.due else None,
             span=_runs_between(dag, job.span),
             dates=[_partition_date(dag, key) for key in job.keys],
-            placed=mapped_events,
-            needs=required_keys(mapped_events, mappers),
+            mapped_events=mapped_events,
+            required_keys=required_keys(mapped_events, mappers),
         )
     except Exception as error:
-        return TimetableResult(question=job, error=failure_from_exception(error))
+        return TimetableResult(job=job, error=failure_from_exception(error))
 
 
 def _restriction(dag: DAG) -> TimeRestriction:

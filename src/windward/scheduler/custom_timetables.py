@@ -42,7 +42,7 @@ def build_call(step: Step, dag_id: str) -> EvaluateTimetable | None:
 
 def on_result(step: Step, result: TimetableResult) -> None:
     """Store the next run, the dates of manual runs and the partitions of events that a runner has computed."""
-    dag = step.state.dags[result.question.dag_id]
+    dag = step.state.dags[result.job.dag_id]
     step.state.runner_calls.finish(CallKind.TIMETABLE, dag.dag_id)
     if dag.problem:
         return
@@ -61,15 +61,15 @@ def on_result(step: Step, result: TimetableResult) -> None:
 def _problem_with(result: TimetableResult) -> str | None:
     if result.error:
         return f"{result.error.location}: {result.error}".removeprefix(": ")
-    last = result.question.last
-    if result.following and last and result.following.start <= last.start:
+    last = result.job.last
+    if result.next_run and last and result.next_run.start <= last.start:
         return "it does not move forward"
     return None
 
 
 def _set_partition_dates(step: Step, dag: Dag, result: TimetableResult) -> None:
     """Give manual runs the dates of their partition keys, and fail those whose key is invalid."""
-    dates = dict(zip(result.question.keys, result.dates, strict=True))
+    dates = dict(zip(result.job.keys, result.dates, strict=True))
     for run in _queued_runs(step, dag):
         key = run.partition_key or ""
         if not run.key_unread or key not in dates:
@@ -84,18 +84,18 @@ def _set_partition_dates(step: Step, dag: Dag, result: TimetableResult) -> None:
 
 def _set_next_run(step: Step, dag: Dag, result: TimetableResult) -> None:
     is_requested_again = (CallKind.TIMETABLE, dag.dag_id) in step.state.runner_calls.requested
-    if result.question.last != dag.last_interval or is_requested_again:
+    if result.job.last != dag.last_interval or is_requested_again:
         return
     step.changes.update(
         dag,
-        next_interval=result.following if run_creation.allows_run_type(dag, RunType.SCHEDULED) else None,
+        next_interval=result.next_run if run_creation.allows_run_type(dag, RunType.SCHEDULED) else None,
         backlog=result.due.backlog if result.due and dag.paused else None,
     )
     run_creation.drop_parse_delay_if_over(step.effects, dag, dag.next_interval)
 
 
 def _set_manual_intervals(step: Step, dag: Dag, result: TimetableResult) -> None:
-    intervals = dict(zip(result.question.manual, result.manual, strict=True))
+    intervals = dict(zip(result.job.manual, result.manual, strict=True))
     for run in _queued_runs(step, dag):
         if run.logical_date in intervals and not run.interval_start:
             interval = intervals[run.logical_date]

@@ -45,7 +45,7 @@ def send_offer(step: Step, task: ActiveInstance, lease: Lease) -> None:
         id=lease.id,
         executor=lease.executor,
         token=step.cipher.encrypt(_TOKEN_PREFIX + lease.id.encode()).decode(),
-        taken=lease.holder is not None,
+        claimed=lease.holder is not None,
         queue=task.spec.queue,
         dag_id=task.run.record.dag_id,
         run_id=task.run.record.run_id,

@@ -216,7 +216,7 @@ class LeaderLoop:
         for offer in actions.offers:
             if executor := self._executors.get(offer.executor):
                 executor.offer(offer)
-            elif not offer.taken:
+            elif not offer.claimed:
                 self.tell(Interrupted(offer.id, f"{offer.executor} is no longer in use", planned=True))
         for lease in actions.released:
             if executor := self._executors.get(lease.executor):

@@ -22,7 +22,6 @@ from windward.protocol.reports import STALE_LAUNCH, CallbacksDone, Finished, Not
 from windward.protocol.task_api import GetConnection, GetVariable, Query, Reply, VariableRow
 from windward.protocol.worker_api import (
     Claim,
-    ClaimRequest,
     ClaimResponse,
     HeartbeatResponse,
     SyncRequest,
@@ -76,7 +75,7 @@ class WorkerApi:
         #: By launch and log: the serial of the last message whose lines were written, so that a repeat is not.
         self._last_serials: OrderedDict[tuple[str, str], int] = OrderedDict()
 
-    async def claim(self, holder: str, request: ClaimRequest) -> ClaimResponse | None:
+    async def claim(self, holder: str, request: Claim) -> ClaimResponse | None:
         """Give a node the lease on an offered launch and return its job, or None if it is no longer on offer."""
         if not launches.is_valid_offer_token(self._store.cipher, request.token, request.launch):
             raise ForbiddenError(_INVALID_TOKEN)
@@ -167,7 +166,7 @@ class InProcessClient:
             except WindwardError as error:
                 return Reply.from_error(error)
 
-    async def renew(self) -> HeartbeatResponse | None:
+    async def heartbeat(self) -> HeartbeatResponse | None:
         with contextlib.suppress(StoreUnavailableError, TimeoutError):
             async with asyncio.timeout(HEARTBEAT_TIMEOUT):
                 return await asyncio.to_thread(self._api.renew, self._node.id, self._node)

@@ -60,10 +60,10 @@ class CeleryConsumer:
         celery_log.addHandler(_ErrorHandler(lambda error: call_in_loop(self._loop, self._on_consumer_error, error)))
         broker.app.task(launch, name=TASK_NAME, lazy=False, shared=False)
         self._celery = broker.app.WorkController(
-            hostname=f"windward@{worker.about.name}",
+            hostname=f"windward@{worker.node.name}",
             pool_cls="solo",
             concurrency=1,
-            queues=[broker_queue_name(name) for name in worker.about.queues],
+            queues=[broker_queue_name(name) for name in worker.node.queues],
             without_heartbeat=True,
             without_mingle=True,
             without_gossip=True,
@@ -82,7 +82,7 @@ class CeleryConsumer:
     async def send_broker_heartbeats(self) -> NoReturn:
         """Tell the servers which queues this worker serves and whether it is idle, until cancelled."""
         while True:
-            if not self._thread.is_alive() and not self._worker.about.draining:
+            if not self._thread.is_alive() and not self._worker.node.draining:
                 raise RuntimeError("Celery's consumer has ended.")
             self._on_change()
             # A worker that gets no messages serves no queue, even if it can still send.
@@ -93,7 +93,7 @@ class CeleryConsumer:
     async def announce(self, *, idle: bool = False, gone: bool = False) -> None:
         """Send one heartbeat through the broker."""
         try:
-            await asyncio.to_thread(self._broker.announce, WorkerHeartbeat(self._worker.about, idle, gone))
+            await asyncio.to_thread(self._broker.announce, WorkerHeartbeat(self._worker.node, idle, gone))
         except Exception as error:  # Each transport has errors of its own.
             self._log_error(error)
         else:
@@ -135,7 +135,7 @@ class CeleryConsumer:
 
     async def _accept(self, launch: str, token: str) -> None:
         self._worker.take(launch, token)
-        while not self._worker.has_room and not self._worker.about.draining:
+        while not self._worker.has_room and not self._worker.node.draining:
             self._changed.clear()
             await self._changed.wait()
             self._full_at = time.monotonic()

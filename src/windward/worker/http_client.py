@@ -22,7 +22,7 @@ from windward.protocol.worker_api import (
     LAUNCH_HEADER,
     PATH,
     VERSION_HEADER,
-    ClaimRequest,
+    Claim,
     ClaimResponse,
     HeartbeatResponse,
     SyncRequest,
@@ -46,8 +46,8 @@ class UnreachableError(Exception):
     """No server answered the request. Another try, or another server, may succeed."""
 
 
-class VersionMismatchError(UnreachableError):
-    """What answers is not a server of this version. During an upgrade, the next server may be one."""
+class WrongServerError(UnreachableError):
+    """What answers is not a trusted server of this version. During an upgrade, the next server may be one."""
 
 
 class RejectedError(WindwardError):
@@ -83,12 +83,12 @@ class HttpClient:
         fix = "Set [api] base_url to the address of a Windward server."
         try:
             await retrying(self._send_heartbeat, node)
-        except VersionMismatchError as error:
+        except WrongServerError as error:
             raise WindwardError(f"{self._base_url} cannot be used: {error}. {fix}") from None
         except (UnreachableError, TimeoutError) as error:
             raise WindwardError(f"{self._base_url} cannot be reached ({str(error) or 'no answer'}). {fix}") from None
 
-    async def renew_for(self, node: Node) -> HeartbeatResponse | None:
+    async def heartbeat(self, node: Node) -> HeartbeatResponse | None:
         """Send one heartbeat. If it fails, switch to the next server and return None."""
         server = self._servers[0]
         try:
@@ -105,7 +105,7 @@ class HttpClient:
         self._update_servers(response.servers)
         return response
 
-    async def claim(self, request: ClaimRequest) -> ClaimResponse | None:
+    async def claim(self, request: Claim) -> ClaimResponse | None:
         """Claim a launch. Return None if it is no longer on offer, or its token is rejected."""
         try:
             response: ClaimResponse | None = await self._retry_forever("claim", request, ClaimResponse | None)
@@ -140,7 +140,7 @@ class HttpClient:
         timeout = FIRST_TIMEOUT
         while True:
             server, request = self._servers[0], asyncio.create_task(self._request(endpoint, body))
-            # A switch of servers cancels it, except at last: one so large that it delays heartbeats must get through.
+            # A switch of servers cancels all but the longest tries, or a body that delays heartbeats never arrives.
             if timeout < MAX_TIMEOUT:
                 self._requests.add(request)
             try:
@@ -189,9 +189,9 @@ class HttpClient:
             async with self._session.post(url, data=data, headers=headers, allow_redirects=False) as response:
                 content = await response.read()
         except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError):
-            raise VersionMismatchError("it is not an http:// or https:// URL") from None
+            raise WrongServerError("it is not an http:// or https:// URL") from None
         except aiohttp.ClientConnectorCertificateError as error:
-            raise VersionMismatchError(
+            raise WrongServerError(
                 f"its certificate is not trusted ({error.certificate_error}). If a private CA issued it, "
                 "set SSL_CERT_FILE to that CA's certificate"
             ) from None
@@ -207,7 +207,7 @@ class HttpClient:
                 f"A proxy before {url} refuses a message this large. Raise its limit on a request's body."
             )
         message = content.decode() if is_ours else f"it answered {response.status} {response.reason}"
-        raise (UnreachableError if response.status >= 500 else VersionMismatchError)(message)
+        raise (UnreachableError if response.status >= 500 else WrongServerError)(message)
 
 
 def is_loopback(url: str) -> bool:

@@ -42,7 +42,7 @@ class ServerClient(Protocol):
     async def post(self, post: TaskMessage) -> Reply:
         """Send a message until it is answered, however long that takes. If the lease is over, the reply is an error."""
 
-    async def renew(self) -> HeartbeatResponse | None:
+    async def heartbeat(self) -> HeartbeatResponse | None:
         """Send one heartbeat, which renews the node's leases. Return None if it fails or times out."""
 
 
@@ -124,7 +124,7 @@ class LeaseHolder(RunningTasks):
     async def _renew(self) -> bool:
         """Send a heartbeat and act on its response. Return whether it succeeded."""
         sent_at, running, claiming = time.monotonic(), dict(self._running), set(self._claiming)
-        response = await self._client.renew()
+        response = await self._client.heartbeat()
         if not response or time.monotonic() - sent_at > HEARTBEAT_TIMEOUT:
             return False
         self._on_renewal()

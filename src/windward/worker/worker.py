@@ -23,7 +23,7 @@ from windward.protocol.reports import CallbacksDone, Finished, NotStarted, Senso
 from windward.protocol.task_api import Reply
 from windward.protocol.worker_api import (
     LAST_SERIAL,
-    ClaimRequest,
+    Claim,
     ClaimResponse,
     HeartbeatResponse,
     Progress,
@@ -43,7 +43,7 @@ class Worker:
 
     def __init__(self, settings: Settings, node_dir: NodeDir, node: Node, client: HttpClient, group: asyncio.TaskGroup):
         self.lease_holder = LeaseHolder(self, node_dir, group, self._on_renewal)
-        #: Called when `about` or `has_room` may have changed.
+        #: Called when `node` or `has_room` may have changed.
         self.on_change: Callable[[], None] = lambda: None
         #: Called with a task and each request or report of it that a server has answered.
         self.on_result: Callable[[RunTask, object], None] = lambda *_: None
@@ -55,14 +55,14 @@ class Worker:
         self._sleeping: set[str] = set()
 
     @property
-    def about(self) -> Node:
+    def node(self) -> Node:
         """This worker as a node, with its current load."""
         return replace(self._node, busy=len(self._launches) - len(self._sleeping))
 
     @property
     def has_room(self) -> bool:
         """Whether the worker can take another launch. A sleeping sensor uses no slot."""
-        return self.about.busy < self._node.slots and self._client.is_reachable and not self._node.draining
+        return self.node.busy < self._node.slots and self._client.is_reachable and not self._node.draining
 
     def take(self, launch: str, token: str) -> None:
         """Claim and run an offered launch in the background. Nothing happens if it is no longer on offer."""
@@ -79,7 +79,8 @@ class Worker:
 
     async def post(self, post: TaskMessage) -> Reply:
         """Send a launch's message, with paths in the code cache changed back to the server's."""
-        if isinstance(report := post.request, Finished | NotStarted | CallbacksDone) and (failure := report.failure):
+        report = post.request
+        if isinstance(report, Finished | NotStarted | CallbacksDone) and (failure := report.failure):
             frames = tuple(
                 replace(frame, path=frame.path.removeprefix(str(self._code.root))) for frame in failure.frames
             )
@@ -89,8 +90,8 @@ class Worker:
             self.on_result(job, post.request)
         return reply
 
-    async def renew(self) -> HeartbeatResponse | None:
-        response = await self._client.renew_for(self.about)
+    async def heartbeat(self) -> HeartbeatResponse | None:
+        response = await self._client.heartbeat(self.node)
         self.on_change()
         return response
 
@@ -104,7 +105,7 @@ class Worker:
                 return
             with self.lease_holder.claiming(launch):
                 since = time.monotonic()
-                claim = await self._client.claim(ClaimRequest(launch, token))
+                claim = await self._client.claim(Claim(launch, token=token))
                 if not claim or not await self._sync_code(claim):
                     return
                 job = self._jobs[launch] = claim.job
@@ -124,13 +125,10 @@ class Worker:
         """Fetch the launch's code. If that fails, report the launch as not started and return False."""
         launch = claim.job.id
         try:
-            await self._code.catch_up(launch, claim.files, self._client.files)
+            await self._code.sync(launch, claim.files, self._client.files)
         except WindwardError as error:
-            await self.post(
-                TaskMessage(
-                    launch=launch, serial=LAST_SERIAL, request=NotStarted(launch, Failure("NoCode", str(error)))
-                )
-            )
+            report = NotStarted(launch, Failure("NoCode", str(error)))
+            await self.post(TaskMessage(launch=launch, serial=LAST_SERIAL, request=report))
             return False
         return True
 
@@ -192,7 +190,7 @@ class CodeCache:
         """Return where the copy of one of the server's paths is."""
         return Path(f"{self.root}{os.path.normpath('/' + server_path.lstrip('/'))}")
 
-    async def catch_up(self, launch: str, digest: str, fetch: Callable[[SyncRequest], Awaitable[SyncResponse]]) -> None:
+    async def sync(self, launch: str, digest: str, fetch: Callable[[SyncRequest], Awaitable[SyncResponse]]) -> None:
         """Fetch the changed files, unless the cache already has this digest."""
         async with self._lock:
             if not digest or digest != self._digest:

@@ -47,7 +47,7 @@ class Process:
         if self.is_alive and self._stop and self._dice.chance(0.5):
             self._life = self._end_with(self._stop)
         elif self.is_alive and self._world.unlucky(0.02):
-            self._life = self._end_with(Interrupted(self.job.id, "its parent process died"))
+            self._life = self._end_with(Interrupted(self.job.id, "its fork server died"))
         try:
             self._send(next(self._life))
         except StopIteration:

@@ -95,8 +95,8 @@ class Server:
         fleet = self._world.fleet
         for job in actions.launches:
             fleet.start(job, self.name)
-        self.offers |= {offer.id: None for offer in actions.offers if not offer.taken}
-        for gone in (*(offer for offer in actions.offers if offer.taken), *actions.released):
+        self.offers |= {offer.id: None for offer in actions.offers if not offer.claimed}
+        for gone in (*(offer for offer in actions.offers if offer.claimed), *actions.released):
             self.offers.pop(gone.id, None)
         self.triggers |= {trigger.id: None for trigger in actions.triggers}
         for order in actions.stops:

@@ -21,7 +21,7 @@ from windward.model.version import VERSION
 from windward.protocol import wire
 from windward.protocol.reports import Finished, Outcome
 from windward.protocol.task_api import GetVariable
-from windward.protocol.worker_api import ClaimRequest, ClaimResponse, TaskMessage
+from windward.protocol.worker_api import Claim, ClaimResponse, TaskMessage
 from windward.store.db import records
 from windward.store.db.database import Store
 
@@ -230,12 +230,12 @@ def test_a_token_opens_one_launch_for_one_node_while_it_lives(windward, broker):
     question = TaskMessage(launch=launch, serial=0, request=GetVariable("region"))
 
     assert [call("post", question, secret).status_code for secret in ("mine", token, windward.admin.token)] == [403] * 3
-    assert call("claim", ClaimRequest(other, token)).status_code == 403
+    assert call("claim", Claim(other, token=token)).status_code == 403
     assert (
-        msgspec.msgpack.decode(call("claim", ClaimRequest(launch, token)).content, type=ClaimResponse).job.run.run_id
+        msgspec.msgpack.decode(call("claim", Claim(launch, token=token)).content, type=ClaimResponse).job.run.run_id
         == "played"
     )
-    assert msgspec.msgpack.decode(call("claim", ClaimRequest(launch, token), "theirs").content) is None
+    assert msgspec.msgpack.decode(call("claim", Claim(launch, token=token), "theirs").content) is None
     assert [call("post", question, secret).status_code for secret in ("mine", "theirs")] == [200, 403]
     assert WebClient(windward, "mine").send("GET", "variables").status_code == 401
 
@@ -244,7 +244,7 @@ def test_a_token_opens_one_launch_for_one_node_while_it_lives(windward, broker):
             "post", TaskMessage(launch=by, serial=1, request=Finished(launch=which, outcome=Outcome.SUCCESS)), secret
         ).status_code
 
-    call("claim", ClaimRequest(other, other_token), "theirs")
+    call("claim", Claim(other, token=other_token), "theirs")
     assert [finish(other, launch), finish(other, other), finish(launch, launch), finish(other, other, "theirs")] == [
         403,
         403,

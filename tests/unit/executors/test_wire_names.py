@@ -2,9 +2,10 @@
 
 from windward.executors.kubernetes.manifests import BASE_URL_ANNOTATION, EPOCH_ANNOTATION, INSTALLATION_LABEL
 from windward.model.nodes import NodeKind
+from windward.protocol import wire
 from windward.protocol.fork_server import CODE_CACHE_VARIABLE, JOB_VARIABLE, OWNER_VARIABLE, WATCHDOG_VARIABLE
 from windward.protocol.pods import BASE_CONTAINER, OVERRIDE_KEY, TEMPLATE_KEY, TOKEN_VARIABLE
-from windward.protocol.worker_api import LAUNCH_HEADER, PATH, VERSION_HEADER
+from windward.protocol.worker_api import LAUNCH_HEADER, PATH, VERSION_HEADER, Claim
 from windward.worker.celery_broker import TASK_NAME, Broker, ConnectionOptions, broker_queue_name
 from windward.worker.node_dir import acquire_node_dir
 
@@ -37,3 +38,7 @@ def test_a_node_keeps_its_files_where_a_restart_finds_them(tmp_path):
     with acquire_node_dir(tmp_path, NodeKind("server")) as node_dir:
         assert (tmp_path / "nodes" / "server-0" / "seat").is_file()
         assert node_dir.spool == tmp_path / "nodes" / "server-0" / "spool"
+
+
+def test_a_workers_claim_needs_only_a_launch_and_a_token():
+    assert wire.decode(wire.encode({"launch": "one", "token": "secret"}), Claim) == Claim("one", token="secret")

@@ -126,7 +126,7 @@ TAGGED = {
     "Reply": "value refusal kind phrase",
     "SetState": "launch scope key value retention secrets",
     "SetVariable": "key value description launch while_loading expect secrets etag",
-    "Claim": "launch holder",
+    "Claim": "launch holder token",
     "Post": "launch serial log told asked holder",
 }
 UNTAGGED = [
@@ -209,7 +209,6 @@ UNTAGGED = [
     "text secrets",
     "task_id map_index value secrets one_of omitted",
     "job lease_seconds dags_folder plugins_folder config_folder files environment servers",
-    "launch token",
     "files folders",
     "id executor token taken queue dag_id run_id task_id map_index try_number config",
     "node idle gone",

@@ -197,7 +197,7 @@ def test_an_unreachable_store_is_a_problem_that_is_retried_with_back_off_and_los
     emit(sim, fingerprint="a")
     waits = []
     for _ in range(4):
-        sim.send(FilterResult(question=sim.filter_calls.pop(), error=Failure("OSError", "no route")))
+        sim.send(FilterResult(job=sim.filter_calls.pop(), error=Failure("OSError", "no route")))
         waits.append((sim.scheduler.next_timer() - sim.now).total_seconds())
         sim.wait(seconds=waits[-1])
     assert waits == [2, 2, 4, 8]

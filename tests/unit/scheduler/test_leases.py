@@ -70,14 +70,14 @@ def test_a_repeated_message_gets_the_same_reply_and_no_second_effect_even_at_ano
 
 def test_a_new_scheduler_repeats_its_offers_and_leaves_claimed_launches_running(sim, dag, launch):
     sim.restart()
-    assert {(each.id, each.taken) for each in sim.offers} == {(launch, False)}
+    assert {(each.id, each.claimed) for each in sim.offers} == {(launch, False)}
     sim.ask(Claim(launch, "one"))
     post(sim, launch, 1, None)
     sim.offers.clear()
 
     sim.restart()
 
-    assert ({each.taken for each in sim.offers}, sim.states(dag)["a"]) == ({True}, "running")
+    assert ({each.claimed for each in sim.offers}, sim.states(dag)["a"]) == ({True}, "running")
 
 
 def test_a_lost_node_costs_no_retry_and_its_late_result_is_rejected(sim, dag, launch):

@@ -33,7 +33,7 @@ class FailingLoads:
     def __init__(self, home, error):
         self.settings, self.error, self.now, self.loads = Settings(home), error, 0, []
 
-    async def load(self, job):
+    async def parse_file(self, job):
         self.loads.append((self.now, job.path))
         return ParseResult(path=job.path, error=self.error)
 

@@ -25,7 +25,7 @@ class Pair:
             return response
 
         needs = RequiredFiles(tuple(map(str, sources)), tuple(map(str, folders)))
-        asyncio.run(self.mirror.catch_up("launch", self.index.digest_for(needs), fetch))
+        asyncio.run(self.mirror.sync("launch", self.index.digest_for(needs), fetch))
         project = self.mirror.path_of(str(self.folder.parent))
         return {str(each.relative_to(project)) for each in project.rglob("*") if each.is_file()}
 

@@ -44,9 +44,9 @@ def test_an_unreachable_server_is_still_tried_for_a_while(monkeypatch, memory, i
         with servers.http(naming(live)) as first:
             line = http_client.HttpClient(first, "secret")
             for live[:] in ([first, other], [first]):
-                await line.renew_for(WORKER)
+                await line.heartbeat(WORKER)
         async with contextlib.aclosing(line):
-            return [await line.renew_for(WORKER) is not None for _ in range(2)]
+            return [await line.heartbeat(WORKER) is not None for _ in range(2)]
 
     with servers.http(naming(live)) as other:
         assert asyncio.run(renew_after_losing_the_first(other)) == [False, is_found]
@@ -73,9 +73,9 @@ def test_a_worker_that_was_given_https_never_turns_to_a_server_without_it(tmp_pa
     async def renewals(plain):
         with servers.http(naming([plain]), tls=context) as first:
             client = http_client.HttpClient(first, "secret")
-            before = await client.renew_for(WORKER)
+            before = await client.heartbeat(WORKER)
         async with contextlib.aclosing(client):
-            return [before, await client.renew_for(WORKER), await client.renew_for(WORKER)]
+            return [before, await client.heartbeat(WORKER), await client.heartbeat(WORKER)]
 
     with servers.http(naming([])) as plain:
         assert [renewal is not None for renewal in asyncio.run(renewals(plain))] == [True, False, False]

@@ -19,7 +19,7 @@ class SlowOffice:
     def __init__(self, launch):
         self.launch, self.posts = launch, asyncio.Queue()
 
-    async def renew(self):
+    async def heartbeat(self):
         return HeartbeatResponse({self.launch: None})
 
     async def post(self, post):

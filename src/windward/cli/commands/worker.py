@@ -80,7 +80,7 @@ async def _run_celery_worker(settings: Settings, queues: list[str], slots: int, 
         await consumer.wait_until_started()
         signals.on_stop(stop_signals.release)
         heartbeats = group.create_task(consumer.send_broker_heartbeats())
-        ready = f" worker {node.about.name} is ready. Ctrl-C lets its tasks finish."
+        ready = f" worker {node.node.name} is ready. Ctrl-C lets its tasks finish."
         output.print_line((f"Windward {VERSION}", "bold"), ready)
         output.print_line("  Queues  ", f"{', '.join(queues)} ({slots} at a time)")
         output.print_line("  Broker  ", broker.shown)

@@ -43,7 +43,7 @@ _SAMPLE = Offer(
     id="sample",
     executor=ExecutorName.KUBERNETES,
     token="none",
-    taken=False,
+    claimed=False,
     queue="",
     dag_id="windward",
     run_id="check",
@@ -106,7 +106,7 @@ class KubernetesExecutor:
             released = self._launches.pop(name)
             if released.creating:
                 released.creating.cancel()  # If its call goes through all the same, the informer shows an orphaned pod.
-            self._orphans[name] = time.monotonic() + (LINGER_SECONDS if released.offer.taken else 0)
+            self._orphans[name] = time.monotonic() + (LINGER_SECONDS if released.offer.claimed else 0)
             self._clean_up(name)
 
     async def run(self) -> None:
@@ -134,7 +134,7 @@ class KubernetesExecutor:
         launch.pod = self._informer.pods.get(launch.name, launch.pod)
         if launch.end_reported or not self._group:
             return
-        if launch.offer.taken:
+        if launch.offer.claimed:
             if launch.pod:
                 self._report_end(launch, *pod_status.reports_for_claimed(launch.offer.id, launch.pod))
         elif self._informer.error:
@@ -150,7 +150,7 @@ class KubernetesExecutor:
         if not report and has_existed and launch.name not in self._informer.pods:
             report = Interrupted(offer.id, f"its pod {launch.name} was removed", planned=True)
         is_over_quota = launch.rejection and launch.rejection.is_over_quota
-        if is_over_quota and any(other.offer.taken for other in self._launches.values()):
+        if is_over_quota and any(other.offer.claimed for other in self._launches.values()):
             launch.since = time.monotonic()  # Our own pods will make room.
         reason = _reason(launch)
         if time.monotonic() - launch.since > timeout and not isinstance(report, Finished):
@@ -180,7 +180,7 @@ class KubernetesExecutor:
         try:
             async for attempt in attempts:
                 with attempt:
-                    if not launch.pod and not launch.offer.taken:
+                    if not launch.pod and not launch.offer.claimed:
                         await self._call(create)
                         launch.created_at = time.monotonic()
         except Exception as error:  # Whatever a task's own template leads to, it harms only that task.

@@ -74,7 +74,7 @@ def build_call(step: Step, cursor_id: str) -> FilterEvents | None:
         code=launches.dag_code(step, dag.dag_id),
         dag_id=dag.dag_id,
         dialect=dag.spec.dialect,
-        gate=dag.spec.timing.event_filter_for(cursor.uri),
+        event_filter=dag.spec.timing.event_filter_for(cursor.uri),
         baseline=cursor.position,
         events={event.id: json.dumps(event.extra).encode() for event in events},
         watched_at={event.id: event.created_at for event in events if event.watcher in watcher_keys},
@@ -85,30 +85,30 @@ def build_call(step: Step, cursor_id: str) -> FilterEvents | None:
 
 def on_result(step: Step, result: FilterResult) -> None:
     """Accept or reject events as a runner has decided, unless the filter or its events have changed meanwhile."""
-    call, state = result.question, step.state
-    cursor_id = _cursor_id(call.dag_id, call.gate.uri)
+    call, state = result.job, step.state
+    cursor_id = _cursor_id(call.dag_id, call.event_filter.uri)
     state.runner_calls.finish(CallKind.EVENT_FILTER, cursor_id)
     cursor = state.assets.cursors.get(cursor_id)
     if not cursor:
         return
     dag = state.dags[call.dag_id]
     waiting = {delivery.event: delivery for delivery, _ in _awaiting_filter(step, dag, cursor.uri)}
-    is_current = cursor.position == call.baseline and dag.spec.timing.event_filter_for(cursor.uri) == call.gate
+    is_current = cursor.position == call.baseline and dag.spec.timing.event_filter_for(cursor.uri) == call.event_filter
     if not is_current or not call.events.keys() <= waiting.keys():
         state.runner_calls.request(CallKind.EVENT_FILTER, cursor_id)
         return
-    for decision in result.verdicts:
+    for decision in result.decisions:
         if decision.fate is DeliveryStatus.PENDING:
             _accept(step, waiting[decision.event], decision.detail)
         else:
             step.changes.update(waiting[decision.event], fate=decision.fate, detail=decision.detail)
-    if result.verdicts:
+    if result.decisions:
         step.changes.update(cursor, position=result.baseline)
     error = result.error
     set_cursor_problem(step, cursor, f"{error.location}: {error}".removeprefix(": ") if error else None)
     if cursor.problem_since:
         state.timers.set(cursor, step.now + backoff_delay(step.now - cursor.problem_since))
-    elif len(waiting) > len(result.verdicts):
+    elif len(waiting) > len(result.decisions):
         state.runner_calls.request(CallKind.EVENT_FILTER, cursor_id)
 
 

@@ -28,16 +28,16 @@ def unmapped_events(step: Step, dag: Dag) -> list[KeyedEvent]:
 
 def apply_mapping(step: Step, dag: Dag, result: TimetableResult) -> None:
     """Count events in the partitions that a runner has mapped them to."""
-    if not result.placed or result.question.mappers != dag.spec.timing.mappers:
+    if not result.mapped_events or result.job.mappers != dag.spec.timing.mappers:
         return  # The parse that changed the mappers has requested a new mapping.
     pending = step.state.assets.pending[dag.dag_id]
     deliveries = {delivery.event: delivery for delivery in pending.deliveries}
-    events = {event.id: event for event in result.question.events}
+    events = {event.id: event for event in result.job.events}
     counted = {(event_id, key) for event_id, key, _ in assets.partitions_of_events(step.tx, dag.dag_id, events)}
-    waiting = assets.waiting_partitions(step.tx, dag.dag_id, keys=result.needs)
+    waiting = assets.waiting_partitions(step.tx, dag.dag_id, keys=result.required_keys)
     partitions = {partition.key: (partition, received) for partition, received in waiting}
-    required = {key: _with_masked_problems(step, by_asset) for key, by_asset in result.needs.items()}
-    for mapped in result.placed:
+    required = {key: _with_masked_problems(step, by_asset) for key, by_asset in result.required_keys.items()}
+    for mapped in result.mapped_events:
         delivery, event = deliveries.get(mapped.event), events[mapped.event]
         if not delivery or delivery.keys != event.assets:  # A result can come twice, or after its event was dropped.
             continue

@@ -17,7 +17,7 @@ from windward.model.nodes import Node
 from windward.model.version import VERSION
 from windward.protocol import wire
 from windward.protocol.task_api import MAX_XCOM_BYTES
-from windward.protocol.worker_api import LAUNCH_HEADER, PATH, VERSION_HEADER, ClaimRequest, SyncRequest, TaskMessage
+from windward.protocol.worker_api import LAUNCH_HEADER, PATH, VERSION_HEADER, Claim, SyncRequest, TaskMessage
 from windward.queries.lookups import StoreUnavailableError
 from windward.web.core.context import AppState
 
@@ -67,7 +67,7 @@ class WorkerRoutes:
             return await run_in_threadpool(worker_api.renew, holder, await _read_body(request, Node, MAX_PUBLIC_BYTES))
         if action == "claim":
             return await self._run_in_server_loop(
-                worker_api.claim(holder, await _read_body(request, ClaimRequest, MAX_PUBLIC_BYTES))
+                worker_api.claim(holder, await _read_body(request, Claim, MAX_PUBLIC_BYTES))
             )
         launch = request.headers.get(LAUNCH_HEADER, "")
         log_name = await run_in_threadpool(worker_api.authorize, holder, launch)

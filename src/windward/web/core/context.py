@@ -100,7 +100,7 @@ class RequestContext(Reader):
     def render_templates(self, run: Run, instance: TaskInstance) -> RenderResult:
         """Render the templates of a task instance that has not run, with the current code. The result is masked."""
         job = task_api.render_job(self.tx, self.dag(run.dag_id), run, instance)
-        return self._run_user_code(lambda supervisor: supervisor.preview(job))
+        return self._run_user_code(lambda supervisor: supervisor.render_templates(job))
 
     def test_connection(self, connection: ConnectionSpec) -> tuple[bool, str]:
         """Return whether a connection works, and its hook's message, masked."""

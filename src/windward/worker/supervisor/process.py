@@ -341,7 +341,7 @@ class ProcessOutput:
     def failure_from_exit(self, status: int | None) -> Failure:
         """Return the failure of a runner that ended without a result."""
         if status is None:
-            return self.failure_with_stack("Lost", "its parent process died")
+            return self.failure_with_stack("Lost", "its fork server died")
         if status >= 0:
             message = f"the process exited with status {status} before it had a result"
             return self.failure_with_stack("Exited", message, "Look for os._exit() or exit() in a library.")

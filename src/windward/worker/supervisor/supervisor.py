@@ -128,7 +128,7 @@ class Supervisor:
             else:
                 return message
 
-    async def survey(self, paths: list[str]) -> dict[str, DialectEvidence]:
+    async def detect_dialects(self, paths: list[str]) -> dict[str, DialectEvidence]:
         """Return the dialect signs of files without running them. On an error return none: their parses show it."""
         result = await self._run_job(DetectDialects(paths), DetectedDialects, self.new_output(None))
         return {} if isinstance(result, Failure) else result.marks
@@ -139,7 +139,7 @@ class Supervisor:
         if isinstance(result, PolicyCheckResult) and result.error:
             raise WindwardError(f"The cluster policies do not load. {result.error.with_location}")
 
-    async def load(self, job: ParseFile) -> ParseResult:
+    async def parse_file(self, job: ParseFile) -> ParseResult:
         """Parse a DAG file in a runner."""
         output = self.new_output(None)
         result = await self._run_job(job, ParseResult, output)
@@ -150,21 +150,21 @@ class Supervisor:
     async def evaluate_timetable(self, job: EvaluateTimetable) -> TimetableResult:
         """Evaluate a custom timetable or partition mappers in a runner."""
         result = await self._run_job(job, TimetableResult, self.new_output(None), job.code.libraries)
-        return TimetableResult(question=job, error=result) if isinstance(result, Failure) else result
+        return TimetableResult(job=job, error=result) if isinstance(result, Failure) else result
 
     async def filter_events(self, job: FilterEvents) -> FilterResult:
         """Apply a consumer's event filters in a runner."""
         output = self.new_output(None, job.secrets)
         result = await self._run_job(job, FilterResult, output, job.code.libraries)
         if isinstance(result, Failure):
-            return FilterResult(question=job, error=result)
+            return FilterResult(job=job, error=result)
         decisions = [
             replace(decision, detail=output.masked_text(decision.detail or "", MAX_DETAIL) or None)
-            for decision in result.verdicts
+            for decision in result.decisions
         ]
-        return replace(result, verdicts=decisions)
+        return replace(result, decisions=decisions)
 
-    async def preview(self, job: RenderTemplates) -> RenderResult:
+    async def render_templates(self, job: RenderTemplates) -> RenderResult:
         """Render a task's templates in a runner, without executing the task."""
         output = self.new_output(None, job.launch.run.secrets)
         result = await self._run_job(job, RenderResult, output, job.launch.code.libraries)

@@ -160,7 +160,7 @@ class TaskSupervisor:
         """Return the report for a runner that was stopped, timed out or crashed."""
         launch = self._job.id
         if self._interruption or process.status is None:
-            report = self._interruption or Interrupted(launch, "its parent process died")
+            report = self._interruption or Interrupted(launch, "its fork server died")
             output.write_line(f"Stopped: {report.why}.")
             return report
         if self._timed_out:
