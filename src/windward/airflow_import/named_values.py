@@ -98,11 +98,11 @@ def import_variables_connections_and_pools(job: ImportJob) -> None:
     descriptions = variables_and_connections.variable_descriptions(step.unflushed_tx)
 
     def local_variable(key: str) -> Change | None:
-        value = variables_and_connections.get_variable(step.unflushed_tx, step.cipher, key)
+        value = variables_and_connections.get_variable(step.unflushed_tx, key)
         return None if value is None else SetVariable(key, value, descriptions.get(key) or "")
 
     def local_connection(conn_id: str) -> Change | None:
-        found = variables_and_connections.get_connection(step.unflushed_tx, step.cipher, conn_id)
+        found = variables_and_connections.get_connection(step.unflushed_tx, conn_id)
         return SetConnection(conn_id, found) if found else None
 
     def local_pool(name: str) -> Change | None:

@@ -225,7 +225,7 @@ def is_condition_met(tx: Transaction, dag: Dag, extra_keys: Iterable[str] = ()) 
 
 def blocking_reason(tx: Transaction, dag: Dag, now: datetime) -> Reason | None:
     """Return what keeps a consumer from getting a run once its condition is met."""
-    active_backfills = {backfill.id: backfill for backfill in backfills.list_backfills(tx, dag.dag_id, under_way=True)}
+    active_backfills = {backfill.id: backfill for backfill in backfills.list_backfills(tx, dag.dag_id, active=True)}
     active_runs = runs.list_runs(tx, dag.dag_id, states=ACTIVE_RUN_STATES)
     return run_creation.creation_blocking_reason(dag, RunType.ASSET_TRIGGERED, active_runs, active_backfills, now)
 

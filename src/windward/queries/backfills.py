@@ -122,7 +122,7 @@ def check_action(tx: Transaction, backfill: Backfill, dag: Dag, action: str) -> 
 
 def check_no_active_backfill(tx: Transaction, dag_id: str, besides: int | None = None) -> None:
     """Raise if a DAG has an active backfill, other than the one with the id `besides`."""
-    others = [backfill for backfill in list_backfills(tx, dag_id, under_way=True) if backfill.id != besides]
+    others = [backfill for backfill in list_backfills(tx, dag_id, active=True) if backfill.id != besides]
     if other := rules.blocking_backfill(others):
         raise ConflictError(
             Phrase("Backfill {key} of this DAG is still active. Wait for it, or cancel it.", key=str(other.id))

@@ -19,7 +19,6 @@ from windward.queries import etags
 from windward.secrets.files import StoredVariable
 from windward.secrets.masking import MASK, Masker, mask_url_passwords, secrets_of_connection, secrets_of_variable
 from windward.store import variables_and_connections
-from windward.store.db.columns import cipher_of
 from windward.store.db.database import Transaction
 
 _TEXT_FIELDS = ("description", "host", "login", "schema")
@@ -43,7 +42,7 @@ def variables_without_secrets(
     exported, left_out = {}, []
     for key, description in variables_and_connections.variable_descriptions(tx).items():
         try:
-            row = variables_and_connections.variable_row(tx, cipher_of(tx), key)
+            row = variables_and_connections.variable_row(tx, key)
         except WindwardError:  # Its encryption key is lost.
             row = None
         if (
@@ -95,7 +94,7 @@ def plan_import(tx: Transaction, connections: Iterable[ConnectionSpec], *, overw
 
 def _stored_connection(tx: Transaction, conn_id: str) -> ConnectionSpec | None:
     try:
-        return variables_and_connections.get_connection(tx, cipher_of(tx), conn_id)
+        return variables_and_connections.get_connection(tx, conn_id)
     except WindwardError:  # Its encryption key is lost.
         return None
 

@@ -20,9 +20,8 @@ from windward.model.ids import digest
 from windward.model.records import AssetEvent, Run, TaskInstance, TaskKey
 from windward.queries import lookups
 from windward.store.assets import EventWithRun
-from windward.store.db.columns import EnumText, LongText, Name, UtcDateTime
+from windward.store.db.columns import EnumText, LongText, Name, SecondsBetween, UtcDateTime, among, ordered
 from windward.store.db.database import Transaction
-from windward.store.db.expressions import SecondsBetween, among, ordered
 from windward.store.db.records import build, select
 from windward.store.db.schema import (
     asset_event,

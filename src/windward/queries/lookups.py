@@ -28,10 +28,9 @@ from windward.store.dags import DagVersion as DagVersion
 from windward.store.dags import broken_files as broken_files
 from windward.store.dags import get_file as get_file
 from windward.store.db import records
-from windward.store.db.columns import cipher_of
+from windward.store.db.columns import among
 from windward.store.db.database import StoreUnavailableError as StoreUnavailableError
 from windward.store.db.database import Transaction
-from windward.store.db.expressions import among
 from windward.store.db.schema import dag_version
 from windward.store.variables_and_connections import connection_ids as connection_ids
 from windward.store.variables_and_connections import variable_descriptions as variable_descriptions
@@ -202,7 +201,7 @@ def load_masker(tx: Transaction, settings: Settings, into: SharedMasker | None =
     """Return a masker for the secrets of the environment and of all Variables and connections, or update `into`."""
     more_names = settings.core.sensitive_var_conn_names
     masker = into or SharedMasker(secrets_of_environment(environment_with_file(settings), more_names))
-    for source, secrets in variables_and_connections.secrets_by_source(tx, cipher_of(tx), more_names).items():
+    for source, secrets in variables_and_connections.secrets_by_source(tx, more_names).items():
         masker.set_source(source, secrets)
     return masker
 

@@ -53,7 +53,7 @@ def mask_value(reader: Reader, value: Any, name: str = "", secrets: Iterable[str
 
     `secrets` are those of this value alone, which the server's masker does not know.
     """
-    masker = Masker([*secrets, *map(json_safe, stored_secrets(value))], within=reader.masker)
+    masker = Masker([*secrets, *map(json_safe, stored_secrets(value))], parent=reader.masker)
     return masker.mask_value(json_safe(value), name, reader.settings.core.sensitive_var_conn_names)
 
 
@@ -98,7 +98,7 @@ def mask_executor_config(reader: Reader, config: dict[str, Any]) -> str:
 
 def mask_xcom(reader: Reader, row: XComRow, key: str) -> Any:
     """Return an XCom's value as masked plain JSON, without importing any class that it names."""
-    masker = Masker(row.secrets, within=reader.masker)
+    masker = Masker(row.secrets, parent=reader.masker)
 
     def untag(fields: dict[str, Any]) -> Any:
         content: Any = fields.get("value")
@@ -135,7 +135,7 @@ def xcom_keys(reader: Reader, entries: Sequence[XComEntry]) -> list[str]:
             *stored_secrets(entry.run.conf),
             *secrets_in(entry.key),
         ]
-        key = Masker(secrets, within=reader.masker).mask(entry.key)
+        key = Masker(secrets, parent=reader.masker).mask(entry.key)
         keys.append(key if key == entry.key else key + _key_suffix(reader, entry.key))
     return keys
 
@@ -168,7 +168,7 @@ def masked_variable(reader: Reader, key: str) -> str | None:
             return json.dumps(mask_value(reader, json.loads(text), secrets=recorded), ensure_ascii=False)
         except ValueError:  # It is plain text with a URL in it.
             text, recorded = mask_url_passwords(text), [*recorded, *itertools.filterfalse(is_common, found)]
-    return Masker(recorded, within=reader.masker).mask(text)
+    return Masker(recorded, parent=reader.masker).mask(text)
 
 
 def masked_connection(reader: Reader, conn_id: str) -> ConnectionSpec:
@@ -185,7 +185,7 @@ def masked_connection(reader: Reader, conn_id: str) -> ConnectionSpec:
         host=stored.host and reader.masker.mask(mask_url_passwords(stored.host)),
         login=stored.login and reader.masker.mask(stored.login),
         schema=stored.schema and reader.masker.mask(stored.schema),
-        description=stored.description and Masker(secrets, within=reader.masker).mask(stored.description),
+        description=stored.description and Masker(secrets, parent=reader.masker).mask(stored.description),
         password=stored.password and MASK,
         extra=extra,
     )
@@ -367,7 +367,7 @@ def _key_suffix(reader: Reader, key: str) -> str:
 def _stored_variable(reader: Reader, key: str) -> str | None:
     """Return a Variable's unmasked value, or None if its encryption key is lost."""
     try:
-        text = variables_and_connections.get_variable(reader.tx, cipher_of(reader.tx), key)
+        text = variables_and_connections.get_variable(reader.tx, key)
     except WindwardError:
         return None
     if text is None:
@@ -377,7 +377,7 @@ def _stored_variable(reader: Reader, key: str) -> str | None:
 
 def _stored_connection(reader: Reader, conn_id: str) -> ConnectionSpec:
     try:
-        connection = variables_and_connections.get_connection(reader.tx, cipher_of(reader.tx), conn_id)
+        connection = variables_and_connections.get_connection(reader.tx, conn_id)
     except WindwardError as error:  # A connection whose encryption key is lost must not break the list.
         return ConnectionSpec(conn_id=conn_id, description=str(error))
     if not connection:

@@ -11,8 +11,8 @@ from windward.model.reasons import Failure, Reason, ReasonCode
 from windward.model.records import UNMAPPED, Attempt, Run, TaskInstance, TaskKey
 from windward.model.states import FAILED_STATES, TERMINAL_STATES, RunState, RunType, TaskState
 from windward.store.backfills import has_reason
+from windward.store.db.columns import SecondsBetween, among, ordered
 from windward.store.db.database import Transaction
-from windward.store.db.expressions import SecondsBetween, among, ordered
 from windward.store.db.records import build, fetch, fetch_one, select
 from windward.store.db.schema import attempt, audit, backfill, dag, dag_file, owner, run, task_instance
 from windward.store.runs import DATE_OR_DUE, NEWEST_FIRST

@@ -84,9 +84,9 @@ def answer(store: Store, query: Query, *, read_files: bool = True) -> Reply:
 def _look_up(store: Store, tx: Transaction, query: Query, read_files: bool) -> object:
     match query:
         case task_api.GetVariable(key):
-            return variables_and_connections.variable_row(tx, store.cipher, key)
+            return variables_and_connections.variable_row(tx, key)
         case task_api.GetConnection(conn_id):
-            return variables_and_connections.get_connection(tx, store.cipher, conn_id)
+            return variables_and_connections.get_connection(tx, conn_id)
         case task_api.ListNames(of_connections):
             return lookups.connection_ids(tx) if of_connections else lookups.variable_keys(tx)
         case task_api.GetXComs():

@@ -23,9 +23,8 @@ from windward.model.access import ADMIN, Permission, User
 from windward.model.records import Dag, DagFile
 from windward.store import dags
 from windward.store.db import schema
-from windward.store.db.columns import LongText
+from windward.store.db.columns import LongText, among
 from windward.store.db.database import Transaction
-from windward.store.db.expressions import among
 
 Condition = sa.ColumnElement[bool]
 

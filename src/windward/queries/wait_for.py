@@ -38,7 +38,7 @@ class WaitProgress:
 
 def active_backfill(tx: Transaction, dag_id: str) -> Backfill | None:
     """Return the backfill that may still create runs of a DAG, if there is one."""
-    return blocking_backfill(backfills.list_backfills(tx, dag_id, under_way=True))
+    return blocking_backfill(backfills.list_backfills(tx, dag_id, active=True))
 
 
 def describe_no_run(dag: Dag, reason: NoRunReason) -> Phrase:

@@ -20,7 +20,7 @@ from windward.scheduler.step import Step
 from windward.secrets.masking import secrets_of_connection, secrets_of_variable
 from windward.store import cluster, retention, runs, state_stores
 from windward.store import variables_and_connections as stored
-from windward.store.db import key_rotation, quarantine, schema
+from windward.store.db import maintenance, schema
 
 MAX_VALUE_BYTES = 16 << 20
 #: How many runs one prune command deletes. It is small, so that scheduling is not held up.
@@ -86,9 +86,9 @@ def check_sizes(command: object) -> None:
 
 def rotate_key(step: Step, _: commands.RotateKey) -> None:
     """Encrypt all stored secrets with a new key. The old keys are retired only after the commit."""
-    key_rotation.check_decryptable(step.tx)
+    maintenance.check_decryptable(step.tx)
     step.cipher.add_key()
-    key_rotation.reencrypt(step.tx)
+    maintenance.reencrypt(step.tx)
     step.actions.retire_old_keys = True
     step.reload_state = True
 
@@ -140,7 +140,7 @@ def drop_expired_state(step: Step, _: commands.DropExpiredState) -> int:
 def repair_rows(step: Step, command: commands.RepairRows) -> int:
     """Quarantine stored values that cannot be decoded, and return their number."""
     cells = [(schema.metadata.tables[table].c[column], key) for table, column, key in command.places]
-    count = quarantine.quarantine_values(step.tx, cells)
+    count = maintenance.quarantine_values(step.tx, cells)
     step.reload_state = True  # Runs that are in memory may have been failed in the database.
     return count
 
@@ -153,7 +153,7 @@ def _set_variable(step: Step, change: SetVariable) -> None:
     if description:
         old = stored.variable_description(tx, key)
         description = step.stored_text(description, [*secrets, *change.secrets, *by_name], old)
-    has_changed = stored.set_variable(tx, step.cipher, key, value, description, secrets)
+    has_changed = stored.set_variable(tx, key, value, description, secrets)
     if has_changed and not change.while_loading:  # A file that sets a Variable would be parsed again for ever.
         step.actions.secrets_changed = True
 
@@ -162,7 +162,7 @@ def _set_connection(step: Step, change: SetConnection) -> None:
     connection = change.connection
     secrets = secrets_of_connection(connection, step.settings.core.sensitive_var_conn_names) if connection else []
     step.masker.set_source(stored.connection_source(change.conn_id), secrets)
-    stored.set_connection(step.unflushed_tx, step.cipher, change.conn_id, connection)
+    stored.set_connection(step.unflushed_tx, change.conn_id, connection)
     step.actions.secrets_changed = True
 
 

@@ -45,7 +45,7 @@ def record(step: Step, actor: str, command: Any, result: object) -> None:
         fields["id"] = result
     dag_ids = fields.pop("dag_ids", None) or [fields.pop("dag_id", None)]
     where = {name: fields.pop(name, None) for name in ("run_id", "task_id")}
-    masker = Masker(command.secrets, within=step.masker) if isinstance(command, commands.SetXCom) else step.masker
+    masker = Masker(command.secrets, parent=step.masker) if isinstance(command, commands.SetXCom) else step.masker
     detail = {name: masker.mask_strings(msgspec.to_builtins(value)) for name, value in fields.items()}
     for dag_id in dag_ids:
         auth.add_audit_entry(

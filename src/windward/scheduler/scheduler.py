@@ -31,7 +31,7 @@ from windward.scheduler.tick import apply_effects, tick
 from windward.secrets.masking import SharedMasker
 from windward.settings import Settings
 from windward.store import cluster
-from windward.store.db import quarantine
+from windward.store.db import maintenance
 from windward.store.db.database import DamagedRowError, Store, StoreUnavailableError
 from windward.store.objects import blobs
 
@@ -142,12 +142,12 @@ class Scheduler:
         if not self._policy.runs_tasks:
             raise error
         with self._store.read() as tx:
-            cells = quarantine.find_unreadable(tx, error.decoder)
+            cells = maintenance.find_unreadable(tx, error.decoder)
         if not cells:
             raise error
         with self._store.write() as tx:
             cluster.last_commit(tx, self.epoch)
-            quarantine.quarantine_values(tx, cells)
+            maintenance.quarantine_values(tx, cells)
 
     def _batch_size(self) -> int:
         if not self._retry_singly:

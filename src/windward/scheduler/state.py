@@ -213,7 +213,7 @@ class State:
         self.dirty_dags = DirtyDags()
         self.runs = RunIndex()
         self.backfills = BackfillIndex()
-        for backfill in reversed(backfills.list_backfills(tx, under_way=True)):
+        for backfill in reversed(backfills.list_backfills(tx, active=True)):
             self.backfills.add(backfill)
         self.pools = get_pools(tx, settings)
         self.limits = Limits(settings.core, self.dags, self.pools, self.backfills.by_id)

@@ -143,7 +143,7 @@ class Step:
 
     def secrets_in(self, encoded: bytes, sender_secrets: Iterable[str] = ()) -> list[str]:
         """Return the secrets that occur in a value: the server's, and those that only its sender knows."""
-        return Masker(sender_secrets, within=self.masker).found_in(encoded)
+        return Masker(sender_secrets, parent=self.masker).found_in(encoded)
 
     def encrypt_if_secret(self, value: dict[str, Any], sender_secrets: Iterable[str] = ()) -> dict[str, Any]:
         """Return a conf or an extra to store, marked for encryption if it holds a secret or a sensitive key."""
@@ -159,7 +159,7 @@ class Step:
 
         `old` is the text that it replaces. If `text` is only the masked form of `old`, then `old` is kept.
         """
-        masker = Masker([*sender_secrets, *stored_secrets(old)], within=self.masker)
+        masker = Masker([*sender_secrets, *stored_secrets(old)], parent=self.masker)
         if old and MASK in text and text == masker.mask(old):
             text = old
         secrets = masker.found_in(text.encode())

@@ -122,10 +122,10 @@ class _Form(NamedTuple):
 
 
 class Masker:
-    """Replaces known secrets with `***`. It also masks all that the masker `within` knows, and never adds to that."""
+    """Replaces known secrets with `***`. It also masks all that its `parent` knows, and never adds to that."""
 
-    def __init__(self, secrets: Iterable[str] = (), within: "Masker | None" = None) -> None:
-        self._within = within
+    def __init__(self, secrets: Iterable[str] = (), parent: "Masker | None" = None) -> None:
+        self._parent = parent
         #: The forms to mask, by their text. The dict is replaced and never changed, since other threads read it.
         self._known: dict[str, _Form] = {}
         #: The forms of short secrets, each with its secret. It too is replaced and never changed.
@@ -134,7 +134,7 @@ class Masker:
 
     @property
     def own_secrets(self) -> list[str]:
-        """The secrets that were added to this masker, without those of `within`."""
+        """The secrets that were added to this masker, without those of `parent`."""
         return sorted({secret for form in self._known.values() for secret in form.secrets}.union(self._short.values()))
 
     def add(self, secrets: Iterable[str]) -> None:
@@ -167,7 +167,7 @@ class Masker:
 
     def found_in(self, encoded: bytes) -> list[str]:
         """Return the known secrets that occur in an encoded value, including its base64 bytes and data frames."""
-        inherited = self._within.found_in(encoded) if self._within else []
+        inherited = self._parent.found_in(encoded) if self._parent else []
         if not self._known and not self._short:
             return inherited
         texts = [encoded, *map(base64.b64decode, _BASE64_VALUE.findall(encoded))]
@@ -186,7 +186,7 @@ class Masker:
     def mask_value(self, value: Any, name: str = "", more_names: str = "") -> Any:
         """Return plain JSON with the known secrets masked, as well as all values under a sensitive name."""
         names = sensitive_names(more_names)
-        masker = Masker(secrets_of_value(value, name, more_names), within=self)
+        masker = Masker(secrets_of_value(value, name, more_names), parent=self)
         return _mask_json(value, name, names.match(name), names, masker)
 
     def mask(self, text: str) -> str:
@@ -236,13 +236,13 @@ class Masker:
 
     def knows(self, text: str) -> bool:
         """Return whether the whole text is a known secret."""
-        return text in self._known or text in self._short or bool(self._within and self._within.knows(text))
+        return text in self._known or text in self._short or bool(self._parent and self._parent.knows(text))
 
     def _all_short_forms(self) -> frozenset[str]:
-        return self._within._all_short_forms().union(self._short) if self._within else frozenset(self._short)
+        return self._parent._all_short_forms().union(self._short) if self._parent else frozenset(self._short)
 
     def _all_forms(self) -> Iterable[str]:
-        return itertools.chain(self._known, self._within._all_forms()) if self._within else self._known
+        return itertools.chain(self._known, self._parent._all_forms()) if self._parent else self._known
 
 
 class SharedMasker(Masker):

@@ -52,7 +52,7 @@ def delete_orphans(store: Store) -> str | None:
     remaining = len(orphans)
     for start in range(0, len(orphans), _BATCH_SIZE):
         batch = orphans[start : start + _BATCH_SIZE]
-        if deleted := [orphan.id for orphan in batch if _try_delete(store, orphan.place, failures)]:
+        if deleted := [orphan.id for orphan in batch if _try_delete(store, orphan.location, failures)]:
             with store.write() as tx:
                 retention.delete_orphan_rows(tx, deleted)
             remaining -= len(deleted)

@@ -105,9 +105,9 @@ class HeartbeatMonitor:
         expired_ids, overdue_kinds = [], set()
         for node_id, status in nodes.items():
             if node_id in holders:
-                if status.silence.total_seconds() > self._settings.scheduler.lease_timeout:
+                if status.heartbeat_age.total_seconds() > self._settings.scheduler.lease_timeout:
                     overdue_kinds.add(status.node.kind)
-            elif status.node.kind is NodeKind.POD or status.silence > cluster.NODE_RETENTION:
+            elif status.node.kind is NodeKind.POD or status.heartbeat_age > cluster.NODE_RETENTION:
                 expired_ids.append(node_id)
         self._save(received, expired_ids)
         # For a node that shares this home there is no need to wait: its node folder shows whether it has stopped.

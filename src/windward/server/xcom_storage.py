@@ -139,7 +139,7 @@ def offload_push(store: Store, settings: Settings, masker: Masker, name: str, pu
 
     The caller must call `blobs.abandon` afterwards, whatever the outcome.
     """
-    head, offloaded = _write_blob(store, settings, Masker(push.secrets, within=masker), name, push.key, push.value)
+    head, offloaded = _write_blob(store, settings, Masker(push.secrets, parent=masker), name, push.key, push.value)
     return replace(push, value=head, offloaded=offloaded)
 
 
@@ -152,7 +152,7 @@ def offload_command(
         yield command
         return
     own_secrets = secrets_of_xcom(command.key, command.value, settings.core.sensitive_var_conn_names)
-    masker = Masker([*own_secrets, *command.secrets, *run_secrets], within=masker)
+    masker = Masker([*own_secrets, *command.secrets, *run_secrets], parent=masker)
     name = blobs.new_name()
     try:
         head, offloaded = _write_blob(store, settings, masker, name, command.key, command.value)

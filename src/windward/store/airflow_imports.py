@@ -13,9 +13,8 @@ from windward.model.records import Attempt, Delivery, DeliveryStatus, ImportedRu
 from windward.model.states import ACTIVE_RUN_STATES
 from windward.store import runs
 from windward.store.db import schema
-from windward.store.db.columns import cipher_of
+from windward.store.db.columns import among, cipher_of
 from windward.store.db.database import Transaction
-from windward.store.db.expressions import among
 from windward.store.db.records import fetch, fetch_one, select
 from windward.store.db.schema import attempt, delivery, import_memo, imported_event, imported_run, run, xcom
 

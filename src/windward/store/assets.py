@@ -23,8 +23,8 @@ from windward.model.records import (
     Run,
 )
 from windward.model.states import ACTIVE_RUN_STATES, RunState
+from windward.store.db.columns import among
 from windward.store.db.database import Transaction
-from windward.store.db.expressions import among
 from windward.store.db.records import build, fetch, fetch_one, select
 from windward.store.db.schema import (
     asset_event,

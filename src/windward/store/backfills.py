@@ -9,8 +9,8 @@ import sqlalchemy as sa
 from windward.model.reasons import ReasonCode
 from windward.model.records import Backfill, BackfillItem, BackfillProgress
 from windward.model.states import ACTIVE_RUN_STATES, FAILED_STATES, RunState, RunType
+from windward.store.db.columns import among
 from windward.store.db.database import Transaction
-from windward.store.db.expressions import among
 from windward.store.db.records import build, fetch, fetch_one, select
 from windward.store.db.schema import backfill, backfill_item, run, task_instance
 
@@ -29,10 +29,10 @@ def by_id(tx: Transaction, backfill_id: int) -> Backfill | None:
     return fetch_one(tx, Backfill, select(Backfill).where(backfill.c.id == min(backfill_id, 2**62)))
 
 
-def list_backfills(tx: Transaction, dag_id: str | None = None, *, under_way: bool = False) -> list[Backfill]:
-    """Return the backfills of one DAG or of all, newest first. With `under_way`, only those that have not ended."""
+def list_backfills(tx: Transaction, dag_id: str | None = None, *, active: bool = False) -> list[Backfill]:
+    """Return the backfills of one DAG or of all, newest first. With `active`, only those that have not ended."""
     query = select(Backfill).order_by(backfill.c.id.desc())
-    if under_way:
+    if active:
         query = query.where(backfill.c.ended_at.is_(None))
     if dag_id is not None:
         query = query.where(backfill.c.dag_id == dag_id)

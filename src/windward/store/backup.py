@@ -25,10 +25,10 @@ from windward.model.errors import WindwardError
 from windward.secrets.cipher import KEY_FILE, Cipher
 from windward.settings import Settings
 from windward.store import logs, migrations
-from windward.store.db import copying, key_rotation, schema
+from windward.store.db import maintenance, schema
 from windward.store.db.backends import Sqlite
+from windward.store.db.columns import Now
 from windward.store.db.database import Store, Transaction, cipher_for
-from windward.store.db.expressions import Now
 from windward.store.db.schema import blob, blob_piece, log_folder, log_object, log_piece, owner, scratch
 from windward.store.objects import blobs, object_storage
 from windward.store.objects.blobs import CHUNK_BYTES
@@ -149,7 +149,7 @@ def rename_damaged_file(path: Path) -> Path:
 def keys_to_add(backup: Store, settings: Settings, given: Sequence[str]) -> list[str] | None:
     """Return the keys that the home needs to read the backup's secrets, or None if no available key reads them."""
     with backup.read() as tx:
-        tokens = key_rotation.sample_ciphertexts(tx)
+        tokens = maintenance.sample_ciphertexts(tx)
         offered = [*given, *_stored_keys(tx)]
     if not tokens or _decrypts_any(cipher_for(settings).keys(), tokens):
         return [] if settings.core.fernet_key else offered
@@ -178,7 +178,7 @@ def restore(backup: Store, target: Store, settings: Settings) -> BackupContents:
             with contextlib.suppress(WindwardError):
                 object_storage.remove(path)
         raise
-    copying.copy_database(backup, target, replace=True)
+    maintenance.copy_database(backup, target, replace=True)
     return contents
 
 
@@ -250,7 +250,7 @@ def _snapshot(source: Store, settings: Settings, draft: Path) -> None:
     draft.touch(0o600)
     if source.backend.is_shared:
         with Store.open(settings, Sqlite(draft)) as target:
-            copying.copy_database(source, target)
+            maintenance.copy_database(source, target)
         # A write-ahead log would hold a second copy of every file that is added.
         with contextlib.closing(sqlite3.connect(draft)) as connection:
             connection.execute("PRAGMA journal_mode = DELETE")

@@ -13,8 +13,8 @@ from windward.model.nodes import Node, NodeKind
 from windward.model.records import TaskKey
 from windward.protocol.worker_api import RequiredFiles
 from windward.store import dags
+from windward.store.db.columns import Now
 from windward.store.db.database import Transaction
-from windward.store.db.expressions import Now
 from windward.store.db.schema import dag, launch, lease, node, owner, run
 
 #: A worker counts as unreachable after this long without a heartbeat. It sends one every few seconds.
@@ -32,11 +32,11 @@ _FENCE = owner.update().where(owner.c.epoch == sa.bindparam("held"))
 
 
 class NodeStatus(NamedTuple):
-    """A node, with the time of its last heartbeat (`at`) and the time since then (`silence`)."""
+    """A node, with the time and the age of its last heartbeat."""
 
     node: Node
-    at: datetime
-    silence: timedelta
+    seen_at: datetime
+    heartbeat_age: timedelta
     is_leader: bool
     #: A server's id, encrypted, so that another server can check that it has the same key.
     proof: bytes | None
@@ -103,7 +103,7 @@ def list_nodes(tx: Transaction, kind: NodeKind | None = None) -> list[NodeStatus
 
 def live_servers(tx: Transaction, timeout: float) -> list[NodeStatus]:
     """Return the servers that have sent a heartbeat within `timeout` seconds."""
-    return [server for server in list_nodes(tx, NodeKind.SERVER) if server.silence.total_seconds() < timeout]
+    return [server for server in list_nodes(tx, NodeKind.SERVER) if server.heartbeat_age.total_seconds() < timeout]
 
 
 def node_exists(tx: Transaction, node_id: str) -> bool:

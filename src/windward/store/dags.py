@@ -14,8 +14,8 @@ from windward.model.records import Dag, DagFile, FormerGraph
 from windward.model.schedules import Never, Timing
 from windward.model.spec import DagSpec, GraphSpec
 from windward.protocol.jobs import CodeSnapshot
+from windward.store.db.columns import among
 from windward.store.db.database import Transaction
-from windward.store.db.expressions import among
 from windward.store.db.records import fetch, fetch_one, select
 from windward.store.db.schema import attempt, code_version, dag, dag_file, dag_version, former_graph, graph, run, source
 

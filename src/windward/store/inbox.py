@@ -7,9 +7,8 @@ import sqlalchemy as sa
 
 from windward.model.errors import WindwardError
 from windward.model.ids import MAX_ID_LENGTH
-from windward.store.db.columns import cipher_of
+from windward.store.db.columns import Now, among, cipher_of
 from windward.store.db.database import Transaction
-from windward.store.db.expressions import Now, among
 from windward.store.db.schema import inbox
 
 _UNANSWERED = inbox.c.reply.is_(None)

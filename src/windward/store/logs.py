@@ -13,8 +13,8 @@ import sqlalchemy as sa
 
 from windward.model.ids import digest
 from windward.model.states import SUSPENDED_STATES
+from windward.store.db.columns import Now
 from windward.store.db.database import Store, Transaction
-from windward.store.db.expressions import Now
 from windward.store.db.schema import (
     attempt,
     callback,

@@ -10,8 +10,8 @@ from windward.model.records import HELD_BY_FILTER, DeliveryStatus
 from windward.model.states import RunState
 from windward.store import dags, logs
 from windward.store.db import schema
+from windward.store.db.columns import among
 from windward.store.db.database import Transaction, home_of
-from windward.store.db.expressions import among
 from windward.store.db.schema import asset_event, attempt, backfill_item, blob, delivery, log_object, run, scratch
 from windward.store.objects import object_storage
 
@@ -23,10 +23,10 @@ _ORPHANS = sa.union_all(
 
 
 class Orphan(NamedTuple):
-    """A file or a folder whose XCom, log or run has been deleted. `place` is its path or URL."""
+    """A file or a folder whose XCom, log or run has been deleted."""
 
     id: str
-    place: str
+    location: str
 
 
 def prunable_runs(tx: Transaction, before: datetime, dag_ids: Sequence[str], limit: int | None) -> list[int]:

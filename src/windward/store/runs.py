@@ -19,8 +19,8 @@ from windward.model.waits import ExternalState, ExternalTaskWait
 from windward.protocol.reports import Rendering
 from windward.protocol.task_api import FindRuns
 from windward.store.backfills import has_reason
+from windward.store.db.columns import among
 from windward.store.db.database import Transaction, home_of
-from windward.store.db.expressions import among
 from windward.store.db.records import fetch, fetch_one, select
 from windward.store.db.schema import attempt, dag, launch, rendering, run, scratch, task_instance, wait
 from windward.store.objects import object_storage

@@ -9,7 +9,6 @@ import sqlalchemy as sa
 from windward.model.connections import ConnectionSpec
 from windward.model.errors import WindwardError
 from windward.protocol.task_api import VariableRow
-from windward.secrets.cipher import Cipher
 from windward.secrets.masking import secrets_of_connection, secrets_of_variable
 from windward.store.db.columns import cipher_of
 from windward.store.db.database import Transaction
@@ -33,30 +32,30 @@ def variable_description(tx: Transaction, key: str) -> str | None:
     return found
 
 
-def variable_row(tx: Transaction, cipher: Cipher, key: str) -> VariableRow | None:
+def variable_row(tx: Transaction, key: str) -> VariableRow | None:
     """Return a Variable's text with the secrets that it held when it was stored, or None."""
     token = tx.scalar(sa.select(variable.c.value).where(variable.c.key == key))
     if token is None:
         return None
-    return msgspec.msgpack.decode(cipher.decrypt(token, f"Variable {key!r}"), type=VariableRow)
+    return msgspec.msgpack.decode(cipher_of(tx).decrypt(token, f"Variable {key!r}"), type=VariableRow)
 
 
-def get_variable(tx: Transaction, cipher: Cipher, key: str) -> str | None:
+def get_variable(tx: Transaction, key: str) -> str | None:
     """Return a Variable's text, or None if there is no such Variable."""
-    row = variable_row(tx, cipher, key)
+    row = variable_row(tx, key)
     return row.text if row else None
 
 
 def variable_secrets(tx: Transaction, key: str) -> list[str]:
     """Return the secrets that a Variable held when it was stored, or none if it cannot be read."""
     with contextlib.suppress(WindwardError):
-        if row := variable_row(tx, cipher_of(tx), key):
+        if row := variable_row(tx, key):
             return row.secrets
     return []
 
 
 def set_variable(
-    tx: Transaction, cipher: Cipher, key: str, value: str | None, description: str | None, held: Sequence[str] = ()
+    tx: Transaction, key: str, value: str | None, description: str | None, held: Sequence[str] = ()
 ) -> bool:
     """Set a Variable, or delete it if `value` is None. Return whether its value has changed.
 
@@ -66,10 +65,10 @@ def set_variable(
         return bool(tx.execute(variable.delete().where(variable.c.key == key)).rowcount)
     old, new = None, VariableRow(value, list(held))
     with contextlib.suppress(WindwardError):  # A value under a lost key can still be replaced.
-        old = variable_row(tx, cipher, key)
+        old = variable_row(tx, key)
     # An equal value keeps its ciphertext, and so its entity tag. Some DAG files set one at every parse.
     fields: dict[str, object] = {
-        "value": variable.c.value if old == new else cipher.encrypt(msgspec.msgpack.encode(new))
+        "value": variable.c.value if old == new else cipher_of(tx).encrypt(msgspec.msgpack.encode(new))
     }
     if description is not None:
         fields["description"] = description
@@ -83,20 +82,20 @@ def connection_ids(tx: Transaction) -> list[str]:
     return list(tx.scalars(sa.select(connection.c.conn_id).order_by(connection.c.conn_id)))
 
 
-def get_connection(tx: Transaction, cipher: Cipher, conn_id: str) -> ConnectionSpec | None:
+def get_connection(tx: Transaction, conn_id: str) -> ConnectionSpec | None:
     """Return a connection, or None if there is none with that id."""
     token = tx.scalar(sa.select(connection.c.value).where(connection.c.conn_id == conn_id))
     if token is None:
         return None
-    return msgspec.json.decode(cipher.decrypt(token, f"Connection {conn_id!r}"), type=ConnectionSpec)
+    return msgspec.json.decode(cipher_of(tx).decrypt(token, f"Connection {conn_id!r}"), type=ConnectionSpec)
 
 
-def set_connection(tx: Transaction, cipher: Cipher, conn_id: str, spec: ConnectionSpec | None) -> None:
+def set_connection(tx: Transaction, conn_id: str, spec: ConnectionSpec | None) -> None:
     """Set a connection, or delete it if `spec` is None."""
     with contextlib.suppress(WindwardError):
-        if get_connection(tx, cipher, conn_id) == spec:
+        if get_connection(tx, conn_id) == spec:
             return  # It keeps its ciphertext, and so its entity tag.
-    token = spec and cipher.encrypt(msgspec.json.encode(spec))
+    token = spec and cipher_of(tx).encrypt(msgspec.json.encode(spec))
     tx.execute(connection.delete().where(connection.c.conn_id == conn_id))
     if token:
         tx.execute(connection.insert().values(conn_id=conn_id, value=token))
@@ -111,15 +110,15 @@ def copy_all(source: Transaction, target: Transaction) -> None:
                 target.execute(table.insert().values({**row, "value": token}))
 
 
-def secrets_by_source(tx: Transaction, cipher: Cipher, more_names: str) -> dict[str, list[str]]:
+def secrets_by_source(tx: Transaction, more_names: str) -> dict[str, list[str]]:
     """Return the secrets of each Variable and connection, by source name. A value whose key is lost is left out."""
     found = {}
     for key in variable_keys(tx):
         with contextlib.suppress(WindwardError):
-            found[variable_source(key)] = secrets_of_variable(key, get_variable(tx, cipher, key) or "", more_names)
+            found[variable_source(key)] = secrets_of_variable(key, get_variable(tx, key) or "", more_names)
     for conn_id in connection_ids(tx):
         with contextlib.suppress(WindwardError):
-            spec = get_connection(tx, cipher, conn_id) or ConnectionSpec(conn_id="")
+            spec = get_connection(tx, conn_id) or ConnectionSpec(conn_id="")
             found[connection_source(conn_id)] = secrets_of_connection(spec, more_names)
     return found
 

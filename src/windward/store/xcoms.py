@@ -25,9 +25,8 @@ from windward.protocol.task_api import (
     XComRow,
 )
 from windward.store import runs
-from windward.store.db.columns import cipher_of
+from windward.store.db.columns import among, cipher_of, ordered
 from windward.store.db.database import Transaction
-from windward.store.db.expressions import among, ordered
 from windward.store.db.schema import run, xcom
 from windward.store.objects import blobs
 

@@ -351,7 +351,7 @@ def console_sandbox() -> Iterator[Sandbox]:
     ):
         with store.read() as tx:
             sensitive_names = settings.core.sensitive_var_conn_names
-            for secrets in variables_and_connections.secrets_by_source(tx, store.cipher, sensitive_names).values():
+            for secrets in variables_and_connections.secrets_by_source(tx, sensitive_names).values():
                 masker.add(secret for secret in secrets if not is_common(secret))
         sandbox = Sandbox(store, settings, masker)
         with runtime.using(sandbox), _removing_scratch_folders(store), supervision.intercept_os_exit():
@@ -395,6 +395,6 @@ def _removing_scratch_folders(store: Store) -> Iterator[None]:
             orphans = retention.list_orphans(tx)
         for orphan in orphans:
             try:
-                remove(orphan.place)
+                remove(orphan.location)
             except WindwardError as error:
                 print(f"Note: {error}. Delete it yourself.")

@@ -14,7 +14,7 @@ from support.databases import MYSQL, POSTGRES
 
 
 def variable(move, key):
-    return move.windward.query(variables_and_connections.get_variable, move.windward.store.cipher, key)
+    return move.windward.query(variables_and_connections.get_variable, key)
 
 
 def day(number):

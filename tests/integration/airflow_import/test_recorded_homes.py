@@ -101,10 +101,10 @@ def test_a_home_is_imported_completely_and_scheduling_continues_as_in_airflow(mo
 
 
 def check_secrets_and_pools(windward):
-    shop = windward.query(variables_and_connections.get_connection, windward.store.cipher, "shop")
+    shop = windward.query(variables_and_connections.get_connection, "shop")
     assert (shop.conn_type, shop.host, shop.port, shop.login) == ("postgres", "db.example", 5433, "ann")
     assert (shop.password, shop.extra) == ("p@ss-word", '{"sslmode": "require"}')
-    assert windward.query(variables_and_connections.get_variable, windward.store.cipher, "api_token") == "tok-한글-123"
+    assert windward.query(variables_and_connections.get_variable, "api_token") == "tok-한글-123"
     assert windward.query(lambda tx: tx.exec_driver_sql("SELECT * FROM pool").all()) == [
         ("warehouse", 3, "Loads", True)
     ]

@@ -93,7 +93,7 @@ def test_a_description_that_held_a_secret_is_exported_only_with_the_secrets(wind
     description = SecretText("was plum-tree-71")
     description.secrets = ["plum-tree-71"]
     with windward.store.write() as tx:
-        variables_and_connections.set_variable(tx, windward.store.cipher, "city", "서울", description)
+        variables_and_connections.set_variable(tx, "city", "서울", description)
 
     windward.run("variables", "export", tmp_path / "v.yaml")
 

@@ -68,7 +68,7 @@ class Home:
         with Store.open(self.settings) as store:
             blobs.write(store, self.settings.xcom_root, name := blobs.new_name(), LARGE)
             with store.write() as tx:
-                variables_and_connections.set_variable(tx, store.cipher, "api_key", value, None)
+                variables_and_connections.set_variable(tx, "api_key", value, None)
                 for table in (schema.dag, schema.run):
                     add(tx, table)
                 task = {"run": tx.scalar(sa.select(schema.run.c.id)), "task_id": "make", "map_index": -1}
@@ -91,7 +91,7 @@ class Home:
 
     def assert_whole(self):
         with Store.open(self.settings) as store, store.read() as tx:
-            assert variables_and_connections.get_variable(tx, store.cipher, "api_key") == "swordfish"
+            assert variables_and_connections.get_variable(tx, "api_key") == "swordfish"
             assert blobs.read(tx, tx.scalar(sa.select(schema.xcom.c.blob)), "It") == LARGE
             assert "".join(read_log(LogReader(store, self.settings, LOG))) == LINES
         assert object_storage.read(f"{self.scratch_folder()}/폴더/notes.txt") == b"kept"

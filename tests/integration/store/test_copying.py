@@ -10,7 +10,7 @@ from windward.model.states import RunState
 from windward.settings import load_settings
 from windward.store import auth
 from windward.store.backup import back_up
-from windward.store.db import copying, schema
+from windward.store.db import maintenance, schema
 from windward.store.db.backends import Sqlite
 from windward.store.db.database import Store
 
@@ -62,7 +62,7 @@ def contents(store):
 
 
 def test_every_value_arrives_and_audit_ids_go_on(full, store):
-    assert copying.copy_database(full, store) == len(schema.metadata.tables) + 1
+    assert maintenance.copy_database(full, store) == len(schema.metadata.tables) + 1
 
     assert contents(store) == contents(full)
     with store.write() as tx:
@@ -74,7 +74,7 @@ def test_a_backup_of_any_database_is_a_sqlite_file(full, store, tmp_path):
     with full.write() as tx:  # They refer to files, which test_backup.py is about.
         for table in (schema.blob, schema.blob_piece, schema.log_object):
             tx.execute(table.delete())
-    copying.copy_database(full, store)
+    maintenance.copy_database(full, store)
 
     back_up(store, load_settings(), tmp_path / "backup.db", exclude=["logs", "scratch"])
 
@@ -89,7 +89,7 @@ def test_a_target_with_data_is_rejected(full, store):
     before = contents(store)
 
     with pytest.raises(WindwardError, match="already has data, in 'variable'"):
-        copying.copy_database(full, store)
+        maintenance.copy_database(full, store)
 
     assert contents(store) == before
 
@@ -102,7 +102,7 @@ def test_a_value_that_changes_on_the_way_undoes_the_copy(full, store, monkeypatc
 
     monkeypatch.setattr(store.backend, "bulk_insert", garble)
     with pytest.raises(WindwardError, match=r"copy of 'role' in .* differs from the original"):
-        copying.copy_database(full, store)
+        maintenance.copy_database(full, store)
 
     assert contents(store) == before
 
@@ -113,7 +113,7 @@ def test_a_row_that_the_target_cannot_hold_is_reported(full, store):
         add(tx, schema.rendering, map_index=2**40)
 
     with pytest.raises(WindwardError, match=r"rejects a row of 'rendering': .*range"):
-        copying.copy_database(full, store)
+        maintenance.copy_database(full, store)
 
 
 @on_servers

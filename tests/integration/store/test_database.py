@@ -18,10 +18,10 @@ def test_commits_are_durable_and_the_home_is_private(empty_home):
 
 def test_variables_are_encrypted_and_a_lost_key_is_named(empty_home):
     with Store.open(load_settings()) as store, store.write() as tx:
-        variables_and_connections.set_variable(tx, store.cipher, "token", "비밀-hunter2", None)
-        assert variables_and_connections.get_variable(tx, store.cipher, "token") == "비밀-hunter2"
+        variables_and_connections.set_variable(tx, "token", "비밀-hunter2", None)
+        assert variables_and_connections.get_variable(tx, "token") == "비밀-hunter2"
     assert not any(b"hunter2" in file.read_bytes() for file in empty_home.iterdir())
 
     (empty_home / "fernet.key").unlink()
     with Store.open(load_settings()) as store, store.read() as tx, pytest.raises(WindwardError, match="another key"):
-        variables_and_connections.get_variable(tx, store.cipher, "token")
+        variables_and_connections.get_variable(tx, "token")

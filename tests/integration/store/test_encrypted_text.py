@@ -5,14 +5,14 @@ import sqlalchemy as sa
 
 from windward.model.records import SecretText, stored_secrets
 from windward.store import variables_and_connections
-from windward.store.db import key_rotation, schema
+from windward.store.db import maintenance, schema
 
 TEXT = "암호 is hunter2\0\r\nand *** is a mask"
 
 
 def store_description(store, description):
     with store.write() as tx:
-        variables_and_connections.set_variable(tx, store.cipher, "key", "value", description)
+        variables_and_connections.set_variable(tx, "key", "value", description)
         return tx.scalar(sa.select(sa.type_coerce(schema.variable.c.description, sa.Text)))
 
 
@@ -32,7 +32,7 @@ def test_text_with_a_secret_is_encrypted_and_survives_a_key_rotation(store):
 
     store.cipher.add_key()
     with store.write() as tx:
-        key_rotation.reencrypt(tx)
+        maintenance.reencrypt(tx)
     store.cipher.retire_old_keys()
 
     assert (read_description(store), stored_secrets(read_description(store))) == (TEXT, ["hunter2"])

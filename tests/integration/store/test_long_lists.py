@@ -11,7 +11,7 @@ from windward.queries import listings
 from windward.queries.listings import Op, Search
 from windward.store import runs
 from windward.store.db import schema
-from windward.store.db.expressions import among
+from windward.store.db.columns import among
 from windward.store.db.schema import run
 
 from support.instance import WindwardInstance

@@ -13,7 +13,7 @@ from windward.queries import runs as summaries
 from windward.queries.listings import Op, Search
 from windward.store import auth, backfills, retention, runs, variables_and_connections, xcoms
 from windward.store.db import schema
-from windward.store.db.expressions import Now
+from windward.store.db.columns import Now
 
 from support.sample_rows import FAR_FUTURE, UNUSUAL_TEXT, add
 
@@ -46,7 +46,7 @@ def run_ids(tx, search):
 def test_names_stay_distinct_and_intact_and_sort_by_code_point(tx, store):
     add_named_runs(tx)
     for name in NAMES:
-        variables_and_connections.set_variable(tx, store.cipher, name, name, description=name)
+        variables_and_connections.set_variable(tx, name, name, description=name)
 
     assert variables_and_connections.variable_keys(tx) == run_ids(tx, Search(order=["run_id"])) == sorted(NAMES)
     assert variables_and_connections.variable_descriptions(tx) == {name: name for name in NAMES}

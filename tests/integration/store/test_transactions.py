@@ -114,7 +114,7 @@ def test_too_many_parameters_are_not_an_outage(store, kind):
 @pytest.mark.parametrize("kind", [MYSQL])
 def test_a_value_over_max_allowed_packet_is_rejected_and_is_not_an_outage(store):
     with pytest.raises(WindwardError, match="max_allowed_packet is 16,777,216") as caught, store.write() as tx:
-        variables_and_connections.set_variable(tx, store.cipher, "large", "x" * 2**24, None)
+        variables_and_connections.set_variable(tx, "large", "x" * 2**24, None)
 
     assert caught.type is WindwardError
 

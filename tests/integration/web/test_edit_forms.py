@@ -61,7 +61,7 @@ class Value(Variable):
         return SetVariable("edited", text, etag=etag)
 
     def read(self, tx):
-        return variables_and_connections.get_variable(tx, self.store.cipher, "edited")
+        return variables_and_connections.get_variable(tx, "edited")
 
 
 class Connection(Kind):
@@ -71,7 +71,7 @@ class Connection(Kind):
         return SetConnection("edited", ConnectionSpec(conn_id="edited", conn_type="http", description=text), etag=etag)
 
     def read(self, tx):
-        return variables_and_connections.get_connection(tx, self.store.cipher, "edited").description
+        return variables_and_connections.get_connection(tx, "edited").description
 
 
 class Pool(Kind):
@@ -198,7 +198,7 @@ def test_an_unchanged_connection_comes_back_whole(windward, admin, store):
 
     assert save(admin, admin.send("GET", "/admin/connections/edit?id=odd")).status_code == 303
     with store.read() as tx:
-        assert variables_and_connections.get_connection(tx, store.cipher, "odd") == spec
+        assert variables_and_connections.get_connection(tx, "odd") == spec
 
 
 def test_reordering_a_list_in_the_form_keeps_each_password_with_its_entry(windward, admin, store):
@@ -209,7 +209,7 @@ def test_reordering_a_list_in_the_form_keeps_each_password_with_its_entry(windwa
     save(admin, form, value=json.dumps(json.loads(dict(form_fields(form))["value"])[::-1]))
 
     with store.read() as tx:
-        assert json.loads(variables_and_connections.get_variable(tx, store.cipher, "servers")) == servers[::-1]
+        assert json.loads(variables_and_connections.get_variable(tx, "servers")) == servers[::-1]
 
 
 def test_the_version_shows_a_change_of_a_secret_but_cannot_confirm_a_guess(windward, admin):

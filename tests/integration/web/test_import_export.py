@@ -45,7 +45,7 @@ def left_out(caller, section):
 
 
 def stored(windward, conn_id):
-    return windward.query(variables_and_connections.get_connection, windward.store.cipher, conn_id)
+    return windward.query(variables_and_connections.get_connection, conn_id)
 
 
 @pytest.fixture

@@ -103,5 +103,5 @@ def test_a_bulk_overwrite_with_what_was_read_keeps_the_secrets(windward, admin, 
         assert admin.patch(path, {"actions": [action]})["create"]["errors"] == []
 
     with Store.open(windward.settings) as store, store.read() as tx:
-        assert variables_and_connections.get_connection(tx, store.cipher, "db").password == SECRET
-        assert variables_and_connections.get_variable(tx, store.cipher, "slack_token") == "variable-s3cret"
+        assert variables_and_connections.get_connection(tx, "db").password == SECRET
+        assert variables_and_connections.get_variable(tx, "slack_token") == "variable-s3cret"

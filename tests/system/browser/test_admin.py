@@ -16,7 +16,7 @@ with DAG("one", params={"share": 0.25, "rows": Param(5, type="integer")}):
 
 
 def stored_variable(windward, key):
-    value = windward.query(variables_and_connections.get_variable, windward.store.cipher, key)
+    value = windward.query(variables_and_connections.get_variable, key)
     return value, windward.query(variables_and_connections.variable_descriptions)[key]
 
 

@@ -44,7 +44,7 @@ def test_the_upgrade_keeps_every_row_and_gives_the_schema_of_a_new_database(vers
             assert structure(tx) == structure(fresh)
             assert differences_from_the_code(tx) == differences_from_the_code(fresh)
             assert_every_value_is_readable(tx)
-            assert variables_and_connections.get_variable(tx, old.store.cipher, "api_key") == "variable-secret-3"
+            assert variables_and_connections.get_variable(tx, "api_key") == "variable-secret-3"
         assert stored_rows(old.engine(), tables) == before
 
 

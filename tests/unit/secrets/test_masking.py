@@ -47,7 +47,7 @@ def test_numbers_under_a_sensitive_name_are_hidden_but_flags_are_not():
 
 def test_a_nested_masker_inherits_its_parents_secrets_and_adds_none_to_it():
     server = Masker()
-    task = Masker(["word"], within=server)
+    task = Masker(["word"], parent=server)
     server.add(["sword-fish"])
 
     assert (task.mask("sword-fish word"), server.mask("word")) == ("*** ***", "word")
@@ -166,7 +166,7 @@ def test_a_server_masks_no_common_line_of_a_longer_secret():
     server.set_source("variable db_secret", [secret])
 
     assert server.mask("postgres on 5432 with hunter2-and-more") == "postgres on 5432 with ***"
-    assert Masker([secret], within=server).mask("postgres on 5432") == "*** on ***"
+    assert Masker([secret], parent=server).mask("postgres on 5432") == "*** on ***"
 
 
 def test_a_server_keeps_a_bounded_number_of_tokens_and_all_present_secrets():

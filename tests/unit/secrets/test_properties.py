@@ -40,7 +40,7 @@ def plain(text):
 def test_nothing_of_a_secret_is_left_and_nothing_else_is_lost(case):
     secrets, text = case
 
-    masked = Masker(secrets[:1], within=Masker(secrets[1:])).mask(text)
+    masked = Masker(secrets[:1], parent=Masker(secrets[1:])).mask(text)
 
     assert (leaks(masked), plain(masked)) == ([], plain(text))
 

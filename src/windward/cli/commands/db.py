@@ -20,7 +20,7 @@ from windward.secrets.cipher import KEY_FILE, read_keys
 from windward.secrets.masking import mask_url_passwords
 from windward.settings import Settings, load_settings
 from windward.store import auth, backup, cluster, leader_lock, logs, retention
-from windward.store.db import copying, database, quarantine
+from windward.store.db import database, maintenance
 from windward.store.db.backends import SQLITE_FILE, Backend, Sqlite, backend_from_settings, backend_from_url
 from windward.store.db.database import Store, cipher_for
 
@@ -72,7 +72,7 @@ def restore_backup(file: Path, key_file: Path | None, without_key: bool, yes: bo
         target = stack.enter_context(Store.open(settings))
         stack.enter_context(_exclusive_use(target, settings))
         with target.read() as tx:
-            has_data = copying.table_with_data(tx)
+            has_data = maintenance.table_with_data(tx)
         if has_data:
             output.confirm("replace", f"all the data in {target.backend}", yes=yes)
         if keys:
@@ -129,7 +129,7 @@ def copy(url: str | None, to: str | None) -> None:
         _exclusive_use(source, settings),
         Store.open(settings, destination) as target,
     ):
-        rows = copying.copy_database(source, target, _print_table_copied)
+        rows = maintenance.copy_database(source, target, _print_table_copied)
     print(f"Copied {rows:,} rows to {destination}, and verified them. {origin} is unchanged.")
     output.note("Set [database] sql_alchemy_conn to use it. Keep this home, which has the key and the logs so far.")
 
@@ -190,12 +190,12 @@ def repair(dry_run: bool, yes: bool) -> None:
     """List the stored values that cannot be read, and replace them. An unfinished run that has one is failed."""
     with open_home() as home:
         with home.read() as tx:
-            cells = quarantine.find_unreadable(tx)
+            cells = maintenance.find_unreadable(tx)
         if not cells:
             print("Every stored value can be read.")
             return
         for cell in cells:
-            print(output.escape(quarantine.describe(cell)))
+            print(output.escape(maintenance.describe_cell(cell)))
         if dry_run:
             return
         damaged = pluralize(len(cells), "damaged value")
@@ -204,13 +204,13 @@ def repair(dry_run: bool, yes: bool) -> None:
     print(f"Replaced {pluralize(count, 'value')}. The original rows are in the table set_aside.")
 
 
-def _quarantine(home: Home, cells: list[quarantine.Cell]) -> int:
+def _quarantine(home: Home, cells: list[maintenance.Cell]) -> int:
     """Quarantine the cells through the running server, or directly if there is none. Return their number."""
     with leader_lock.try_leader_lock(home.store, home.settings) as held:
         if held:  # `home.send` would start a scheduler here, which first reads rows that may be damaged.
             with home.store.long_write() as tx:
                 cluster.take_leadership(tx, None, home.settings.scheduler.lease_timeout)
-                count = quarantine.quarantine_values(tx, cells)
+                count = maintenance.quarantine_values(tx, cells)
                 auth.add_audit_entry(tx, datetime.now(UTC), client.local_user(), "repair_rows")
             return count
     return home.send(RepairRows([(str(column.table.name), str(column.name), key) for column, key in cells]))

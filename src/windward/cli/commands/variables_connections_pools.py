@@ -54,7 +54,7 @@ def list_variables(fmt: str) -> None:
 def print_variable(key: str, default: str | None) -> None:
     """Print the value of a Variable."""
     with open_home() as home, home.read() as tx:
-        value = get_variable(tx, home.store.cipher, key)
+        value = get_variable(tx, key)
         if value is None and default is None:
             raise _not_found("Variable", key, variable_keys(tx))
     print(default if value is None else value)
@@ -121,7 +121,7 @@ def export_variables(file: Path, without_secrets: bool) -> None:
         else:
             entries, omitted = {}, []
             for key, description in variable_descriptions(tx).items():
-                entries[key] = files.StoredVariable(get_variable(tx, home.store.cipher, key) or "", description)
+                entries[key] = files.StoredVariable(get_variable(tx, key) or "", description)
     _write_export(file, files.variables_text(entries, files.format_of(file)), len(entries), "Variable", omitted)
 
 
@@ -133,7 +133,7 @@ def list_connections(fmt: str) -> None:
     with open_home() as home, home.read() as tx:
         for conn_id in connection_ids(tx):
             try:
-                connection = get_connection(tx, home.store.cipher, conn_id)
+                connection = get_connection(tx, conn_id)
             except WindwardError as error:  # One that cannot be decrypted must not hide the others.
                 connection = ConnectionSpec(conn_id=conn_id, description=str(error))
             rows.append(_masked_connection_row(connection or ConnectionSpec(conn_id=conn_id)))
@@ -147,7 +147,7 @@ def list_connections(fmt: str) -> None:
 def print_connection(conn_id: str, show_values: bool, fmt: str) -> None:
     """Show one connection."""
     with open_home() as home, home.read() as tx:
-        connection = get_connection(tx, home.store.cipher, conn_id)
+        connection = get_connection(tx, conn_id)
         if not connection:
             raise _not_found("connection", conn_id, connection_ids(tx))
     if show_values:
@@ -243,7 +243,7 @@ def export_connections(
             masker, sensitive_names = load_masker(tx, home.settings), home.settings.core.sensitive_var_conn_names
             entries, omitted = exports.connections_without_secrets(tx, masker, sensitive_names)
         else:
-            stored = [get_connection(tx, home.store.cipher, conn_id) for conn_id in connection_ids(tx)]
+            stored = [get_connection(tx, conn_id) for conn_id in connection_ids(tx)]
             entries, omitted = list(filter(None, stored)), []
     file_format = file_format or files.format_of(file)
     as_uris = None if serialization_format is None else serialization_format == "uri"
@@ -345,7 +345,7 @@ def _pool_rows() -> dict[str, output.Row]:
         name: {
             "pool": name,
             "slots": pool.slots,
-            "description": Masker(stored_secrets(pool.description), within=masker).mask(pool.description),
+            "description": Masker(stored_secrets(pool.description), parent=masker).mask(pool.description),
             "include_deferred": pool.include_deferred,
         }
         for name, pool in by_name.items()

@@ -57,7 +57,7 @@ def advance_cursor(step: Step, report: AdvanceCursor) -> bool:
     for event in [events.validated_event(command) for command in report.events]:
         events.emit(step, None, event, report.secrets, watcher=cursor.id)
     step.changes.update(cursor, position=report.new)
-    problem = report.problem and Masker(report.secrets, within=step.masker).mask(report.problem)[:MAX_PROBLEM_LENGTH]
+    problem = report.problem and Masker(report.secrets, parent=step.masker).mask(report.problem)[:MAX_PROBLEM_LENGTH]
     filters.set_cursor_problem(step, cursor, problem)
     return True
 

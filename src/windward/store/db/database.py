@@ -30,7 +30,7 @@ class DamagedRowError(StoreUnavailableError):
 
     def __init__(self, message: str, decoder: object = None) -> None:
         super().__init__(message)
-        #: The kind of column that the value is in, for `quarantine.find_unreadable`.
+        #: The kind of column that the value is in, for `maintenance.find_unreadable`.
         self.decoder = decoder
 
 

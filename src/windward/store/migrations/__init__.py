@@ -16,7 +16,7 @@ from alembic.config import Config
 from alembic.util import CommandError
 
 from windward.model.errors import WindwardError
-from windward.store.db import quarantine, schema
+from windward.store.db import maintenance, schema
 from windward.store.db.backends import LOCK_TIMEOUT, Sqlite
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def upgrade(store: "Store") -> None:
                     f"{store.backend} was written by a newer Windward ({error}). Upgrade this one."
                 ) from None
             if before not in (None, schema.REVISION):
-                quarantine.quarantine_values(tx, quarantine.find_unreadable(tx))
+                maintenance.quarantine_values(tx, maintenance.find_unreadable(tx))
         if before is not None:
             # A secret that a migration removed must not stay in the write-ahead log, or in the file behind it.
             _run_sqlite_pragma(store, "wal_checkpoint(TRUNCATE)")

@@ -17,9 +17,8 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from windward.model.errors import WindwardError
 from windward.model.records import TaskKey
-from windward.store.db.columns import cipher_of
+from windward.store.db.columns import Now, cipher_of
 from windward.store.db.database import Store, Transaction, home_of
-from windward.store.db.expressions import Now
 from windward.store.db.schema import blob, blob_piece
 from windward.store.objects import object_storage
 

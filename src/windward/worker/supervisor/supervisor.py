@@ -98,7 +98,7 @@ class Supervisor:
         self, log: LogFile | None, secrets: Iterable[str] = (), within: ProcessOutput | None = None
     ) -> ProcessOutput:
         """Return an output with its own masker, so that one run's secrets do not mask words in another's log."""
-        masker = Masker(secrets, within=within.masker if within else self.masker)
+        masker = Masker(secrets, parent=within.masker if within else self.masker)
         return ProcessOutput(masker, log, [str(self.settings.dags_folder), str(self.settings.plugins_folder)])
 
     @contextlib.asynccontextmanager

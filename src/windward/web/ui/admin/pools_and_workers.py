@@ -102,8 +102,8 @@ def _describe_node(view: View, status: lookups.NodeStatus) -> tuple[str, str]:
     """Return the task state whose icon stands for a node's health, and a label for it."""
     is_server = status.node.kind is NodeKind.SERVER
     limit = view.app.settings.scheduler.lease_timeout if is_server else lookups.HEARTBEAT_TIMEOUT.total_seconds()
-    if status.silence.total_seconds() > limit:
-        return "failed", Phrase("No heartbeat since {time}", time=status.at)
+    if status.heartbeat_age.total_seconds() > limit:
+        return "failed", Phrase("No heartbeat since {time}", time=status.seen_at)
     if is_server:
         return ("running", Phrase("Leader")) if status.is_leader else ("scheduled", Phrase("Standby"))
     return ("up_for_retry", Phrase("Draining")) if status.node.draining else ("running", Phrase("Accepting tasks"))
