@@ -1,1 +1,1 @@
-"""The real scheduler, engine and store under random work and random faults. All of a history follows from its seed."""
+"""The real scheduler, engine and store under random work and random faults. A seed determines the whole history."""

@@ -1,4 +1,4 @@
-"""In tests/, `python -m system.chaos SEED` prints one history, and `python -m system.chaos FIRST COUNT` lives many."""
+"""In tests/, `python -m system.chaos SEED` prints one history, and `python -m system.chaos FIRST COUNT` checks many."""
 
 import functools
 import multiprocessing
@@ -13,8 +13,8 @@ from system.chaos.faulty_store import FaultyStore
 from system.chaos.invariants import InvariantError
 from system.chaos.world import World
 
-#: Seconds of CPU. A history takes a fraction of one.
-ENDLESS = 30
+#: CPU seconds after which a history counts as hung. A normal one takes less than a second.
+CPU_LIMIT = 30
 
 
 @functools.cache
@@ -26,12 +26,13 @@ def interrupt(_, frame):
     raise InvariantError("every step ends", *traceback.format_stack(frame, 3))
 
 
-def live(folder, seed):
+def check_seed(folder, seed):
+    """Run one history. Return its seed, the violated invariant or None, and its totals."""
     world = World(store_in(folder), seed)
     signal.signal(signal.SIGVTALRM, interrupt)
-    signal.setitimer(signal.ITIMER_VIRTUAL, ENDLESS)
+    signal.setitimer(signal.ITIMER_VIRTUAL, CPU_LIMIT)
     try:
-        world.live()
+        world.run()
     except InvariantError as broken:
         return seed, broken.args, world.totals()
     return seed, None, world.totals()
@@ -41,21 +42,21 @@ def main(folder, first, count=None):
     if count is None:
         world = World(store_in(folder), first)
         try:
-            world.live()
+            world.run()
         except InvariantError as broken:
             del broken.__notes__
-            print(world.story(), "".join(traceback.format_exception(broken)), sep="\n")
+            print(world.format_history(), "".join(traceback.format_exception(broken)), sep="\n")
             return 1
-        print(world.story())
+        print(world.format_history())
         return 0
     totals = Counter(broken=0)
     with multiprocessing.Pool() as pool:
         for seed, broken, counts in pool.imap_unordered(
-            functools.partial(live, folder), range(first, first + count), 10
+            functools.partial(check_seed, folder), range(first, first + count), 10
         ):
             totals.update(counts, seeds=1, broken=bool(broken))
             if broken:
-                print(f"Seed {seed} breaks a promise:", *broken, flush=True)
+                print(f"Seed {seed} violates an invariant:", *broken, flush=True)
     print(", ".join(f"{number:,} {name}" for name, number in totals.items()))
     return int(totals["broken"] > 0)
 

@@ -1,4 +1,4 @@
-"""A real store, whose next commit can be made to go wrong."""
+"""A real store whose next commit can be made to fail."""
 
 import contextlib
 import sqlite3
@@ -13,12 +13,14 @@ from windward.store.db.database import Store, StoreUnavailableError
 
 
 class CommitFault(Enum):
+    """A way in which a commit fails."""
+
     CRASH_BEFORE = auto()
     CRASH_AFTER = auto()
     REFUSED = auto()
-    #: It commits, and the link drops before that is confirmed.
+    #: The commit succeeds, but the connection drops before it is confirmed.
     UNCONFIRMED = auto()
-    #: An error that is no outage, and so may be some message's fault.
+    #: An error that is not an outage, so the scheduler may blame it on a message.
     GLITCH = auto()
 
 
@@ -35,35 +37,35 @@ _AFTER = {CommitFault.CRASH_AFTER: Crash, CommitFault.UNCONFIRMED: StoreUnavaila
 
 
 class FaultyStore(Store):
-    """One serves many histories, since compiling its statements takes longer than a history does."""
+    """A store that applies `fault` to its next write. Histories share one, since compiling its SQL is slow."""
 
     def __init__(self, folder):
         super().__init__(Sqlite(folder / SQLITE_FILE), folder, Cipher(folder / "fernet.key"))
-        # No machine loses power here.
+        # The tests do not need durability.
         sa.event.listen(self._engine, "connect", lambda connection, _: connection.execute("PRAGMA synchronous = OFF"))
-        self.mishap = None
-        #: For the checks, which go round all of Windward's own reading.
-        self.side_door = sqlite3.connect(folder / SQLITE_FILE, isolation_level=None)
-        self.side_door.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = OFF")
+        self.fault = None
+        #: Lets the checks read the database without any of Windward's code.
+        self.raw_connection = sqlite3.connect(folder / SQLITE_FILE, isolation_level=None)
+        self.raw_connection.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = OFF")
         with self.write() as tx:
             schema.metadata.create_all(tx)
 
     def empty(self):
-        self.mishap = None
-        self.side_door.executescript("".join(f'DELETE FROM "{name}";' for name in schema.metadata.tables))
+        self.fault = None
+        self.raw_connection.executescript("".join(f'DELETE FROM "{name}";' for name in schema.metadata.tables))
         with self.write() as tx:
             tx.execute(schema.owner.insert().values(id=1, epoch=0, sequence=0, last_id=0, secrets=0))
 
     def close(self):
-        self.side_door.close()
+        self.raw_connection.close()
         super().close()
 
     @contextlib.contextmanager
-    def write(self, *patience):
-        mishap, self.mishap = self.mishap, None
-        with super().write(*patience) as tx:
+    def write(self, *timeout):
+        fault, self.fault = self.fault, None
+        with super().write(*timeout) as tx:
             yield tx
-            if mishap in _BEFORE:
-                raise _BEFORE[mishap]("on purpose")
-        if mishap in _AFTER:
-            raise _AFTER[mishap]("on purpose")
+            if fault in _BEFORE:
+                raise _BEFORE[fault]("on purpose")
+        if fault in _AFTER:
+            raise _AFTER[fault]("on purpose")

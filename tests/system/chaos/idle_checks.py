@@ -1,4 +1,4 @@
-"""Promises that hold whenever the scheduler has nothing left to do."""
+"""Invariants that hold whenever the scheduler is idle."""
 
 import json
 
@@ -9,7 +9,7 @@ from system.chaos.snapshot import why
 
 
 def check_free_slots(world):
-    """A task that waits for a pool, and the pages, agree on how many of its slots are free."""
+    """Check that a waiting task's reason and the web UI give the same number of free slots in a pool."""
     with world.store.read() as tx:
         pools = lookups.get_pools(tx, world.settings)
         usage = pool_usage.usage_by_pool(tx, pools)
@@ -21,7 +21,7 @@ def check_free_slots(world):
 
 
 def check_no_deadlock(stored):
-    """Once no task can move, only earlier runs may be what keeps a run queued."""
+    """Check that, once no task can progress, only earlier runs keep a run queued."""
     dated = [run for run in stored.runs.values() if run.logical_date]
     for run in dated:
         if run.state == "queued" and why(run) in ("max_active_runs", "backfill_full"):

@@ -1,4 +1,4 @@
-"""What really happened outside the database: which processes ran, what they worked out, and what they were told."""
+"""A record of what happened outside the database: which processes ran, their results, and the replies that they got."""
 
 from windward.model.states import CALLBACK_FOR_STATE, TaskState
 from windward.protocol.jobs import RunTask
@@ -11,42 +11,42 @@ from system.chaos.invariants import require
 class Ledger:
     def __init__(self, world):
         self.graphs, self.commands = {}, {}
-        #: By launch: its attempt, and the result that its code came to.
+        #: By launch id: its attempt, and the result that its process produced.
         self.attempts, self.results = {}, {}
         #: By attempt: the launch whose result the scheduler has confirmed.
         self.confirmed = {}
-        self.callbacks_owed, self.callbacks_run = set(), set()
+        self.callbacks_due, self.callbacks_run = set(), set()
         self._world, self._latest, self._launched = world, {}, set()
 
-    def know(self, graph):
+    def record_graph(self, graph):
         self.graphs[dags.graph_digest(graph)] = graph
 
     def graph_of(self, job):
         return self.graphs[self._run_of(job).graph]
 
-    def began(self, process):
+    def record_start(self, process):
         job = process.job
         require(job.id not in self._launched, "a launch has one process", job.id)
         self._launched.add(job.id)
         if isinstance(job, RunTask):
-            what = self.attempts[job.id] = self._attempt_of(job)
-            earlier, self._latest[what[:3]] = self._latest.get(what[:3]), process
-            require(not (earlier and earlier.is_alive), "a task never runs beside itself", what)
-        self._world.note(f"{process.node} starts", job.id, self._attempt_of(job))
+            attempt = self.attempts[job.id] = self._attempt_of(job)
+            earlier, self._latest[attempt[:3]] = self._latest.get(attempt[:3]), process
+            require(not (earlier and earlier.is_alive), "a task never runs twice at once", attempt)
+        self._world.log(f"{process.node} starts", job.id, self._attempt_of(job))
 
-    def worked_out(self, process, result):
+    def record_result(self, process, result):
         self.results[process.job.id] = result
 
-    def answered(self, process, report, reply):
+    def record_reply(self, process, report, reply):
         if isinstance(report, Finished) and reply.error is None and (state := reply.unwrap(TaskState | None)):
             attempt = self.attempts[report.launch]
             require(attempt not in self.confirmed, "an attempt has one accepted result", attempt)
             self.confirmed[attempt] = report.launch
-            spec = next(each for each in self.graph_of(process.job).tasks if each.task_id == attempt[1])
+            spec = next(spec for spec in self.graph_of(process.job).tasks if spec.task_id == attempt[1])
             if CALLBACK_FOR_STATE.get(state) in spec.callbacks:
-                self.callbacks_owed.add((*attempt, CALLBACK_FOR_STATE[state]))
+                self.callbacks_due.add((*attempt, CALLBACK_FOR_STATE[state]))
 
-    def called_back(self, job, event, of_dag):
+    def record_callback(self, job, event, of_dag):
         if not of_dag:
             self.callbacks_run.add((*self._attempt_of(job), event))
 

@@ -1,4 +1,4 @@
-"""No limit is passed. Lowering one stops nothing, so each is judged when something starts."""
+"""Check that no limit is exceeded. Lowering a limit stops nothing, so each is checked only when something starts."""
 
 from windward.model.spec import DEFAULT_POOL
 from windward.protocol.commands import CreateBackfill, SetPaused, UpdateBackfill
@@ -26,44 +26,48 @@ def _check_launch(commit, core, task):
     require(not dag.problem, "nothing starts from a broken file", task)
     require(not dag.paused or (backfill and backfill.despite_pause), "nothing starts in a paused DAG", task)
     with_process = [after.tasks[key] for key in map(key_of, after.launches.values()) if key in after.tasks]
-    awake = [each for each in with_process if why(each) != "asleep"]
+    awake = [task for task in with_process if why(task) != "asleep"]
     require(len(awake) <= core.parallelism, "parallelism holds", awake)
     if spec.pool == DEFAULT_POOL:
         _check_pool(commit, spec.pool, core.default_pool_task_slot_count, awake)
     if (wait := after.waits.get(key_of(task))) and wait.keeps_place:
-        return  # It had the rest all the while.
-    holding = {*with_process, *(after.tasks[key] for key, each in after.waits.items() if each.keeps_place)}
+        return  # It kept its other slots while it waited.
+    holding = {*with_process, *(after.tasks[key] for key, wait in after.waits.items() if wait.keeps_place)}
     if spec.pool != DEFAULT_POOL:
         _check_pool(commit, spec.pool, after.pools.get(spec.pool, 0), holding)
-    if most := spec_of(dag).max_active_tasks:
+    if limit := spec_of(dag).max_active_tasks:
         scope = [
-            each
-            for each in awake
-            if each.run == run.id or (run.dialect == "2" and after.runs[each.run].dag_id == run.dag_id)
+            task
+            for task in awake
+            if task.run == run.id or (run.dialect == "2" and after.runs[task.run].dag_id == run.dag_id)
         ]
-        require(len(scope) <= most, "max_active_tasks holds", scope)
-    twins = [each for each in holding if (after.runs[each.run].dag_id, each.task_id) == (run.dag_id, task.task_id)]
+        require(len(scope) <= limit, "max_active_tasks holds", scope)
+    same_task = [
+        other for other in holding if (after.runs[other.run].dag_id, other.task_id) == (run.dag_id, task.task_id)
+    ]
     # Runs on different graphs can disagree on a task's limit, and the looser one may have started in this commit too.
-    if len({after.runs[each.run].graph for each in twins}) == 1:
-        require(len(twins) <= (spec.max_active_per_dag or len(twins)), "max_active_tis_per_dag holds", twins)
-    in_run = [each for each in twins if each.run == run.id]
+    if len({after.runs[task.run].graph for task in same_task}) == 1:
+        require(
+            len(same_task) <= (spec.max_active_per_dag or len(same_task)), "max_active_tis_per_dag holds", same_task
+        )
+    in_run = [task for task in same_task if task.run == run.id]
     require(len(in_run) <= (spec.max_active_per_run or len(in_run)), "max_active_tis_per_dagrun holds", in_run)
 
 
 def _check_pool(commit, name, slots, holders):
-    in_pool = [each for each in holders if commit.spec(each).pool == name]
-    require(sum(commit.spec(each).pool_slots for each in in_pool) <= slots, "a pool's size holds", name, in_pool)
+    in_pool = [task for task in holders if commit.spec(task).pool == name]
+    require(sum(commit.spec(task).pool_slots for task in in_pool) <= slots, "a pool's size holds", name, in_pool)
 
 
 def _check_start(commit, run):
     after = commit.after
-    if any(isinstance(each, CreateBackfill | UpdateBackfill | SetPaused) for each in commit.commands):
+    if any(isinstance(command, CreateBackfill | UpdateBackfill | SetPaused) for command in commit.commands):
         return
 
-    def under_way(each):
-        return each.backfill if each.backfill and not after.backfills[each.backfill].ended_at else None
+    def active_backfill(run):
+        return run.backfill if run.backfill and not after.backfills[run.backfill].ended_at else None
 
-    running = [each for each in after.runs.values() if each.dag_id == run.dag_id and each.state == "running"]
-    peers = [each for each in running if under_way(each) == under_way(run)]
-    limits = after.backfills[run.backfill] if under_way(run) else spec_of(after.dags[run.dag_id])
+    running = [other for other in after.runs.values() if other.dag_id == run.dag_id and other.state == "running"]
+    peers = [other for other in running if active_backfill(other) == active_backfill(run)]
+    limits = after.backfills[run.backfill] if active_backfill(run) else spec_of(after.dags[run.dag_id])
     require(len(peers) <= limits.max_active_runs, "max_active_runs holds", peers)

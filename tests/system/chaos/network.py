@@ -1,4 +1,4 @@
-"""Messages on their way to a scheduler. They get lost, overtake each other, and come again long afterwards."""
+"""An unreliable network to the scheduler, which loses, reorders and repeats messages."""
 
 from dataclasses import dataclass
 
@@ -7,46 +7,51 @@ from windward.protocol.task_api import Reply
 
 @dataclass(eq=False)
 class Envelope:
+    """A message, with the sender's callback for its reply."""
+
     message: object
     on_reply: object
-    #: The first to come back.
+    #: The first reply that arrived.
     reply: Reply | None = None
-    #: How many copies are in the post, or with a scheduler.
+    #: The number of copies that are in transit or waiting in a scheduler.
     copies: int = 0
 
 
 class Network:
     def __init__(self, world):
-        self.under_way = []
-        self._world, self._dice, self._old = world, world.dice, []
+        self.in_transit = []
+        self._world, self._rng, self._old = world, world.rng, []
 
     def send(self, message, on_reply=lambda _: None):
-        self.insist(letter := Envelope(message, on_reply))
-        return letter
+        self.resend(envelope := Envelope(message, on_reply))
+        return envelope
 
-    def insist(self, letter):
-        if not letter.copies or self._world.unlucky(0.05):
-            letter.copies += 1
-            self.under_way.append(letter)
+    def resend(self, envelope):
+        """Send the message if no copy is in transit, and now and then even if one is."""
+        if not envelope.copies or self._world.has_fault(0.05):
+            envelope.copies += 1
+            self.in_transit.append(envelope)
 
     def deliver(self, server):
-        letter = self.under_way.pop(self._dice.randrange(len(self.under_way)))
-        if self._world.unlucky(0.04):
-            self._world.note("lost", letter.message)
-            letter.copies -= 1
+        """Deliver a random message to the server, or lose it."""
+        envelope = self.in_transit.pop(self._rng.randrange(len(self.in_transit)))
+        if self._world.has_fault(0.04):
+            self._world.log("lost", envelope.message)
+            envelope.copies -= 1
             return
-        self._world.note(f"{server.name} gets", letter.message)
-        self._old.append(letter)
-        server.take(letter)
+        self._world.log(f"{server.name} gets", envelope.message)
+        self._old.append(envelope)
+        server.take(envelope)
 
-    def answer(self, letter, reply):
-        letter.copies -= 1
-        if not letter.reply and not self._world.unlucky(0.03):
-            letter.reply = reply
-            letter.on_reply(reply)
+    def answer(self, envelope, reply):
+        """Pass a reply to the sender, or lose it."""
+        envelope.copies -= 1
+        if not envelope.reply and not self._world.has_fault(0.03):
+            envelope.reply = reply
+            envelope.on_reply(reply)
 
-    def repeat_an_old_one(self):
+    def repeat_old_message(self):
         if self._old:
-            letter = self._dice.choice(self._old[-30:])
-            letter.copies += 1
-            self.under_way.append(letter)
+            envelope = self._rng.choice(self._old[-30:])
+            envelope.copies += 1
+            self.in_transit.append(envelope)

@@ -1,4 +1,4 @@
-"""A server round a real scheduler. It does with each step's actions what `Term` does."""
+"""A simulated server around a real scheduler. It carries out each step's actions as the leader loop does."""
 
 from windward.protocol.reports import Interrupted, TriggerFired
 from windward.scheduler.recovery import launches_without_lease
@@ -14,36 +14,37 @@ from system.chaos.invariants import require
 
 class Server:
     def __init__(self, world, name):
-        self.name, self._world, self._letters = name, world, []
-        self._stand_down()
+        self.name, self._world, self._envelopes = name, world, []
+        self._reset()
 
     def lead(self):
-        """Take the lease. Whoever had it is not told."""
+        """Become the leader. The previous leader is not told."""
         world = self._world
-        world.note(f"{self.name} takes the lease")
-        self._stand_down()
+        world.log(f"{self.name} becomes the leader")
+        self._reset()
         node = self.name if world.is_shared else None
         self.scheduler = Scheduler(world.store, world.settings, SERVER, world.new_id, server=node)
-        self.loads, world.leader = dict.fromkeys(world.folder.paths), self
+        self.files_to_parse, world.leader = dict.fromkeys(world.folder.paths), self
         with world.store.read() as tx:
             for launch in launches_without_lease(tx):
                 self.scheduler.submit(Interrupted(launch, "the server died"))
 
     def crash(self):
-        self._world.note(f"{self.name} crashes")
-        self._stand_down()
-        self._world.fleet.lose(self.name)
+        self._world.log(f"{self.name} crashes")
+        self._reset()
+        self._world.nodes.lose(self.name)
 
-    def take(self, letter):
-        self._letters.append(letter)
-        self.scheduler.submit(letter.message, lambda reply: self._answer(letter, reply))
+    def take(self, envelope):
+        """Submit a delivered message to the scheduler."""
+        self._envelopes.append(envelope)
+        self.scheduler.submit(envelope.message, lambda reply: self._answer(envelope, reply))
 
     @property
     def has_work(self):
         return bool(self.scheduler and self.scheduler.has_work(self._world.now))
 
     def reload(self):
-        """A scheduler with nothing to do must find nothing either when it works everything out afresh."""
+        """Check that an idle scheduler still finds nothing to do after it reloads its state from the store."""
         idle_checks.check_free_slots(self._world)
         before, self.scheduler.state = self._world.stored, None
         self._step_with(None)
@@ -52,22 +53,22 @@ class Server:
 
     def step(self):
         world = self._world
-        # A second glitch would be taken for a message's fault, and rightly cost that task its result.
-        possible = [each for each in CommitFault if each is not CommitFault.GLITCH or not self._has_glitched]
-        self._step_with(world.dice.choice(possible) if world.unlucky(0.06) else None)
+        # The scheduler would rightly blame a second glitch on a message, and drop that task's result.
+        possible = [fault for fault in CommitFault if fault is not CommitFault.GLITCH or not self._has_glitched]
+        self._step_with(world.rng.choice(possible) if world.has_fault(0.06) else None)
 
-    def _step_with(self, mishap):
+    def _step_with(self, fault):
         world = self._world
-        world.store.mishap = mishap
-        self._has_glitched |= mishap is CommitFault.GLITCH
-        world.note(f"{self.name} steps" + (f": {mishap.name}" if mishap else ""))
+        world.store.fault = fault
+        self._has_glitched |= fault is CommitFault.GLITCH
+        world.log(f"{self.name} steps" + (f": {fault.name}" if fault else ""))
         actions = None
         try:
             actions = self.scheduler.step(world.now)
         except Crash:
             self.crash()
         except LeadershipLostError:
-            self._stand_down()
+            self._reset()
         except (StoreUnavailableError, GlitchError):
             pass
         world.check(by_the_leader=world.leader is self)
@@ -76,39 +77,39 @@ class Server:
                 self.scheduler.state.validate()
             self._act(actions)
 
-    def load_a_file(self):
-        path = self._world.dice.choice(list(self.loads))
-        del self.loads[path]
+    def parse_a_file(self):
+        path = self._world.rng.choice(list(self.files_to_parse))
+        del self.files_to_parse[path]
         self.scheduler.submit(self._world.folder.load(path))
 
     def fire_a_trigger(self):
-        wait = self._world.dice.choice(list(self.triggers))
+        wait = self._world.rng.choice(list(self.triggers))
         del self.triggers[wait]
-        for _ in range(1 + self._world.unlucky(0.3)):
+        for _ in range(1 + self._world.has_fault(0.3)):
             self.scheduler.submit(TriggerFired(wait, b""))
 
-    def _answer(self, letter, reply):
-        self._letters.remove(letter)
-        self._world.mail.answer(letter, reply)
+    def _answer(self, envelope, reply):
+        self._envelopes.remove(envelope)
+        self._world.network.answer(envelope, reply)
 
     def _act(self, actions):
-        fleet = self._world.fleet
+        nodes = self._world.nodes
         for job in actions.launches:
-            fleet.start(job, self.name)
+            nodes.start(job, self.name)
         self.offers |= {offer.id: None for offer in actions.offers if not offer.claimed}
         for gone in (*(offer for offer in actions.offers if offer.claimed), *actions.released):
             self.offers.pop(gone.id, None)
         self.triggers |= {trigger.id: None for trigger in actions.triggers}
         for order in actions.stops:
             self.triggers.pop(order.launch, None)
-            for process in fleet.on(self.name):
+            for process in nodes.on(self.name):
                 if process.job.id == order.launch:
                     process.stop(order.why)
-        self.loads |= dict.fromkeys(sorted(actions.files_to_parse))
+        self.files_to_parse |= dict.fromkeys(sorted(actions.files_to_parse))
 
-    def _stand_down(self):
-        for letter in self._letters:
-            letter.copies -= 1
-        self.scheduler, self._letters, self._has_glitched = None, [], False
-        # Dicts, since the order of a set would not follow from the seed.
-        self.offers, self.triggers, self.loads = {}, {}, {}
+    def _reset(self):
+        for envelope in self._envelopes:
+            envelope.copies -= 1
+        self.scheduler, self._envelopes, self._has_glitched = None, [], False
+        # Dicts, since a set's order would not be determined by the seed.
+        self.offers, self.triggers, self.files_to_parse = {}, {}, {}

@@ -1,4 +1,4 @@
-"""What the database holds at one moment, read with plain SQL."""
+"""A snapshot of the database, read with plain SQL."""
 
 import functools
 import json
@@ -14,6 +14,7 @@ def key_of(row):
 
 
 def why(row):
+    """Return the row's reason code, or None."""
     return json.loads(row.reason)["why"] if row.reason else None
 
 
@@ -23,48 +24,49 @@ def spec_of(dag):
 
 
 @functools.cache
-def _shape(columns):
+def _row_type(columns):
     return namedtuple("Row", columns)._make
 
 
 class Snapshot:
     def __init__(self, connection):
         def rows(table, columns, where="1"):
-            return map(_shape(columns), connection.execute(f"SELECT {columns} FROM {table} WHERE {where}"))
+            return map(_row_type(columns), connection.execute(f"SELECT {columns} FROM {table} WHERE {where}"))
 
         task = "run, task_id, map_index"
-        self.dags = {each.dag_id: each for each in rows("dag", "dag_id, spec, graph, paused, problem, removed_at")}
+        self.dags = {row.dag_id: row for row in rows("dag", "dag_id, spec, graph, paused, problem, removed_at")}
         self.runs = {
-            each.id: each
-            for each in rows(
+            row.id: row
+            for row in rows(
                 "run", "id, dag_id, run_id, run_type, dialect, graph, logical_date, conf, backfill, state, reason"
             )
         }
         self.tasks = {
-            each[:3]: each for each in rows("task_instance", f"{task}, state, reason, try_number, max_tries, ended_at")
+            row[:3]: row for row in rows("task_instance", f"{task}, state, reason, try_number, max_tries, ended_at")
         }
-        self.attempts = {each[:4]: each for each in rows("attempt", f"{task}, try_number, state, ended_at, failure")}
-        self.launches = {each.id: each for each in rows("launch", f"{task}, try_number, id")}
-        self.waits = {each[:3]: each for each in rows("wait", f"{task}, keeps_place")}
+        self.attempts = {row[:4]: row for row in rows("attempt", f"{task}, try_number, state, ended_at, failure")}
+        self.launches = {row.id: row for row in rows("launch", f"{task}, try_number, id")}
+        self.waits = {row[:3]: row for row in rows("wait", f"{task}, keeps_place")}
         self.xcoms = list(rows("xcom", f"{task}, value"))
         self.leases = list(rows("lease", "id, holder, stop"))
         self.callbacks = list(rows("callback", "id"))
         self.pools = dict(rows("pool", "name, slots"))
-        self.events = {each.id: each for each in rows("asset_event", "id, uri, extra")}
-        self.deliveries = {each[:2]: each for each in rows("delivery", "event, dag_id, fate, run")}
+        self.events = {row.id: row for row in rows("asset_event", "id, uri, extra")}
+        self.deliveries = {row[:2]: row for row in rows("delivery", "event, dag_id, fate, run")}
         self.backfills = {
-            each.id: each for each in rows("backfill", "id, max_active_runs, paused, despite_pause, ended_at")
+            row.id: row for row in rows("backfill", "id, max_active_runs, paused, despite_pause, ended_at")
         }
         self.replies = dict(rows("inbox", "id, reply", "reply IS NOT NULL"))
 
     def __eq__(self, other):
-        return all(value == getattr(other, name) for name, value in vars(self).items() if name != "families")
+        return all(value == getattr(other, name) for name, value in vars(self).items() if name != "instances")
 
     def states(self):
-        return {(key, each.state) for key, each in (*self.runs.items(), *self.tasks.items())}
+        return {(key, run.state) for key, run in (*self.runs.items(), *self.tasks.items())}
 
     @functools.cached_property
-    def families(self):
+    def instances(self):
+        """The task instances by run and task id."""
         found = defaultdict(list)
         for task in self.tasks.values():
             found[task.run, task.task_id].append(task)

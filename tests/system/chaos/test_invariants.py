@@ -1,4 +1,4 @@
-"""A fixed set of histories keeps every promise, and would not if the scheduler had a bug."""
+"""A fixed set of histories keeps every invariant, and would not if the scheduler had a bug."""
 
 import inspect
 import os
@@ -21,13 +21,13 @@ from system.chaos.world import World
 #: Histories that few seeds have: tasks that leave a graph and return, maps that grow, and retries after a clear.
 RARE = (1338, 1439, 1812, 1841, 2385, 2747, 3410, 3717, 4187, 4773, 4839, 6010, 6047, 6339, 8032, 8386)
 
-#: A function, a piece of it, what is put in its place, and the promises of which that must break one.
+#: For each bug: a function, a piece of its source, the replacement, and a pattern for the invariant that must fail.
 BUGS = {
     "a cleared task does not wait for its old process": (
         launches.stop,
         "if not lease.holder and step.policy.runs_tasks:",
         "if True:",
-        "beside itself",
+        "twice at once",
     ),
     "a launch that lost its task can still report": (
         tasks._current_task,
@@ -76,8 +76,8 @@ BUGS = {
 
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
-    with FaultyStore(tmp_path_factory.mktemp("chaos")) as shaky:
-        yield shaky
+    with FaultyStore(tmp_path_factory.mktemp("chaos")) as faulty:
+        yield faulty
 
 
 def plant(monkeypatch, function, old, new):
@@ -91,7 +91,7 @@ def plant(monkeypatch, function, old, new):
 def test_nothing_is_lost_or_doubled(store, seeds):
     attempts = 0
     for seed in seeds:
-        (world := World(store, seed)).live()
+        (world := World(store, seed)).run()
         attempts += world.totals()["attempts"]
 
     assert attempts > 10 * len(seeds)
@@ -105,7 +105,7 @@ def test_a_planted_bug_is_caught(store, monkeypatch, bug):
 
     with pytest.raises(InvariantError, match=broken) as caught:  # noqa: PT012
         for seed in range(150):
-            World(store, seed).live()
+            World(store, seed).run()
 
     assert f"Seed {seed}." in caught.value.__notes__[0]
     assert "steps" in caught.value.__notes__[1]

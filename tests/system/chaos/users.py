@@ -1,9 +1,8 @@
-"""What people do meanwhile: edit files, and send commands through the inbox."""
+"""Simulated users, who edit DAG files and send commands through the inbox."""
 
 import json
 
-from windward.model.dialects import DialectEvidence
-from windward.model.dialects import DialectSign as DialectMark
+from windward.model.dialects import DialectEvidence, DialectSign
 from windward.model.errors import WindwardError
 from windward.model.plans import Selection
 from windward.model.reasons import Failure
@@ -19,90 +18,94 @@ from system.chaos.random_dags import FIRST_DATE, HOUR, LAST_DATE, POOL
 
 
 class DagFolder:
+    """A folder of random DAG files, which are edited, broken and deleted at random."""
+
     def __init__(self, world, executors):
-        self._world, self._dice, self._executors = world, world.dice, executors
-        self.specs = {
-            f"/d{number}.py": random_dags.dag(self._dice, number) for number in range(self._dice.randint(1, 3))
-        }
-        self.paths, self._spoilt = list(self.specs), {}
+        self._world, self._rng, self._executors = world, world.rng, executors
+        self.specs = {f"/d{number}.py": random_dags.dag(self._rng, number) for number in range(self._rng.randint(1, 3))}
+        self.paths, self._broken = list(self.specs), {}
         self._graphs = {path: self._new_graph(path) for path in self.paths}
 
     def load(self, path):
+        """Return the message that parsing the file gives."""
         spec = self.specs[path]
         found = ParsedDag(dag_id=spec.dag_id, by_dialect={spec.dialect: SerializedDag(spec, self._graphs[path])})
-        marks = DialectEvidence(DialectMark(spec.dialect, "a test", path, 1))
-        return self._spoilt.get(path) or FileParsed(ParseResult(path=path, marks=marks, dags=[found]))
+        marks = DialectEvidence(DialectSign(spec.dialect, "a test", path, 1))
+        return self._broken.get(path) or FileParsed(ParseResult(path=path, marks=marks, dags=[found]))
 
     def edit(self):
-        path, kind = self._dice.choice(self.paths), self._dice.choice(["tasks"] * 4 + ["limits", "break", "delete"])
-        if self._spoilt.pop(path, None):
-            kind = "mend"
+        path, kind = self._rng.choice(self.paths), self._rng.choice(["tasks"] * 4 + ["limits", "break", "delete"])
+        if self._broken.pop(path, None):
+            kind = "fix"
         elif kind == "tasks":
             self._graphs[path] = self._new_graph(path)
         elif kind == "limits":
-            self.specs[path] = random_dags.with_new_limits(self._dice, self.specs[path])
+            self.specs[path] = random_dags.with_new_limits(self._rng, self.specs[path])
         else:
             broken = FileParsed(ParseResult(path=path, error=Failure("SyntaxError", "on purpose")))
-            self._spoilt[path] = broken if kind == "break" else FileRemoved(path)
-        self._world.note(f"edit of {path}: {kind}")
-        self._world.leader.loads[path] = None
+            self._broken[path] = broken if kind == "break" else FileRemoved(path)
+        self._world.log(f"edit of {path}: {kind}")
+        self._world.leader.files_to_parse[path] = None
 
-    def mend(self):
-        self._spoilt.clear()
-        self._world.leader.loads |= dict.fromkeys(self.paths)
+    def fix(self):
+        """Restore every broken or deleted file."""
+        self._broken.clear()
+        self._world.leader.files_to_parse |= dict.fromkeys(self.paths)
 
     def _new_graph(self, path):
-        graph = random_dags.graph(self._dice, self.paths.index(path), self._executors)
-        self._world.ledger.know(graph)
+        graph = random_dags.graph(self._rng, self.paths.index(path), self._executors)
+        self._world.ledger.record_graph(graph)
         return graph
 
 
 class User:
+    """Sends random commands, and resends them until they are answered."""
+
     def __init__(self, world):
-        self._world, self._dice, self._letters = world, world.dice, []
+        self._world, self._rng, self._envelopes = world, world.rng, []
 
     @property
     def is_waiting(self):
-        self._letters = [each for each in self._letters if not each.reply]
-        return bool(self._letters)
+        self._envelopes = [task for task in self._envelopes if not task.reply]
+        return bool(self._envelopes)
 
-    def insist(self):
-        for letter in self._letters:
-            if not letter.reply:
-                self._world.mail.insist(letter)
+    def resend(self):
+        for envelope in self._envelopes:
+            if not envelope.reply:
+                self._world.network.resend(envelope)
 
     def send(self, command):
         world, row = self._world, self._world.new_id()
         with world.store.write() as tx:
             inbox.add_command(tx, row, wire.encode(command), "", world.now, world.now + 1000 * HOUR)
         world.ledger.commands[row] = command
-        self._letters.append(world.mail.send(InboxMessage(row, command, "")))
+        self._envelopes.append(world.network.send(InboxMessage(row, command, "")))
 
     def act(self):
         if not (dag_ids := list(self._world.stored.dags)):
             return
         kinds = [self._trigger] * 3 + [self._clear] * 4 + [self._mark] * 2
-        kinds += [self._mark_run, self._pause, self._backfill, self._steer, self._resize, self._emit]
-        if command := self._dice.choice(kinds)(self._dice.choice(dag_ids)):
+        kinds += [self._mark_run, self._pause, self._backfill, self._update_backfill, self._resize_pool, self._emit]
+        if command := self._rng.choice(kinds)(self._rng.choice(dag_ids)):
             self.send(command)
 
     def _trigger(self, dag_id):
-        date = self._dice.choice([None, None, FIRST_DATE + HOUR, FIRST_DATE + HOUR / 2])
+        date = self._rng.choice([None, None, FIRST_DATE + HOUR, FIRST_DATE + HOUR / 2])
         return commands.TriggerDagRun(
             dag_id=dag_id, logical_date=date, conf=json.dumps({"by": self._world.new_id()}).encode()
         )
 
     def _clear(self, dag_id):
-        return (chosen := self._selection(dag_id, only_failed=self._dice.chance(0.15))) and commands.ClearTaskInstances(
+        return (chosen := self._selection(dag_id, only_failed=self._rng.chance(0.15))) and commands.ClearTaskInstances(
             chosen
         )
 
     def _mark(self, dag_id):
-        state = self._dice.choice([TaskState.SUCCESS, TaskState.FAILED, TaskState.SKIPPED])
+        state = self._rng.choice([TaskState.SUCCESS, TaskState.FAILED, TaskState.SKIPPED])
         return (chosen := self._selection(dag_id)) and commands.MarkTaskInstances(chosen, state)
 
     def _mark_run(self, dag_id):
-        state = self._dice.choice([RunState.SUCCESS, RunState.FAILED, RunState.QUEUED])
+        state = self._rng.choice([RunState.SUCCESS, RunState.FAILED, RunState.QUEUED])
         return (chosen := self._selection(dag_id)) and commands.MarkRuns(chosen, state)
 
     def _pause(self, dag_id):
@@ -110,7 +113,7 @@ class User:
         return commands.SetPaused(paused or [dag_id], not paused)
 
     def _backfill(self, dag_id):
-        world, dice = self._world, self._dice
+        world, rng = self._world, self._rng
         with world.store.read() as tx:
             try:
                 intervals = plans.backfill_intervals(
@@ -123,41 +126,41 @@ class User:
             start=FIRST_DATE - HOUR,
             end=LAST_DATE,
             intervals=intervals,
-            task_ids=dice.choice([[], [], ["a"], ["b", "c"]]),
-            reprocess=dice.choice(list(commands.Reprocess)),
-            max_active_runs=dice.choice([None, 1]),
-            backwards=dice.chance(0.2),
+            task_ids=rng.choice([[], [], ["a"], ["b", "c"]]),
+            reprocess=rng.choice(list(commands.Reprocess)),
+            max_active_runs=rng.choice([None, 1]),
+            backwards=rng.chance(0.2),
         )
         return commands.CreateBackfill(order)
 
-    def _steer(self, _):
+    def _update_backfill(self, _):
         if known := list(self._world.stored.backfills):
-            return commands.UpdateBackfill(self._dice.choice(known), self._dice.choice(["pause", "cancel", "retry"]))
+            return commands.UpdateBackfill(self._rng.choice(known), self._rng.choice(["pause", "cancel", "retry"]))
         return None
 
-    def _resize(self, _):
-        return commands.SetPool(POOL, self._dice.choice([None, 0, 1, 2, 3]))
+    def _resize_pool(self, _):
+        return commands.SetPool(POOL, self._rng.choice([None, 0, 1, 2, 3]))
 
     def _emit(self, _):
-        asset = self._dice.choice(random_dags.assets_of(0))
+        asset = self._rng.choice(random_dags.assets_of(0))
         return commands.EmitAssetEvent(asset.uri, asset.name, json.dumps({"by": self._world.new_id()}).encode())
 
     def _selection(self, dag_id, **more):
-        dice, stored = self._dice, self._world.stored
-        tasks = [each for each in stored.tasks.values() if stored.runs[each.run].dag_id == dag_id]
-        # What is under way has the most that can go wrong.
-        busy = [each for each in tasks if stored.runs[each.run].state == "running"]
+        rng, stored = self._rng, self._world.stored
+        tasks = [task for task in stored.tasks.values() if stored.runs[task.run].dag_id == dag_id]
+        # Most bugs involve running work, so prefer it.
+        busy = [task for task in tasks if stored.runs[task.run].state == "running"]
         if not tasks:
             return None
-        task = dice.choice(busy if busy and dice.chance(0.7) else tasks)
-        index = task.map_index if task.map_index >= 0 and dice.chance(0.5) else None
+        task = rng.choice(busy if busy and rng.chance(0.7) else tasks)
+        index = task.map_index if task.map_index >= 0 and rng.chance(0.5) else None
         return Selection(
             dag_id=dag_id,
             run_ids=[stored.runs[task.run].run_id],
-            tasks=None if dice.chance(0.15) else [(task.task_id, index)],
-            downstream=dice.chance(0.5),
-            upstream=dice.chance(0.1),
-            future=dice.chance(0.1),
-            latest_graph=dice.chance(0.8),
+            tasks=None if rng.chance(0.15) else [(task.task_id, index)],
+            downstream=rng.chance(0.5),
+            upstream=rng.chance(0.1),
+            future=rng.chance(0.1),
+            latest_graph=rng.chance(0.8),
             **more,
         )

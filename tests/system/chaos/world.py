@@ -1,4 +1,4 @@
-"""One history: a stretch of work with faults, and then calm until all of it has ended."""
+"""One history: a period of work with faults, and then a period without them until all the work has ended."""
 
 import itertools
 import json
@@ -22,13 +22,13 @@ from system.chaos.ledger import Ledger
 from system.chaos.network import Network
 from system.chaos.nodes import WORKERS, Nodes
 from system.chaos.random_dags import FIRST_DATE, HOUR, LAST_DATE, POOL
-from system.chaos.reference_rules import BAD, GOOD
+from system.chaos.reference_rules import FAILED, PASSED
 from system.chaos.servers import Server
 from system.chaos.snapshot import Snapshot, why
 from system.chaos.users import DagFolder, User
 
-ROUGH_TICKS, MOST_CALM_TICKS = 500, 10_000
-SHOWN = 40
+FAULTY_TICKS, MAX_TICKS_TO_FINISH = 500, 10_000
+LINES_SHOWN = 40
 
 
 class Rng(random.Random):
@@ -37,169 +37,176 @@ class Rng(random.Random):
 
 
 class World:
+    """Everything around the scheduler: the clock, servers, workers, DAG files and users."""
+
     def __init__(self, store, seed):
-        self.store, self.seed, self.dice, self.history = store, seed, Rng(seed), []
-        dice, self._ids = self.dice, itertools.count(1)
-        self.now, self.is_shared = FIRST_DATE + 1.5 * HOUR, dice.chance(0.5)
+        self.store, self.seed, self.rng, self.history = store, seed, Rng(seed), []
+        rng, self._ids = self.rng, itertools.count(1)
+        self.now, self.is_shared = FIRST_DATE + 1.5 * HOUR, rng.chance(0.5)
         # Some histories have few faults, and so get further, and some have many.
-        self._roughness = dice.choice([0.3, 1, 2])
-        executors = dice.choice([["LocalExecutor"], ["LocalExecutor", "CeleryExecutor"]])
+        self._fault_rate = rng.choice([0.3, 1, 2])
+        executors = rng.choice([["LocalExecutor"], ["LocalExecutor", "CeleryExecutor"]])
         core = Core(
             dags_are_paused_at_creation=False,
             executor=",".join(executors),
-            parallelism=dice.choice([2, 4, 32]),
-            default_pool_task_slot_count=dice.choice([3, 128]),
+            parallelism=rng.choice([2, 4, 32]),
+            default_pool_task_slot_count=rng.choice([3, 128]),
         )
         self.settings = Settings(home=store.home, core=core)
         store.empty()
-        self.stored, self.ledger, self.mail = Snapshot(store.side_door), Ledger(self), Network(self)
-        self.folder, self.fleet, self.operator = DagFolder(self, executors), Nodes(self), User(self)
+        self.stored, self.ledger, self.network = Snapshot(store.raw_connection), Ledger(self), Network(self)
+        self.folder, self.nodes, self.user = DagFolder(self, executors), Nodes(self), User(self)
         self.servers = [Server(self, name) for name in ("s1", "s2")[: 1 + self.is_shared]]
         self.leader = self.servers[0]
 
     def new_id(self):
         return f"{next(self._ids):08x}"
 
-    def unlucky(self, probability):
-        return self.dice.chance(probability * self._roughness)
+    def has_fault(self, probability):
+        """Return whether a fault with this base probability happens now."""
+        return self.rng.chance(probability * self._fault_rate)
 
-    def note(self, *words):
+    def log(self, *words):
         self.history.append((self.now, *words))
 
-    def live(self):
-        """Raises BrokenPromise, with the seed and the end of the history."""
-        logging.getLogger("windward").addHandler(listener := _Listener())
+    def run(self):
+        """Run the history. Raise InvariantError, with the seed and the end of the history, if an invariant fails."""
+        logging.getLogger("windward").addHandler(handler := _RaiseOnLoggedError())
         try:
-            self.operator.send(SetPool(POOL, 2))
-            for _ in range(ROUGH_TICKS):
-                self._tick([*self._chores(), *self._upsets()])
-            self._calm_down()
+            self.user.send(SetPool(POOL, 2))
+            for _ in range(FAULTY_TICKS):
+                self._tick([*self._normal_actions(), *self._disruptions()])
+            self._run_without_faults()
         except Exception as error:
             broken = error if isinstance(error, InvariantError) else InvariantError("nothing raises", repr(error))
             broken.add_note(
                 f"Seed {self.seed}. In tests/, `python -m system.chaos {self.seed}` prints its history, which ends:"
             )
-            broken.add_note(self.story(SHOWN))
+            broken.add_note(self.format_history(LINES_SHOWN))
             if broken is error:
                 raise
             raise broken from error
         finally:
-            logging.getLogger("windward").removeHandler(listener)
+            logging.getLogger("windward").removeHandler(handler)
 
     def totals(self):
-        stored, said = self.stored, [str(line[1]) for line in self.history]
+        stored, lines = self.stored, [str(line[1]) for line in self.history]
         return {
             "runs": len(stored.runs),
             "attempts": len(stored.attempts),
             "events": len(stored.events),
             "commands": len(stored.replies),
-            "steps": sum("steps" in each for each in said),
-            "spoilt commits": sum("steps:" in each for each in said),
-            "changes of leader": sum("takes the lease" in each for each in said) - 1,
+            "steps": sum("steps" in line for line in lines),
+            "failed commits": sum("steps:" in line for line in lines),
+            "changes of leader": sum("becomes the leader" in line for line in lines) - 1,
         }
 
-    def story(self, lines=None):
-        told = (f"{when:%d %T} {' '.join(map(_brief, words))}" for when, *words in self.history[-(lines or 0) :])
-        return "\n".join(told)
+    def format_history(self, lines=None):
+        formatted = (f"{when:%d %T} {' '.join(map(_brief, words))}" for when, *words in self.history[-(lines or 0) :])
+        return "\n".join(formatted)
 
     def check(self, *, by_the_leader):
-        before, self.stored = self.stored, Snapshot(self.store.side_door)
+        """Take a snapshot after a step, and check the invariants against the previous one."""
+        before, self.stored = self.stored, Snapshot(self.store.raw_connection)
         require(by_the_leader or self.stored == before, "a former leader writes nothing")
         commit = Commit(before, self.stored, self.ledger)
         for task in commit.tasks:
-            self.note("   ", task[:3], task.state, why(task) or "")
+            self.log("   ", task[:3], task.state, why(task) or "")
         for run in commit.runs:
-            self.note("    run", run.id, run.dag_id, run.run_id, run.state, why(run) or "")
+            self.log("    run", run.id, run.dag_id, run.run_id, run.state, why(run) or "")
         commit.check()
         limit_checks.check(commit, self.settings.core)
-        self.fleet.start_arrivals()
+        self.nodes.start_arrivals()
 
     def _tick(self, choices):
         actions, weights = zip(*choices, strict=True)
-        self.dice.choices(actions, weights)[0]()
+        self.rng.choices(actions, weights)[0]()
         self.now += timedelta(milliseconds=10)
 
-    def _chores(self):
-        """What can happen next in the ordinary way, each with its weight."""
-        leader, fleet = self.leader, self.fleet
+    def _normal_actions(self):
+        """Yield the ordinary things that can happen next, each with its weight."""
+        leader, nodes = self.leader, self.nodes
         if not leader.scheduler:
-            yield self.dice.choice(self.servers).lead, 30
-        for server in (each for each in self.servers if each.scheduler):
-            # One that has lost the lease was frozen, and is slow to wake.
+            yield self.rng.choice(self.servers).lead, 30
+        for server in (server for server in self.servers if server.scheduler):
+            # A former leader was frozen, and wakes slowly.
             pace = 1 if server is leader else 0.1
-            if self.mail.under_way:
-                yield (lambda server=server: self.mail.deliver(server)), 60 * pace
+            if self.network.in_transit:
+                yield (lambda server=server: self.network.deliver(server)), 60 * pace
             if server.has_work:
                 yield server.step, 12 * pace
-            if server.loads:
-                yield server.load_a_file, 20 * pace
+            if server.files_to_parse:
+                yield server.parse_a_file, 20 * pace
             if server.triggers:
                 yield server.fire_a_trigger, 3 * pace
         if leader.offers:
-            yield lambda: fleet.claim(self.dice.choice(list(leader.offers))), 10
-        if fleet.processes:
-            yield fleet.advance_a_process, 60
-        if self.stored.leases or fleet.processes:
-            yield fleet.renew, 3
-        if self.operator.is_waiting:
-            yield self.operator.insist, 3
+            yield lambda: nodes.claim(self.rng.choice(list(leader.offers))), 10
+        if nodes.processes:
+            yield nodes.advance_a_process, 60
+        if self.stored.leases or nodes.processes:
+            yield nodes.heartbeat, 3
+        if self.user.is_waiting:
+            yield self.user.resend, 3
 
-    def _upsets(self):
-        dice, rough = self.dice, self._roughness
-        yield self.operator.act, 3
+    def _disruptions(self):
+        """Yield the faults and user actions that can happen next, each with its weight."""
+        rng, rate = self.rng, self._fault_rate
+        yield self.user.act, 3
         yield self.folder.edit, 0.5
-        yield lambda: self._move_clock(timedelta(minutes=dice.randint(1, 10))), 1.5
-        yield lambda: self._move_clock(dice.choice([-HOUR, HOUR])), 0.2 * rough
-        yield self.mail.repeat_an_old_one, 2 * rough
-        yield lambda: dice.choice(self.servers).crash(), 0.3 * rough
-        yield lambda: self.fleet.cut_off(dice.choice(WORKERS)), 0.3 * rough
-        yield lambda: self.fleet.lose(dice.choice(WORKERS)), 0.2 * rough
+        yield lambda: self._move_clock(timedelta(minutes=rng.randint(1, 10))), 1.5
+        yield lambda: self._move_clock(rng.choice([-HOUR, HOUR])), 0.2 * rate
+        yield self.network.repeat_old_message, 2 * rate
+        yield lambda: rng.choice(self.servers).crash(), 0.3 * rate
+        yield lambda: self.nodes.expire_leases(rng.choice(WORKERS)), 0.3 * rate
+        yield lambda: self.nodes.lose(rng.choice(WORKERS)), 0.2 * rate
         if self.leader.scheduler and not self.leader.has_work:
             yield self.leader.reload, 2
         if self.is_shared:
-            yield self._change_leader, 0.6 * rough
-            yield lambda: self.fleet.cut_off(dice.choice(self.servers).name), 0.2 * rough
+            yield self._change_leader, 0.6 * rate
+            yield lambda: self.nodes.expire_leases(rng.choice(self.servers).name), 0.2 * rate
 
     def _move_clock(self, by):
         self.now += by
-        self.note("the clock moves by", by.total_seconds())
+        self.log("the clock moves by", by.total_seconds())
 
     def _change_leader(self):
-        next(each for each in self.servers if each is not self.leader).lead()
+        next(server for server in self.servers if server is not self.leader).lead()
 
-    def _calm_down(self):
-        self.note("the faults stop")
-        self._roughness = 0
-        self.folder.mend()
+    def _run_without_faults(self):
+        self.log("the faults stop")
+        self._fault_rate = 0
+        self.folder.fix()
         for ticks in itertools.count():
-            require(ticks < MOST_CALM_TICKS, "all work ends", self.stored.launches, self.stored.leases)
-            if chores := list(self._chores()):
-                self._tick(chores)
-            elif alarm := self.leader.scheduler.next_timer():
-                self._move_clock(alarm - self.now)
+            require(ticks < MAX_TICKS_TO_FINISH, "all work ends", self.stored.launches, self.stored.leases)
+            if actions := list(self._normal_actions()):
+                self._tick(actions)
+            elif timer := self.leader.scheduler.next_timer():
+                self._move_clock(timer - self.now)
             elif self.now < LAST_DATE + HOUR:
                 self._move_clock(LAST_DATE + HOUR - self.now)
-            elif not self._lift_holds():
+            elif not self._unblock():
                 break
         replies = {row: self.store.cipher.decrypt(reply, "It") for row, reply in self.stored.replies.items()}
         accepted = [row for row, reply in replies.items() if msgspec.msgpack.decode(reply, type=Reply).error is None]
         check_final_state(self.stored, self.ledger, [self.ledger.commands[row] for row in accepted])
 
-    def _lift_holds(self):
-        """Undo what only a person can. False if there is nothing of the kind."""
+    def _unblock(self):
+        """Send the commands that blocked work needs, such as an unpause. Return False if there are none."""
         stored = self.stored
-        holds = [SetPaused([name], False) for name, dag in stored.dags.items() if dag.paused]
-        holds += [SetPool(POOL, 2)] * (stored.pools.get(POOL, 0) < 2)
-        holds += [
+        commands = [SetPaused([name], False) for name, dag in stored.dags.items() if dag.paused]
+        if stored.pools.get(POOL, 0) < 2:
+            commands.append(SetPool(POOL, 2))
+        commands += [
             UpdateBackfill(key, "unpause")
-            for key, each in stored.backfills.items()
-            if each.paused and not each.ended_at
+            for key, backfill in stored.backfills.items()
+            if backfill.paused and not backfill.ended_at
         ]
-        for command in holds or self._held_by_the_past():
-            self.operator.send(command)
-        return self.operator.is_waiting
+        for command in commands or self._unblock_depends_on_past():
+            self.user.send(command)
+        return self.user.is_waiting
 
-    def _held_by_the_past(self):
+    def _unblock_depends_on_past(self):
+        """Yield a clear or a mark for each task that waits for a previous run."""
         stored = self.stored
         idle_checks.check_no_deadlock(stored)
         for task in stored.tasks.values():
@@ -207,21 +214,21 @@ class World:
             if why(task) == "previous_run" and run.state == "running":
                 reason = json.loads(task.reason)
                 past = next(
-                    each
-                    for each in stored.runs.values()
-                    if (each.dag_id, each.run_id) == (run.dag_id, reason["subject"])
+                    other
+                    for other in stored.runs.values()
+                    if (other.dag_id, other.run_id) == (run.dag_id, reason["subject"])
                 )
-                states = {each.state for each in stored.families[past.id, reason["detail"]]}
-                require(not states or states - GOOD, "a reason is true", task, states)
+                states = {task.state for task in stored.instances[past.id, reason["detail"]]}
+                require(not states or states - PASSED, "a reason is true", task, states)
                 chosen = Selection(dag_id=run.dag_id, run_ids=[run.run_id], tasks=[(task.task_id, None)])
-                if states & BAD and self.dice.chance(0.7):
+                if states & FAILED and self.rng.chance(0.7):
                     yield ClearTaskInstances(Selection(dag_id=run.dag_id, run_ids=[past.run_id], only_failed=True))
                 else:
                     yield MarkTaskInstances(chosen, TaskState.SKIPPED)
 
 
-class _Listener(logging.Handler):
-    """The scheduler survives its own bugs, and only logs them."""
+class _RaiseOnLoggedError(logging.Handler):
+    """Turns a logged exception into a failure. The scheduler survives its own bugs, and only logs them."""
 
     def emit(self, record):
         if record.exc_info and not isinstance(record.exc_info[1], GlitchError):
@@ -229,14 +236,14 @@ class _Listener(logging.Handler):
 
 
 def _brief(thing):
-    """A message without the fields that have their defaults."""
+    """Format a message without the fields that have their default values."""
     if isinstance(thing, list):
         return f"[{', '.join(map(_brief, thing))}]"
     if isinstance(thing, msgspec.Struct):
         given = [
-            each.name
-            for each in msgspec.structs.fields(thing)
-            if getattr(thing, each.name) not in (each.default, [], {})
+            field.name
+            for field in msgspec.structs.fields(thing)
+            if getattr(thing, field.name) not in (field.default, [], {})
         ]
         return f"{type(thing).__name__}({', '.join(f'{name}={_brief(getattr(thing, name))}' for name in given)})"
     return _brief(thing.command) if hasattr(thing, "command") else str(thing)[:200]
