@@ -124,7 +124,7 @@ class WindwardInstance:
         """Run a command with `-o json`, and return the parsed output."""
         return json.loads(self.run(*words, "-o", "json", **options).stdout)
 
-    def refusal(self, *words, **environment):
+    def error_of(self, *words, **environment):
         """Run a command that must fail with a one-line error, and return that line."""
         done = self.run(*words, status=1, **environment)
         assert done.stdout == ""
@@ -135,17 +135,17 @@ class WindwardInstance:
     def settings(self):
         return load_settings(environ=self.environment)
 
-    def start(self, port=0, verb="standalone"):
+    def start(self, port=0, command="standalone"):
         """Start a server, and wait until it listens."""
-        self.spawn(port, verb)
+        self.spawn(port, command)
         self.wait_for_output("/health")
         return self
 
-    def spawn(self, port=0, verb="standalone"):
+    def spawn(self, port=0, command="standalone"):
         """Start a server without waiting for it."""
         with open(self.root / "server.log", "wb") as log:
             self.server = subprocess.Popen(
-                [*self.command, verb, self.folder, "--port", str(port)],
+                [*self.command, command, self.folder, "--port", str(port)],
                 cwd=self.root,
                 env=self.environment,
                 stdin=subprocess.DEVNULL,

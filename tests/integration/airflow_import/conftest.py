@@ -10,20 +10,20 @@ from integration.airflow_import.recorded_homes import Home
 from support.instance import WindwardInstance
 
 
-class Move:
-    """An Airflow home, and the Windward that it is imported into."""
+class ImportCase:
+    """A recorded Airflow home, and the Windward instance that it is imported into."""
 
     def __init__(self, airflow, windward):
         self.airflow, self.windward = airflow, windward
 
-    def run(self, now=None, **order):
-        """At the time of the recording."""
+    def run(self, now=None, **options):
+        """Run the import, by default at the time of the recording."""
         return importer.import_airflow(
-            ImportOptions(home=self.airflow.path, **order), lambda _: True, now=now or self.airflow.now
+            ImportOptions(home=self.airflow.path, **options), lambda _: True, now=now or self.airflow.now
         )
 
     def runs(self):
-        """As `Home.runs` gives them."""
+        """Return Windward's runs in the form that `Home.runs` gives Airflow's."""
         return {
             (run.dag_id, run.run_id): (run.logical_date, run.interval_start, run.interval_end, run.state)
             for dag_id in {dag_id for dag_id, _ in self.airflow.runs()}
@@ -32,8 +32,8 @@ class Move:
 
 
 @pytest.fixture
-def move(empty_home, tmp_path, monkeypatch):
-    """Without `files` there is no DAG folder, which saves a second."""
+def make_case(empty_home, tmp_path, monkeypatch):
+    """A function that sets up an `ImportCase`. With `files=False` there is no DAG folder, which saves a second."""
     with contextlib.ExitStack() as stack:
 
         def make(name="2.11.2-sqlite", stage="first", *, files=True, **environment):
@@ -44,6 +44,6 @@ def move(empty_home, tmp_path, monkeypatch):
                     monkeypatch.setenv(variable, value)
             if not files:
                 shutil.rmtree(airflow.path / "dags")
-            return Move(airflow, windward)
+            return ImportCase(airflow, windward)
 
         yield make

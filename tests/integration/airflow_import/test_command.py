@@ -25,15 +25,15 @@ with DAG("watcher", schedule="@once", start_date=datetime(2024, 1, 1), is_paused
 """
 
 
-def test_the_command_previews_asks_for_confirmation_and_shows_no_secret(move):
-    move = move(files=False)
+def test_the_command_previews_asks_for_confirmation_and_shows_no_secret(make_case):
+    case = make_case(files=False)
 
-    asked = move.windward.run("import-airflow", move.airflow.path, status=1)
-    done = move.windward.run("import-airflow", "--yes", "-o", "json", AIRFLOW_HOME=str(move.airflow.path))
+    asked = case.windward.run("import-airflow", case.airflow.path, status=1)
+    done = case.windward.run("import-airflow", "--yes", "-o", "json", AIRFLOW_HOME=str(case.airflow.path))
 
     assert "task instances" in asked.stdout
     assert "Add --yes" in asked.stderr
-    assert json.loads(done.stdout)["counts"]["runs"]["new"] == len(move.airflow.runs())
+    assert json.loads(done.stdout)["counts"]["runs"]["new"] == len(case.airflow.runs())
     assert " runs\n" in done.stderr
     assert [each for each in (KEY, "p@ss-word", "tok-") if each in asked.stdout + done.stdout + done.stderr] == []
 
@@ -46,13 +46,13 @@ def test_the_command_previews_asks_for_confirmation_and_shows_no_secret(move):
         pytest.param("2.7.3-sqlite", "mysql", marks=databases.MYSQL.marks),
     ],
 )
-def test_nothing_runs_before_the_cut_over_and_then_just_what_airflow_left(move, name, ours):
-    move = move(name, **databases.environment(ours))
-    airflow, windward = move.airflow, move.windward
+def test_nothing_runs_before_the_cut_over_and_then_just_what_airflow_left(make_case, name, ours):
+    case = make_case(name, **databases.environment(ours))
+    airflow, windward = case.airflow, case.windward
     log = airflow.path / "logs/dag_id=showcase/run_id=tour/task_id=double/map_index=1/attempt=1.log"
     log.parent.mkdir(parents=True)
     log.write_text("what Airflow wrote\n")
-    move.run()
+    case.run()
     windward.send(SetPaused(["slow"], paused=False))
     windward.write("watcher.py", WATCHER)
 
@@ -69,7 +69,7 @@ def test_nothing_runs_before_the_cut_over_and_then_just_what_airflow_left(move, 
     windward.send(SetVariable("retry_seconds", "0"))
     windward.open_gate("slow")
     airflow.sql("UPDATE dag SET is_paused = 1 WHERE dag_id IN ('latest', 'delta', 'seoul', 'plain')")
-    move.run(cut_over=True, ignore_heartbeat=True, now=datetime.now(UTC))
+    case.run(cut_over=True, ignore_heartbeat=True, now=datetime.now(UTC))
     windward.send(SetPaused(["watcher"], paused=False))
     windward.send(ClearTaskInstances(Selection(dag_id="showcase", tasks=[("double", None), ("right", None)])))
     windward.send(EmitAssetEvent("s3://shop/rates", "s3://shop/rates"))

@@ -28,11 +28,11 @@ HOMES = [
 ]
 
 
-def next_run(move, dag_id):
-    dag = move.windward.dag(dag_id)
-    for interval in plans.upcoming_intervals(dag, move.airflow.now):
-        if not move.windward.query(runs.for_interval, dag_id, interval):
-            return run_creation.scheduled_run(dag, interval, move.airflow.now)
+def next_run(case, dag_id):
+    dag = case.windward.dag(dag_id)
+    for interval in plans.upcoming_intervals(dag, case.airflow.now):
+        if not case.windward.query(runs.for_interval, dag_id, interval):
+            return run_creation.scheduled_run(dag, interval, case.airflow.now)
     return None
 
 
@@ -50,16 +50,16 @@ def with_only_select(airflow):
 
 
 @pytest.mark.parametrize("name", HOMES)
-def test_a_home_is_imported_completely_and_scheduling_continues_as_in_airflow(move, name):
-    move = move(name)
-    airflow, windward = move.airflow, move.windward
+def test_a_home_is_imported_completely_and_scheduling_continues_as_in_airflow(make_case, name):
+    case = make_case(name)
+    airflow, windward = case.airflow, case.windward
     first, files = airflow.runs(), airflow.files()
 
-    report = move.run(database=with_only_select(airflow) if airflow.url else None)
+    report = case.run(database=with_only_select(airflow) if airflow.url else None)
 
     assert airflow.files() == files
     assert (report.conflicts, report.notes) == ([], [])
-    assert move.runs() == {key: (*run[:3], run[3].replace("running", "queued")) for key, run in first.items()}
+    assert case.runs() == {key: (*run[:3], run[3].replace("running", "queued")) for key, run in first.items()}
     assert all(windward.dag(line.dag_id).paused for line in report.dags)
     assert windward.dag("plain").spec.dialect == airflow.major
     check_secrets_and_pools(windward)
@@ -75,7 +75,7 @@ def test_a_home_is_imported_completely_and_scheduling_continues_as_in_airflow(mo
     noted = airflow.sql(
         "SELECT dag_id, next_dagrun, next_dagrun_data_interval_start, next_dagrun_data_interval_end FROM dag"
     )
-    coming = {dag_id: next_run(move, dag_id) for dag_id, *_ in noted}
+    coming = {dag_id: next_run(case, dag_id) for dag_id, *_ in noted}
     for dag_id, *dates in (row for row in noted if row[0] != "ledger"):  # At max_active_runs, its note can lag.
         run = coming[dag_id]
         ours = (run.logical_date, run.interval_start, run.interval_end) if run else (None,) * 3
@@ -91,9 +91,9 @@ def test_a_home_is_imported_completely_and_scheduling_continues_as_in_airflow(mo
             *later[made][:3],
         )
 
-    report = move.run(cut_over=True)
+    report = case.run(cut_over=True)
 
-    assert move.runs() == {key: (*run[:3], run[3].replace("running", "queued")) for key, run in later.items()}
+    assert case.runs() == {key: (*run[:3], run[3].replace("running", "queued")) for key, run in later.items()}
     assert report.counts["runs"].new == len(later) - len(first)
     assert [line.dag_id for line in report.dags if windward.dag(line.dag_id).paused] == ["dormant", "retired"]
     assert windward.query(variables_and_connections.variable_keys) == ["closed_from", "retry_seconds"]

@@ -41,19 +41,19 @@ def test_what_cannot_be_resolved_says_what_to_give(tmp_path, text, environ, mess
     assert "hush" not in str(refusal.value)
 
 
-def test_settings_are_imported_except_the_users_own_and_airflows_paths(move, monkeypatch):
-    move = move(files=False)
-    move.windward.home.mkdir()
-    file = move.windward.home / "windward.cfg"
+def test_settings_are_imported_except_the_users_own_and_airflows_paths(make_case, monkeypatch):
+    case = make_case(files=False)
+    case.windward.home.mkdir()
+    file = case.windward.home / "windward.cfg"
     file.write_text("# Mine\n[core]\nmax_map_length = 9\n")
-    move.airflow.set("default_timezone", "Asia/Seoul")
-    move.airflow.set("parallelism", "0")
-    move.airflow.set("smtp_host", "mail.example")
-    move.airflow.add_settings("[shop]\nrate = 5%%\nregions = east\n  west\n[celery]\nbroker_url = redis://theirs")
+    case.airflow.set("default_timezone", "Asia/Seoul")
+    case.airflow.set("parallelism", "0")
+    case.airflow.set("smtp_host", "mail.example")
+    case.airflow.add_settings("[shop]\nrate = 5%%\nregions = east\n  west\n[celery]\nbroker_url = redis://theirs")
     monkeypatch.setenv("AIRFLOW__CORE__MAX_MAP_LENGTH", "5000")
     monkeypatch.setenv("AIRFLOW__SMTP__SMTP_PASSWORD", "mail-pass")
 
-    report = move.run()
+    report = case.run()
 
     monkeypatch.delenv("AIRFLOW__CORE__MAX_MAP_LENGTH")
     monkeypatch.delenv("AIRFLOW__SMTP__SMTP_PASSWORD")
@@ -71,8 +71,8 @@ def test_settings_are_imported_except_the_users_own_and_airflows_paths(move, mon
     assert "mail-pass" not in repr(report)
 
     file.write_text(file.read_text().replace("Asia/Seoul", "Europe/Rome"))
-    move.airflow.set("rate", "6")
-    move.run()
+    case.airflow.set("rate", "6")
+    case.run()
 
     assert (lookup(settings, "shop", "rate"), load_settings().core.default_timezone) == ("6", "Europe/Rome")
     assert file.read_text().startswith("# Mine\n[core]\nmax_map_length = 9\n")
@@ -88,11 +88,11 @@ def test_editing_the_file_keeps_its_other_lines(tmp_path):
     assert file.text == "[a]\n  # why\n  y: 2\n  z = 3\n      4\n\n[b]\nx = 5\n\n[c]\nx = 6\n"
 
 
-def test_airflows_cluster_policies_stay_in_force(move):
-    move = move(files=False)
-    (config := move.airflow.path / "config").mkdir()
+def test_airflows_cluster_policies_stay_in_force(make_case):
+    case = make_case(files=False)
+    (config := case.airflow.path / "config").mkdir()
     (config / "airflow_local_settings.py").touch()
 
-    move.run()
+    case.run()
 
-    assert move.windward.settings.config_folder == config
+    assert case.windward.settings.config_folder == config

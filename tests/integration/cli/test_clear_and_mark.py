@@ -89,10 +89,10 @@ def test_previews_and_mistakes_change_nothing(etl):
 
     assert [run["tasks"] for run in etl.rows(*create, "2024-03-02", "-t", "clean", "-n")] == [["extract", "clean"]] * 2
     assert [run["state"] for run in etl.rows("dags", "unpause", "etl", "--dry-run")] == ["new"]
-    assert "reversed" in etl.refusal(*create, "2024-02-01")
-    assert "Did you mean 'clean'" in etl.refusal("why", "etl", "claen")
-    assert "Select the runs to mark" in etl.refusal("tasks", "mark", "etl", "success", "--yes")
-    assert "There is no backfill 7" in etl.refusal("backfill", "cancel", "7")
+    assert "reversed" in etl.error_of(*create, "2024-02-01")
+    assert "Did you mean 'clean'" in etl.error_of("why", "etl", "claen")
+    assert "Select the runs to mark" in etl.error_of("tasks", "mark", "etl", "success", "--yes")
+    assert "There is no backfill 7" in etl.error_of("backfill", "cancel", "7")
     assert "windward dags unpause etl" in etl.run("why", "etl").stdout
     assert etl.runs("etl") == []
 

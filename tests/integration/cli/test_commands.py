@@ -65,7 +65,7 @@ def test_a_triggered_run_says_what_it_waits_for_and_its_id_is_taken(windward):
 
     [run] = windward.rows("dags", "list-runs", "-d", "by_hand")
     assert (run["run_id"], run["state"], run["reason"]) == ("first", "queued", "the DAG is paused")
-    assert "'first'" in windward.refusal("dags", "trigger", "by_hand", "-r", "first")
+    assert "'first'" in windward.error_of("dags", "trigger", "by_hand", "-r", "first")
 
 
 def test_a_date_without_an_offset_is_in_the_default_time_zone(windward):
@@ -133,14 +133,14 @@ def test_a_narrow_terminal_gets_whole_ids_and_each_reason_below_its_row(windward
     ids=lambda value: "" if isinstance(value, list) else value,
 )
 def test_a_user_error_prints_one_line(windward, words, says):
-    assert says in windward.refusal(*words)
+    assert says in windward.error_of(*words)
 
 
 def test_a_busy_port_gives_one_line(windward):
     with socket.create_server(("127.0.0.1", 0)) as holder:
         port = holder.getsockname()[1]
-        assert f"Port {port} is in use" in windward.refusal("standalone", "dags", "--port", port)
+        assert f"Port {port} is in use" in windward.error_of("standalone", "dags", "--port", port)
 
 
 def test_a_bad_setting_is_named(windward):
-    assert "WINDWARD__CORE__PARALLELISM" in windward.refusal("dags", "list", WINDWARD__CORE__PARALLELISM="many")
+    assert "WINDWARD__CORE__PARALLELISM" in windward.error_of("dags", "list", WINDWARD__CORE__PARALLELISM="many")

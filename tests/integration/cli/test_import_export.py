@@ -170,7 +170,7 @@ def test_exports_move_everything_to_another_home(windward, tmp_path):
 def test_an_import_with_one_bad_entry_changes_nothing(windward, tmp_path):
     (file := tmp_path / "pools.json").write_text(json.dumps({"good": {"slots": 1}, "bad": {"slots": -5}}))
 
-    assert "'bad' cannot have -5 slots" in windward.refusal("pools", "import", file)
+    assert "'bad' cannot have -5 slots" in windward.error_of("pools", "import", file)
     assert [row["pool"] for row in windward.rows("pools", "list")] == ["default_pool"]
 
 
@@ -178,7 +178,7 @@ def test_a_connection_is_never_replaced_unasked(windward, tmp_path):
     windward.run("connections", "add", "db", "--conn-uri", "mysql://first")
     (file := tmp_path / "c.env").write_text("db=mysql://second\n")
 
-    assert "already a connection" in windward.refusal("connections", "add", "db", "--conn-uri", "mysql://second")
+    assert "already a connection" in windward.error_of("connections", "add", "db", "--conn-uri", "mysql://second")
     assert "were kept: db" in windward.run("connections", "import", file).stderr
     assert windward.rows("connections", "get", "db")[0]["host"] == "first"
     windward.run("connections", "delete", "db")

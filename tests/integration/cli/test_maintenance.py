@@ -50,7 +50,7 @@ def test_cleaning_keeps_the_last_run_and_deleting_keeps_nothing(windward):
     clean = ("db", "clean", "--before", "2999-01-01")
 
     assert "would delete 2 runs" in windward.run(*clean, "--dry-run").stdout
-    assert "Add --yes" in windward.refusal(*clean)
+    assert "Add --yes" in windward.error_of(*clean)
     windward.run(*clean, "--yes")
     assert [run.logical_date.day for run in windward.runs("d")] == [3]
     assert len(list(windward.home.rglob("logs/*/*.log"))) == 1
@@ -71,7 +71,7 @@ def test_a_backup_of_a_running_server_is_restored_with_the_rotated_key(windward,
 
         assert old_key not in (other.home / "fernet.key").read_text()
         assert other.run("variables", "get", "api_key").stdout == "swordfish\n"
-        assert "File exists" in windward.refusal("db", "backup", other.home / "windward.db")
+        assert "File exists" in windward.error_of("db", "backup", other.home / "windward.db")
 
 
 def test_an_external_event_shows_its_delivery_status(windward):
@@ -91,7 +91,7 @@ def test_an_external_event_shows_its_delivery_status(windward):
     (event,) = windward.rows("assets", "events", "s3://shop/orders")
     assert event["consumers"] == ["asleep: consumer_paused", f"eager: triggered {run.run_id}"]
     assert event["reasons"] == ["asleep: ignored, since it was paused"]
-    assert "Did you mean 'orders'" in windward.refusal("assets", "emit", "order")
+    assert "Did you mean 'orders'" in windward.error_of("assets", "emit", "order")
 
 
 def test_settings_are_listed_without_the_key(windward):
@@ -101,4 +101,4 @@ def test_settings_are_listed_without_the_key(windward):
 
     assert (listed["parallelism"], listed["fernet_key"]) == ("3", "***")
     assert windward.run("config", "get-value", "webserver", "web_server_port").stdout == "8080\n"
-    assert "Did you mean 'parallelism'" in windward.refusal("config", "get-value", "core", "paralelism")
+    assert "Did you mean 'parallelism'" in windward.error_of("config", "get-value", "core", "paralelism")

@@ -91,11 +91,11 @@ def test_other_files_load_and_the_list_says_that_some_did_not(windward, errors):
 
 
 def test_naming_a_dag_of_a_broken_file_gives_that_files_error(windward):
-    assert "cron.py, line 2" in windward.refusal("dags", "trigger", "cron")
+    assert "cron.py, line 2" in windward.error_of("dags", "trigger", "cron")
 
 
 def test_an_id_that_is_only_part_of_a_word_blames_no_file(windward):
-    assert "There is no DAG 'yc'" in windward.refusal("dags", "trigger", "yc")
+    assert "There is no DAG 'yc'" in windward.error_of("dags", "trigger", "yc")
 
 
 def test_an_endless_loop_is_stopped_and_located(tmp_path):

@@ -360,7 +360,7 @@ def test_checking_one_file_reports_no_missing_producer(windward):
 
 
 def test_a_folder_without_dags_is_an_error(windward, tmp_path):
-    assert "There are no DAGs in" in windward.refusal("check", tmp_path)
+    assert "There are no DAGs in" in windward.error_of("check", tmp_path)
 
 
 def test_the_code_view_shows_the_same_findings(windward, report):

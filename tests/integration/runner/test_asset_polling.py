@@ -69,12 +69,12 @@ def test_a_uri_names_its_file_however_it_is_spelled(inbox):
     assert fingerprint(storage_path_of(quoted))
 
 
-def test_what_was_there_before_is_no_news_but_what_came_before_the_first_look_is(inbox):
+def test_old_files_emit_no_event_but_files_written_before_the_first_poll_do(inbox):
     assert Watch(inbox).settled() == []
     assert Watch(inbox, since=LONG_AGO).settled() == ["old.csv"]
 
 
-def test_files_that_come_together_make_one_update_when_all_are_still(inbox):
+def test_files_that_arrive_together_emit_one_event_once_all_stop_changing(inbox):
     watch = Watch(inbox)
     (inbox / "a.csv").write_text("1")
     assert watch.look() == []
@@ -95,7 +95,7 @@ def test_a_writer_that_pauses_is_waited_for_and_named_in_the_end(inbox):
     assert watch.look() == ["old.csv"]
 
 
-def test_a_folder_that_never_rests_still_has_updates(inbox):
+def test_a_folder_that_changes_continuously_still_emits_events(inbox):
     watch, found = Watch(inbox), []
     for second in range(70):
         (inbox / f"{second}.csv").write_text("1")
@@ -103,7 +103,7 @@ def test_a_folder_that_never_rests_still_has_updates(inbox):
     assert len(found) == len(set(found)) > 50
 
 
-def test_a_file_that_goes_is_no_update_and_one_that_returns_is(inbox):
+def test_deleting_a_file_emits_no_event_but_recreating_it_does(inbox):
     watch = Watch(inbox / "*.csv")
     (inbox / "old.csv").rename(inbox / "old.done")
     assert watch.settled() == []
@@ -195,7 +195,7 @@ def test_an_event_is_not_passed_on_a_second_time(follow):
 
 @pytest.mark.parametrize("follow", [True], indirect=True)
 @pytest.mark.parametrize(("state", "taken"), [("success", [1, 3]), ("failed", [-1, -3])])
-def test_after_run_holds_a_peers_events_for_however_long_their_run_takes(follow, monkeypatch, state, taken):
+def test_after_run_holds_a_remote_instances_events_until_their_run_ends(follow, monkeypatch, state, taken):
     of_run = {"source_dag_id": "d", "source_run_id": "manual__2024-01-01T00:00:00+00:00"}
     assert [follow((1, 0), **of_run), follow((2, 5000)), follow((3, 9000), **of_run)] == [[], [2], []]
 
@@ -205,7 +205,7 @@ def test_after_run_holds_a_peers_events_for_however_long_their_run_takes(follow,
 
 
 @pytest.mark.parametrize("follow", [True], indirect=True)
-def test_a_peers_events_go_on_once_if_their_failed_run_is_repaired(follow, monkeypatch):
+def test_a_remote_instances_events_are_delivered_once_when_their_failed_run_is_fixed(follow, monkeypatch):
     def for_a_while():
         return [taken for _ in range(asset_polling.POLLS_PER_RECHECK) for taken in follow()]
 
@@ -218,7 +218,7 @@ def test_a_peers_events_go_on_once_if_their_failed_run_is_repaired(follow, monke
     assert (for_a_while(), for_a_while()) == ([1, 2], [])
 
 
-def test_a_pattern_takes_in_the_folders_that_it_matches(inbox):
+def test_a_pattern_includes_the_folders_that_it_matches(inbox):
     watch = Watch(inbox / "day=*")
     (inbox / "day=1").mkdir()
     (inbox / "day=1/a.csv").write_text("1")

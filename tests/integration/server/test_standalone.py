@@ -109,7 +109,7 @@ def test_the_server_answers_health_checks(windward):
 
 
 def test_a_second_server_for_the_same_home_is_rejected(windward):
-    assert f"process {windward.server.pid}" in windward.refusal("standalone", "dags", "--port", 0)
+    assert f"process {windward.server.pid}" in windward.error_of("standalone", "dags", "--port", 0)
 
 
 def test_a_failure_is_printed_with_the_users_line_and_a_command_that_shows_the_log(windward, failed):
@@ -140,7 +140,7 @@ def test_a_timeout_ends_the_tasks_children_too(windward, failed):
 def test_a_blocked_task_names_what_blocked_it(windward, failed):
     assert failed["blocked"]["state"] == "upstream_failed"
     assert "raises" in failed["blocked"]["reason"]
-    assert "has no log" in windward.refusal("tasks", "logs", "failing", "blocked")
+    assert "has no log" in windward.error_of("tasks", "logs", "failing", "blocked")
 
 
 def test_a_long_message_is_cut_on_the_console_and_whole_in_the_log(windward, failed):

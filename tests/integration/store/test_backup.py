@@ -159,7 +159,7 @@ def test_a_running_server_is_backed_up_and_its_task_runs_again_elsewhere(tmp_pat
         first.start().run("dags", "trigger", "적재")
         first.wait_for_runs("적재")
         first.run("db", "backup", "--include-key", file)
-        assert "Stop it first" in first.refusal("db", "restore", file, "--yes")
+        assert "Stop it first" in first.error_of("db", "restore", file, "--yes")
     shutil.rmtree(first.root)
 
     with WindwardInstance(tmp_path / "second") as second:

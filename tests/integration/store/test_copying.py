@@ -123,7 +123,7 @@ def test_a_home_moves_whole_and_its_old_file_is_then_refused(windward, kind):
     windward.run("variables", "set", "api_key", "swordfish")
     windward.start().run("dags", "trigger", "적재", "--run-id", "first")
     windward.wait_for_runs("적재")
-    assert "Stop it first" in windward.refusal("db", "copy", url)
+    assert "Stop it first" in windward.error_of("db", "copy", url)
     windward.__exit__()
     before = file.read_bytes()
 
@@ -131,7 +131,7 @@ def test_a_home_moves_whole_and_its_old_file_is_then_refused(windward, kind):
 
     assert file.read_bytes() == before
     assert "s3cr" not in done.stdout + done.stderr
-    assert "already has data" in windward.refusal("db", "copy", **{URL_VARIABLE: url})
+    assert "already has data" in windward.error_of("db", "copy", **{URL_VARIABLE: url})
     with WindwardInstance(windward.root, **{URL_VARIABLE: url}) as moved:
         shutil.rmtree(windward.home / "xcoms")
         moved.start().run("tasks", "clear", "적재", "--task-regex", "use", "--yes")
@@ -139,7 +139,7 @@ def test_a_home_moves_whole_and_its_old_file_is_then_refused(windward, kind):
         assert moved.notes("used") == ["500000 swordfish"] * 2
         assert "made 🚚" in moved.log("적재", "make")
     for words in (["variables", "list"], ["db", "copy", databases.fresh(kind)]):
-        assert "s3cr" not in (line := windward.refusal(*words))
+        assert "s3cr" not in (line := windward.error_of(*words))
         assert sa.make_url(url).database in line
 
 
@@ -159,8 +159,8 @@ def test_a_copy_that_was_killed_can_be_run_again(windward, kind):
 
 
 def test_a_copy_needs_a_target_and_a_source(windward):
-    assert "Give a target" in windward.refusal("db", "copy")
-    assert "does not exist" in windward.refusal("db", "copy", "postgresql://127.0.0.1/windward")
+    assert "Give a target" in windward.error_of("db", "copy")
+    assert "does not exist" in windward.error_of("db", "copy", "postgresql://127.0.0.1/windward")
     assert not windward.home.exists()
 
 
@@ -168,7 +168,7 @@ def test_a_command_without_the_servers_url_makes_no_database(windward):
     with WindwardInstance(windward.root, **{URL_VARIABLE: "sqlite:///other.db"}) as serving:
         serving.start()
 
-    assert f"last used {windward.home}/other.db" in windward.refusal("variables", "set", "a", "b")
+    assert f"last used {windward.home}/other.db" in windward.error_of("variables", "set", "a", "b")
     assert not (windward.home / "windward.db").exists()
 
     (windward.home / "database").unlink()

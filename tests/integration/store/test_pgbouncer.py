@@ -59,7 +59,7 @@ def test_every_transaction_has_its_settings_and_prepares_nothing(url, empty_home
 def test_a_server_runs_a_dag_and_is_backed_up_and_restored(url, tmp_path):
     with WindwardInstance(tmp_path, **{URL_VARIABLE: url}) as windward:
         windward.write_dag("d.py", DAG)
-        admin = WebClient(windward.start(verb="server"), create_user(windward, "ada", "Admin"))
+        admin = WebClient(windward.start(command="server"), create_user(windward, "ada", "Admin"))
         windward.run("dags", "trigger", "d", "--run-id", "one")
 
         assert [run.state for run in windward.wait_for_runs("d")] == ["success"]

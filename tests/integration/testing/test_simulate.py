@@ -221,7 +221,7 @@ def test_the_examples_are_shown_as_a_table(windward):
 )
 def test_a_bad_simulation_is_rejected_with_the_fix(windward, words, message):
     path = windward.write_dag("busy.py", "dag = DAG('busy', schedule='* * * * *')")
-    assert message in windward.refusal("dags", "simulate", "-S", path, *words)
+    assert message in windward.error_of("dags", "simulate", "-S", path, *words)
 
 
 @pytest.mark.parametrize("catchup", [True, False])

@@ -74,7 +74,7 @@ def test_the_command_line_rejects_an_answer_to_an_earlier_question(windward, rel
     windward.run(*answer)
     release.asks("production")
 
-    assert "has been answered or asked again" in windward.refusal(*answer)
+    assert "has been answered or asked again" in windward.error_of(*answer)
 
 
 def test_approvals_shows_the_run_and_its_date_and_that_the_dag_is_paused(windward, admin):

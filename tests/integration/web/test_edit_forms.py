@@ -267,7 +267,7 @@ def test_a_new_form_rejects_a_name_that_is_taken(windward, admin, monkeypatch, s
 
 
 def test_the_command_line_does_not_replace_the_first_admin(windward, store):
-    assert "There is already a user" in windward.refusal("users", "create", "-u", "admin", "-r", "Viewer", "-p", "x")
+    assert "There is already a user" in windward.error_of("users", "create", "-u", "admin", "-r", "Viewer", "-p", "x")
     assert user(store, "admin").roles == ["Admin"]
 
 

@@ -31,7 +31,7 @@ def test_a_user_is_made_changed_and_deleted_from_the_command_line(windward):
 
     windward.run("users", "add-role", "-u", "김", "-r", "Op")
     kim.get("variables")
-    assert "Did you mean 'Admin'" in windward.refusal("users", "add-role", "-u", "김", "-r", "admin")
+    assert "Did you mean 'Admin'" in windward.error_of("users", "add-role", "-u", "김", "-r", "admin")
 
     windward.run("users", "delete", "-u", "김")
     kim.get("dags", status=401)

@@ -93,9 +93,9 @@ def test_what_rabbitmq_rejects_is_shown_and_holds_up_no_other_queue(rabbitmq, tm
             assert run_a_task(windward) == "success"
 
         server = {"WINDWARD__API__BASE_URL": f"http://127.0.0.1:{windward.port}"}
-        assert "PRECONDITION_FAILED" in windward.refusal("celery", "worker", "--queues", "taken", **server)
+        assert "PRECONDITION_FAILED" in windward.error_of("celery", "worker", "--queues", "taken", **server)
         writer = {"WINDWARD__CELERY__BROKER_URL": rabbitmq.url("classic", "writer")}
-        assert "ACCESS_REFUSED" in windward.refusal("celery", "worker", **server, **writer)
+        assert "ACCESS_REFUSED" in windward.error_of("celery", "worker", **server, **writer)
 
         connection.default_channel.queue_delete("windward.taken")
         with TcpProxy(rabbitmq.port) as link:

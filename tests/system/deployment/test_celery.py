@@ -357,7 +357,7 @@ def test_a_wrong_setting_stops_start_up_with_one_line(windward, broker, tmp_path
     }
 
     with WindwardInstance(tmp_path, WINDWARD__API__PORT="0", **settings) as instance:
-        said = instance.refusal(*words.split())
+        said = instance.error_of(*words.split())
 
     assert message in said
     assert "hunter2" not in said

@@ -270,7 +270,7 @@ def test_the_images_setup_serves_any_uid_in_group_0(wheel):
 
         with WindwardInstance(root, command=command) as windward:
             windward.write_dag("whoami.py", WHOAMI_DAG)
-            windward.start(verb="server").wait_for_output(r"success +whoami")
+            windward.start(command="server").wait_for_output(r"success +whoami")
 
 
 @pytest.mark.parametrize("venv", [*PYTHONS, "git_url"], indirect=True)

@@ -100,7 +100,7 @@ def with_dags(instance):
 
 
 def started(instance, verb):
-    instance.start(verb=verb)
+    instance.start(command=verb)
     instance.wait(lambda: instance.dag("files"), "for the DAGs")
     return WebClient(instance, create_user(instance, instance.root.name[-20:], "Admin"))
 

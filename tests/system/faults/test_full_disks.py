@@ -165,7 +165,7 @@ def test_a_full_disk_under_sqlite_acknowledges_nothing_and_work_resumes(tmp_path
             windward.wait(lambda: {"disk", "metadatabase", "scheduler"} <= unhealthy(admin))
 
             assert "disk is full" in trigger(admin, "quick", "refused", status=503)["detail"]
-            assert "disk is full" in windward.refusal("variables", "set", "refused", "1")
+            assert "disk is full" in windward.error_of("variables", "set", "refused", "1")
             assert admin.get("dags/held/dagRuns/full/taskInstances/first")["state"] == "running"
             assert windward.notes("full") == ["began", "wrote"]
 

@@ -171,7 +171,7 @@ def test_a_simulation_may_have_20_000_runs(tmp_path):
     words = ("dags", "simulate", "-S", windward.folder, "--from=2024-01-01T00:00")
 
     assert len(windward.run(*words, "--to=2024-01-14T21:19").stdout.splitlines()) == 1 + 20_000
-    assert "more than 20,000 runs, which is the limit" in windward.refusal(*words, "--to=2024-01-14T21:21")
+    assert "more than 20,000 runs, which is the limit" in windward.error_of(*words, "--to=2024-01-14T21:21")
 
 
 def test_a_reduce_over_800_mb_of_results_does_not_grow_the_server(tmp_path):

@@ -51,7 +51,7 @@ def test_the_upgrade_keeps_every_row_and_gives_the_schema_of_a_new_database(vers
 @pytest.mark.drill
 def test_a_server_shows_what_was_stored_and_finishes_the_runs(version, kind, tmp_path):
     with Recorded(tmp_path, version, kind).load_database() as windward:
-        windward.start(verb="standalone" if kind == "sqlite" else "server")
+        windward.start(command="standalone" if kind == "sqlite" else "server")
         api = log_in(windward)
 
         assert_same_answers(api, windward.recorded["answers"])

@@ -71,7 +71,7 @@ def test_with_no_server_only_db_repair_changes_a_damaged_row(tmp_path):
             add(tx, schema.dag_file, id="file")
             tx.exec_driver_sql("UPDATE dag_file SET sources = '[1'")
 
-        assert "windward db repair" in windward.refusal("variables", "set", "a", "b")
+        assert "windward db repair" in windward.error_of("variables", "set", "a", "b")
         assert windward.run("db", "repair", "--dry-run").stdout == "dag_file.sources of row file\n"
         assert stored(windward.store, schema.set_aside.c.place) == []
 

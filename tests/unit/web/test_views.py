@@ -80,10 +80,10 @@ def test_a_drawing_that_is_too_large_keeps_what_is_near_the_selection_and_is_lai
     assert [box.x for box in placed.boxes] == sorted({box.x for box in placed.boxes})
 
 
-def test_every_fate_of_an_event_has_words():
+def test_every_delivery_status_has_a_label():
     assert STATUS_TEXT.keys() == set(DeliveryStatus)
 
 
-def test_a_last_date_takes_in_its_whole_day():
+def test_an_end_date_includes_its_whole_day():
     assert form(to="2024-01-01").date_range() == (None, START + timedelta(days=1, microseconds=-1))
     assert form(to="2024-01-01T00:00:00").date_range() == (None, START)
