@@ -11,7 +11,9 @@ import click
 import msgspec
 import pytest
 
+from windward import testing
 from windward.cli import windward as cli
+from windward.compat.index import exported_by_windward
 from windward.runner.dagbag import DagBag
 from windward.settings.schema import Settings
 
@@ -164,6 +166,16 @@ def test_every_command_is_in_the_reference():
         assert listed, name
         for verb in verbs(command) if isinstance(command, click.Group) else ():
             assert re.search(rf"`({name} )?{verb}[ `]", listed), f"{name} {verb}"
+
+
+@pytest.mark.parametrize(
+    ("module", "names"), [("windward", exported_by_windward()), ("windward.testing", testing.__all__)]
+)
+def test_every_exported_name_is_in_the_python_reference(module, names):
+    section = PAGES["docs/python.md"].partition(f"\n## `{module}`\n")[2].partition("\n## ")[0]
+
+    assert names
+    assert [name for name in names if f"`{name}`" not in section] == []
 
 
 def test_every_setting_is_in_the_reference_with_its_default():
