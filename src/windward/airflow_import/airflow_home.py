@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from windward.model.errors import WindwardError
+from windward.settings import invalid_config_error, variable_name
 from windward.settings.schema import absolute_path
-from windward.settings.sources import invalid_config_error, variable_name
 
 #: A section and a key.
 SettingName = tuple[str, str]

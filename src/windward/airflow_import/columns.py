@@ -113,9 +113,9 @@ def optional_text(value: object, column: str) -> str | None:
 
 def identifier(value: object, column: str, max_length: int = MAX_ID_LENGTH) -> str:
     """Return text that is required and must not be truncated, such as an id."""
-    if value is None or len(found := text(value, column)) > max_length:
+    if value is None or len(text(value, column)) > max_length:
         raise UnreadableRowError(f"its {column} is missing, or has over {max_length} characters")
-    return found
+    return text(value, column)
 
 
 def label(value: object, column: str) -> str | None:

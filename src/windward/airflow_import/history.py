@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import NamedTuple
 
-from windward.airflow_import import columns, schedules, xcom_conversion
+from windward.airflow_import import columns, xcom_conversion
 from windward.airflow_import.airflow_db import Row
 from windward.airflow_import.job import ImportJob
 from windward.airflow_import.run_conversion import (
@@ -16,7 +16,7 @@ from windward.airflow_import.run_conversion import (
     run_digest,
     run_title,
 )
-from windward.airflow_import.schedules import RunIndex
+from windward.airflow_import.schedules import RunIndex, run_outline
 from windward.model.assets import AssetSpec, expression_keys
 from windward.model.ids import digest
 from windward.model.records import UNMAPPED, AssetEvent, Delivery, DeliveryStatus, ImportedEvent, ImportedRun, Run
@@ -52,7 +52,7 @@ class _LocalRuns(NamedTuple):
 class RunImporter:
     """Imports runs in batches. A run is imported as a whole, and again only if Airflow has changed it."""
 
-    def __init__(self, job: ImportJob, index: schedules.RunIndex) -> None:
+    def __init__(self, job: ImportJob, index: RunIndex) -> None:
         self._job, self._index, self._step = job, index, job.step
         self._graphs = HistoricGraphs(job.step.unflushed_tx)
         self._log_root, self._log_templates = job.home.log_root(), job.source.log_templates()
@@ -66,7 +66,7 @@ class RunImporter:
             pending: Batch = {}
             for row in page:
                 with job.reading_row(run_title(row)):
-                    pending[row.id] = IncomingRun(row, schedules.run_outline(job, row))
+                    pending[row.id] = IncomingRun(row, run_outline(job, row))
             entries = airflow_imports.imported_runs(self._step.tx, [incoming.name for incoming in pending.values()])
             airflow_imports.mark_seen(self._step.tx, list(entries), self._step.state.counters.sequence)
             for key, incoming in list(pending.items()):
@@ -97,13 +97,14 @@ class RunImporter:
             batch[row.run].earlier_rows.append(row)
         xcom_conversion.read_xcom_digests(job, batch)
         changed = {key: run for key, run in batch.items() if self._has_changed(run, entries.get(run.name))}
-        local, imported, replaced = self._find_local_runs(changed, entries), Batch(), list[int]()
+        local, imported = self._find_local_runs(changed, entries), Batch()
         for key, incoming in changed.items():
             if self._airflow_wins(incoming, local[key]) and self._try_convert(incoming, local[key]):
                 imported[key] = incoming
-                replaced += self._store_run(incoming, local[key])
+                self._store_run(incoming, local[key])
         for key in batch.keys() - imported.keys():
             self._count(batch[key], "unchanged")
+        replaced = [incoming.run.id for key, incoming in imported.items() if local[key].conflicts]
         airflow_imports.delete_run_contents(step.tx, replaced)
         job.replaced_runs.update(replaced)
         xcom_conversion.import_xcoms(job, imported)
@@ -172,20 +173,19 @@ class RunImporter:
         self._job.uncertain_runs.update(run.id for run in local.conflicts)
         return False
 
-    def _store_run(self, incoming: IncomingRun, local: _LocalRuns) -> list[int]:
-        """Store a run, in the row of a run that it replaces if there is one. Return the key of that run, as a list."""
-        step, replaced = self._step, [run.id for run in local.conflicts]
-        for key in replaced:
+    def _store_run(self, incoming: IncomingRun, local: _LocalRuns) -> None:
+        """Store a run. It takes over the row of the first conflicting run, and any other is deleted."""
+        step, conflicts = self._step, [run.id for run in local.conflicts]
+        for key in conflicts:
             airflow_imports.delete_imported_run(step.tx, key)
-        if replaced[1:]:
-            retention.delete_runs(step.tx, replaced[1:])
-        key = replaced[0] if replaced else step.state.counters.next_id()
-        incoming.assign_key(key)
-        if replaced:
+        if len(conflicts) > 1:
+            retention.delete_runs(step.tx, conflicts[1:])
+        if conflicts:
+            incoming.assign_key(conflicts[0])
             step.changes.touch(incoming.run)
         else:
+            incoming.assign_key(step.state.counters.next_id())
             step.changes.add(incoming.run)
-        return replaced[:1]
 
     def _record_import(self, incoming: IncomingRun, ours: str, key: int, earlier: ImportedRun | None) -> None:
         """Record the run's digests on both sides, by which the next import tells which side has changed it."""

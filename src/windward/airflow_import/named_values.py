@@ -28,10 +28,9 @@ from windward.store import state_stores, variables_and_connections
 
 T = TypeVar("T")
 
+#: The scheduler command that sets or deletes each kind of value.
 _COMMANDS: dict[str, type[Change]] = {"connection": SetConnection, "Variable": SetVariable, "pool": SetPool}
-
 _KEY_HINT = "Give the key that Airflow runs with, in AIRFLOW__CORE__FERNET_KEY or with --fernet-key"
-
 _STATE_KIND = "state store value"
 
 
@@ -83,9 +82,8 @@ class _Decrypter:
     @functools.cached_property
     def _fernet(self) -> MultiFernet | None:
         """Airflow's keys. They are not read until a row needs them."""
-        given = ",".join(self._job.options.fernet_keys) or self._job.home.get_direct(
-            ("core", "fernet_key"), "--fernet-key"
-        )
+        job = self._job
+        given = ",".join(job.options.fernet_keys) or job.home.get_direct(("core", "fernet_key"), "--fernet-key")
         try:
             return MultiFernet([Fernet(key.strip()) for key in given.split(",") if key.strip()]) if given else None
         except ValueError:

@@ -89,6 +89,7 @@ class IncomingRun:
 
     @property
     def name(self) -> str:
+        """The name under which the run is recorded as imported."""
         return run_digest(self.run.dag_id, self.run.run_id)
 
     @functools.cached_property
@@ -113,7 +114,7 @@ class IncomingRun:
         run.note = step.stored_note(run, columns.optional_text(row.note, "note"))
         continues = run.state in ACTIVE_RUN_STATES and not dag.removed_at
         for task_row in self.task_rows:
-            columns.identifier(task_row.task_id, "task_id")
+            columns.identifier(task_row.task_id, "task_id")  # Validate it before it goes into a graph.
         run.graph = dag.graph if continues else graphs.graph_for(run, dag, self.task_rows)
         graph = lookups.get_graph(step.unflushed_tx, run.graph)
         self._convert_instances(job, graph)
@@ -231,11 +232,12 @@ def local_state_digest(run: Run, instances: Iterable[TaskInstance], serials: Ite
 
 
 def _matches(graph: Graph, name: str, mapped: bool | None) -> bool:
+    """Return whether a graph has a task, and agrees on whether it is mapped if that is known."""
     return name in graph.tasks and mapped in (None, name in graph.lengths)
 
 
 def _adapt_graph(graph: Graph, changed: dict[str, bool], absent: set[str], operators: dict[str, str]) -> GraphSpec:
-    """Return a graph without the `absent` tasks, and with the `changed` ones added or made (un)mapped.
+    """Return a graph without the `absent` tasks, and with the `changed` ones added, or marked as mapped or not.
 
     An unknown map length is given as 0, which only marks the task as mapped.
     """

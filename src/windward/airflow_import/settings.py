@@ -12,7 +12,7 @@ from pathlib import Path
 from windward.airflow_import.airflow_home import INDIRECT_SUFFIXES, SettingName
 from windward.airflow_import.job import Baseline, ImportJob, fingerprint
 from windward.model.errors import WindwardError
-from windward.settings import KEYS, sources
+from windward.settings import KEYS, NEVER_FROM_AIRFLOW, OTHER_NAMES, parse_setting, variable_name
 from windward.settings.schema import LOCAL_SETTINGS
 
 _HEADING = re.compile(r"\s*\[(.+)\]")
@@ -28,7 +28,7 @@ _AIRFLOW_SECTIONS = {
 }
 #: Settings that are never imported, each with the reason.
 _NOT_IMPORTED = {
-    **dict.fromkeys(sources.NEVER_FROM_AIRFLOW, "Windward has its own"),
+    **dict.fromkeys(NEVER_FROM_AIRFLOW, "Windward has its own"),
     **{("api", key): "Airflow may still be using that address" for key in ("host", "port", "base_url")},
     ("core", "execute_tasks_new_python_interpreter"): "its default depends on the machine",
     ("scheduler", "parsing_processes"): "its default depends on the machine",
@@ -194,7 +194,7 @@ def _settings_to_import(job: ImportJob) -> dict[SettingName, str | None]:
 
 def _airflow_settings(job: ImportJob) -> Iterator[tuple[SettingName, str]]:
     """Yield Airflow's settings under Windward's names. Airflow 3's `[workers]` secrets backend comes last and wins."""
-    ours = {other: name for name, other in sources.OTHER_NAMES.items()}
+    ours = {other: name for name, other in OTHER_NAMES.items()}
     ours |= {("workers", f"secrets_{key}"): ("secrets", key) for key in ("backend", "backend_kwargs")}
     for name in sorted(job.home.names(), key=lambda name: name in ours):
         if text := job.home.get(*name):
@@ -214,7 +214,7 @@ def _reason_to_skip(job: ImportJob, name: SettingName, text: str) -> str | None:
             return "it is only Airflow's placeholder"
     try:
         if key in KEYS.get(section, ()):
-            sources.parse_setting(section, key, text)
+            parse_setting(section, key, text)
         text.encode()
     except (WindwardError, UnicodeError):
         job.note(f"{_title(name)} has a value that Windward does not accept, so the default applies.")
@@ -224,16 +224,16 @@ def _reason_to_skip(job: ImportJob, name: SettingName, text: str) -> str | None:
 
 def _local_value(name: SettingName, file: SettingsFile) -> str | None:
     """Return the text that Windward's own environment or file gives a setting, under either of its names."""
-    for section, key in (name, sources.OTHER_NAMES.get(name, name)):
-        if text := os.environ.get(sources.variable_name("WINDWARD", section, key)) or file.get(section, key):
+    for section, key in (name, OTHER_NAMES.get(name, name)):
+        if text := os.environ.get(variable_name("WINDWARD", section, key)) or file.get(section, key):
             return text
     return None
 
 
 def _is_our_default(name: SettingName, text: str) -> bool:
     with contextlib.suppress(KeyError):
-        default = sources.parse_setting(*name, None)
-        return default in (sources.parse_setting(*name, text), text.upper())  # Airflow writes `utc`.
+        default = parse_setting(*name, None)
+        return default in (parse_setting(*name, text), text.upper())  # Airflow writes `utc`.
     return False
 
 

@@ -182,7 +182,8 @@ def _convert_xcoms(job: ImportJob, batch: Mapping[int, IncomingRun]) -> Iterator
                 key, serial = columns.identifier(row.key, "key", MAX_XCOM_KEY_LENGTH), serials[tuple(row[:4])]
                 created_at = columns.timestamp(row.timestamp, "timestamp")
                 secrets = secrets_of_xcom(key, value, job.step.settings.core.sensitive_var_conn_names)
-                secrets += Masker(stored_secrets(incoming.run.conf)).found_in(b"%s\n%s" % (key.encode(), value))
+                conf_masker = Masker(stored_secrets(incoming.run.conf))
+                secrets += conf_masker.found_in(key.encode()) + conf_masker.found_in(value)
                 yield xcoms.NewXCom(task.key, key, value, serial, created_at, secrets)
                 incoming.serials.append(serial)
         except UnreadableRowError as error:
@@ -215,7 +216,9 @@ def _read_value(job: ImportJob, incoming: IncomingRun, task: TaskInstance, row: 
 
 
 def _store_xcoms(job: ImportJob, batch: list[xcoms.NewXCom]) -> None:
-    # One search of the whole batch, since there can be hundreds of secrets and few values hold any.
+    # One search of the whole batch, since there can be hundreds of secrets and few XComs hold any.
     present = Masker(job.step.secrets_in(b"\n".join(new.value for new in batch)))
-    batch = [new._replace(secrets=sorted({*new.secrets, *present.found_in(new.value)})) for new in batch]
+    present.add(job.step.secrets_in("\n".join(new.key for new in batch).encode()))
+    for new in batch:
+        new.secrets = sorted({*new.secrets, *present.found_in(new.key.encode()), *present.found_in(new.value)})
     xcoms.add_all(job.step.unflushed_tx, batch)

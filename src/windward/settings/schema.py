@@ -50,9 +50,8 @@ class ConfiguredExecutors:
             alias, _, path = entry.strip().rpartition(":")
             executors = _EXECUTORS_BY_NAME.get(_class_name(path))
             if not executors:
-                fix = suggestion(
-                    path, list(_EXECUTORS_BY_NAME), f"Use {', '.join(ExecutorName)}, or several with commas."
-                )
+                hint = f"Use {', '.join(ExecutorName)}, or several with commas."
+                fix = suggestion(path, list(_EXECUTORS_BY_NAME), hint)
                 raise WindwardError(f"[core] executor has {entry.strip()!r}, which is not an executor. {fix}")
             self.names += [name for name in executors if name not in self.names]
             self._by_name |= {str(name): name for name in executors}
@@ -312,6 +311,7 @@ class Settings(Struct, frozen=True):
 
     @property
     def xcom_root(self) -> str:
+        """Where large XComs go: a URL, an absolute path, or a path relative to the home."""
         return _storage_root(self.storage.xcom_path, "xcoms")
 
     @property
@@ -324,6 +324,7 @@ class Settings(Struct, frozen=True):
 
     @property
     def zone(self) -> tzinfo:
+        """The default time zone."""
         from pendulum import tz  # Most commands never need it.
 
         name = self.core.default_timezone

@@ -14,9 +14,9 @@ from windward.store.db.database import Transaction
 from windward.store.db.records import build, fetch, fetch_one, select
 from windward.store.db.schema import backfill, backfill_item, run, task_instance
 
-_ITEM = backfill_item.c
-_WAITING = sa.and_(_ITEM.run.is_(None), _ITEM.left_alone.is_(None))
-_WITH_RUNS = backfill_item.outerjoin(run, _ITEM.run == run.c.id)
+_item = backfill_item.c
+_WAITING = sa.and_(_item.run.is_(None), _item.left_alone.is_(None))
+_WITH_RUNS = backfill_item.outerjoin(run, _item.run == run.c.id)
 
 
 def next_id(tx: Transaction) -> int:
@@ -47,15 +47,14 @@ def dates_with_states(tx: Transaction, job: Backfill) -> list[tuple[BackfillItem
 
 def run_keys(tx: Transaction, job: Backfill, date_state: str = "") -> list[int]:
     """Return the keys of the runs of a backfill's dates, or of its dates in one state, even if they were re-run."""
-    query = sa.select(run.c.id).select_from(_WITH_RUNS).where(_ITEM.backfill == job.id, run.c.id.is_not(None))
+    query = sa.select(run.c.id).select_from(_WITH_RUNS).where(_item.backfill == job.id, run.c.id.is_not(None))
     return list(tx.scalars(query.where(_date_state(job) == date_state) if date_state else query))
 
 
 def progress(tx: Transaction, job: Backfill) -> BackfillProgress:
     """Count a backfill's dates by state."""
-    states = (
-        sa.select(_date_state(job).label("state")).select_from(_WITH_RUNS).where(_ITEM.backfill == job.id).subquery()
-    )
+    query = sa.select(_date_state(job).label("state")).select_from(_WITH_RUNS)
+    states = query.where(_item.backfill == job.id).subquery()
     counts = tx.execute(sa.select(states.c.state, sa.func.count()).group_by(states.c.state))
     return BackfillProgress(**dict(counts.all()))
 
@@ -63,12 +62,12 @@ def progress(tx: Transaction, job: Backfill) -> BackfillProgress:
 def waiting_dates(tx: Transaction, backfill_id: int, limit: int, *, despite_pause: bool = False) -> list[BackfillItem]:
     """Return the next dates to start. With `despite_pause`, only those that may start while it is paused."""
     query = _items(backfill_id).where(_WAITING).limit(limit)
-    return fetch(tx, BackfillItem, query.where(_ITEM.despite_pause) if despite_pause else query)
+    return fetch(tx, BackfillItem, query.where(_item.despite_pause) if despite_pause else query)
 
 
 def dates_waiting_for_retry(tx: Transaction, backfill_id: int) -> list[BackfillItem]:
     """Return the dates that have failed and are waiting to run again."""
-    return fetch(tx, BackfillItem, _items(backfill_id).where(_WAITING, _ITEM.result.is_not(None)))
+    return fetch(tx, BackfillItem, _items(backfill_id).where(_WAITING, _item.result.is_not(None)))
 
 
 def retryable_dates(tx: Transaction, job: Backfill) -> list[BackfillItem]:
@@ -79,32 +78,28 @@ def retryable_dates(tx: Transaction, job: Backfill) -> list[BackfillItem]:
 
 def hold_retries(tx: Transaction, backfill_id: int) -> None:
     """Stop a backfill's retries from starting while it is paused."""
-    tx.execute(
-        backfill_item.update().where(_ITEM.backfill == backfill_id, _ITEM.despite_pause).values(despite_pause=False)
-    )
+    tx.execute(_update_items(backfill_id).where(_item.despite_pause).values(despite_pause=False))
 
 
 def skip_waiting_dates(tx: Transaction, backfill_id: int, reason: str) -> None:
     """Skip all of a backfill's dates that have not started."""
-    tx.execute(backfill_item.update().where(_ITEM.backfill == backfill_id, _WAITING).values(left_alone=reason))
+    tx.execute(_update_items(backfill_id).where(_WAITING).values(left_alone=reason))
 
 
 def skip_date(tx: Transaction, backfill_id: int, run_key: int, reason: str) -> None:
     """Skip the date of a backfill that has this run."""
-    tx.execute(
-        backfill_item.update().where(_ITEM.backfill == backfill_id, _ITEM.run == run_key).values(left_alone=reason)
-    )
+    tx.execute(_update_items(backfill_id).where(_item.run == run_key).values(left_alone=reason))
 
 
 def record_results(tx: Transaction, run_key: int) -> None:
     """Store a run's result in each backfill that has it, before the run is used again for another purpose."""
-    follows_run = sa.and_(_ITEM.run == run_key, _ITEM.result.is_(None), _ITEM.left_alone.is_(None))
-    query = select(Backfill).where(backfill.c.id.in_(sa.select(_ITEM.backfill).where(follows_run)))
+    follows_run = sa.and_(_item.run == run_key, _item.result.is_(None), _item.left_alone.is_(None))
+    query = select(Backfill).where(backfill.c.id.in_(sa.select(_item.backfill).where(follows_run)))
     for job in fetch(tx, Backfill, query):
         state = tx.execute(sa.select(_run_state(job)).select_from(run).where(run.c.id == run_key)).scalar_one()
         # Only a cancelled backfill releases a run that is still active.
         result = {"left_alone": "cancelled"} if state == "running" else {"result": RunState(state)}
-        tx.execute(backfill_item.update().where(follows_run, _ITEM.backfill == job.id).values(result))
+        tx.execute(_update_items(job.id).where(follows_run).values(result))
 
 
 def count_complete_runs(tx: Transaction, dag_id: str, start: datetime, end: datetime) -> int:
@@ -123,15 +118,19 @@ def has_reason(table: sa.Table, code: ReasonCode) -> sa.ColumnElement[bool]:
 
 
 def _items(backfill_id: int) -> sa.Select[Any]:
-    return select(BackfillItem).where(_ITEM.backfill == backfill_id).order_by(_ITEM.position)
+    return select(BackfillItem).where(_item.backfill == backfill_id).order_by(_item.position)
+
+
+def _update_items(backfill_id: int) -> sa.Update:
+    return backfill_item.update().where(_item.backfill == backfill_id)
 
 
 def _date_state(job: Backfill) -> sa.ColumnElement[str]:
     return sa.case(
-        (_ITEM.left_alone.is_not(None), "left_alone"),
+        (_item.left_alone.is_not(None), "left_alone"),
         (run.c.id.is_(None), "waiting"),
-        (_ITEM.result == RunState.SUCCESS, "success"),
-        (_ITEM.result == RunState.FAILED, "failed"),
+        (_item.result == RunState.SUCCESS, "success"),
+        (_item.result == RunState.FAILED, "failed"),
         else_=_run_state(job),
     )
 

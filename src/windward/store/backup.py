@@ -139,11 +139,11 @@ def integrity_error(path: Path) -> str | None:
 
 def rename_damaged_file(path: Path) -> Path:
     """Rename a damaged SQLite file, with its write-ahead log, and return the new path."""
-    archived = path.with_name(f"damaged-{datetime.now(UTC):%Y%m%dT%H%M%S}-{path.name}")
-    for ending in ("-shm", "-wal", ""):
+    renamed = path.with_name(f"damaged-{datetime.now(UTC):%Y%m%dT%H%M%S}-{path.name}")
+    for suffix in ("-shm", "-wal", ""):
         with contextlib.suppress(FileNotFoundError):
-            os.rename(f"{path}{ending}", f"{archived}{ending}")
-    return archived
+            os.rename(f"{path}{suffix}", f"{renamed}{suffix}")
+    return renamed
 
 
 def keys_to_add(backup: Store, settings: Settings, given: Sequence[str]) -> list[str] | None:

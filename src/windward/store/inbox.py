@@ -37,9 +37,7 @@ def unanswered_commands(tx: Transaction, taken: Collection[str] = ()) -> list[tu
     """Return (id, command, actor) for each waiting command but those `taken`, since one can have megabytes."""
     query = sa.select(inbox.c.id, inbox.c.actor).where(_UNANSWERED, inbox.c.expires_at > Now())
     found = tx.execute(query.order_by(inbox.c.created_at)).all()
-    return [
-        (command_id, _read_command(tx, command_id), actor) for command_id, actor in found if command_id not in taken
-    ]
+    return [(key, _read_command(tx, key), actor) for key, actor in found if key not in taken]
 
 
 def is_unanswered(tx: Transaction, command_id: str) -> bool:

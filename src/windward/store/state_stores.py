@@ -28,7 +28,8 @@ def owner_of(tx: Transaction, scope: TaskScope | AssetScope) -> Owner | None:
 def get(tx: Transaction, owner: Owner, key: str) -> StateValue | None:
     """Return a stored value, or None."""
     table, owner_key = _table_and_key(owner)
-    if not (row := tx.execute(sa.select(table).filter_by(**owner_key, key=key)).first()):
+    row = tx.execute(sa.select(table).filter_by(**owner_key, key=key)).first()
+    if not row:
         return None
     if not row.sealed:
         return StateValue(row.value)

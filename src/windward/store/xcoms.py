@@ -6,8 +6,9 @@ value, and reading the rest reads a file, which may be slow.
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import sqlalchemy as sa
@@ -49,7 +50,8 @@ class StoredInFileError(WindwardError):
     """An XCom's value is in a file, and the caller has asked not to read files."""
 
 
-class NewXCom(NamedTuple):
+@dataclass
+class NewXCom:
     """An XCom to store. `serial` orders pushes, and `secrets` are the known secrets in its key and value."""
 
     task: TaskKey

@@ -22,9 +22,8 @@ from kombu.utils.url import parse_url
 from windward.model.errors import WindwardError
 from windward.protocol.worker_api import WorkerHeartbeat
 from windward.secrets.masking import MASK
-from windward.settings import Settings, section_values
+from windward.settings import BROKER_OPTIONS_SECTION, Settings, section_values
 from windward.settings.schema import Celery
-from windward.settings.sources import BROKER_OPTIONS_SECTION
 
 TASK_NAME = "windward.launch"
 _HEARTBEAT_EVENT = "worker-presence"

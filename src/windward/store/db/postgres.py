@@ -108,15 +108,13 @@ class Postgres(Backend):
         quote = tx.dialect.identifier_preparer.quote
         statement = f"COPY {quote(table.name)} ({', '.join(map(quote, table.c.keys()))}) FROM STDIN"
         types = [column.type.dialect_impl(tx.dialect) for column in table.c]
-        escaped = [
-            (index, column_type) for index, column_type in enumerate(types) if isinstance(column_type, sa.TypeDecorator)
-        ]
+        escaped = [(index, kind) for index, kind in enumerate(types) if isinstance(kind, sa.TypeDecorator)]
         connection = cast(psycopg.Connection[Any], tx.connection.driver_connection)
         try:
             with connection.cursor() as cursor, cursor.copy(statement.encode()) as copy:
                 for row in map(list, rows):
-                    for index, column_type in escaped:
-                        row[index] = column_type.process_bind_param(row[index], tx.dialect)
+                    for index, kind in escaped:
+                        row[index] = kind.process_bind_param(row[index], tx.dialect)
                     copy.write_row(row)
         except psycopg.Error as error:
             if connection.closed:

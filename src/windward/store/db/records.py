@@ -17,9 +17,7 @@ from windward.store.db.columns import UnreadableJson
 from windward.store.db.database import Transaction
 
 R = TypeVar("R", bound=Record)
-T = TypeVar("T")
 
-_BATCH_SIZE = 500
 
 #: The table of each record type. A table comes before those that refer to it.
 TABLES: dict[type[Record], sa.Table] = {
@@ -87,12 +85,6 @@ def build(kind: type[R], values: Iterable[Any]) -> R:
     """Return a record from column values. Undecodable JSON in a lenient column becomes None."""
     readable = (None if isinstance(value, UnreadableJson) else value for value in values)
     return kind(**dict(zip(kind.__struct_fields__, readable, strict=True)))
-
-
-def batched(values: Iterable[T]) -> list[list[T]]:
-    """Split values into lists that are short enough for any database's limit on parameters."""
-    items = list(values)
-    return [items[start : start + _BATCH_SIZE] for start in range(0, len(items), _BATCH_SIZE)]
 
 
 def _by_kind(items: Iterable[Record]) -> dict[type[Record], list[Any]]:
