@@ -1,4 +1,4 @@
-# One image for servers, Celery workers and tasks' pods. From the repository's root:
+# One image for servers, Celery workers and task pods. Build it from the repository's root:
 #   docker build -f deploy/Dockerfile -t windward .
 ARG PYTHON=3.12
 
@@ -19,16 +19,17 @@ RUN apt-get update \
     && install -d -o 10000 -g 0 -m 0770 /var/lib/windward \
     && mkdir -p /opt/windward/dags
 COPY --from=build /opt/windward/venv /opt/windward/venv
-# Any UID in group 0 can run it. One that is not in /etc/passwd gets its home and its name from here.
+# Any UID in group 0 can run the image. A UID that is not in /etc/passwd gets its home and its name from HOME and USER.
 ENV PATH=/opt/windward/venv/bin:$PATH \
     PYTHONUNBUFFERED=1 \
     HOME=/var/lib/windward \
     USER=windward \
     WINDWARD_HOME=/var/lib/windward/home
-# By number, so that Kubernetes can tell that it is not root.
+# The user is numeric so that Kubernetes can verify that it is not root.
 USER 10000
 WORKDIR /var/lib/windward
 EXPOSE 8080
-# It reaps what tasks leave behind. A task's pod gives its whole command as arguments, so this must run any.
+# tini reaps the processes that tasks leave behind. A task's pod passes its whole command as arguments, so the
+# entrypoint must be able to run any command.
 ENTRYPOINT ["tini", "--"]
 CMD ["windward", "server", "/opt/windward/dags"]

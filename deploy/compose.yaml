@@ -1,4 +1,4 @@
-# Two servers and a Celery worker, on PostgreSQL and Redis. Make the secrets once, and keep them:
+# Two servers and a Celery worker, on PostgreSQL and Redis. Generate the secrets once, and keep them:
 #
 #   cd deploy
 #   (umask 077; cat > .env) <<END
@@ -55,12 +55,12 @@ services:
     volumes:
       - database:/var/lib/postgresql/data
     healthcheck:
-      # Over TCP, on which it does not listen while it makes the database.
+      # Check over TCP, because PostgreSQL does not listen on TCP until it has created the database.
       test: [CMD, pg_isready, --host, 127.0.0.1, --username, windward]
       interval: 2s
       retries: 30
 
-  # It keeps nothing: a lost message is sent again.
+  # Redis needs no persistence, because Windward sends a lost message again.
   redis:
     image: redis:7
     restart: unless-stopped
@@ -86,7 +86,7 @@ services:
       WINDWARD__API__BASE_URL: http://server-2:8080
     ports: ["127.0.0.1:8081:8080"]
 
-  # It fetches the code from a server, and learns of the other by itself. For more: --scale worker=3
+  # The worker fetches the code from server-1, and discovers server-2 through it. For more workers, add --scale worker=3.
   worker:
     <<: *windward
     command: [windward, celery, worker]
@@ -95,7 +95,7 @@ services:
       WINDWARD__API__BASE_URL: http://server-1:8080
     depends_on:
       server-1: {condition: service_healthy}
-    # For its running tasks to finish. Those that are left then run again elsewhere.
+    # The time for running tasks to finish. Tasks that take longer run again on another worker.
     stop_grace_period: 10m
 
 volumes:

@@ -1,6 +1,6 @@
-"""A daily total that waits for its 24 hourly counts, and then triggers a mail. Written for Airflow 2.
+"""A daily total that waits for its 24 hourly counts, and then triggers an email. Written for Airflow 2.
 
-The graph of each of the three DAGs shows the others, and the Datasets page shows them all.
+The graph of each of the three DAGs shows the others, and the Assets page shows them all.
 """
 
 import random

@@ -17,8 +17,8 @@ def large_values():
 
     @task
     def download(token):
-        print(f"Calling the meters with {token.reveal()}")  # The log has ***.
-        # About 1 MB, so it goes to a file by itself. So would bytes, or a pandas frame.
+        print(f"Calling the meters with {token.reveal()}")  # The log shows ***.
+        # This is about 1 MB, so it is stored in a file automatically. The same works for bytes or a pandas frame.
         return [{"meter": number, "kwh": number % 7} for number in range(50_000)]
 
     @task

@@ -1,4 +1,4 @@
-"""Wait for a file, for another DAG and for a moment, none of which takes a slot. Written for Airflow 3."""
+"""Wait for a file, another DAG and a point in time, without occupying a slot. Written for Airflow 3."""
 
 from datetime import datetime, timedelta
 

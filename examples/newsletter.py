@@ -1,4 +1,4 @@
-"""Write the day's edition, send only the newest, and clean up whatever happened. Written for Airflow 2."""
+"""Write each day's edition, send only the latest one, and clean up even after a failure. Written for Airflow 2."""
 
 from datetime import datetime
 

@@ -15,7 +15,7 @@ with DAG("orders_export", start_date=datetime(2024, 1, 1), schedule="* * * * *",
     def export(ts_nodash=None, outlet_events=None):
         made_up = random.Random(ts_nodash)
         rows = [(number, made_up.randint(5, 200)) for number in range(made_up.randint(3, 12))]
-        # Written aside and moved into place, so that a reader never sees half a file.
+        # Write to a temporary file and rename it, so that a reader never sees a partial file.
         draft = workspace.path("orders.csv.part")
         with draft.open("w", newline="") as file:
             csv.writer(file).writerows([("order", "amount"), *rows])

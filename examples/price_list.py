@@ -1,7 +1,7 @@
-"""A price list that is published only when it is new and sound. Written for Airflow 2.
+"""A price list that is published only when it has changed and passes a check. Written for Airflow 2.
 
 Once `price_list_export` has run, edit `examples/prices.csv` in Windward's home. `price_list_publish` runs a few seconds
-later, unless the content is the same or a price is missing, and the dataset's page says which.
+later, unless the content is the same or a price is missing, in which case the asset's page gives the reason.
 """
 
 import csv
@@ -37,7 +37,7 @@ with DAG("price_list_export", start_date=datetime(2024, 1, 1), schedule_interval
     drinks() >> cakes()
 
 when = prices.after_run().watched().changed().checked(has_every_price)
-# With a connection to another installation, its updates of the rates start the DAG too.
+# If there is a connection to another installation, that installation's updates to the rates also trigger the DAG.
 if "AIRFLOW_CONN_HEAD_OFFICE" in os.environ:
     when |= Dataset("example://shop/rates").from_instance("head_office")
 

@@ -1,4 +1,4 @@
-"""One task for each region, however many there turn out to be, and a total at the end. Written for Airflow 3."""
+"""Map a task over a list of regions that is known only at run time, and total the results. Written for Airflow 3."""
 
 from datetime import datetime
 

@@ -24,7 +24,7 @@ def load(ti, ds, templates_dict):
     rows = [(ds, row["hour"], row["celsius"]) for row in ti.xcom_pull(task_ids="clean")]
     with contextlib.closing(sqlite3.connect(workspace.path("weather.db"))) as db, db:
         db.execute("CREATE TABLE IF NOT EXISTS weather (day, hour, celsius, PRIMARY KEY (day, hour))")
-        # Replacing makes a second run of the same day harmless.
+        # Replace existing rows, so that running the same day twice is harmless.
         db.executemany("REPLACE INTO weather VALUES (?, ?, ?)", rows)
         count, low, high = db.execute(templates_dict["summary"]).fetchone()
     print(f"{ds}: {count} readings, from {low} to {high} °C")

@@ -31,7 +31,7 @@ def xcom_tour():
 
     order = take_order()
     receipt = write_receipt(order["customer"], add_up(order["prices"]))
-    # A value in the environment stays text, whatever it holds. One in the command itself would be run.
+    # Pass the value in the environment, where it stays text. In the command itself, the shell would execute it.
     BashOperator(task_id="print_receipt", bash_command='echo "$RECEIPT"', env={"RECEIPT": receipt})
 
 

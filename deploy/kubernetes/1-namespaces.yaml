@@ -5,7 +5,7 @@ metadata:
   labels:
     pod-security.kubernetes.io/enforce: restricted
 ---
-# Apart, since whoever can make a pod can mount any Secret of its namespace, and the servers' is not for tasks.
+# Tasks have their own namespace. A pod can mount any Secret in its namespace, and tasks must not read the servers' Secret.
 apiVersion: v1
 kind: Namespace
 metadata:

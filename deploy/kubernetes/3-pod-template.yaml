@@ -1,4 +1,4 @@
-# What each task's pod starts from. The servers read it for every pod, so a change needs no restart.
+# The template for task pods. The servers read it for every pod, so a change needs no restart.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -22,7 +22,7 @@ data:
           type: RuntimeDefault
       containers:
         - name: base
-          # The same as the servers'.
+          # Use the same image as the servers.
           image: registry.example.com/windward:0.1.0
           resources:
             requests:

@@ -27,7 +27,7 @@ spec:
             matchLabels: *labels
       containers:
         - name: server
-          # Yours, with the DAGs in /opt/windward/dags.
+          # Your image, with the DAG files in /opt/windward/dags.
           image: registry.example.com/windward:0.1.0
           env:
             - name: WINDWARD__API__HOST
@@ -49,7 +49,8 @@ spec:
           ports:
             - name: http
               containerPort: 8080
-          # Not /health, which fails in every server at once while the database is away. A restart would not help.
+          # The probes do not use /health, which fails on every server while the database is unreachable. Restarting
+          # the servers would not help then.
           startupProbe:
             httpGet: &answers {path: /api/v2/version, port: http}
             periodSeconds: 2

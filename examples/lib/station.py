@@ -1,11 +1,11 @@
-"""Stands in for a weather service, so that the example needs no network. Its readings are made up."""
+"""A fake weather service, so that the example needs no network. Its readings are made up."""
 
 import math
 import random
 
 
 def readings(day: str) -> list[dict]:
-    """One reading an hour, with the gaps and the glitches of a real sensor."""
+    """Return hourly readings, with the gaps and the glitches of a real sensor."""
     noise = random.Random(day)
     rows = []
     for hour in range(24):

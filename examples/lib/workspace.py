@@ -1,4 +1,4 @@
-"""Where the examples keep their files."""
+"""The folder in which the examples keep their files."""
 
 import os
 from pathlib import Path
