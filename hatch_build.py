@@ -12,7 +12,7 @@ class Stubs(BuildHookInterface):
         if version == "editable":
             return
         sys.path.insert(0, str(Path(self.root, "src")))
-        from windward.compat.index import stub_files
+        from windward.compat.names import stub_files
 
         self.folder = tempfile.TemporaryDirectory()
         for name, text in (*stub_files(), ("airflow/py.typed", "")):  # mypy skips stubs that lack the marker.

@@ -15,17 +15,17 @@ if TYPE_CHECKING:
     from windward.operators.standard.bash import BashOperator as BashOperator
     from windward.operators.standard.control_flow import EmptyOperator as EmptyOperator
     from windward.operators.standard.control_flow import LatestOnlyOperator as LatestOnlyOperator
+    from windward.operators.standard.cross_dag import ExternalTaskSensor as ExternalTaskSensor
+    from windward.operators.standard.cross_dag import TriggerDagRunOperator as TriggerDagRunOperator
+    from windward.operators.standard.cross_dag import WaitFor as WaitFor
     from windward.operators.standard.decorators import setup as setup
     from windward.operators.standard.decorators import task as task
     from windward.operators.standard.decorators import teardown as teardown
-    from windward.operators.standard.external_task import ExternalTaskSensor as ExternalTaskSensor
-    from windward.operators.standard.external_task import WaitFor as WaitFor
     from windward.operators.standard.python import BranchPythonOperator as BranchPythonOperator
     from windward.operators.standard.python import PythonOperator as PythonOperator
     from windward.operators.standard.python import ShortCircuitOperator as ShortCircuitOperator
     from windward.operators.standard.sensors import FileSensor as FileSensor
     from windward.operators.standard.sensors import PythonSensor as PythonSensor
-    from windward.operators.standard.trigger_dagrun import TriggerDagRunOperator as TriggerDagRunOperator
     from windward.sdk.assets import Asset as Asset
     from windward.sdk.assets import AssetAlias as AssetAlias
     from windward.sdk.assets import Dataset as Dataset
@@ -61,7 +61,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        from windward.compat.index import exported_by_windward
+        from windward.compat.names import exported_by_windward
 
         if (home := exported_by_windward().get(name)) is None:
             raise AttributeError(f"module 'windward' has no attribute {name!r}")

@@ -13,7 +13,7 @@ import pytest
 
 from windward import testing
 from windward.cli import windward as cli
-from windward.compat.index import exported_by_windward
+from windward.compat.names import exported_by_windward
 from windward.runner.dagbag import DagBag
 from windward.settings.schema import Settings
 

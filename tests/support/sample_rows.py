@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 import sqlalchemy as sa
 
-from windward.model.findings import Finding, LintRule
+from windward.model.reasons import Finding, LintRule
 from windward.model.schedules import Interval, Never, Timing
 from windward.model.spec import DagSpec
 from windward.model.waits import TimeWait

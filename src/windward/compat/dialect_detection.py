@@ -5,8 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from windward.compat.finder import moved_modules
-from windward.compat.index import airflow_modules
-from windward.compat.names import AIRFLOW2_ONLY
+from windward.compat.names import AIRFLOW2_ONLY, airflow_modules
 from windward.model.dialects import Dialect, DialectEvidence, DialectSign
 from windward.sdk.definitions.dag import REMOVED_ARGUMENTS
 from windward.sdk.parse_context import mixed_dialects_message

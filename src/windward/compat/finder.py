@@ -16,9 +16,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from windward.compat.index import AirflowModule, Target, airflow_modules
-from windward.compat.names import COMMON_COMPAT, PROVIDER_ROWS
-from windward.model.providers import provider_of
+from windward.compat.names import COMMON_COMPAT, PROVIDER_ROWS, AirflowModule, Target, airflow_modules, provider_of
 from windward.sdk import runtime
 
 _PROVIDERS = "airflow.providers"

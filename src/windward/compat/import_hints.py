@@ -8,9 +8,8 @@ import sys
 import traceback
 from types import ModuleType
 
-from windward.compat.index import airflow_modules
+from windward.compat.names import PACKAGE_PREFIX, airflow_modules, is_shared_folder, provider_of, short_name
 from windward.model.errors import suggestion
-from windward.model.providers import PACKAGE_PREFIX, is_shared_folder, provider_of, short_name
 from windward.sdk.extensions import NO_LISTENERS, NO_UI_PLUGINS
 
 _USE_READS = "Read with DagRun.find, dag_run.get_task_instances, XCom.get_many, Variable and Connection"

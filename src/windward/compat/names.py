@@ -1,9 +1,18 @@
-"""The tables that map Airflow's modules and names to ours.
+"""Airflow's modules, names and provider packages, and what each is here. The build imports this without dependencies.
 
-A row is: our module, the names in it (`Airflows=Ours` renames one; `*` is all that it defines), and the modules
-under `airflow` that have them, which may start with one of `ABBREVIATIONS`.
+A row of a table is: our module, the names in it (`Airflows=Ours` renames one; `*` is all that it defines), and the
+modules under `airflow` that have them, which may start with one of `ABBREVIATIONS`.
 """
 
+import functools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+PACKAGE_PREFIX = "apache-airflow-providers-"
+#: Namespaces under `airflow.providers` that several packages share.
+_SHARED = frozenset({"apache", "atlassian", "cncf", "common", "dbt", "ibm", "microsoft"})
 #: This provider only re-exports names from elsewhere, so an installed copy never replaces one of ours.
 COMMON_COMPAT = "providers.common.compat"
 
@@ -152,8 +161,8 @@ ROWS = [
     ("operators.standard.control_flow", "LatestOnlyOperator", "std.operators.latest_only"),
     ("operators.standard.control_flow", "LatestOnlyOperator", "operators.latest_only_operator"),
     ("operators.standard.bash", "SubprocessHook SubprocessResult", "std.hooks.subprocess"),
-    ("operators.standard.trigger_dagrun", "TriggerDagRunOperator", "std.operators.trigger_dagrun"),
-    ("operators.standard.trigger_dagrun", "TriggerDagRunOperator", "operators.dagrun_operator"),
+    ("operators.standard.cross_dag", "TriggerDagRunOperator", "std.operators.trigger_dagrun"),
+    ("operators.standard.cross_dag", "TriggerDagRunOperator", "operators.dagrun_operator"),
     ("operators.standard.control_flow", "BranchDateTimeOperator", "std.operators.datetime"),
     ("operators.standard.control_flow", "BranchDayOfWeekOperator", "std.operators.weekday"),
     ("operators.standard.control_flow", "WeekDay", "std.utils.weekday"),
@@ -187,11 +196,11 @@ ROWS = [
     ("operators.standard.sensors", "DateTimeSensor", "std.sensors.date_time sensors.date_time_sensor"),
     ("operators.standard.sensors", "DateTimeSensorAsync", "std.sensors.date_time sensors.date_time_sensor"),
     ("operators.standard.sensors", "DayOfWeekSensor", "std.sensors.weekday contrib.sensors.weekday_sensor"),
-    ("operators.standard.external_task", "ExternalTaskSensor ExternalTaskMarker", "std.sensors.external_task"),
-    ("operators.standard.external_task", "ExternalTaskSensor ExternalTaskMarker", "sensors.external_task_sensor"),
-    ("operators.standard.external_task", "ExternalTaskSensor ExternalTaskMarker", "operators.sensors"),
+    ("operators.standard.cross_dag", "ExternalTaskSensor ExternalTaskMarker", "std.sensors.external_task"),
+    ("operators.standard.cross_dag", "ExternalTaskSensor ExternalTaskMarker", "sensors.external_task_sensor"),
+    ("operators.standard.cross_dag", "ExternalTaskSensor ExternalTaskMarker", "operators.sensors"),
     (
-        "operators.standard.external_task",
+        "operators.standard.cross_dag",
         "AirflowExternalTaskSensorException DuplicateStateError ExternalDagNotFoundError ExternalTaskNotFoundError "
         "ExternalTaskGroupNotFoundError ExternalDagFailedError ExternalTaskFailedError ExternalTaskGroupFailedError",
         "providers.standard.exceptions",
@@ -235,9 +244,9 @@ PROVIDER_ROWS = [
         "fetch_all_handler fetch_one_handler get_row_count return_single_query_results",
         "providers.common.sql.hooks.handlers providers.common.sql.hooks.sql",
     ),
-    ("operators.sql.sqlite", "SqliteHook", "providers.sqlite.hooks.sqlite hooks.sqlite_hook"),
-    ("operators.sql.postgres", "PostgresHook", "providers.postgres.hooks.postgres hooks.postgres_hook"),
-    ("operators.sql.mysql", "MySqlHook", "providers.mysql.hooks.mysql hooks.mysql_hook"),
+    ("operators.sql.databases", "SqliteHook", "providers.sqlite.hooks.sqlite hooks.sqlite_hook"),
+    ("operators.sql.databases", "PostgresHook", "providers.postgres.hooks.postgres hooks.postgres_hook"),
+    ("operators.sql.databases", "MySqlHook", "providers.mysql.hooks.mysql hooks.mysql_hook"),
     ("operators.sql.operators", "SQLExecuteQueryOperator", "providers.common.sql.operators.sql"),
     ("operators.sql.operators", "default_output_processor", "providers.common.sql.operators.sql"),
     ("operators.sql.operators", "BaseSQLOperator", "providers.common.sql.operators.sql operators.sql"),
@@ -316,7 +325,7 @@ EXTRA_ROWS = [
     ("operators.standard.python", "PythonOperator ShortCircuitOperator", "common.standard.operators"),
     ("sdk.execution.context", "get_current_context", "common.standard.operators"),
     ("operators.virtualenv.environments", "PackageIndexHook", "std.hooks.package_index"),
-    ("operators.standard.trigger_dagrun", "DagIsPaused", "providers.standard.operators.trigger_dagrun"),
+    ("operators.standard.cross_dag", "DagIsPaused", "providers.standard.operators.trigger_dagrun"),
     ("sdk.definitions.callbacks", "BaseNotifier", "common.notifier"),
     ("sdk.assets", "Asset AssetAlias AssetAll AssetAny", "common.assets"),
     ("sdk.assets", "BaseAsset", "sdk.definitions.asset"),
@@ -354,7 +363,7 @@ EXTRA_ROWS = [
     ("sdk.triggers", "BaseTaskEndEvent", "triggers.base"),
     ("sdk.triggers", "BaseEventTrigger", "common.triggers"),
     ("operators.standard.sensors", "TimeDeltaTrigger", "common.standard.triggers"),
-    ("operators.standard.external_task", "WorkflowTrigger DagStateTrigger", "std.triggers.external_task"),
+    ("operators.standard.cross_dag", "WorkflowTrigger DagStateTrigger", "std.triggers.external_task"),
     # Lineage
     ("sdk.assets", "AUTO", "lineage"),
     ("sdk.assets", "File Table Column Tag User", "lineage.entities common.lineage.entities"),
@@ -438,7 +447,7 @@ AIRFLOW2_ONLY = frozenset(
 )
 
 #: The names that Windward adds to Airflow's, each with its module.
-ADDITIONS = {"Secret": "sdk.logs", "WaitFor": "operators.standard.external_task"}
+ADDITIONS = {"Secret": "sdk.logs", "WaitFor": "operators.standard.cross_dag"}
 
 #: The names that `from windward import ...` provides.
 EXPORTS = """
@@ -449,3 +458,93 @@ EXPORTS = """
     ObjectStoragePath TriggerDagRunOperator ExternalTaskSensor FileSensor PythonSensor WaitFor
     BashOperator BranchPythonOperator EmptyOperator LatestOnlyOperator PythonOperator ShortCircuitOperator
     """.split()  # noqa: SIM905
+
+
+class Target(NamedTuple):
+    """The module and name that one of Airflow's names resolves to."""
+
+    module: str
+    name: str
+
+
+@dataclass
+class AirflowModule:
+    """The names that we serve under one of Airflow's module paths."""
+
+    names: dict[str, Target] = field(default_factory=dict)
+    #: The modules whose public names it also has, from `*` rows.
+    whole: list[str] = field(default_factory=list)
+
+    def add(self, module: str, listed: list[str]) -> None:
+        """Add the names that a table row lists for one of our modules."""
+        for entry in listed:
+            airflow_name, _, name = entry.partition("=")
+            if airflow_name == "*":
+                self.whole.append(module)
+            else:
+                self.names[airflow_name] = Target(module, name or airflow_name)
+
+
+@functools.cache
+def airflow_modules() -> dict[str, AirflowModule]:
+    """Return every module that we serve under `airflow`, by its path."""
+    table: dict[str, AirflowModule] = {}
+    for our_module, listed, places in (*ROWS, *PROVIDER_ROWS, *EXTRA_ROWS):
+        for path in (path for place in places.split() for path in _expand_path(place)):
+            table.setdefault(path, AirflowModule()).add(f"windward.{our_module}", listed.split())
+            while path := path.rpartition(".")[0]:
+                table.setdefault(path, AirflowModule())
+    for place, sources in MIRRORS:
+        served = table.setdefault(_expand_path(place)[0], AirflowModule())
+        for source_path in sources.split():
+            source = table[f"airflow.{source_path}"]
+            served.names |= {name: target for name, target in source.names.items() if not name.startswith("_")}
+            served.whole += source.whole
+    return table
+
+
+@functools.cache
+def exported_by_windward() -> dict[str, Target]:
+    """Return the names that `from windward import ...` provides."""
+    targets = {name: target for served in airflow_modules().values() for name, target in served.names.items()}
+    additions = {name: Target(f"windward.{module}", name) for name, module in ADDITIONS.items()}
+    return {name: target for name, target in targets.items() if name in EXPORTS} | additions
+
+
+def stub_files() -> Iterator[tuple[str, str]]:
+    """Yield the path and text of each type stub for `airflow`, since a type checker cannot see the import hook."""
+    for path, served in airflow_modules().items():
+        lines = [f"from {module} import *" for module in served.whole]
+        for name, target in served.names.items():
+            lines.append(f"from {target.module} import {target.name} as {target.name}")
+            if name != target.name:
+                lines.append(f"{name} = {target.name}")
+        yield f"{path.replace('.', '/')}/__init__.pyi", "".join(f"{line}\n" for line in lines)
+
+
+def provider_of(module: str) -> str | None:
+    """Return the top module of the provider that `module` belongs to, or None if it is not in a provider.
+
+    For a shared namespace such as `airflow.providers.common`, return the namespace itself.
+    """
+    parts = module.split(".")
+    if parts[:2] != ["airflow", "providers"] or len(parts) < 3:
+        return None
+    return ".".join(parts[: 4 if parts[2] in _SHARED else 3])
+
+
+def is_shared_folder(module: str) -> bool:
+    """Return whether the module is a namespace that several providers share."""
+    return module.removeprefix("airflow.providers.") in _SHARED
+
+
+def short_name(given: str) -> str:
+    """Return a provider's short name, such as `cncf-kubernetes`, from its package or module name."""
+    return re.sub(r"[-_.]+", "-", given.lower()).removeprefix(PACKAGE_PREFIX).removeprefix("airflow-providers-")
+
+
+def _expand_path(place: str) -> list[str]:
+    first, _, rest = place.partition(".")
+    if first in ABBREVIATIONS:
+        return [f"airflow.{pattern.format(rest)}" for pattern in ABBREVIATIONS[first]]
+    return [place if place == "airflow" else f"airflow.{place}"]

@@ -10,7 +10,7 @@ from windward import timetables
 from windward.model.access import Permission
 from windward.model.assets import alias_key, expression_keys
 from windward.model.errors import suggestion
-from windward.model.findings import Finding, LintRule
+from windward.model.reasons import Finding, LintRule
 from windward.model.records import Dag, Pool
 from windward.model.schedules import Never
 from windward.model.spec import DEFAULT_POOL, ExternalReference

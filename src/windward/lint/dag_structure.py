@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from windward.engine.state import StateCounts
 from windward.engine.trigger_rules import SKIP, evaluate_rule
 from windward.lint import functions, syntax
-from windward.model.findings import Finding, LintRule
+from windward.model.reasons import Finding, LintRule
 from windward.model.schedules import Never
 from windward.model.spec import DagSpec
 from windward.model.states import TriggerRule

@@ -20,16 +20,15 @@ from msgspec.structs import replace
 from windward.compat import import_hints
 from windward.compat.dialect_detection import walk_unguarded
 from windward.compat.finder import moved_modules
-from windward.compat.index import airflow_modules
+from windward.compat.names import airflow_modules, provider_of
 from windward.lint import dag_structure, functions, syntax, templates
-from windward.model.findings import Finding, LintRule
-from windward.model.providers import provider_of
+from windward.model.reasons import Finding, LintRule
 from windward.operators.standard.python import PythonOperator
 from windward.operators.virtualenv.operators import IsolatedOperator
 from windward.protocol.jobs import SerializedDag
 from windward.sdk.definitions.dag import DAG
 from windward.sdk.definitions.operator import BaseOperator
-from windward.sdk.user_files import is_user_file
+from windward.sdk.parse_context import is_user_file
 
 #: The most findings from one rule, in one file or DAG.
 MAX_FINDINGS = 50

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from windward.compat.dialect_detection import walk_unguarded
 from windward.lint import syntax
 from windward.lint.syntax import syntax_tree
-from windward.model.findings import Finding, LintRule
+from windward.model.reasons import Finding, LintRule
 from windward.model.spec import ExternalReference
 from windward.sdk.definitions.dag import DAG
 from windward.sdk.definitions.mapping import MappedOperator

@@ -13,8 +13,7 @@ from collections.abc import Iterable, Iterator
 
 from windward.compat.dialect_detection import Clue, MixedDialectsError, combine_clues, find_clues
 from windward.model.dialects import DialectEvidence
-from windward.sdk.parse_context import SourceLine
-from windward.sdk.user_files import is_user_file, search_path
+from windward.sdk.parse_context import SourceLine, is_user_file, search_path
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Import = ast.Import | ast.ImportFrom

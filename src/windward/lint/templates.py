@@ -12,14 +12,14 @@ from jinja2 import meta, nodes
 from windward.lint import functions, syntax
 from windward.model.dialects import Dialect
 from windward.model.errors import suggestion
-from windward.model.findings import Finding, LintRule
+from windward.model.reasons import Finding, LintRule
 from windward.model.schedules import Never
 from windward.model.spec import DagSpec, ExternalReference
 from windward.operators.standard.python import PythonOperator
 from windward.sdk.definitions.dag import DAG
 from windward.sdk.definitions.mapping import MappedOperator
 from windward.sdk.definitions.operator import BaseOperator, argument_names
-from windward.sdk.execution import context, macros, scratch, templates
+from windward.sdk.execution import context, macros, templates
 from windward.sdk.parse_context import PACKAGE_DIR, SourceLine
 
 _NAME = rf"(?:{'|'.join(sorted(context.CONTEXT_KEYS))})\b(?!\s*\()"
@@ -191,7 +191,7 @@ class TemplateLinter:
             yield _Problem("{", f"is not a valid template ({(error.message or '').rstrip('.')}). {fix}")
             return
         optional, strict = _optional_names(tree), issubclass(self._env.undefined, jinja2.StrictUndefined)
-        known = context.context_keys_for(self._spec.dialect) | {scratch.SCRATCH_KEY, *self._env.globals}
+        known = context.context_keys_for(self._spec.dialect) | {context.SCRATCH_KEY, *self._env.globals}
         for name in sorted(names - known - optional):
             yield _Problem(name, f"uses {name}, {self._explain_unknown(name, known)}", strict)
         from_context = names - self._env.globals.keys() - optional

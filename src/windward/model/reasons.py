@@ -1,4 +1,4 @@
-"""Reasons and failures: why a run or a task instance is waiting, ended as it did, or failed."""
+"""Reasons, failures and lint findings: why something is waiting, why it failed, and what is wrong in a DAG file."""
 
 from collections.abc import Callable
 from datetime import datetime
@@ -202,3 +202,37 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     def location(self) -> str:
         """The file and line of the innermost frame, or an empty string if there are no frames."""
         return f"{self.frames[0].path}, line {self.frames[0].line}" if self.frames else ""
+
+
+class LintRule(StrEnum):
+    """The kinds of finding, by the names that `windward check` shows."""
+
+    DOES_NOT_LOAD = "does-not-load"
+    MISSING_IMPORT = "missing-import"
+    SLOW_IMPORT = "slow-import"
+    NEVER_CALLED = "never-called"
+    NOT_TEMPLATED = "not-templated"
+    BAD_TEMPLATE = "bad-template"
+    MOVING_START_DATE = "moving-start-date"
+    SKIPPED_JOIN = "skipped-join"
+    OUTSIDE_SCOPE = "outside-scope"
+    MISSING_POOL = "missing-pool"
+    MISSING_CONNECTION = "missing-connection"
+    MISSING_VARIABLE = "missing-variable"
+    SENSOR_NEVER_MET = "sensor-never-met"
+    UNKNOWN_DAG = "unknown-dag"
+    NO_PRODUCER = "no-producer"
+    UNCLEAR_DIALECT = "unclear-dialect"
+    NO_EFFECT = "no-effect"
+
+
+class Finding(Struct, frozen=True, order=True, rename={"rule": "mistake"}):
+    """One problem that a lint rule has found at a line of a file."""
+
+    path: str
+    line: int
+    rule: LintRule
+    #: The cause, and then the fix.
+    message: str
+    #: True if it fails wherever the file runs. A warning may be intended, or be set up elsewhere.
+    is_error: bool = False

@@ -9,9 +9,8 @@ from msgspec import Struct
 
 from windward.model.assets import AssetSpec, RequiredKeys, alias_key
 from windward.model.dialects import Dialect
-from windward.model.findings import Finding
 from windward.model.nodes import ExecutorName
-from windward.model.reasons import Failure, Reason
+from windward.model.reasons import Failure, Finding, Reason
 from windward.model.schedules import Backlog, Interval, ParseDelay
 from windward.model.spec import DagSpec
 from windward.model.states import CallbackEvent, RunState, RunType, TaskState

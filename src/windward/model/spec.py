@@ -12,9 +12,9 @@ from msgspec import Struct, field
 
 from windward.model.assets import AssetSource, AssetSpec
 from windward.model.dialects import Dialect
-from windward.model.findings import Finding
 from windward.model.ids import digest
 from windward.model.params import ParamSpec
+from windward.model.reasons import Finding
 from windward.model.schedules import Timing, Zone
 from windward.model.states import CallbackEvent, TriggerRule, WeightRule
 

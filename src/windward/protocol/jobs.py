@@ -7,8 +7,7 @@ from msgspec import Struct, field
 from windward.model.assets import EventFilter, KeyedEvent, MappedEvent, RequiredKeys
 from windward.model.connections import ConnectionSpec
 from windward.model.dialects import Dialect, DialectEvidence
-from windward.model.findings import Finding
-from windward.model.reasons import Failure, Reason
+from windward.model.reasons import Failure, Finding, Reason
 from windward.model.records import UNMAPPED, DeliveryStatus
 from windward.model.schedules import Backlog, Interval, ParseDelay
 from windward.model.spec import DagSpec, GraphSpec, WatcherSpec

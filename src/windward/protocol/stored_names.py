@@ -24,8 +24,10 @@ _MOVED = (
     ("sdk.lineage", "sdk.assets", "File Tag User Column Table HookLineage"),
     ("sdk.partitions.windows", "sdk.partition_mappers", "WaitForAll MinimumCount"),
     ("sdk.retrying", "sdk.definitions.strategies", "RetryDecision RetryRule ExceptionRetryPolicy ChainRetryPolicy"),
-    ("sdk.scratch", "sdk.execution.scratch", "Scratch"),
+    ("sdk.scratch", "sdk.execution.context", "Scratch"),
     ("sdk.sensors", "sdk.definitions.sensors", "PokeReturnValue"),
+    ("sdk.storage.path", "sdk.storage", "ObjectStoragePath"),
+    ("sdk.storage.stores", "sdk.storage", "ObjectStore"),
     ("sdk.watchers", "sdk.assets", "AssetWatcher"),
     ("sdk.xcom_access", "sdk.execution.xcoms", "Entry"),
 )

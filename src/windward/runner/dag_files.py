@@ -19,8 +19,7 @@ from windward.protocol.jobs import CodeSnapshot
 from windward.runner import spawned_processes
 from windward.sdk import extensions, parse_context, runtime
 from windward.sdk.definitions.dag import DAG
-from windward.sdk.parse_context import InvalidDagError, ParseContext
-from windward.sdk.user_files import is_user_file, search_path
+from windward.sdk.parse_context import InvalidDagError, ParseContext, is_user_file, search_path
 
 #: Nearly all that a DAG file makes is kept, so looking for garbage as often as usual is wasted on a large one.
 GC_THRESHOLD = 100_000

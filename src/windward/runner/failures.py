@@ -11,8 +11,7 @@ from windward.model.errors import suggestion
 from windward.model.reasons import Failure, StackFrame
 from windward.protocol.reports import MAX_FIELD_SENT
 from windward.sdk.exceptions import AirflowOptionalProviderFeatureException
-from windward.sdk.parse_context import PACKAGE_DIR, InvalidDagError
-from windward.sdk.user_files import is_user_file
+from windward.sdk.parse_context import PACKAGE_DIR, InvalidDagError, is_user_file
 
 MAX_FRAMES = 10
 

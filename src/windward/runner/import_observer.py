@@ -29,7 +29,7 @@ from typing import Any
 from windward.protocol.fork_server import ImportInputs, file_stamp
 from windward.runner import process_state
 from windward.sdk import parse_context
-from windward.sdk.user_files import is_library, is_user_file
+from windward.sdk.parse_context import is_library, is_user_file
 
 _CLOCK = "reads the clock"
 _ENTROPY = "draws a random value"

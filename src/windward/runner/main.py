@@ -53,8 +53,7 @@ from windward.sdk import parse_context, runtime
 from windward.sdk.exceptions import AirflowTaskTerminated
 from windward.sdk.execution.context import set_current_context
 from windward.sdk.execution.variables_and_connections import Connection
-from windward.sdk.parse_context import ParseContext
-from windward.sdk.user_files import search_path
+from windward.sdk.parse_context import ParseContext, search_path
 
 _TEST_CONN_ID = "on_trial"
 

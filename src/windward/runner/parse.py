@@ -17,9 +17,8 @@ from windward.runner.dag_files import execute_dag_file
 from windward.runner.failures import failure_from_exception
 from windward.sdk import parse_context
 from windward.sdk.definitions.dag import DAG
-from windward.sdk.parse_context import InvalidDagError, ParseContext
+from windward.sdk.parse_context import InvalidDagError, ParseContext, is_library, search_path
 from windward.sdk.serialization import serialize_dag
-from windward.sdk.user_files import is_library, search_path
 
 MAX_DATA_FILES = 1000
 

@@ -20,11 +20,11 @@ from typing import Any, NoReturn
 import msgspec
 
 from windward.compat.finder import activate_airflow_shim, modules_to_preload
+from windward.compat.names import provider_of
 from windward.lint.syntax import local_files, modules_named, syntax_tree
 from windward.model.dialects import Dialect
 from windward.model.errors import WindwardError
 from windward.model.params import schema_problem
-from windward.model.providers import provider_of
 from windward.operators.standard.decorators import task
 from windward.operators.standard.python import PythonOperator
 from windward.protocol import wire
@@ -36,8 +36,8 @@ from windward.runner.channel import NullReporter
 from windward.runner.import_observer import ImportObserver, ObservedModule
 from windward.sdk import extensions, parse_context, runtime
 from windward.sdk.definitions.dag import DAG
+from windward.sdk.parse_context import is_library, is_user_file, search_path
 from windward.sdk.serialization import serialize_dag
-from windward.sdk.user_files import is_library, is_user_file, search_path
 
 #: Functions that only make a value, and so cannot affect a later import.
 _PURE_CALLS = frozenset(

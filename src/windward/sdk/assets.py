@@ -439,7 +439,7 @@ def storage_path_of(uri: str) -> str | None:
     if parts.scheme == "file" or not parts.scheme:
         path = uri.removeprefix("file:").removeprefix("//localhost").removeprefix("//")
         return unquote(path) if path.startswith("/") else None
-    from windward.sdk.storage.stores import has_fs  # Importing fsspec takes longer than starting a task.
+    from windward.sdk.storage import has_fs  # Importing fsspec takes longer than starting a task.
 
     if not has_fs(parts.scheme) or "://" not in uri:
         return None

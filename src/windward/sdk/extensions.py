@@ -1,4 +1,4 @@
-"""Code that an installation adds: provider packages, plugins and cluster policies."""
+"""Code that an installation adds: optional libraries, provider packages, plugins and cluster policies."""
 
 import contextlib
 import functools
@@ -18,7 +18,11 @@ from windward.model.errors import WindwardError
 from windward.model.nodes import ExecutorName
 from windward.model.states import CALLBACK_FOR_STATE
 from windward.sdk import parse_context, runtime
-from windward.sdk.exceptions import AirflowClusterPolicySkipDag, AirflowClusterPolicyViolation
+from windward.sdk.exceptions import (
+    AirflowClusterPolicySkipDag,
+    AirflowClusterPolicyViolation,
+    AirflowOptionalProviderFeatureException,
+)
 from windward.settings.schema import LOCAL_SETTINGS
 
 NO_UI_PLUGINS = "Windward has no UI plugins. Serve the page from an app of your own"
@@ -196,6 +200,25 @@ def context_variables(context: Any) -> dict[str, str]:
     for result in _call_policies("get_airflow_context_vars", context):
         variables.update(result or {})
     return variables
+
+
+def import_if_installed(name: str) -> Any:
+    """Return a module, or None if it is not installed. One that is installed but broken raises its own error."""
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        return None
+
+
+def import_required(name: str, needed_by: str, package: str | None = None) -> Any:
+    """Return a module, or raise an error that says how to install it for the feature `needed_by`."""
+    if module := import_if_installed(name):
+        return module
+    raise AirflowOptionalProviderFeatureException(
+        f"{needed_by} needs {name}, which is not installed. Run `pip install '{package or name}'` beside Windward."
+    )
 
 
 def _load_provider(entry: metadata.EntryPoint) -> Provider:

@@ -1,8 +1,9 @@
-"""The state of the DAG file that is being parsed: its dialect, its DAGs and the calling line."""
+"""The DAG file that is being parsed: its dialect, its DAGs, the calling line and its local imports."""
 
 import contextlib
 import os
 import sys
+import sysconfig
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -14,6 +15,12 @@ from windward.sdk import runtime
 from windward.sdk.exceptions import AirflowException, InvalidArgumentError
 
 PACKAGE_DIR = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+#: The TaskGroups whose `with` blocks are open, innermost last. A DAG is represented by its root group.
+open_groups: list[Any] = []
+#: True within `outside_any_dag`.
+detached = ContextVar("detached", default=False)
+_STANDARD_LIBRARY = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib")})
 
 
 class ArgNotSet:
@@ -66,11 +73,6 @@ class InvalidDagError(AirflowException):
 
 
 _parses: list[ParseContext] = []
-
-#: The TaskGroups whose `with` blocks are open, innermost last. A DAG is represented by its root group.
-open_groups: list[Any] = []
-#: True within `outside_any_dag`.
-detached = ContextVar("detached", default=False)
 
 
 @contextlib.contextmanager
@@ -150,3 +152,30 @@ def get_parsing_context() -> ParsingContext:
     """Return the task that is about to run, so that a file with many DAGs can build only that task's DAG."""
     parse = current_parse()
     return ParsingContext(*parse.target) if parse and parse.target else ParsingContext(None, None)
+
+
+def is_library(path: str) -> bool:
+    """Return whether the file belongs to an installed package. An editable install does not count."""
+    return "/site-packages/" in path or "/dist-packages/" in path
+
+
+def is_user_file(path: str) -> bool:
+    """Return whether the file is the user's own: not Windward's, the standard library's or a package's."""
+    return path.startswith(os.sep) and not is_library(path) and not path.startswith((PACKAGE_DIR, *_STANDARD_LIBRARY))
+
+
+def search_path(dag_file: str) -> list[str]:
+    """Return the folders that are searched for a DAG file's local imports, after all installed packages."""
+    settings = runtime.settings()
+    folder = str(settings.dags_folder)
+    project = os.path.dirname(folder) if os.path.basename(folder) == "dags" else folder
+    beside = (os.path.join(project, name) for name in ("dags", "config"))
+    places = (
+        folder,
+        str(settings.plugins_folder),
+        str(settings.config_folder),
+        *beside,
+        project,
+        os.path.dirname(dag_file),
+    )
+    return list(filter(os.path.isdir, dict.fromkeys(places)))

@@ -18,9 +18,8 @@ from windward.runner.failures import failure_from_exception
 from windward.sdk import parse_context, runtime
 from windward.sdk.definitions.dag import DAG
 from windward.sdk.exceptions import AirflowTaskTimeout
-from windward.sdk.parse_context import ParseContext
+from windward.sdk.parse_context import ParseContext, is_user_file, search_path
 from windward.sdk.serialization import serialize_dag
-from windward.sdk.user_files import is_user_file, search_path
 from windward.store.db.database import Store
 from windward.testing.supervision import Exited
 

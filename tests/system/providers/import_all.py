@@ -13,7 +13,7 @@ import airflow.providers
 
 from windward.compat.finder import moved_modules
 from windward.compat.import_hints import is_provider_installed
-from windward.model.providers import provider_of, short_name
+from windward.compat.names import provider_of, short_name
 from windward.runner.failures import failure_from_exception
 
 KINDS = {"hooks", "operators", "sensors", "triggers", "transfers", "notifications", "decorators", "secrets", "links"}

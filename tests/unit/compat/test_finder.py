@@ -8,8 +8,7 @@ import pytest
 import windward
 from windward.compat import import_hints
 from windward.compat.import_hints import hint_for_import_error
-from windward.compat.index import airflow_modules
-from windward.compat.names import EXPORTS
+from windward.compat.names import EXPORTS, airflow_modules
 from windward.runner.failures import failure_from_exception
 
 

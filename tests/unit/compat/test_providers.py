@@ -139,7 +139,7 @@ def test_the_built_ins_import_no_library_until_they_are_used(run):
         import importlib, sys
         warmed = [importlib.import_module(module).__name__ for module in finder.modules_to_preload()]
         heavy = "aiohttp pandas psycopg psycopg2 pymysql requests smtplib sqlalchemy sqlparse tenacity".split()
-        print("windward.operators.sql.postgres" in warmed, [name for name in heavy if name in sys.modules])
+        print("windward.operators.sql.databases" in warmed, [name for name in heavy if name in sys.modules])
     """
 
     assert run(script) == "True []"

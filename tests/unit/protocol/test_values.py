@@ -23,7 +23,7 @@ import sqlalchemy
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from windward.protocol import value_types
+from windward.protocol import values
 from windward.protocol.task_api import XComRow
 from windward.protocol.values import UndecodableError, UnencodableError, decode, encode
 from windward.queries import masking
@@ -343,7 +343,7 @@ def test_a_known_secret_is_found_in_a_frame(library):
 
 @pytest.mark.parametrize("library", [pandas, polars])
 def test_a_frame_with_text_that_is_too_large_to_search_reaches_only_tasks(library, monkeypatch, tmp_path):
-    monkeypatch.setattr(value_types, "MAX_SEARCHABLE_FRAME_BYTES", 100)
+    monkeypatch.setattr(values, "MAX_SEARCHABLE_FRAME_BYTES", 100)
     reader = SimpleNamespace(masker=Masker(), settings=Settings(home=tmp_path))
     with_text, numbers = library.DataFrame({"note": ["hunter22-" * 5]}), library.DataFrame({"count": [1]})
 

@@ -15,9 +15,9 @@ from fsspec.registry import get_filesystem_class as real_class
 
 from windward import DAG, Asset, task
 from windward.protocol import values
+from windward.sdk import storage
 from windward.sdk.exceptions import AirflowException, AirflowNotFoundException
-from windward.sdk.storage import ObjectStoragePath, attach, stores
-from windward.sdk.storage.stores import CLOUDS
+from windward.sdk.storage import CLOUDS, ObjectStoragePath, attach
 
 
 class Mock(MemoryFileSystem):
@@ -44,7 +44,7 @@ def only_mocks(empty_home, monkeypatch):
     fsspec.register_implementation("mock", Mock)
     # Not registered, since UPath would then read their URLs as it reads memory://.
     monkeypatch.setattr(fsspec, "get_filesystem_class", lambda name: Mock if name in CLOUDS else real_class(name))
-    monkeypatch.setattr(stores, "_attached", {})
+    monkeypatch.setattr(storage, "_attached", {})
     monkeypatch.setattr(MemoryFileSystem, "store", {})
     monkeypatch.setattr(MemoryFileSystem, "pseudo_dirs", [""])
     yield
@@ -97,7 +97,7 @@ def test_a_path_has_the_parts_of_its_url():
 
 
 def test_derived_paths_keep_the_connection_and_look_nothing_up(monkeypatch):
-    monkeypatch.setattr(stores, "get_fs", None)
+    monkeypatch.setattr(storage, "get_fs", None)
     base = ObjectStoragePath("s3://bucket/raw", conn_id="lake")
     elsewhere = ObjectStoragePath("gs://other/x/y.csv")
 

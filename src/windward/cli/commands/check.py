@@ -13,7 +13,7 @@ from windward.cli import options, output
 from windward.cli.home import Home, open_temporary_home
 from windward.lint.cross_dag import CrossDagLinter, is_silenced
 from windward.model.errors import WindwardError
-from windward.model.findings import Finding, LintRule
+from windward.model.reasons import Finding, LintRule
 from windward.model.records import Dag, DagFile
 from windward.model.schedules import Interval
 from windward.queries import formatting, lookups

@@ -15,8 +15,8 @@ from packaging.requirements import InvalidRequirement, Requirement
 
 from windward.cli import options, output
 from windward.compat.finder import activate_airflow_shim
+from windward.compat.names import PACKAGE_PREFIX, short_name
 from windward.model.errors import WindwardError
-from windward.model.providers import PACKAGE_PREFIX, short_name
 from windward.model.version import AIRFLOW_VERSION
 from windward.operators.virtualenv.environments import find_uv, index_environment
 from windward.sdk import extensions

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from windward.model.connections import HTTP_OPTION_ALIASES, HTTP_OPTIONS
 from windward.model.errors import suggestion
-from windward.operators.utils import import_required
 from windward.sdk.exceptions import AirflowException, InvalidArgumentError
 from windward.sdk.execution.variables_and_connections import BaseHook, Connection
+from windward.sdk.extensions import import_required
 
 if TYPE_CHECKING:
     import requests

@@ -13,10 +13,10 @@ from functools import cached_property
 from typing import Any
 
 from windward.model.errors import suggestion
-from windward.operators.utils import import_required
 from windward.sdk.definitions.operator import argument_names
 from windward.sdk.exceptions import AirflowException, InvalidArgumentError
 from windward.sdk.execution.variables_and_connections import BaseHook, Connection
+from windward.sdk.extensions import import_required
 
 _WORD = re.compile(r"[^\W\d][\w$]*")
 _QUOTED = re.compile(r'"(?:[^"]|"")+"|`(?:[^`]|``)+`|\[[^\]]+\]')

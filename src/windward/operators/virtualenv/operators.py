@@ -26,8 +26,7 @@ from windward.sdk import parse_context, runtime
 from windward.sdk.definitions.branching import BranchMixIn
 from windward.sdk.exceptions import AirflowException, AirflowSkipException, InvalidArgumentError
 from windward.sdk.execution.callables import determine_kwargs, function_source, unwrap_function
-from windward.sdk.execution.context import Context
-from windward.sdk.execution.scratch import SCRATCH_KEY
+from windward.sdk.execution.context import SCRATCH_KEY, Context
 from windward.sdk.logs import register_secrets
 
 SERIALIZERS = ("pickle", "cloudpickle", "dill")

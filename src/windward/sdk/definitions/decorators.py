@@ -24,7 +24,7 @@ from windward.sdk.definitions.operator import NAMED_PARAMETER_KINDS, BaseOperato
 from windward.sdk.definitions.task_group import TaskGroup, current_group
 from windward.sdk.definitions.xcom_arg import PlainXComArg
 from windward.sdk.exceptions import InvalidArgumentError
-from windward.sdk.execution import callables, context, scratch
+from windward.sdk.execution import callables, context
 from windward.sdk.execution.callables import run_to_completion
 from windward.sdk.execution.context import Context
 from windward.sdk.execution.xcoms import RETURN_KEY
@@ -387,7 +387,7 @@ def _with_context_optional(function: Callable[..., Any]) -> inspect.Signature:
     follows_optional = False
     for parameter in signature.parameters.values():
         is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-        from_context = parameter.name in context.CONTEXT_KEYS or parameter.name == scratch.SCRATCH_KEY
+        from_context = parameter.name in context.CONTEXT_KEYS or parameter.name == context.SCRATCH_KEY
         # Python allows no required positional parameter after an optional one.
         must_be_optional = follows_optional and parameter.kind is not parameter.KEYWORD_ONLY
         if parameter.default is parameter.empty and not is_variadic and (from_context or must_be_optional):

@@ -13,15 +13,14 @@ from typing import Any
 
 from windward.sdk.assets import Metadata
 from windward.sdk.exceptions import AirflowException, AirflowTaskTimeout, InvalidArgumentError
-from windward.sdk.execution import scratch
-from windward.sdk.execution.context import Context
+from windward.sdk.execution.context import SCRATCH_KEY, Context, Scratch
 
 
 def determine_kwargs(func: Callable[..., Any], args: Collection[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Return those of `kwargs` that `func` has parameters for, or all of them if it takes `**kwargs`."""
     parameters = list(inspect.signature(func).parameters.values())
-    if isinstance(kwargs.get(scratch.SCRATCH_KEY), scratch.Scratch) and _has_own_scratch(parameters, len(args)):
-        kwargs = {name: value for name, value in kwargs.items() if name != scratch.SCRATCH_KEY}
+    if isinstance(kwargs.get(SCRATCH_KEY), Scratch) and _has_own_scratch(parameters, len(args)):
+        kwargs = {name: value for name, value in kwargs.items() if name != SCRATCH_KEY}
     for parameter in parameters[: len(args)]:
         if parameter.name in kwargs and parameter.kind not in (parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD):
             raise ValueError(
@@ -122,7 +121,7 @@ def _defines(node: ast.AST, code: CodeType) -> bool:
 def _has_own_scratch(parameters: list[inspect.Parameter], positional_count: int) -> bool:
     """Return whether a `scratch` parameter already has a value or a default. In Airflow the name is free to use."""
     for index, parameter in enumerate(parameters):
-        if parameter.name == scratch.SCRATCH_KEY:
+        if parameter.name == SCRATCH_KEY:
             is_given = index < positional_count and parameter.kind is not parameter.KEYWORD_ONLY
             return is_given or not (parameter.default is None or parameter.default is parameter.empty)
     return False

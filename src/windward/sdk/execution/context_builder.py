@@ -11,9 +11,9 @@ from windward.protocol.task_api import TaskScope
 from windward.sdk import dates
 from windward.sdk.configuration import conf
 from windward.sdk.exceptions import AirflowNotFoundException
-from windward.sdk.execution import macros, scratch
+from windward.sdk.execution import macros
 from windward.sdk.execution.asset_events import InletEvents, OutletEvents, TriggeringEvents
-from windward.sdk.execution.context import Context
+from windward.sdk.execution.context import SCRATCH_KEY, Context, Scratch
 from windward.sdk.execution.instances import TaskInstance
 from windward.sdk.execution.state_stores import AssetStateStores, TaskStateStore
 from windward.sdk.execution.templates import FILTERS
@@ -50,8 +50,8 @@ def build_context(ti: TaskInstance, previous_success: RunInfo | None, *, test_mo
     )
     context[f"triggering_{run.dialect.rules.asset_term}_events"] = TriggeringEvents(run)
     # Airflow has no `scratch`, so a DAG may have a macro of that name.
-    if scratch.SCRATCH_KEY not in (task.dag.user_defined_macros or ()):
-        context[scratch.SCRATCH_KEY] = scratch.Scratch(run.dag_id, run.run_id)
+    if SCRATCH_KEY not in (task.dag.user_defined_macros or ()):
+        context[SCRATCH_KEY] = Scratch(run.dag_id, run.run_id)
     if run.logical_date:
         context |= _date_values(ti, previous_success)
     if run.dialect.rules.legacy_context:

@@ -11,9 +11,8 @@ import sqlalchemy as sa
 from windward.model.access import TokenKind
 from windward.model.assets import RequiredKeys
 from windward.model.dialects import Dialect
-from windward.model.findings import Finding
 from windward.model.nodes import ExecutorName, Node, NodeKind
-from windward.model.reasons import Failure, Reason
+from windward.model.reasons import Failure, Finding, Reason
 from windward.model.records import DeliveryStatus, Reprocess
 from windward.model.schedules import Backlog, Interval, ParseDelay
 from windward.model.spec import DagSpec, GraphSpec

@@ -15,7 +15,7 @@ from windward.runner import dag_files
 from windward.sdk import runtime
 from windward.sdk.definitions.dag import DAG
 from windward.sdk.execution.callables import timeout
-from windward.sdk.user_files import search_path
+from windward.sdk.parse_context import search_path
 from windward.testing.dag_files import dialect_from_evidence, isolated_imports, parse_dags, stored_dialects
 from windward.testing.sandbox import console_sandbox
 from windward.testing.simulate.dag_links import LinkedDags

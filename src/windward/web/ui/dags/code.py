@@ -13,7 +13,7 @@ from pygments.token import Comment, Keyword, Name, Number, Operator, String
 
 from windward.lint import cross_dag
 from windward.model.access import Permission
-from windward.model.findings import Finding
+from windward.model.reasons import Finding
 from windward.model.records import Attempt, Dag, TaskKey
 from windward.queries import dag_code, lookups, runs, visibility
 from windward.queries.lookups import DagVersion

@@ -1,24 +1,37 @@
-"""The sensors and triggers that wait for another DAG: ExternalTaskSensor, WaitFor and their relatives."""
+"""Wait for another DAG, or trigger it: ExternalTaskSensor, WaitFor, TriggerDagRunOperator and their triggers."""
 
 import asyncio
 import inspect
-from collections.abc import AsyncIterator, Callable, Collection, Iterable
+import json
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
 from datetime import datetime, timedelta
 from typing import Any
 
-from windward.model.errors import suggestion
+from windward.model.errors import NotFoundError, WindwardError, suggestion
+from windward.model.plans import Selection
 from windward.model.states import RunState, TaskState
 from windward.model.waits import ExternalState, ExternalTaskWait, IntervalWait, WaitCondition
 from windward.operators.standard.control_flow import EmptyOperator
+from windward.protocol.commands import ClearTaskInstances, TriggerDagRun
+from windward.protocol.jobs import RunInfo
 from windward.protocol.task_api import GetDagOutline, GetExternalState, GetIntervalProgress
 from windward.sdk import dates, parse_context, runtime
 from windward.sdk.arguments import is_deferrable, iterable_to_list
+from windward.sdk.definitions.operator import BaseOperator
 from windward.sdk.definitions.sensors import BaseSensorOperator
-from windward.sdk.exceptions import AirflowException, AirflowSkipException, InvalidArgumentError
+from windward.sdk.exceptions import (
+    AirflowException,
+    AirflowSkipException,
+    DagNotFound,
+    DagRunAlreadyExists,
+    InvalidArgumentError,
+)
+from windward.sdk.execution import history
 from windward.sdk.execution.callables import determine_kwargs
 from windward.sdk.execution.context import Context
 from windward.sdk.execution.history import find_runs
-from windward.sdk.triggers import BaseTrigger, TriggerEvent
+from windward.sdk.parse_context import NOTSET
+from windward.sdk.triggers import BaseTrigger, TaskSuspended, TriggerEvent
 from windward.timetables.periods import period_of
 
 _TARGET_FIELDS = ("external_dag_id", "external_task_id", "external_task_ids", "external_task_group_id")
@@ -379,6 +392,134 @@ class DagStateTrigger(BaseTrigger):
             yield TriggerEvent((classpath, arguments))
 
 
+class DagIsPaused(AirflowException):
+    """The DAG to trigger is paused, and `fail_when_dag_is_paused` is set."""
+
+    def __init__(self, dag_id: str) -> None:
+        super().__init__(f"DAG {dag_id!r} is paused. Unpause it, or drop fail_when_dag_is_paused.")
+        self.dag_id = dag_id
+
+
+class TriggerDagRunOperator(BaseOperator):
+    """Triggers a run of another DAG, and can wait for it without a process.
+
+    `poke_interval` has no effect: the scheduler wakes the task as soon as the run's state changes.
+    """
+
+    template_fields: Collection[str] = (
+        *("trigger_dag_id", "trigger_run_id", "logical_date", "conf"),
+        *("wait_for_completion", "skip_when_already_exists"),
+    )
+    template_fields_renderers: Mapping[str, str] = {"conf": "py"}
+    ui_color = "#ffefeb"
+
+    def __init__(
+        self,
+        *,
+        trigger_dag_id: str,
+        trigger_run_id: str | None = None,
+        conf: Any = None,
+        logical_date: str | datetime | None = NOTSET,
+        execution_date: str | datetime | None = None,
+        run_after: str | datetime | None = None,
+        note: str | None = None,
+        reset_dag_run: bool = False,
+        skip_when_already_exists: bool = False,
+        fail_when_dag_is_paused: bool = False,
+        wait_for_completion: bool = False,
+        allowed_states: Iterable[str] | None = None,
+        failed_states: Iterable[str] | None = None,
+        deferrable: bool | None = None,
+        poke_interval: float = 60,
+        openlineage_inject_parent_info: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if execution_date is not None and "execution_date" not in self.default_args:
+            parse_context.record_airflow2_usage("execution_date=", "Write logical_date=")
+        self.trigger_dag_id = trigger_dag_id
+        self.trigger_run_id = trigger_run_id
+        self.conf = conf
+        self.logical_date = execution_date or logical_date
+        self.run_after = run_after
+        self.note = note
+        self.reset_dag_run = reset_dag_run
+        self.skip_when_already_exists = skip_when_already_exists
+        self.fail_when_dag_is_paused = fail_when_dag_is_paused
+        self.wait_for_completion = wait_for_completion
+        self.allowed_states = [RunState(state) for state in allowed_states or ["success"]]
+        self.failed_states = [RunState(state) for state in (["failed"] if failed_states is None else failed_states)]
+        self.deferrable = is_deferrable(deferrable)
+        self.poke_interval = poke_interval
+
+    def execute(self, context: Context) -> None:
+        run = self._trigger(context)
+        context["ti"].xcom_push("trigger_run_id", run.run_id)
+        if run.logical_date and context["dag_run"].info.dialect.rules.legacy_context:
+            context["ti"].xcom_push("trigger_logical_date_iso", run.logical_date.isoformat())
+        self.log.info("Triggered %s, run %s", run.dag_id, run.run_id)
+        if _is_true(self.wait_for_completion):
+            self.execute_complete(context, dag_id=run.dag_id, run_id=run.run_id)
+
+    def execute_complete(self, context: Context, *, dag_id: str, run_id: str, event: Any = None) -> None:
+        allowed, failed = (tuple(map(str, states)) for states in (self.allowed_states, self.failed_states))
+        wait = ExternalTaskWait(dag_id=dag_id, run_ids=(run_id,), allowed=allowed, failed=failed)
+        state = runtime.ask(GetExternalState(wait))
+        if not state:
+            kwargs = {"dag_id": dag_id, "run_id": run_id}
+            raise TaskSuspended(wait, holds_slots=not self.deferrable, method="execute_complete", kwargs=kwargs)
+        if state is ExternalState.FAILED:
+            raise AirflowException(f"Run {run_id} of DAG {dag_id} ended in one of failed_states.")
+
+    def _trigger(self, context: Context) -> RunInfo:
+        """Create the run and return it, or return an existing run with the same id or logical date."""
+        dag_id = str.__str__(self.trigger_dag_id)
+        run_id = str(self.trigger_run_id) if self.trigger_run_id else None
+        undated = self.logical_date is None and not context["dag_run"].info.dialect.rules.always_has_logical_date
+        given = None if self.logical_date is NOTSET else self.logical_date
+        date = None if undated or (self.run_after and not given) else dates.to_stdlib_utc(given or dates.utcnow())
+        if (outline := runtime.ask(GetDagOutline(dag_id))) and outline.paused:
+            if self.fail_when_dag_is_paused:
+                raise DagIsPaused(dag_id)
+            self.log.warning("DAG %r is paused, so its run waits for `windward dags unpause`.", dag_id)
+        existing = history.find_runs(dag_id, run_id) if run_id else []
+        if date and not existing:
+            existing = history.find_runs(dag_id, logical_dates=date)
+        if existing:
+            return self._handle_existing_run(existing[0])
+        command = TriggerDagRun(
+            dag_id=dag_id,
+            run_id=run_id,
+            logical_date=date,
+            conf=self._encode_conf(),
+            keep_microseconds=True,
+            run_after=dates.to_stdlib_utc(self.run_after or None),
+            note=self.note,
+        )
+        try:
+            return runtime.ask(command)
+        except WindwardError as error:
+            raise (DagNotFound if isinstance(error, NotFoundError) else AirflowException)(str(error)) from None
+
+    def _handle_existing_run(self, run: RunInfo) -> RunInfo:
+        if self.reset_dag_run:
+            runtime.ask(ClearTaskInstances(Selection(dag_id=run.dag_id, run_ids=[run.run_id])))
+            return run
+        message = f"DAG {run.dag_id!r} already has the run {run.run_id}."
+        if _is_true(self.skip_when_already_exists):
+            raise AirflowSkipException(message)
+        raise DagRunAlreadyExists(f"{message} Set reset_dag_run=True to run it again.")
+
+    def _encode_conf(self) -> bytes:
+        try:
+            conf = json.loads(self.conf) if isinstance(self.conf, str) else self.conf or {}
+            if isinstance(conf, Mapping):
+                return json.dumps(dict(conf)).encode()
+        except (TypeError, ValueError) as error:
+            raise AirflowException(f"conf must be plain JSON: {error}.") from None
+        raise AirflowException(f"conf is a {type(conf).__name__}. Use a dict.")
+
+
 def _to_strings(given: Any) -> list[str]:
     return [str.__str__(item or "none") for item in iterable_to_list(given)]
 
@@ -391,3 +532,8 @@ def _run_ids_or_dates(
     if not given:
         raise ValueError(f"{type(trigger).__name__} has no run to wait for. Give it run ids or dates.")
     return (None, given) if isinstance(given[0], datetime) else (_to_strings(given), None)
+
+
+def _is_true(flag: object) -> bool:
+    """Interpret a templated flag, which may have been rendered as a string such as "False"."""
+    return flag.strip().lower() not in ("", "false", "0", "none") if isinstance(flag, str) else bool(flag)

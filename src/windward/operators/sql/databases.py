@@ -1,8 +1,10 @@
-"""The hook for PostgreSQL."""
+"""The hooks for PostgreSQL, MySQL and SQLite."""
 
 import json
+import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import sqlite3
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -17,7 +19,8 @@ from windward.operators.sql.hook import (
     reject_iam_login,
     row_values,
 )
-from windward.operators.utils import import_if_installed, import_required
+from windward.sdk.exceptions import AirflowException
+from windward.sdk.extensions import import_if_installed, import_required
 
 if TYPE_CHECKING:
     from windward.operators.sql.hook import DbApiHook
@@ -25,14 +28,14 @@ else:  # Use Airflow's path, because an installed provider's operators accept on
     from airflow.providers.common.sql.hooks.sql import DbApiHook
 
 #: The extras that are not passed to libpq, which rejects unknown parameters.
-_HOOK_EXTRAS = frozenset(
+_POSTGRES_HOOK_EXTRAS = frozenset(
     """
     aws_conn_id azure_conn_id cluster-identifier cursor dialect escape_column_names iam insert_statement_format
     placeholder redshift redshift-serverless sqlalchemy_query sqlalchemy_scheme workgroup-name
     """.split()  # noqa: SIM905
 )
 #: For each value of the `cursor` extra: psycopg2's cursor class, and psycopg 3's row factory.
-_CURSORS = {
+_POSTGRES_CURSORS = {
     "dictcursor": ("DictCursor", "dict_row"),
     "realdictcursor": ("RealDictCursor", "dict_row"),
     "namedtuplecursor": ("NamedTupleCursor", "namedtuple_row"),
@@ -44,6 +47,16 @@ _PRIMARY_KEY_QUERY = """
     SELECT attname FROM pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = ANY(indkey)
     WHERE indisprimary AND indrelid = to_regclass(%s) ORDER BY array_position(indkey::smallint[], attnum)
 """
+_MYSQL_CURSORS = {name.lower(): name for name in ("SSCursor", "DictCursor", "SSDictCursor")}
+_SSL_MODES = ("DISABLED", "PREFERRED", "REQUIRED", "VERIFY_CA", "VERIFY_IDENTITY")
+#: The extras that are passed to the driver, with the types that it expects.
+_MYSQL_DRIVER_EXTRAS = {
+    **dict.fromkeys(["charset", "collation", "init_command", "sql_mode", "unix_socket"], str),
+    **dict.fromkeys(["connect_timeout", "read_timeout", "write_timeout"], int),
+}
+#: The protocol's flag that lets one call carry a script. mysqlclient sets it by itself.
+_MULTI_STATEMENTS = 1 << 16
+_SQLITE_URI_OPTIONS = ("cache", "immutable", "mode", "modeof", "nolock", "psow", "vfs")
 
 
 class PostgresHook(DbApiHook):
@@ -74,7 +87,7 @@ class PostgresHook(DbApiHook):
         self._sqlalchemy_scheme = sqlalchemy_scheme
 
     def get_conn(self) -> Any:
-        driver, rows = _driver(), self._cursor_kind()
+        driver, rows = _postgres_driver(), self._cursor_kind()
         options: dict[str, Any] = {}
         if driver.__name__ == "psycopg2":
             if rows:
@@ -102,11 +115,11 @@ class PostgresHook(DbApiHook):
             return self._url(scheme, {})
         version = tuple(map(int, import_required("sqlalchemy", "get_uri").__version__.split(".")[:2]))
         has_default_driver = import_if_installed("psycopg" if version >= (2, 1) else "psycopg2")
-        return self._url("postgresql" if has_default_driver else f"postgresql+{_driver().__name__}", {})
+        return self._url("postgresql" if has_default_driver else f"postgresql+{_postgres_driver().__name__}", {})
 
     @property
     def sqlalchemy_url(self) -> Any:
-        scheme = self._configured_scheme() or f"postgresql+{_driver().__name__}"
+        scheme = self._configured_scheme() or f"postgresql+{_postgres_driver().__name__}"
         url = self._url(scheme, self.connection.extra_dejson.get("sqlalchemy_query", {}))
         return import_if_installed("sqlalchemy").make_url(url)
 
@@ -251,7 +264,7 @@ class PostgresHook(DbApiHook):
     @cached_property
     def _schema_as_database(self) -> str | None:
         """The `schema` argument if it names a database, as older providers read it. Newer ones ignore it."""
-        driver = _driver()
+        driver = _postgres_driver()
         try:
             driver.connect(**self._parameters(self.schema)).close()
         except driver.OperationalError as error:
@@ -271,7 +284,11 @@ class PostgresHook(DbApiHook):
             "user": connection.login,
             "password": connection.password,
         }
-        parameters = {**own, "dbname": database, **{key: extra[key] for key in extra if key not in _HOOK_EXTRAS}}
+        parameters = {
+            **own,
+            "dbname": database,
+            **{key: extra[key] for key in extra if key not in _POSTGRES_HOOK_EXTRAS},
+        }
         parameters["options"] = " ".join(filter(None, [extra.get("options"), self.options]))
         return {key: value for key, value in parameters.items() if value not in (None, "")}
 
@@ -291,16 +308,228 @@ class PostgresHook(DbApiHook):
         return self._sqlalchemy_scheme or self.connection.extra_dejson.get("sqlalchemy_scheme")
 
     def _cursor_kind(self) -> tuple[str, str] | None:
-        if (name := self.connection.extra_dejson.get("cursor")) and name.lower() not in _CURSORS:
-            raise ValueError(
-                f"Connection {self.get_conn_id()!r} has the unknown cursor {name!r}. Use one of: {', '.join(_CURSORS)}."
-            )
-        return _CURSORS[name.lower()] if name else None
+        name = self.connection.extra_dejson.get("cursor")
+        return _POSTGRES_CURSORS[_check_extra(self, "cursor", name.lower(), _POSTGRES_CURSORS)] if name else None
 
 
-def _driver() -> Any:
+class MySqlHook(DbApiHook):
+    """Runs SQL on MySQL or MariaDB, with mysqlclient if it is installed, or else PyMySQL.
+
+    `local_infile` lets the database read any local file, so only code may set it, and not a connection's extra.
+    """
+
+    conn_name_attr = "mysql_conn_id"
+    default_conn_name = "mysql_default"
+    conn_type = "mysql"
+    hook_name = "MySQL"
+    supports_autocommit = True
+    supports_executemany = True
+
+    def __init__(self, *args: Any, local_infile: bool = False, init_command: str | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.schema = kwargs.get("schema")
+        self.local_infile = local_infile
+        self.init_command = init_command
+
+    def get_conn(self) -> Any:
+        driver = self._driver()
+        options = self._parameters(driver)
+        if name := self.connection.extra_dejson.get("cursor"):
+            kind = _MYSQL_CURSORS[_check_extra(self, "cursor", name.lower(), _MYSQL_CURSORS)]
+            options["cursorclass"] = getattr(import_if_installed(f"{driver.__name__}.cursors"), kind)
+        if driver.__name__ == "pymysql":
+            options["client_flag"] = _MULTI_STATEMENTS
+        return driver.connect(**options)
+
+    def set_autocommit(self, conn: Any, autocommit: bool) -> None:
+        conn.autocommit(autocommit)
+
+    def get_autocommit(self, conn: Any) -> bool:
+        return bool(conn.get_autocommit())
+
+    def get_uri(self) -> str:
+        connection, extra = self.connection, self.connection.extra_dejson
+        scheme = "mysql+pymysql" if self._driver().__name__ == "pymysql" else "mysql"
+        login = quote(connection.login or "", safe="") + (
+            f":{quote(connection.password, safe='')}" if connection.password else ""
+        )
+        host = f"[{connection.host}]" if ":" in (connection.host or "") else connection.host or "localhost"
+        address = f"{host}:{connection.port}" if connection.port else host
+        netloc = f"{login}@{address}" if login else address
+        url = f"{scheme}://{netloc}/{quote(self.schema or connection.schema or '')}"
+        query = urlencode({key: extra[key] for key in _MYSQL_DRIVER_EXTRAS if key in extra})
+        return f"{url}?{query}" if query else url
+
+    def get_sqlalchemy_engine(self, engine_kwargs: Mapping[str, Any] | None = None) -> Any:
+        # A URL cannot carry the TLS settings.
+        options = dict(engine_kwargs or {})
+        options["connect_args"] = self._parameters(self._driver()) | dict(options.get("connect_args", {}))
+        return super().get_sqlalchemy_engine(options)
+
+    def bulk_load(self, table: str, tmp_file: str) -> None:
+        """Load a file of tab-separated values into a table."""
+        self.bulk_load_custom(table, tmp_file, "")
+
+    def bulk_load_custom(
+        self, table: str, tmp_file: str, duplicate_key_handling: str = "IGNORE", extra_options: str = ""
+    ) -> None:
+        """Load a file with LOAD DATA. `extra_options` is the rest of the statement, such as `IGNORE 1 LINES`."""
+        if not self.local_infile:
+            raise AirflowException("Loading a file needs MySqlHook(..., local_infile=True).")
+        if duplicate_key_handling.upper() not in ("", "IGNORE", "REPLACE"):
+            raise ValueError(f"duplicate_key_handling is {duplicate_key_handling!r}. Use 'IGNORE' or 'REPLACE'.")
+        rest = f"{duplicate_key_handling} INTO TABLE {_quote_table(table)} {extra_options}".replace("%", "%%")
+        self._run_with_path(f"LOAD DATA LOCAL INFILE %s {rest}", tmp_file)
+
+    def bulk_dump(self, table: str, tmp_file: str) -> None:
+        """Dump a table to a file on the database server's machine."""
+        self._run_with_path(f"SELECT * INTO OUTFILE %s FROM {_quote_table(table).replace('%', '%%')}", tmp_file)
+
+    @staticmethod
+    def _serialize_cell(cell: Any, conn: Any = None) -> Any:
+        return json.dumps(cell) if isinstance(cell, dict | list) else cell
+
+    def _quote(self, column: str) -> str:
+        return quote_identifier(column, "`{}`")
+
+    def _finish_command(self, cursor: Any) -> None:
+        # An error in a script's later statements shows only when their results are read.
+        while cursor.nextset():
+            pass
+
+    def _run_with_path(self, sql: str, path: str) -> None:
+        with closing(self.get_conn()) as conn, closing(conn.cursor()) as cursor:
+            cursor.execute(sql, [os.fspath(path)])
+            conn.commit()
+
+    def _driver(self) -> Any:
+        client = _check_extra(self, "client", self.connection.extra_dejson.get("client"), ["mysqlclient", "pymysql"])
+        return (client != "pymysql" and import_if_installed("MySQLdb")) or import_required(
+            "pymysql", "MySQL", "windward[mysql]"
+        )
+
+    def _parameters(self, driver: Any) -> dict[str, Any]:
+        connection = self.connection
+        extra = connection.extra_dejson
+        reject_iam_login(self.get_conn_id(), extra, "mysql")
+        parameters = {key: kind(extra[key]) for key, kind in _MYSQL_DRIVER_EXTRAS.items() if key in extra}
+        # PyMySQL would encode a password as Latin-1.
+        password = (
+            connection.password.encode()
+            if connection.password and driver.__name__ == "pymysql"
+            else connection.password
+        )
+        given = {
+            "host": connection.host or "localhost",
+            "port": connection.port and int(connection.port),
+            "user": connection.login,
+            "password": password,
+            "database": self.schema or connection.schema,
+            "local_infile": self.local_infile,
+            "init_command": self.init_command,
+        }
+        return parameters | {key: value for key, value in given.items() if value} | self._tls_parameters(driver, extra)
+
+    def _tls_parameters(self, driver: Any, extra: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the driver's TLS arguments for the `ssl` and `ssl_mode` extras."""
+        files = json.loads(extra["ssl"]) if isinstance(extra.get("ssl"), str) else extra.get("ssl") or {}
+        mode = _check_extra(self, "ssl_mode", extra.get("ssl_mode", "").upper(), _SSL_MODES)
+        mode = mode or ("VERIFY_IDENTITY" if files else "")
+        if driver.__name__ != "pymysql":
+            return {key: value for key, value in (("ssl", files), ("ssl_mode", mode)) if value}
+        if mode == "DISABLED":
+            return {"ssl_disabled": True}
+        if mode in ("", "PREFERRED") and not files:
+            return {}
+        import ssl
+
+        context = ssl.create_default_context(cafile=files.get("ca"), capath=files.get("capath"))
+        # The certificates that MySQL makes for itself lack extensions which the strict checks ask for.
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        context.check_hostname = mode == "VERIFY_IDENTITY"
+        context.verify_mode = ssl.CERT_REQUIRED if mode.startswith("VERIFY") else ssl.CERT_NONE
+        if "cert" in files:
+            context.load_cert_chain(files["cert"], files.get("key"))
+        if "cipher" in files:
+            context.set_ciphers(files["cipher"])
+        return {"ssl": context}
+
+
+class SqliteHook(DbApiHook):
+    """Runs SQL on the SQLite file whose path is the connection's host."""
+
+    conn_name_attr = "sqlite_conn_id"
+    default_conn_name = "sqlite_default"
+    conn_type = "sqlite"
+    hook_name = "Sqlite"
+    supports_autocommit = True
+    supports_executemany = True
+    _placeholder = "?"
+
+    def get_conn(self) -> sqlite3.Connection:
+        if schema := getattr(self, "schema", None):
+            self.log.warning("%r is not used: a SQLite connection has one database, the file that it names.", schema)
+        location, timeout = self._location(), float(self.connection.extra_dejson.get("timeout", 5))
+        try:
+            return sqlite3.connect(location, timeout, uri=location.startswith("file:"))
+        except sqlite3.OperationalError as error:
+            error.add_note(f"Connection {self.get_conn_id()!r} names {location}. Check that its folder exists.")
+            raise
+
+    def get_uri(self) -> str:
+        location = self._location()
+        if location.startswith("file:"):
+            location += f"{'&' if '?' in location else '?'}uri=true"
+        return f"sqlite:///{location}"
+
+    def set_autocommit(self, conn: Any, autocommit: bool) -> None:
+        if autocommit:
+            conn.isolation_level = None
+
+    def get_autocommit(self, conn: Any) -> bool:
+        # Always commit: even in autocommit mode, a script may have left its own transaction open.
+        return False
+
+    def _location(self) -> str:
+        connection = self.connection
+        # Written as a URI, sqlite:///data/a.db has its path in the schema, less the first slash.
+        path = "/".join([connection.host or "", connection.schema]) if connection.schema else connection.host or ""
+        if path == "/:memory:":
+            path = ":memory:"
+        elif path.startswith("//"):
+            path = f"/{path.lstrip('/')}"
+        if options := {key: value for key, value in connection.extra_dejson.items() if key in _SQLITE_URI_OPTIONS}:
+            path = path if path.startswith("file:") else f"file:{quote(path)}"
+            path += f"{'&' if '?' in path else '?'}{urlencode(options)}"
+        return path
+
+    def _run_command(self, cur: Any, sql_statement: str, parameters: Parameters) -> None:
+        try:
+            super()._run_command(cur, sql_statement, parameters)
+        except sqlite3.ProgrammingError as error:
+            if "one statement" in str(error):
+                error.add_note("Pass split_statements=True, or give the statements as a list.")
+            raise
+
+    def _quote(self, column: str) -> str:
+        return quote_identifier(column)
+
+
+def _postgres_driver() -> Any:
     return import_if_installed("psycopg2") or import_required("psycopg", "PostgreSQL", "windward[postgres]")
 
 
 def _is_numpy(cell: object) -> bool:
     return type(cell).__module__ == "numpy" and type(cell).__name__.startswith(("int", "uint", "float", "bool"))
+
+
+def _check_extra(hook: DbApiHook, name: str, given: Any, known: Collection[str]) -> Any:
+    """Return the value of a connection's extra, or raise if it is set and not one of `known`."""
+    if given and given not in known:
+        fix = f"Use one of: {', '.join(known)}."
+        raise ValueError(f"Connection {hook.get_conn_id()!r} has the unknown {name} {given!r}. {fix}")
+    return given
+
+
+def _quote_table(name: str) -> str:
+    return name if "`" in name else ".".join(quote_identifier(part, "`{}`") for part in name.split("."))
