@@ -12,21 +12,18 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Protocol
 
-MAX_LINE = 64 * 1024
-
-#: Colours and cursor moves, titles and links, and changes of the character set.
-_TERMINAL_CODE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[()][0-~])")
-_RETURNS = re.compile(r"\r+\n?")
-
-
 log = logging.getLogger(__name__)
 
+MAX_LINE = 64 * 1024
 MAX_BYTES = 1 << 30
 TAIL_BYTES = 1 << 20
 #: The folder for the logs of asset watchers, which never finish.
 WATCHER_LOG_FOLDER = "watchers"
 DISK_WAS_FULL = "the disk was full"
 
+#: Colours and cursor moves, titles and links, and changes of the character set.
+_TERMINAL_CODE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[()][0-~])")
+_RETURNS = re.compile(r"\r+\n?")
 _DISK_FULL_ERRORS = (errno.ENOSPC, errno.EDQUOT)
 
 

@@ -18,13 +18,10 @@ if TYPE_CHECKING:
     from dateutil.relativedelta import relativedelta
 
 
-_DAY = timedelta(days=1)
-
-
 #: The smallest difference between two datetimes.
 MICROSECOND = timedelta(microseconds=1)
 
-
+_DAY = timedelta(days=1)
 _KOREAN_DATE = re.compile(r"(\d{4})\s*[년.]\s*(\d{1,2})\s*[월.]\s*(\d{1,2})\s*[일.]?")
 _DATE_FORMAT_HINT = Phrase("Write it as 2024-05-06 or 2024-05-06T07:08:09+00:00.")
 

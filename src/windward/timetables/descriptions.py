@@ -28,8 +28,6 @@ from windward.timetables.datetimes import plus, tzinfo_of
 from windward.timetables.ticks import ALL_PRESETS, cron_fields, parse_cron
 
 _WEEKDAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
-
-
 #: The name and the allowed values of each cron field, in order.
 _FIELDS = {
     "minute": "0-59",

@@ -46,8 +46,6 @@ from windward.timetables.ticks import (
 )
 
 TriggerSchedule = CronTriggers | DeltaTriggers | Events
-
-
 IntervalSchedule = CronIntervals | DeltaIntervals
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -106,7 +104,7 @@ def next_run(timing: Timing, last: Interval | None, now: datetime) -> Interval |
 
 
 def manual_interval(schedule: Schedule, at: datetime) -> Interval:
-    """Return the data interval of a run that is triggered by hand at `at`."""
+    """Return the data interval of a run that is triggered manually at `at`."""
     match schedule:
         case CronIntervals() | DeltaIntervals():
             return _interval_before(schedule, at) or Interval(at, at)

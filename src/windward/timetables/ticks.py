@@ -30,7 +30,6 @@ _RANGE = re.compile(r"(?<![^,])(\w+)-(\w+)(?:/0*[1-9]\d*)?(?![^,#])")
 #: The year field runs from 1970 to 2099, so no two ticks lie further apart.
 _YEARS_TO_SEARCH = 130
 
-
 PeriodicSchedule = CronIntervals | CronTriggers | DeltaIntervals | DeltaTriggers | Events
 
 #: The scheduler always reaches a tick slightly late. A tick does not count as missed until this much later.

@@ -88,9 +88,9 @@ class DagStatuses:
         """Return whether the DAG cannot go on until someone acts."""
         if dag.paused:
             return False
-        return bool(self._asset_errors(dag)) or (
-            dag.dag_id in self._possibly_blocked and why.is_blocked(self.causes_for(dag))
-        )
+        if self._asset_errors(dag):
+            return True
+        return dag.dag_id in self._possibly_blocked and why.is_blocked(self.causes_for(dag))
 
     def _asset_errors(self, dag: Dag) -> list[tuple[AssetCursor, str]]:
         return assets.describe_errors(self.ctx.failing_cursors, dag)

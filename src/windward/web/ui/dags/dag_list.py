@@ -65,6 +65,7 @@ def list_dags(view: CurrentView) -> Response:
     files = []
     if show in ("", "broken") and not (page.start or form.text("tag") or form.text("owner")):
         files = [file for file in broken if form.text("q").lower() in file.path.lower()]
+    has_no_dags = not (ctx.dags() or ctx.hidden_dags())
     return view.render(
         "dags.html",
         rows=rows,
@@ -73,9 +74,7 @@ def list_dags(view: CurrentView) -> Response:
         show=show,
         total=len(current),
         broken_files=files,
-        files_without_dags=_files_without_dags(view)
-        if not (ctx.dags() or ctx.hidden_dags()) and ctx.may(Permission.BROWSE)
-        else [],
+        files_without_dags=_files_without_dags(view) if has_no_dags and ctx.may(Permission.BROWSE) else [],
     )
 
 

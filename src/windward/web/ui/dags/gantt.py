@@ -76,7 +76,7 @@ class Timescale:
         return round(100 * (left + share * (right - left)) / self._positions[-1], 2)
 
     def ticks(self) -> list[tuple[float, timedelta]]:
-        """Return the axis labels, as positions and round times since the start. None is inside a fold."""
+        """Return the axis labels, as positions and round times since the start. Folds get no labels."""
         min_step = self._unfolded_seconds / 8
         step = timedelta(seconds=next((seconds for seconds in _TICK_STEPS if seconds >= min_step), min_step))
         found: list[tuple[float, timedelta]] = []

@@ -99,9 +99,8 @@ class Cells:
         rows: Sequence[TaskRow],
     ) -> None:
         self._view, self._selection, self._collapsed_groups = view, selection, collapsed_groups
-        self._selected = (
-            selection.run.id if selection.run and (selection.run_is_explicit or selection.task_id) else None
-        )
+        has_selection = selection.run_is_explicit or selection.task_id
+        self._selected = selection.run.id if selection.run and has_selection else None
         self._columns = {column.run.id: self._column_parts(column) for column in columns}
         self._stored_cells: dict[tuple[int, str], list[runs.GridCell]] = defaultdict(list)
         for cell in runs.grid_cells(view.ctx.tx, self._columns.keys(), {row.name for row in rows if row.spec}):
@@ -294,9 +293,8 @@ def _render(
         rows = [row for row in rows if row.name in having]
     selected_index = next((index for index, row in enumerate(rows) if row.name == selection.task_id), 0)
     page = paginate(view.form, rows, ROWS, selected_index)
-    latest = (
-        window.columns[-1].run if window.columns and not selection.run_is_explicit and not selection.task_id else None
-    )
+    has_selection = selection.run_is_explicit or selection.task_id
+    latest = window.columns[-1].run if window.columns and not has_selection else None
     return render_dag_tab(
         view,
         selection,

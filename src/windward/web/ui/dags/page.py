@@ -100,10 +100,9 @@ def nearby_runs(view: View, selection: PageSelection) -> list[Run]:
     """Return the runs around the selected one, newest first, for the run picker."""
     if not selection.run:
         return []
-    tx = view.ctx.tx
-    return [*runs.runs_before(tx, selection.dag.dag_id, selection.run, 15), *runs.runs_after(tx, selection.run, 10)][
-        ::-1
-    ]
+    before = runs.runs_before(view.ctx.tx, selection.dag.dag_id, selection.run, 15)
+    after = runs.runs_after(view.ctx.tx, selection.run, 10)
+    return [*before, *after][::-1]
 
 
 def _run_panel(view: View, run: Run) -> RunPanel:
@@ -134,9 +133,8 @@ def _task_panel(view: View, selection: PageSelection, task_id: str) -> TaskPanel
         return panel
     attempts = runs.attempts(tx, run.id, task_id)
     instances += lookups.replaced_instances(instances, attempts)
-    task = panel.task = next(
-        (instance for instance in instances if instance.map_index == selection.map_index), instances[0]
-    )
+    task = next((instance for instance in instances if instance.map_index == selection.map_index), instances[0])
+    panel.task = task
     if task.map_index != UNMAPPED or len(instances) > 1:
         panel.retried = runs.retried_instances(tx, [run.id], [task_id])
         ranked = sorted(instances, key=lambda other: (WORST_FIRST.index(other.state), other.key not in panel.retried))

@@ -95,9 +95,9 @@ class PageSelection:
 
 @dataclass(frozen=True)
 class TaskRow:
-    #: The id of a task or of a group.
     """A row of the grid or the tree, for a task or a group."""
 
+    #: The id of a task or of a group.
     name: str
     title: str
     depth: int = 0

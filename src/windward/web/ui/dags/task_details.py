@@ -56,9 +56,9 @@ _LEVEL_CLASSES = {logging.WARNING: " warning", logging.ERROR: " error", logging.
 
 @dataclass(frozen=True)
 class FailureHistory:
-    #: The first earlier run that had this error, with the map index that had it.
     """How often a task has failed with the same error in earlier runs."""
 
+    #: The first earlier run that had this error, with the map index that had it.
     first_seen: tuple[Run, int] | None
     #: How many runs have had it, including this one.
     count: int
@@ -85,9 +85,9 @@ class FailureDetails:
 
 @dataclass(frozen=True)
 class RenderedTemplates:
-    #: The name, template and result of each field.
     """A task instance's templated fields, masked."""
 
+    #: The name, template and result of each field.
     fields: list[tuple[str, Any, Any]] = field(default_factory=list)
     #: If rendering failed, the name and template of each field without a result.
     unrendered: list[tuple[str, Any]] = field(default_factory=list)
