@@ -149,7 +149,7 @@ def test_large_values_pass_through_files_which_go_with_their_owners(own, place):
     assert caller.get(f"{entries}/return_value")["value"] == ["row"] * 20_000
     assert caller.get(f"{entries}/held")["value"] == {"filler": "x" * 70_000, "password": "***"}
     tab = xcom_tab(caller, "large", "one", "make")
-    assert [word for word in ("dataframe", "120.0 kB", "row", "holds a secret") if word not in tab] == []
+    assert [word for word in ("dataframe", "120.0 kB", "row", "contains a secret") if word not in tab] == []
     assert "4 large XComs" in own.run("db", "backup", own.root / "copy.db").stdout
 
     own.run("db", "rotate-key", "--yes")

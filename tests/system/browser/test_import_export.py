@@ -27,5 +27,5 @@ def test_an_export_lists_what_it_leaves_out_and_can_be_imported(page, admin, tmp
     page.get_by_label("File").set_input_files(tmp_path / "c.json")
     page.locator("#confirm").click()
 
-    expect(page.get_by_text("set them: copy (password)")).to_be_visible()
+    expect(page.get_by_text("set them by hand: copy (password)")).to_be_visible()
     expect(page.locator("#row-copy")).to_be_visible()
