@@ -1,47 +1,60 @@
-"""The server: it serves workers and the web UI, and runs the scheduler while it is the leader."""
+"""The server: it serves workers and the web UI, watches its disks, and runs the scheduler while it is the leader."""
 
 import asyncio
 import contextlib
+import logging
 import os
 import socket
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import NoReturn, TypeVar
 
 from msgspec.structs import replace
 
 from windward import client
-from windward.async_utils import service_group
+from windward.async_utils import service_group, to_daemon_thread
 from windward.executors.loader import load_executors
 from windward.model.nodes import Node, NodeKind
+from windward.model.reasons import Reason, ReasonCode
+from windward.model.records import Run, TaskInstance
 from windward.protocol.commands import WriteRequest
 from windward.protocol.reports import Report
 from windward.protocol.task_api import ClaimScratch, PushXCom, Query, Reply, SetState, SetVariable
 from windward.queries import lookups
-from windward.scheduler.messages import Barrier, Notice, Stopping, WorkerMessage
+from windward.scheduler.messages import Barrier, CallbackFailed, Notice, RunEnded, Stopping, TaskEnded, WorkerMessage
 from windward.scheduler.step import SERVER, Policy
 from windward.server import heartbeats
 from windward.server.leader_election import LeaderElection, OnReady
 from windward.server.leader_loop import ServerResources
 from windward.server.log_storage import LogWriter
-from windward.server.monitoring import DiskMonitor, Metrics
 from windward.server.worker_api import InProcessClient, LeaderProxy, WorkerApi
 from windward.server.xcom_storage import XComStorage
 from windward.settings import Settings
 from windward.store import cluster
 from windward.store.cluster import LeadershipLostError
+from windward.store.db.backends import Sqlite
 from windward.store.db.database import Store, StoreUnavailableError
 from windward.worker import node_dir
 from windward.worker.lease_holder import LeaseHolder, watchdog_env
 from windward.worker.supervisor.supervisor import Supervisor
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 PEER_POLL_SECONDS = 0.5
 SHUTDOWN_TIMEOUT = 12.0
+
+DISK_CHECK_INTERVAL = 1.0
+#: How long start-up waits for the first check. A network mount can hang.
+FIRST_DISK_CHECK_TIMEOUT = 5.0
+#: A disk with fewer free inodes counts as full.
+MIN_FREE_INODES = 16
 
 
 class Server:
@@ -223,3 +236,88 @@ class ReadOnlyLink:
 
     def tell(self, report: Report) -> None:
         raise AssertionError("a preview has no launch")
+
+
+class DiskMonitor:
+    """Watches the free space of the disks that the server writes to, so that no task starts if its result won't fit."""
+
+    def __init__(self, settings: Settings, store: Store) -> None:
+        #: The reason why no task may start, or None if there is enough space.
+        self.shortage: Reason | None = None
+        self.has_checked = asyncio.Event()
+        self._min_free_mib = settings.storage.min_free_mib
+        folders = [settings.home, settings.log_folder]
+        if isinstance(store.backend, Sqlite):
+            folders.append(store.backend.path.parent)
+        if "://" not in settings.xcom_root:
+            folders.append(settings.home / settings.xcom_root)
+        self._folders = list(dict.fromkeys(folders)) if self._min_free_mib else []
+
+    async def run(self, on_change: Callable[[], None]) -> NoReturn:
+        """Check the disks every second, and call `on_change` when `shortage` changes."""
+        asyncio.get_running_loop().call_later(FIRST_DISK_CHECK_TIMEOUT, self.has_checked.set)
+        while True:
+            shortage = await to_daemon_thread(self._find_shortage)
+            if shortage != self.shortage:
+                log.warning("%s", f"No task starts: {shortage}." if shortage else "There is room on the disk again.")
+                self.shortage = shortage
+                on_change()
+            self.has_checked.set()
+            await asyncio.sleep(DISK_CHECK_INTERVAL)
+
+    def _find_shortage(self) -> Reason | None:
+        for folder in self._folders:
+            if _is_low_on_space(folder, self._min_free_mib << 20):
+                return Reason(ReasonCode.LOW_DISK, str(folder), limit=self._min_free_mib)
+        return None
+
+
+@dataclass
+class Total:
+    """A count of finished runs or tasks, and the sum of their durations."""
+
+    count: int = 0
+    seconds: float = 0
+
+
+#: By DAG id and state.
+Totals = dict[tuple[str, str], Total]
+
+
+class Metrics:
+    """Counts the runs, tasks and failed callbacks that have ended since the server started."""
+
+    def __init__(self) -> None:
+        self.runs: Totals = {}
+        self.tasks: Totals = {}
+        self.failed_callbacks = Counter[str]()
+
+    def count(self, notice: Notice) -> None:
+        """Add the event that a scheduler notice describes to the counts."""
+        match notice:
+            case RunEnded(run):
+                _add_to_totals(self.runs, run.dag_id, run)
+            case TaskEnded(run, task):
+                _add_to_totals(self.tasks, run.dag_id, task)
+            case CallbackFailed(dag_id):
+                self.failed_callbacks[dag_id] += 1
+
+
+def _add_to_totals(totals: Totals, dag_id: str, ended: Run | TaskInstance) -> None:
+    total = totals.setdefault((dag_id, ended.state), Total())
+    total.count += 1
+    if ended.started_at and ended.ended_at:
+        total.seconds += max((ended.ended_at - ended.started_at).total_seconds(), 0)
+
+
+def _is_low_on_space(folder: Path, min_bytes: int) -> bool:
+    # A folder that does not exist yet will be on its parent's disk.
+    for path in (folder, *folder.parents):
+        try:
+            disk = os.statvfs(path)
+        except OSError:
+            continue
+        # Some file systems count no blocks, or no files.
+        lacks_bytes = disk.f_blocks > 0 and disk.f_bavail * disk.f_frsize < min_bytes
+        return lacks_bytes or (disk.f_files > 0 and disk.f_favail < MIN_FREE_INODES)
+    return False

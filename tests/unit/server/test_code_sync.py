@@ -5,7 +5,7 @@ import pytest
 
 from windward.model.errors import WindwardError
 from windward.protocol.worker_api import RequiredFiles
-from windward.server import code_sync
+from windward.server import worker_api
 from windward.settings import load_settings, worker_environment
 from windward.worker.worker import CodeCache
 
@@ -15,7 +15,7 @@ class Pair:
 
     def __init__(self, folder, root):
         self.folder, self.mirror = folder, CodeCache(root)
-        self.index = code_sync.FileIndex(load_settings(dags_folder=folder))
+        self.index = worker_api.FileIndex(load_settings(dags_folder=folder))
         self.sent = []
 
     def files(self, *sources, folders=()):
@@ -38,7 +38,7 @@ def save(root, *names):
 
 @pytest.fixture
 def pair(empty_home, tmp_path, monkeypatch):
-    monkeypatch.setattr(code_sync, "RESCAN_SECONDS", 0)
+    monkeypatch.setattr(worker_api, "RESCAN_SECONDS", 0)
     return Pair(empty_home / "dags", tmp_path / "worker/code")
 
 
@@ -90,7 +90,7 @@ def test_only_changes_are_sent_and_what_is_deleted_goes(pair, empty_home):
 def test_an_edit_of_the_launchs_own_file_is_seen_at_once(pair, empty_home, monkeypatch):
     save(empty_home, "dags/a.py")
     pair.files(empty_home / "dags/a.py")
-    monkeypatch.setattr(code_sync, "RESCAN_SECONDS", 3600)
+    monkeypatch.setattr(worker_api, "RESCAN_SECONDS", 3600)
     (empty_home / "dags/a.py").write_text("edited")
 
     pair.files(empty_home / "dags/a.py")

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from windward.cli import options, output, rows
+from windward.cli import options, output, views
 from windward.cli.home import Home, open_home
 from windward.model.assets import uri_key
 from windward.model.records import AssetEvent, Run
@@ -78,7 +78,7 @@ def materialize(name: str, fmt: str) -> None:
         dag_id = _get_asset(home, name).only_producer()
         run_id = home.send(TriggerDagRun(dag_id=dag_id)).run_id
         with home.read() as tx:
-            output.print_rows([rows.run_row(lookups.get_run(tx, dag_id, run_id))], fmt, ("dag_id", *rows.RUN_COLUMNS))
+            output.print_rows([views.run_row(lookups.get_run(tx, dag_id, run_id))], fmt, ("dag_id", *views.RUN_COLUMNS))
 
 
 def _get_asset(home: Home, name: str) -> assets.DeclaredAsset:

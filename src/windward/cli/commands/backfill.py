@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import click
 
-from windward.cli import options, output, previews
+from windward.cli import options, output, views
 from windward.cli.commands.clear_and_mark import matching_task_ids
 from windward.cli.home import Home, open_home
 from windward.model.errors import WindwardError
@@ -140,9 +140,9 @@ def _create(
             )
             plan = plans.plan_backfill(tx, request, datetime.now(UTC))
         if dry_run or not plan.runs:
-            previews.preview(plan, "run", fmt)
+            views.preview(plan, "run", fmt)
         else:
-            previews.note_side_effects(plan)
+            views.note_side_effects(plan)
             _report(home, home.send(CreateBackfill(request, plan.digest)), fmt, wait=wait)
         if wait and not dry_run and "already failed" in plan.skip_reasons:
             raise WindwardError(

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from windward.cli import options, output, previews
+from windward.cli import options, output, views
 from windward.cli.home import Home, get_run, open_home
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.plans import Plan, Selection
@@ -51,7 +51,7 @@ def clear_tasks(dag_id: str, dry_run: bool, yes: bool, fmt: str, **filters: Any)
         with home.read() as tx:
             selection = _select(tx, dag_id, **filters)
             plan = plans.plan_clear(tx, selection)
-        if previews.preview(plan, "clear", fmt, dry_run=dry_run, yes=yes):
+        if views.preview(plan, "clear", fmt, dry_run=dry_run, yes=yes):
             _report(home, "Cleared", home.send(ClearTaskInstances(selection, plan.digest)))
 
 
@@ -70,7 +70,7 @@ def mark_tasks(dag_id: str, state: str, dry_run: bool, yes: bool, fmt: str, **fi
         with home.read(dag_id) as tx:
             selection = _select_to_mark(tx, dag_id, **filters)
             plan = plans.plan_mark(tx, selection, TaskState(state))
-        if previews.preview(plan, "mark", fmt, dry_run=dry_run, yes=yes):
+        if views.preview(plan, "mark", fmt, dry_run=dry_run, yes=yes):
             _report(home, f"Marked {state}:", home.send(MarkTaskInstances(selection, TaskState(state), plan.digest)))
 
 
@@ -85,7 +85,7 @@ def mark_runs(dag_id: str, state: str, dry_run: bool, yes: bool, fmt: str, **fil
         with home.read(dag_id) as tx:
             selection = _select_to_mark(tx, dag_id, **filters)
             plan = plans.plan_mark_runs(tx, selection, RunState(state))
-        if previews.preview(plan, "mark", fmt, dry_run=dry_run, yes=yes):
+        if views.preview(plan, "mark", fmt, dry_run=dry_run, yes=yes):
             _report(home, f"Marked {state}:", home.send(MarkRuns(selection, RunState(state), plan.digest)))
 
 
@@ -129,7 +129,7 @@ def _select_to_mark(tx: Transaction, dag_id: str, **filters: Any) -> Selection:
 
 def _report(home: Home, action: str, plan: Plan) -> None:
     """Print what was done, and anything that keeps the affected runs from continuing."""
-    output.note(f"{action} {previews.describe_size(plan)}.")
+    output.note(f"{action} {views.describe_size(plan)}.")
     with home.read() as tx:
         runs = [lookups.get_run(tx, run.dag_id, run.run_id) for run in plan.runs]
         paused = {run.dag_id for run in runs if not run.ended_at and lookups.get_dag(tx, run.dag_id).paused}

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from windward import timetables
-from windward.cli import options, output, previews, rows
+from windward.cli import options, output, views
 from windward.cli.commands import backfill, clear_and_mark
 from windward.cli.home import Home, find_dag_to_test, get_run, open_home, resolve_subdir
 from windward.engine import run_creation
@@ -52,7 +52,7 @@ def list_dags(columns: str, subdir: Path | None, fmt: str) -> None:
     with open_home(subdir) as home:
         home.parse_dags()
         with home.read() as tx:
-            listed, broken = [rows.dag_row(dag) for dag in lookups.current_dags(tx)], dags.broken_files(tx)
+            listed, broken = [views.dag_row(dag) for dag in lookups.current_dags(tx)], dags.broken_files(tx)
     names = columns.replace(",", " ").split()
     if names and listed:
         for name in names:
@@ -62,7 +62,7 @@ def list_dags(columns: str, subdir: Path | None, fmt: str) -> None:
         output.print_rows([{name: row[name] for name in names} for row in listed], fmt, names)
     else:
         if_empty = f"There are no DAGs in {subdir or home.settings.dags_folder}."
-        output.print_rows(listed, fmt, rows.DAG_COLUMNS, optional=rows.OPTIONAL_COLUMNS, if_empty=if_empty)
+        output.print_rows(listed, fmt, views.DAG_COLUMNS, optional=views.OPTIONAL_COLUMNS, if_empty=if_empty)
     if broken:
         output.note(f"{pluralize(len(broken), 'file')} failed to import; see `windward dags list-import-errors`.")
 
@@ -117,15 +117,15 @@ def list_runs(
     with open_home() as home, home.read(dag_id) as tx:
         dag_runs = runs.list_runs(tx, dag_id, states=[RunState(state)] if state else [], start=start, end=end)
         listed = [
-            rows.run_row(run, runs.task_instances(tx, run.id) if run.state is RunState.RUNNING else ())
+            views.run_row(run, runs.task_instances(tx, run.id) if run.state is RunState.RUNNING else ())
             for run in dag_runs
             if not (no_backfill and run.run_id.startswith("backfill__"))
         ]
-    columns = list(rows.RUN_COLUMNS)
+    columns = list(views.RUN_COLUMNS)
     if any(run.partition_key for run in dag_runs):
         columns[columns.index("logical_date")] = "partition_key"
     if_empty = "There are no such runs." if state or start or end or no_backfill else f"{dag_id} has no runs yet."
-    output.print_rows(listed, fmt, columns, optional=rows.OPTIONAL_COLUMNS, if_empty=if_empty)
+    output.print_rows(listed, fmt, columns, optional=views.OPTIONAL_COLUMNS, if_empty=if_empty)
     home.note_if_no_server(dag_runs)
 
 
@@ -147,7 +147,7 @@ def trigger(dag_id: str, conf: dict[str, Any], fmt: str, **fields: Any) -> None:
         with home.read() as tx:
             dag, run = lookups.get_dag(tx, dag_id), lookups.get_run(tx, dag_id, run_id)
             no_tasks = run_creation.no_tasks_reason(run, dag, Graph(dags.get_graph(tx, run.graph)))
-    output.print_rows([rows.run_row(run)], fmt, ("dag_id", "run_id", "state", "logical_date"))
+    output.print_rows([views.run_row(run)], fmt, ("dag_id", "run_id", "state", "logical_date"))
     if no_tasks:
         output.note(f"The run was created, but {no_tasks}. Give another date, or backfill this one.")
         return
@@ -195,7 +195,7 @@ def unpause(dag_id: str, as_regex: bool, choice: str, dry_run: bool, yes: bool, 
         raise WindwardError("--dry-run previews one DAG. Give its id.")
     with open_home() as home:
         preview = _preview_unpause(home, dag_id, choice)
-    previews.preview(preview.plan, "start", fmt)
+    views.preview(preview.plan, "start", fmt)
     if choice == "all" and preview.due and preview.due.runs > 1:
         count = f"Over {preview.due.runs:,}" if preview.due.truncated else f"{preview.due.runs:,}"
         output.note(f"{count} runs are due. To skip them, add `--catch-up latest` or `--catch-up none`.")

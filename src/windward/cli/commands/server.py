@@ -15,7 +15,7 @@ import click
 from msgspec.structs import replace
 
 from windward.auth import FIRST_ADMIN, UserManager
-from windward.cli import options, output, rows, signals
+from windward.cli import options, output, signals, views
 from windward.cli.output import print_failure, print_line
 from windward.client import local_user
 from windward.dag_processor.processor import DagProcessor
@@ -189,8 +189,8 @@ class ServerConsole:
         print_line()
 
     def _print_dags(self, current: list[Dag]) -> None:
-        listed = [rows.dag_row(dag) for dag in current[:MAX_LISTED]]
-        output.print_rows(listed, "table", rows.DAG_COLUMNS, optional=rows.OPTIONAL_COLUMNS)
+        listed = [views.dag_row(dag) for dag in current[:MAX_LISTED]]
+        output.print_rows(listed, "table", views.DAG_COLUMNS, optional=views.OPTIONAL_COLUMNS)
         if len(current) > MAX_LISTED:
             print_line(f"... and {len(current) - MAX_LISTED} more; `windward dags list` shows them all.")
         if paused := [dag.dag_id for dag in current if dag.paused]:

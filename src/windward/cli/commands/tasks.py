@@ -11,7 +11,7 @@ from typing import Any
 import click
 import msgspec
 
-from windward.cli import options, output, rows
+from windward.cli import options, output, views
 from windward.cli.commands import clear_and_mark
 from windward.cli.home import find_dag_to_test, get_run, open_home
 from windward.logs.reader import read_log
@@ -91,7 +91,7 @@ def states_for_dag_run(dag_id: str, run_ref: str | None, fmt: str) -> None:
             for instance, (_, attempts) in zip(instances, stored, strict=True)
         ]
     if_empty = f"The run has no tasks: {run.reason or 'its DAG has none'}."
-    output.print_rows(listed, fmt, _COLUMNS, optional=rows.OPTIONAL_COLUMNS, if_empty=if_empty)
+    output.print_rows(listed, fmt, _COLUMNS, optional=views.OPTIONAL_COLUMNS, if_empty=if_empty)
     home.note_if_no_server([run])
 
 

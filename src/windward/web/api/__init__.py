@@ -1,19 +1,6 @@
 """The REST API, with the paths, fields and status codes of Airflow 3's."""
 
-from windward.web.api import (
-    admin,
-    approvals,
-    assets,
-    backfills,
-    clear_and_mark,
-    dag_files,
-    dags,
-    monitor,
-    runs,
-    task_instances,
-    variables_and_connections,
-    xcoms,
-)
+from windward.web.api import admin, assets, clear_and_mark, dags, monitor, runs, task_instances, xcoms
 
 #: Order matters: a path that ends in a word must come before one that has a map index in that place.
 ROUTERS = [
@@ -21,17 +8,17 @@ ROUTERS = [
     dags.router,
     runs.why_router,
     dags.tasks_router,
-    dag_files.router,
+    dags.files_router,
     runs.router,
     task_instances.logs_router,
     xcoms.router,
-    approvals.router,
+    task_instances.approvals_router,
     clear_and_mark.router,
     task_instances.router,
-    backfills.router,
+    runs.backfills_router,
     assets.router,
-    variables_and_connections.variables_router,
-    variables_and_connections.connections_router,
+    admin.variables_router,
+    admin.connections_router,
     admin.pools_router,
     admin.config_router,
     admin.audit_router,

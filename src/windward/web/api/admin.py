@@ -1,43 +1,47 @@
-"""Routes for pools, the settings and the audit log."""
+"""Routes for Variables, connections, pools, the settings and the audit log. Secrets can be written, but not read."""
 
+import json
 from datetime import datetime
 from typing import Annotated, Any
 
 from fastapi import Response
 from fastapi.responses import PlainTextResponse
-from msgspec.structs import asdict
-from pydantic import BaseModel, Field
+from msgspec.structs import asdict, replace
+from pydantic import AfterValidator, BaseModel, Field
 
 from windward.model import records
 from windward.model.access import Permission
+from windward.model.connections import ConnectionSpec
 from windward.model.errors import ForbiddenError, NotFoundError, WindwardError, suggestion
 from windward.model.ids import MAX_ID_LENGTH
 from windward.model.states import SUSPENDED_STATES, TaskState
-from windward.protocol.commands import SetPool
-from windward.protocol.task_api import Precondition
-from windward.queries import etags, listings, pool_usage, runs
+from windward.protocol.commands import SetConnection, SetPool
+from windward.protocol.task_api import Precondition, SetVariable
+from windward.queries import etags, listings, lookups, masking, pool_usage, runs
 from windward.queries.listings import Op, Search, paginate
-from windward.queries.masking import edited_text, mask_value
+from windward.queries.masking import mask_value
+from windward.secrets.masking import MASK
 from windward.settings import masked_settings
 from windward.web.api import common
-from windward.web.api.common import (
-    Accept,
-    Body,
-    Collection,
-    Id,
-    Int32,
-    Listing,
-    UpdateMask,
-    UtcDatetime,
-    api_router,
-    unsupported,
-)
+from windward.web.api.common import Accept, Body, Collection, Id, Int32, Listing, UpdateMask, UtcDatetime
 from windward.web.core.context import RequestContext
 from windward.web.core.security import Ctx, requires
 
-pools_router = api_router("Pools")
-config_router = api_router("Config")
-audit_router = api_router("Audit log")
+variables_router = common.api_router("Variables")
+connections_router = common.api_router("Connections")
+pools_router = common.api_router("Pools")
+config_router = common.api_router("Config")
+audit_router = common.api_router("Audit log")
+
+_VARIABLES = (
+    Listing("key description", id="key", is_encrypted="key", team_name="key").patterns(variable_key="key").from_query()
+)
+_CONNECTIONS = (
+    Listing("connection_id conn_type description host port team_name", id="connection_id", conn_id="connection_id")
+    .patterns("connection_id")
+    .from_query()
+)
+_CONNECTION_FIELDS = set(ConnectionSpec.__struct_fields__) - {"conn_id"}
 
 _POOLS = Listing("name", id="name", pool="name").patterns(pool_name="name").from_query()
 _EVENT_LOGS = (
@@ -50,9 +54,86 @@ _EVENT_LOGS = (
     .add(Op.GT, UtcDatetime, after="when")
     .from_query()
 )
-_NO_ATTEMPT_FILTERS = unsupported("map_index", "try_number", reason="an entry does not belong to one attempt")
+_NO_ATTEMPT_FILTERS = common.unsupported("map_index", "try_number", reason="an entry does not belong to one attempt")
 
 Slots = Annotated[Int32, Field(ge=-1, description="-1 is no limit.")]
+
+
+class Variable(BaseModel):
+    """A Variable, with its secrets masked."""
+
+    key: str
+    value: str | None
+    description: str | None
+    is_encrypted: bool = True
+    team_name: None = None
+
+
+class Variables(Collection):
+    variables: list[Variable]
+
+
+class VariableBody(Body):
+    """A Variable to create or change. A value that is not a string is stored as JSON."""
+
+    key: str
+    value: Any
+    description: str | None = None
+    team_name: None = None
+
+    @property
+    def text(self) -> str:
+        return self.value if isinstance(self.value, str) else json.dumps(self.value, ensure_ascii=False)
+
+
+def _check_json_object(text: str) -> str:
+    try:
+        if text == MASK or isinstance(json.loads(text or "{}"), dict):
+            return text
+    except (ValueError, RecursionError):
+        pass
+    raise ValueError("""it must be a JSON object, as in {"key": "value"}""")
+
+
+class Connection(BaseModel):
+    """A connection, with its secrets masked."""
+
+    connection_id: str
+    conn_type: str
+    description: str | None
+    host: str | None
+    login: str | None
+    schema_: str | None = Field(alias="schema")
+    port: int | None
+    password: str | None
+    extra: str | None
+    team_name: None = None
+
+
+class Connections(Collection):
+    connections: list[Connection]
+
+
+class ConnectionTestResult(BaseModel):
+    """Whether a connection works, and its hook's message."""
+
+    status: bool
+    message: str
+
+
+class ConnectionBody(Body):
+    """A connection to create, change or test."""
+
+    connection_id: str = Field(pattern=r"^[\w.-]+$", max_length=250)
+    conn_type: str
+    description: str | None = None
+    host: str | None = None
+    login: str | None = None
+    schema_: str | None = Field(None, alias="schema")
+    port: int | None = Field(None, ge=0, le=65535)
+    password: str | None = None
+    extra: Annotated[str, AfterValidator(_check_json_object)] | None = None
+    team_name: None = None
 
 
 class Pool(BaseModel):
@@ -138,6 +219,121 @@ class EventLogs(Collection):
     event_logs: list[EventLog]
 
 
+@variables_router.get("/variables")
+@requires(Permission.OPERATE)
+def get_variables(ctx: Ctx, search: Search = _VARIABLES) -> Variables:
+    descriptions = lookups.variable_descriptions(ctx.tx)
+    page = paginate(descriptions, search, lambda key: {"key": key, "description": descriptions[key]})
+    variables = [_variable_response(ctx, key, descriptions[key]) for key in page.rows]
+    return Variables(variables=variables, total_entries=page.total)
+
+
+@variables_router.post("/variables", status_code=201)
+@requires(Permission.OPERATE)
+def post_variable(ctx: Ctx, body: VariableBody) -> Variable:
+    ctx.send(replace(_create_variable_command(body), expect="new"))
+    return get_variable(ctx, body.key)
+
+
+@variables_router.patch("/variables")
+@requires(Permission.OPERATE)
+def bulk_variables(ctx: Ctx, body: common.Bulk[VariableBody]) -> common.BulkResults:
+    return common.apply_by_name(
+        ctx,
+        body,
+        name_of=lambda entity: entity.key,
+        known=lambda: lookups.variable_keys(ctx.tx),
+        created=_create_variable_command,
+        updated=lambda entity, mask: _update_variable_command(ctx, entity, mask),
+        deleted=lambda key: SetVariable(key, None),
+    )
+
+
+@variables_router.get("/variables/{variable_key:path}")
+@requires(Permission.OPERATE)
+def get_variable(ctx: Ctx, variable_key: str) -> Variable:
+    return _variable_response(ctx, variable_key, lookups.variable_descriptions(ctx.tx).get(variable_key))
+
+
+@variables_router.patch("/variables/{variable_key:path}")
+@requires(Permission.OPERATE)
+def patch_variable(ctx: Ctx, variable_key: str, body: VariableBody, update_mask: UpdateMask = None) -> Variable:
+    """Change a Variable. Any part that is sent back as `***` keeps its value."""
+    if body.key != variable_key:
+        raise WindwardError("The key in the body is not the one in the path. A Variable cannot be renamed.")
+    common.send_update(ctx, lambda: _update_variable_command(ctx, body, update_mask))
+    return get_variable(ctx, variable_key)
+
+
+@variables_router.delete("/variables/{variable_key:path}", status_code=204)
+@requires(Permission.OPERATE)
+def delete_variable(ctx: Ctx, variable_key: str) -> None:
+    ctx.send(SetVariable(variable_key, None, expect="existing"))
+
+
+@connections_router.get("/connections")
+@requires(Permission.OPERATE)
+def get_connections(ctx: Ctx, search: Search = _CONNECTIONS) -> Connections:
+    page = paginate((get_connection(ctx, conn_id) for conn_id in lookups.connection_ids(ctx.tx)), search)
+    return Connections(connections=page.rows, total_entries=page.total)
+
+
+@connections_router.post("/connections", status_code=201)
+@requires(Permission.OPERATE)
+def post_connection(ctx: Ctx, body: ConnectionBody) -> Connection:
+    ctx.send(_create_connection_command(body, "new"))
+    return get_connection(ctx, body.connection_id)
+
+
+@connections_router.patch("/connections")
+@requires(Permission.OPERATE)
+def bulk_connections(ctx: Ctx, body: common.Bulk[ConnectionBody]) -> common.BulkResults:
+    return common.apply_by_name(
+        ctx,
+        body,
+        name_of=lambda entity: entity.connection_id,
+        known=lambda: lookups.connection_ids(ctx.tx),
+        created=_create_connection_command,
+        updated=lambda entity, mask: _update_connection_command(ctx, entity, mask),
+        deleted=lambda conn_id: SetConnection(conn_id, None),
+    )
+
+
+@connections_router.post("/connections/test")
+@requires(Permission.OPERATE)
+def test_connection(ctx: Ctx, body: ConnectionBody) -> ConnectionTestResult:
+    """Test a connection, if `[core] test_connection` allows. A part sent as `***` is taken from the stored one."""
+    is_stored = body.connection_id in lookups.connection_ids(ctx.tx)
+    command = _update_connection_command(ctx, body, None) if is_stored else _create_connection_command(body)
+    assert command.connection
+    works, message = ctx.test_connection(command.connection)
+    return ConnectionTestResult(status=works, message=message)
+
+
+@connections_router.get("/connections/{connection_id:path}")
+@requires(Permission.OPERATE)
+def get_connection(ctx: Ctx, connection_id: str) -> Connection:
+    connection = masking.masked_connection(ctx, connection_id)
+    fields = {name: getattr(connection, name) for name in _CONNECTION_FIELDS}
+    return Connection.model_validate(fields | {"connection_id": connection_id, "conn_type": connection.conn_type or ""})
+
+
+@connections_router.patch("/connections/{connection_id:path}")
+@requires(Permission.OPERATE)
+def patch_connection(ctx: Ctx, connection_id: str, body: ConnectionBody, update_mask: UpdateMask = None) -> Connection:
+    """Change a connection. Any part that is sent back as `***` keeps its value."""
+    if body.connection_id != connection_id:
+        raise WindwardError("The connection_id in the body is not the one in the path. A connection cannot be renamed.")
+    common.send_update(ctx, lambda: _update_connection_command(ctx, body, update_mask))
+    return get_connection(ctx, connection_id)
+
+
+@connections_router.delete("/connections/{connection_id:path}", status_code=204)
+@requires(Permission.OPERATE)
+def delete_connection(ctx: Ctx, connection_id: str) -> None:
+    ctx.send(SetConnection(connection_id, None, "existing"))
+
+
 @pools_router.get("/pools")
 @requires(Permission.BROWSE)
 def get_pools(ctx: Ctx, search: Search = _POOLS) -> Pools:
@@ -149,7 +345,7 @@ def get_pools(ctx: Ctx, search: Search = _POOLS) -> Pools:
 @pools_router.post("/pools", status_code=201)
 @requires(Permission.OPERATE)
 def post_pool(ctx: Ctx, body: PoolBody) -> Pool:
-    ctx.send(_create_command(body, "new"))
+    ctx.send(_create_pool_command(body, "new"))
     return get_pool(ctx, body.name)
 
 
@@ -161,8 +357,8 @@ def bulk_pools(ctx: Ctx, body: common.Bulk[PoolBody]) -> common.BulkResults:
         body,
         name_of=lambda pool: pool.name,
         known=lambda: list(ctx.pools()),
-        created=_create_command,
-        updated=lambda pool, mask: _update_command(ctx, pool.name, pool.changes(mask)),
+        created=_create_pool_command,
+        updated=lambda pool, mask: _update_pool_command(ctx, pool.name, pool.changes(mask)),
         deleted=lambda name: SetPool(name, None),
     )
 
@@ -178,7 +374,7 @@ def get_pool(ctx: Ctx, pool_name: str) -> Pool:
 def patch_pool(ctx: Ctx, pool_name: str, body: PoolPatch, update_mask: UpdateMask = None) -> Pool:
     if body.pool not in (None, pool_name) or body.name not in (None, pool_name):
         raise WindwardError("The name in the body is not the one in the path. A pool cannot be renamed.")
-    common.send_update(ctx, lambda: _update_command(ctx, pool_name, body.changes(update_mask)))
+    common.send_update(ctx, lambda: _update_pool_command(ctx, pool_name, body.changes(update_mask)))
     return get_pool(ctx, pool_name)
 
 
@@ -230,23 +426,53 @@ def get_event_log(ctx: Ctx, event_log_id: Id) -> EventLog:
     return found[0]
 
 
+def _variable_response(ctx: RequestContext, key: str, description: str | None) -> Variable:
+    value = masking.masked_variable(ctx, key)
+    return Variable(key=key, value=value, description=mask_value(ctx, description))
+
+
+def _create_variable_command(body: VariableBody) -> SetVariable:
+    return SetVariable(body.key, body.text, body.description)
+
+
+def _update_variable_command(ctx: RequestContext, body: VariableBody, mask: list[str] | None) -> SetVariable:
+    changes = body.changes(mask)
+    text = masking.edited_variable(ctx, body.key, body.text if "value" in changes else None)
+    description = None
+    if "description" in changes:
+        stored = lookups.variable_descriptions(ctx.tx).get(body.key) or ""
+        description = masking.edited_text(ctx, body.description or "", stored)
+    return SetVariable(body.key, text, description, expect="existing", etag=etags.variable_etag(ctx.tx, body.key))
+
+
+def _create_connection_command(body: ConnectionBody, expect: Precondition = None) -> SetConnection:
+    fields = {name: value for name, value in body.changes(None).items() if name in _CONNECTION_FIELDS}
+    return SetConnection(body.connection_id, ConnectionSpec(conn_id=body.connection_id, **fields), expect)
+
+
+def _update_connection_command(ctx: RequestContext, body: ConnectionBody, mask: list[str] | None) -> SetConnection:
+    changes = {name: value for name, value in body.changes(mask).items() if name in _CONNECTION_FIELDS}
+    edited = masking.edited_connection(ctx, body.connection_id, changes)
+    return SetConnection(body.connection_id, edited, "existing", etags.connection_etag(ctx.tx, body.connection_id))
+
+
 def _get_pool(ctx: RequestContext, name: str) -> records.Pool:
     if name not in (pools := ctx.pools()):
         raise NotFoundError(f"There is no pool {name[:MAX_ID_LENGTH]!r}. {suggestion(name, pools)}".strip())
     return pools[name]
 
 
-def _create_command(body: PoolBody, expect: Precondition = None) -> SetPool:
+def _create_pool_command(body: PoolBody, expect: Precondition = None) -> SetPool:
     return SetPool(body.name, body.slots, body.description or "", expect, body.include_deferred)
 
 
-def _update_command(ctx: RequestContext, name: str, changes: dict[str, Any]) -> SetPool:
+def _update_pool_command(ctx: RequestContext, name: str, changes: dict[str, Any]) -> SetPool:
     new_values = {key: value for key, value in changes.items() if value is not None or key == "description"}
     stored = _get_pool(ctx, name)
     pool = asdict(stored) | new_values
     description = stored.description
     if "description" in new_values:
-        description = edited_text(ctx, new_values["description"] or "", description)
+        description = masking.edited_text(ctx, new_values["description"] or "", description)
     etag = etags.pool_etag(ctx.tx, stored)
     return SetPool(name, pool["slots"], description, "existing", pool["include_deferred"], etag)
 

@@ -29,26 +29,12 @@ from windward.queries.listings import Op, Search
 from windward.queries.masking import edited_text
 from windward.queries.runs import by_run_id, task_instances
 from windward.web.api import common, runs
-from windward.web.api.common import (
-    RUN,
-    TASK,
-    Body,
-    Bulk,
-    Collection,
-    Create,
-    Delete,
-    Int32,
-    Update,
-    UpdateMask,
-    UtcDatetime,
-    WallClock,
-    api_router,
-)
+from windward.web.api.common import RUN, TASK, Body, Collection, Create, Delete, Int32, Update, UtcDatetime
 from windward.web.api.task_instances import TaskInstanceDetails, TaskInstances, instance_responses
 from windward.web.core.context import ANY, RequestContext
 from windward.web.core.security import Ctx, requires
 
-router = api_router("Clear and mark")
+router = common.api_router("Clear and mark")
 
 Note = Annotated[str, Field(max_length=MAX_NOTE_LENGTH)]
 _TaskSelector = list[tuple[str, int | None]]
@@ -158,8 +144,8 @@ class ClearRuns(ClearRun):
 
     dag_runs: list[RunChange] = Field([], max_length=MAX_RUNS, description="Only their ids are used.")
     partition_key: str | None = None
-    partition_date_start: WallClock | None = Field(None, description=_PARTITION_DATE_HELP)
-    partition_date_end: WallClock | None = Field(None, description=_PARTITION_DATE_HELP)
+    partition_date_start: common.WallClock | None = Field(None, description=_PARTITION_DATE_HELP)
+    partition_date_end: common.WallClock | None = Field(None, description=_PARTITION_DATE_HELP)
 
     @model_validator(mode="after")
     def _check_selector(self) -> Self:
@@ -214,7 +200,7 @@ def clear_dag_run(ctx: Ctx, dag_id: str, dag_run_id: str, body: ClearRun) -> Cle
 @router.patch(RUN)
 @requires(Permission.EDIT)
 def patch_dag_run(
-    ctx: Ctx, dag_id: str, dag_run_id: str, body: RunPatch, update_mask: UpdateMask = None
+    ctx: Ctx, dag_id: str, dag_run_id: str, body: RunPatch, update_mask: common.UpdateMask = None
 ) -> runs.DagRun:
     """Mark a run, or set its note."""
     ctx.send(Batch(_patch_run_commands(ctx, ctx.run(dag_id, dag_run_id), body, update_mask)))
@@ -231,7 +217,7 @@ def patch_task_instance_dry_run(
     task_id: str,
     body: MarkTasks,
     map_index: Int32 | None = None,
-    update_mask: UpdateMask = None,
+    update_mask: common.UpdateMask = None,
 ) -> TaskInstances:
     """List the task instances that a mark would change."""
     return _mark(ctx, ctx.run(dag_id, dag_run_id), [(task_id, map_index)], body, update_mask, dry_run=True)
@@ -247,7 +233,7 @@ def patch_task_instance(
     task_id: str,
     body: MarkTasks,
     map_index: Int32 | None = None,
-    update_mask: UpdateMask = None,
+    update_mask: common.UpdateMask = None,
 ) -> TaskInstances:
     """Mark a task instance, or set its note. With no map index, this applies to all instances of the task."""
     return _mark(ctx, ctx.run(dag_id, dag_run_id), [(task_id, map_index)], body, update_mask, dry_run=False)
@@ -265,7 +251,7 @@ def patch_task_group_instances_dry_run(
 @router.patch(RUN + "/taskGroupInstances/{group_id}")
 @requires(Permission.EDIT)
 def patch_task_group_instances(
-    ctx: Ctx, dag_id: str, dag_run_id: str, group_id: str, body: MarkTasks, update_mask: UpdateMask = None
+    ctx: Ctx, dag_id: str, dag_run_id: str, group_id: str, body: MarkTasks, update_mask: common.UpdateMask = None
 ) -> TaskInstances:
     """Mark every task of a group."""
     run = ctx.run(dag_id, dag_run_id)
@@ -290,7 +276,7 @@ def clear_dag_runs(ctx: Ctx, dag_id: str, body: ClearRuns) -> ClearPreview | run
 
 @router.patch("/dags/{dag_id}/dagRuns")
 @requires(Permission.EDIT)
-def bulk_dag_runs(ctx: Ctx, dag_id: str, body: Bulk[RunChange]) -> common.BulkResults:
+def bulk_dag_runs(ctx: Ctx, dag_id: str, body: common.Bulk[RunChange]) -> common.BulkResults:
     """Mark or delete runs."""
 
     def apply(action: Create[RunChange] | Update[RunChange] | Delete[RunChange]) -> list[str]:
@@ -318,7 +304,7 @@ def bulk_dag_runs(ctx: Ctx, dag_id: str, body: Bulk[RunChange]) -> common.BulkRe
 
 @router.patch(RUN + "/taskInstances")
 @requires(Permission.EDIT)
-def bulk_task_instances(ctx: Ctx, dag_id: str, dag_run_id: str, body: Bulk[TaskChange]) -> common.BulkResults:
+def bulk_task_instances(ctx: Ctx, dag_id: str, dag_run_id: str, body: common.Bulk[TaskChange]) -> common.BulkResults:
     """Mark tasks, or set their notes."""
 
     def plan_change(change: TaskChange, mask: list[str] | None) -> tuple[str, list[BatchableCommand]]:

@@ -1,43 +1,36 @@
-"""Routes for DAG runs, and for explaining why something waits or failed."""
+"""Routes for DAG runs and backfills, and for explaining why something waits or failed."""
 
 import asyncio
 import re
 from collections.abc import AsyncIterator, Sequence
 from datetime import datetime
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from fastapi import Query
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
-from pydantic import BaseModel
+from msgspec.structs import asdict
+from pydantic import BaseModel, Field
 
 from windward.client import COMMAND_LINE_SUFFIX
+from windward.model import records
 from windward.model.access import Permission
 from windward.model.errors import NotFoundError, WindwardError
-from windward.model.records import UNMAPPED, Run
+from windward.model.records import UNMAPPED, Reprocess, Run
 from windward.model.schedules import Interval
 from windward.model.states import RunState, RunType
-from windward.protocol.commands import DeleteRun, TriggerDagRun
-from windward.queries import dag_code, listings, lookups, masking, runs
-from windward.queries.listings import Op, Search
-from windward.web.api import dag_files
-from windward.web.api.common import (
-    RUN,
-    Body,
-    CursorCollection,
-    Int32,
-    Listing,
-    UtcDatetime,
-    api_router,
-    as_json,
-    duration,
-    paging,
-)
-from windward.web.core.context import RequestContext
+from windward.protocol.commands import BackfillRequest, CreateBackfill, DeleteRun, TriggerDagRun, UpdateBackfill
+from windward.queries import backfills, dag_code, listings, lookups, masking, plans, runs
+from windward.queries.listings import Op, Search, paginate
+from windward.queries.masking import mask_value
+from windward.web.api import common, dags
+from windward.web.api.common import RUN, Body, Collection, CursorCollection, Id, Int32, Listing, UtcDatetime
+from windward.web.core.context import ANY, RequestContext
 from windward.web.core.security import Ctx, requires
 
-router = api_router("Runs")
-why_router = api_router("DAGs")
+router = common.api_router("Runs")
+why_router = common.api_router("DAGs")
+backfills_router = common.api_router("Backfills")
 
 _ORDER = "id state dag_id run_id logical_date partition_date run_after start_date end_date updated_at conf duration"
 _COMMON = (
@@ -65,6 +58,9 @@ _TRIGGERED_BY = {
     RunType.ASSET_TRIGGERED: "asset",
 }
 
+_BACKFILLS = Listing("id").from_query()
+_REPROCESS = {"none": Reprocess.MISSING, "failed": Reprocess.FAILED, "completed": Reprocess.ALL}
+
 
 class DagRun(BaseModel):
     """A run of a DAG."""
@@ -87,7 +83,7 @@ class DagRun(BaseModel):
     triggering_user_name: str | None
     conf: dict[str, Any]
     note: str | None
-    dag_versions: list[dag_files.DagVersion]
+    dag_versions: list[dags.DagVersion]
     last_scheduling_decision: None = None
     bundle_version: None = None
     partition_key: str | None = None
@@ -130,6 +126,56 @@ class Causes(BaseModel):
     causes: list[Cause]
 
 
+class Backfill(BaseModel):
+    """A backfill, with its progress."""
+
+    id: int
+    dag_id: str
+    dag_display_name: str
+    from_date: datetime
+    to_date: datetime
+    dag_run_conf: dict[str, Any]
+    is_paused: bool
+    reprocess_behavior: str
+    max_active_runs: int
+    created_at: datetime
+    completed_at: datetime | None
+    updated_at: datetime
+    state: str
+    progress: dict[str, int]
+    reason: str | None = Field(description="What blocks the backfill, if anything does.")
+
+
+class Backfills(Collection):
+    backfills: list[Backfill]
+
+
+class NewBackfill(Body):
+    """A backfill to create."""
+
+    dag_id: str
+    from_date: UtcDatetime
+    to_date: UtcDatetime
+    run_backwards: bool = False
+    dag_run_conf: dict[str, Any] | None = None
+    reprocess_behavior: Literal["none", "failed", "completed"] = "none"
+    max_active_runs: Int32 | None = None
+    run_on_latest_version: Literal[True] | None = Field(None, description="A backfill always runs the latest version.")
+    task_ids: list[str] = Field([], description="Run only these tasks and their upstream tasks.")
+
+
+class PlannedDate(BaseModel):
+    """A date that a backfill would run."""
+
+    logical_date: datetime | None
+    partition_key: str | None
+    partition_date: datetime | None
+
+
+class PlannedDates(Collection):
+    backfills: list[PlannedDate]
+
+
 def run_responses(ctx: RequestContext, dag_runs: Sequence[Run]) -> list[DagRun]:
     """Return the API's form of some runs."""
     versions = dag_code.versions_of_runs(ctx, dag_runs)
@@ -147,7 +193,7 @@ def get_dag_runs(ctx: Ctx, dag_id: str, search: Search = _RUNS) -> DagRuns:
         hidden = [name for name in listings.triggering_users(ctx.tx) if ctx.visible_actor(name) != name]
         search = search.where("triggering_user_name", Op.NOT_AMONG, hidden)
     page = listings.runs(ctx.tx, ctx.narrow_to_dag(search, dag_id))
-    return DagRuns(dag_runs=run_responses(ctx, page.rows), **paging(page))
+    return DagRuns(dag_runs=run_responses(ctx, page.rows), **common.paging(page))
 
 
 @router.post("/dags/{dag_id}/dagRuns/list")
@@ -172,7 +218,7 @@ def trigger_dag_run(ctx: Ctx, dag_id: str, body: NewRun) -> DagRun:
         interval=Interval(start, end) if start and end else None,
         run_after=body.run_after,
         partition_key=body.partition_key,
-        conf=as_json(body.conf or {}),
+        conf=common.as_json(body.conf or {}),
         note=body.note,
     )
     return get_dag_run(ctx, dag_id, ctx.send(command).run_id)
@@ -223,7 +269,7 @@ def wait_dag_run_until_finished(
     async def lines() -> AsyncIterator[bytes]:
         while True:
             ended, line = await run_in_threadpool(poll)
-            yield as_json(line) + b"\n"
+            yield common.as_json(line) + b"\n"
             if ended:
                 return
             await asyncio.sleep(max(interval, 0.05))
@@ -261,6 +307,45 @@ def get_why(
     return Causes(causes=causes)
 
 
+@backfills_router.get("/backfills")
+@requires(Permission.READ)
+def list_backfills(ctx: Ctx, dag_id: Annotated[str, Query()] = ANY, search: Search = _BACKFILLS) -> Backfills:
+    page = paginate(backfills.list_backfills(ctx.tx), ctx.narrow_to_dag(search, dag_id), asdict)
+    return Backfills(backfills=[_backfill_response(ctx, backfill) for backfill in page.rows], total_entries=page.total)
+
+
+@backfills_router.post("/backfills")
+@requires(Permission.EDIT)
+def create_backfill(ctx: Ctx, body: NewBackfill) -> Backfill:
+    return get_backfill(ctx, ctx.send(CreateBackfill(_backfill_request(ctx, body))))
+
+
+@backfills_router.post("/backfills/dry_run")
+@requires(Permission.EDIT)
+def create_backfill_dry_run(ctx: Ctx, body: NewBackfill) -> PlannedDates:
+    """List the dates that a backfill would run, in order."""
+    request = _backfill_request(ctx, body)
+    dates = [
+        PlannedDate(logical_date=run.logical_date, partition_key=run.partition_key, partition_date=run.partition_date)
+        for run in plans.plan_backfill(ctx.tx, request, ctx.now).runs
+    ]
+    return PlannedDates(backfills=dates, total_entries=len(dates))
+
+
+@backfills_router.get("/backfills/{backfill_id}")
+@requires(Permission.READ)
+def get_backfill(ctx: Ctx, backfill_id: Id) -> Backfill:
+    return _backfill_response(ctx, ctx.backfill(backfill_id))
+
+
+@backfills_router.put("/backfills/{backfill_id}/{action}")
+@requires(Permission.EDIT)
+def steer_backfill(ctx: Ctx, backfill_id: Id, action: Literal["pause", "unpause", "cancel", "retry"]) -> Backfill:
+    """Pause, unpause or cancel a backfill, or retry its failed dates."""
+    ctx.send(UpdateBackfill(ctx.backfill(backfill_id, Permission.EDIT).id, action))
+    return get_backfill(ctx, backfill_id)
+
+
 def _run_response(ctx: RequestContext, run: Run, versions: list[lookups.DagVersion]) -> DagRun:
     return DagRun(
         dag_run_id=run.run_id,
@@ -270,7 +355,7 @@ def _run_response(ctx: RequestContext, run: Run, versions: list[lookups.DagVersi
         queued_at=run.queued_at,
         start_date=run.started_at,
         end_date=run.ended_at,
-        duration=duration(run.started_at, run.ended_at),
+        duration=common.duration(run.started_at, run.ended_at),
         data_interval_start=run.interval_start,
         data_interval_end=run.interval_end,
         run_after=run.run_after,
@@ -278,12 +363,12 @@ def _run_response(ctx: RequestContext, run: Run, versions: list[lookups.DagVersi
         partition_date=run.partition_date,
         run_type=run.run_type,
         state=run.state,
-        reason=masking.mask_value(ctx, run.reason and str(run.reason)),
+        reason=mask_value(ctx, run.reason and str(run.reason)),
         triggered_by=_triggered_by(run),
         triggering_user_name=ctx.visible_actor(run.triggered_by),
-        conf=masking.mask_value(ctx, run.conf),
-        note=masking.mask_value(ctx, run.note),
-        dag_versions=[dag_files.version_response(ctx, version) for version in versions],
+        conf=mask_value(ctx, run.conf),
+        note=mask_value(ctx, run.note),
+        dag_versions=[dags.version_response(ctx, version) for version in versions],
     )
 
 
@@ -313,3 +398,37 @@ def _task_results(ctx: RequestContext, run: Run, task_ids: list[str]) -> dict[st
             else:
                 results.setdefault(instance.task_id, []).append(value)
     return results
+
+
+def _backfill_request(ctx: RequestContext, body: NewBackfill) -> BackfillRequest:
+    return ctx.backfill_request(
+        ctx.dag(body.dag_id, Permission.EDIT),
+        start=body.from_date,
+        end=body.to_date,
+        task_ids=body.task_ids,
+        conf=body.dag_run_conf,
+        reprocess=_REPROCESS[body.reprocess_behavior],
+        max_active_runs=body.max_active_runs,
+        backwards=body.run_backwards,
+    )
+
+
+def _backfill_response(ctx: RequestContext, backfill: records.Backfill) -> Backfill:
+    status = backfills.backfill_status(ctx.tx, backfill)
+    return Backfill(
+        id=backfill.id,
+        dag_id=backfill.dag_id,
+        dag_display_name=ctx.display_name(backfill.dag_id),
+        from_date=backfill.start,
+        to_date=backfill.end,
+        dag_run_conf=mask_value(ctx, backfill.conf),
+        is_paused=backfill.paused,
+        reprocess_behavior=next(name for name, reprocess in _REPROCESS.items() if reprocess is backfill.reprocess),
+        max_active_runs=backfill.max_active_runs,
+        created_at=backfill.created_at,
+        completed_at=backfill.ended_at,
+        updated_at=backfill.ended_at or backfill.created_at,
+        state=status.name,
+        progress=asdict(status.progress),
+        reason=status.reason,
+    )

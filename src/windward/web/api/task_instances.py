@@ -1,4 +1,4 @@
-"""Routes for task instances, their attempts and their logs."""
+"""Routes for task instances, their attempts, their logs and their approvals, which Airflow calls human in the loop."""
 
 import itertools
 import uuid
@@ -8,39 +8,31 @@ from typing import Annotated, Any
 
 from fastapi import Query, Response
 from fastapi.responses import StreamingResponse
-from pydantic import BaseModel, BeforeValidator
+from pydantic import BaseModel, BeforeValidator, Field
 
 from windward.engine.graph import Graph
 from windward.logs.reader import LogPage, pages_from
 from windward.model.access import Permission
-from windward.model.errors import NotFoundError, WindwardError
+from windward.model.errors import ConflictError, NotFoundError, WindwardError
 from windward.model.ids import digest
-from windward.model.records import UNMAPPED, Attempt, Run, TaskInstance
+from windward.model.records import UNMAPPED, Attempt, Run, TaskInstance, Wait
 from windward.model.spec import TaskSpec
 from windward.model.states import TERMINAL_STATES, TaskState
+from windward.model.waits import InputWait
+from windward.protocol.commands import RespondToApproval
 from windward.queries import dag_code, formatting, listings, lookups, masking, runs, why
 from windward.queries.dag_code import RunGraphs
-from windward.queries.listings import Op, Search
+from windward.queries.listings import Op, Search, paginate
+from windward.queries.masking import mask_value
 from windward.secrets.masking import Masker
-from windward.web.api import dag_files
-from windward.web.api.common import (
-    RUN,
-    TASK,
-    Accept,
-    Collection,
-    CursorCollection,
-    Int32,
-    Listing,
-    api_router,
-    as_json,
-    duration,
-    paging,
-)
+from windward.web.api import common, dags
+from windward.web.api.common import RUN, TASK, Accept, Body, Collection, CursorCollection, Int32, Listing
 from windward.web.core.context import ANY, RequestContext
 from windward.web.core.security import Ctx, requires
 
-router = api_router("Task instances")
-logs_router = api_router("Logs")
+router = common.api_router("Task instances")
+logs_router = common.api_router("Logs")
+approvals_router = common.api_router("Approvals")
 
 State = Annotated[TaskState, BeforeValidator(lambda state: "none" if state in (None, "no_status") else state)]
 _ORDER = (
@@ -73,6 +65,26 @@ _NDJSON = "application/x-ndjson"
 #: How many task instances have their attempts read in one query.
 _BATCH_SIZE = 500
 
+#: Airflow also sorts by these. They are the same for every open question, or have no meaning here.
+_OTHER_ORDERS = ("ti_id", "responded_at", "responded_by_user_id", "responded_by_user_name", "task_instance_state")
+_QUESTIONS = (
+    Listing(
+        "subject created_at dag_id run_id task_id run_after", "created_at", **dict.fromkeys(_OTHER_ORDERS, "created_at")
+    )
+    .equal(str, "task_id")
+    .equal(Int32, "map_index")
+    .equal(bool, "response_received")
+    .among(State, "state")
+    .patterns("dag_id", "task_id")
+    .contains(subject_search="subject", body_search="body")
+    .ranges("created_at")
+    .from_query()
+)
+_NO_RESPONDER_FILTERS = common.unsupported(
+    "responded_by_user_id", "responded_by_user_name", reason="only open questions are listed"
+)
+_DETAIL_PATH = TASK + "/{map_index}/hitlDetails"
+
 
 class TaskInstanceTry(BaseModel):
     """One attempt of a task instance."""
@@ -98,7 +110,7 @@ class TaskInstanceTry(BaseModel):
     operator: str
     operator_name: str
     queued_when: datetime | None
-    dag_version: dag_files.DagVersion | None
+    dag_version: dags.DagVersion | None
     scheduled_when: None = None
     unixname: None = None
     pid: None = None
@@ -160,6 +172,54 @@ class Log(BaseModel):
     continuation_token: str | None
 
 
+class ApprovalUser(BaseModel):
+    """A user who may answer a question, or who has answered it."""
+
+    id: str
+    name: str
+
+
+class Question(BaseModel):
+    """An open question of a task instance."""
+
+    question_id: str
+    subject: str
+    body: str | None
+    options: list[str]
+    defaults: list[str] | None
+    multiple: bool
+    params: dict[str, Any]
+    assigned_users: list[ApprovalUser]
+    created_at: datetime
+    response_received: bool = False
+    responded_at: None = None
+    responded_by_user: None = None
+    chosen_options: None = None
+    params_input: dict[str, Any] = {}
+    task_instance: TaskInstanceDetails
+
+
+class Questions(Collection):
+    hitl_details: list[Question]
+
+
+class Answer(Body):
+    """An answer to a question."""
+
+    chosen_options: list[str] = Field(min_length=1)
+    params_input: dict[str, Any] | None = None
+    question_id: str | None = Field(None, description="Reject the answer unless this is still the task's question.")
+
+
+class AcceptedAnswer(BaseModel):
+    """An answer that was accepted, with who gave it and when."""
+
+    responded_by: ApprovalUser
+    responded_at: datetime
+    chosen_options: list[str]
+    params_input: dict[str, Any]
+
+
 def instance_responses(ctx: RequestContext, found: Sequence[tuple[Run, TaskInstance]]) -> list[TaskInstanceDetails]:
     """Return the API's form of some task instances, each with the reason that `windward why` would give."""
     ctx.preload({run.dag_id for run, _ in found})
@@ -197,7 +257,7 @@ def get_task_instances(ctx: Ctx, dag_id: str, dag_run_id: str, search: Search = 
     elif dag_run_id != ANY:
         search = search.where("run_id", Op.EQUAL, dag_run_id)
     page = listings.search_task_instances(ctx.tx, search)
-    return TaskInstances(task_instances=instance_responses(ctx, page.rows), **paging(page))
+    return TaskInstances(task_instances=instance_responses(ctx, page.rows), **common.paging(page))
 
 
 @router.post(RUN + "/taskInstances/list")
@@ -229,7 +289,7 @@ def get_extra_links(
         raise WindwardError(f"Only the links of the latest try, {task.try_number}, are kept. Leave out try_number.")
     rendering = runs.get_rendering(ctx.tx, task.key)
     links = dict.fromkeys(_task_spec(_graph_of(ctx, run, task), task).links) | (rendering.links if rendering else {})
-    return Links(extra_links=masking.mask_value(ctx, links), total_entries=len(links))
+    return Links(extra_links=mask_value(ctx, links), total_entries=len(links))
 
 
 @router.get(TASK + "/dependencies")
@@ -306,6 +366,69 @@ def get_log(
     )
 
 
+@approvals_router.get(RUN + "/hitlDetails", dependencies=[_NO_RESPONDER_FILTERS])
+@requires(Permission.READ)
+def get_hitl_details(ctx: Ctx, dag_id: str, dag_run_id: str, search: Search = _QUESTIONS) -> Questions:
+    """List the open questions. Answers are in the audit log, and in their tasks' results."""
+
+    def fields(row: tuple[Run, Wait, InputWait]) -> dict[str, Any]:
+        run, wait, question = row
+        ids = {"dag_id": run.dag_id, "run_id": run.run_id, "task_id": wait.task_id, "map_index": wait.map_index}
+        return ids | {
+            "subject": question.subject,
+            "body": question.body,
+            "created_at": wait.created_at,
+            "run_after": run.run_after,
+            "response_received": False,
+            "state": TaskState.AWAITING_INPUT,
+        }
+
+    search = ctx.narrow_to_dag(search, dag_id)
+    if dag_run_id != ANY:
+        search = search.where("run_id", Op.EQUAL, dag_run_id)
+    page = paginate(lookups.open_questions(ctx.tx), search, fields)
+    return Questions(hitl_details=[_question_response(ctx, *row) for row in page.rows], total_entries=page.total)
+
+
+@approvals_router.get(_DETAIL_PATH)
+@requires(Permission.READ)
+def get_hitl_detail(ctx: Ctx, dag_id: str, dag_run_id: str, task_id: str, map_index: Int32) -> Question:
+    _, task, _ = find_instance(ctx, dag_id, dag_run_id, task_id, map_index)
+    for run, wait, question in lookups.open_questions(ctx.tx):
+        if (wait.run, wait.task_id, wait.map_index) == task.key:
+            return _question_response(ctx, run, wait, question)
+    raise NotFoundError(f"Task {task_id!r} is not waiting for an answer in run {dag_run_id}.")
+
+
+@approvals_router.patch(_DETAIL_PATH)
+@requires(Permission.EDIT)
+def update_hitl_detail(
+    ctx: Ctx, dag_id: str, dag_run_id: str, task_id: str, map_index: Int32, body: Answer
+) -> AcceptedAnswer:
+    """Answer a question, as the user who is logged in."""
+    run, task, _ = find_instance(ctx, dag_id, dag_run_id, task_id, map_index)
+    if task.state is not TaskState.AWAITING_INPUT:
+        raise ConflictError(f"Task {task_id!r} is not waiting for an answer in run {dag_run_id}.")
+    user, params = ctx.user.username, body.params_input or {}
+    answer = RespondToApproval(
+        dag_id=run.dag_id,
+        run_id=run.run_id,
+        task_id=task_id,
+        map_index=map_index,
+        question_id=body.question_id,
+        options=body.chosen_options,
+        params=common.as_json(params),
+        user=user,
+    )
+    ctx.send(answer)
+    return AcceptedAnswer(
+        responded_by=ApprovalUser(id=user, name=user),
+        responded_at=ctx.now,
+        chosen_options=answer.options,
+        params_input=mask_value(ctx, params),
+    )
+
+
 def _dependency(cause: why.Cause) -> Dependency:
     task_name = formatting.task_name(cause.task) if cause.task else None
     name = " ".join(filter(None, (cause.dag_id, cause.run_id, task_name)))
@@ -335,14 +458,14 @@ def _instance_response(
         id=uuid.UUID(digest(repr((*task.key, task.try_number)))),
         start_date=task.started_at,
         end_date=task.ended_at,
-        duration=duration(task.started_at, task.ended_at),
+        duration=common.duration(task.started_at, task.ended_at),
         state=None if task.state is TaskState.NONE else task.state,
-        reason=masking.mask_value(ctx, reason or None),
+        reason=mask_value(ctx, reason or None),
         try_number=task.try_number,
         logical_date=run.logical_date,
         run_after=run.run_after,
-        note=masking.mask_value(ctx, task.note),
-        rendered_map_index=masking.mask_value(ctx, task.label) or index,
+        note=mask_value(ctx, task.note),
+        rendered_map_index=mask_value(ctx, task.label) or index,
         rendered_fields=masking.mask_rendered_fields(ctx, runs.get_rendering(ctx.tx, task.key) if attempt else None),
     )
 
@@ -352,9 +475,9 @@ def _try_response(ctx: RequestContext, run: Run, task: TaskInstance, attempt: At
         **_common_fields(ctx, run, task, attempt, RunGraphs(ctx, run).of_task(task.task_id, attempt)),
         start_date=attempt.started_at,
         end_date=attempt.ended_at,
-        duration=duration(attempt.started_at, attempt.ended_at),
+        duration=common.duration(attempt.started_at, attempt.ended_at),
         state=None if attempt.state is TaskState.NONE else attempt.state,
-        reason=masking.mask_value(ctx, attempt.failure and str(attempt.failure)),
+        reason=mask_value(ctx, attempt.failure and str(attempt.failure)),
         try_number=attempt.try_number,
     )
 
@@ -382,7 +505,7 @@ def _common_fields(
         "operator": spec.operator,
         "operator_name": spec.operator,
         "queued_when": attempt and attempt.queued_at,
-        "dag_version": version and dag_files.version_response(ctx, version),
+        "dag_version": version and dags.version_response(ctx, version),
     }
 
 
@@ -395,10 +518,25 @@ def _log_json(masker: Masker, pages: Iterable[LogPage], offset: int, *, has_ende
             yield b","
         yield b",".join(_log_messages(masker, page))
         offset, has_more = page.end, bool(page.lines) and page.end < page.size
-    yield b'],"continuation_token":%s}' % as_json(str(offset) if has_more or not has_ended else None)
+    yield b'],"continuation_token":%s}' % common.as_json(str(offset) if has_more or not has_ended else None)
 
 
 def _log_messages(masker: Masker, page: LogPage) -> Iterator[bytes]:
     for line in page.lines:  # Masked again, for a secret that became known after it was written.
         stamp = {"timestamp": line.stamp} if line.stamp else {}
-        yield as_json(stamp | {"event": masker.mask(line.text)})
+        yield common.as_json(stamp | {"event": masker.mask(line.text)})
+
+
+def _question_response(ctx: RequestContext, run: Run, wait: Wait, question: InputWait) -> Question:
+    return Question(
+        question_id=lookups.question_id(wait),
+        subject=mask_value(ctx, question.subject),
+        body=mask_value(ctx, question.body) or None,
+        options=list(question.options),
+        defaults=list(question.defaults) or None,
+        multiple=question.multiple,
+        params=formatting.json_safe(masking.mask_params(ctx, question.params), ctx.masker.mask),
+        assigned_users=[ApprovalUser(id=name, name=name) for name in question.users],
+        created_at=wait.created_at,
+        task_instance=get_task_instance(ctx, run.dag_id, run.run_id, wait.task_id, wait.map_index),
+    )
