@@ -107,9 +107,8 @@ class UserManager:
 
         Whoever knew the old password may have made tokens with it.
         """
-        auth_store.update_user(
-            self.tx, get_user(self.tx, username).username, password_hash=password_hash, provisional=False
-        )
+        user = get_user(self.tx, username)
+        auth_store.update_user(self.tx, user.username, password_hash=password_hash, provisional=False)
         auth_store.delete_tokens_of(self.tx, username, keep_token)
         self._audit("reset_password", username=username)
 
@@ -182,9 +181,8 @@ class UserManager:
         if auth_store.list_users(self.tx):
             return None
         password = random_password()
-        self.create_user(
-            User(username=FIRST_ADMIN, roles=[ADMIN], provisional=True, created_at=self.now), hash_password(password)
-        )
+        admin = User(username=FIRST_ADMIN, roles=[ADMIN], provisional=True, created_at=self.now)
+        self.create_user(admin, hash_password(password))
         return password
 
     def link_for_first_admin(self) -> str | None:

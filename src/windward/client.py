@@ -81,9 +81,8 @@ def send(store: Store, settings: Settings, command: Request[T], actor: str | Non
                 reply = inbox.withdraw(tx, row) or reply
         except StoreUnavailableError as error:
             if reply is None:
-                raise StoreUnavailableError(
-                    f"{error} The change may yet be made: check before you repeat it."
-                ) from None
+                message = f"{error} The change may yet be made: check before you repeat it."
+                raise StoreUnavailableError(message) from None
     if reply is None:
         raise commit_error or WindwardError(
             f"The server did not answer in {COMMAND_TIMEOUT.seconds} s, so nothing was changed. See its output."

@@ -11,8 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import pathspec
-
 from windward.model.dialects import Dialect
 from windward.model.errors import WindwardError
 from windward.settings import Settings
@@ -146,12 +144,12 @@ def _read_ignore_file(folder: str, settings: Settings) -> IgnoreFile:
 
 def _matcher(lines: list[str], syntax: str) -> Matcher:
     """Compile ignore patterns in `syntax`. A pattern that is clearly in the other syntax is also read in that one."""
+    from pathspec import GitIgnoreSpec  # Slow to import, and most commands read no ignore file.
+
     as_regexp = [line for line in lines if syntax == "regexp" or _ONLY_A_REGEXP.search(line)]
     as_glob = [line for line in lines if syntax == "glob" or _ONLY_A_GLOB.search(line)]
     regexps = [re.compile(line) for line in as_regexp if _is_valid(re.compile, line)]
-    globs = pathspec.GitIgnoreSpec.from_lines(
-        line for line in as_glob if _is_valid(pathspec.GitIgnoreSpec.from_lines, [line])
-    )
+    globs = GitIgnoreSpec.from_lines(line for line in as_glob if _is_valid(GitIgnoreSpec.from_lines, [line]))
     return lambda path: globs.match_file(path) or any(regexp.search(path.rstrip("/")) for regexp in regexps)
 
 

@@ -30,11 +30,8 @@ async def watch_dag_folder(processor: DagProcessor, settings: Settings) -> None:
         while True:
             await wait_for_event(changed, POLL_SECONDS)
             processor.retry_failed()
-            if (
-                changed.is_set()
-                or processor.has_unwatched_changes()
-                or time.monotonic() - scanned_at > FULL_SCAN_SECONDS
-            ):
+            is_overdue = time.monotonic() - scanned_at > FULL_SCAN_SECONDS
+            if changed.is_set() or is_overdue or processor.has_unwatched_changes():
                 changed.clear()
                 scanned_at = time.monotonic()
                 try:

@@ -11,20 +11,12 @@ import sqlalchemy as sa
 from windward.engine import run_creation
 from windward.engine.assets import initial_status, received_keys, satisfied_assets
 from windward.model import assets as model
+from windward.model import records
 from windward.model.assets import AssetExpression, AssetSpec, FileSource, expression_keys, format_expression, is_met
 from windward.model.errors import ConflictError, NotFoundError, suggestion
 from windward.model.i18n import Phrase
 from windward.model.reasons import Reason
-from windward.model.records import (
-    HELD_BY_FILTER,
-    AssetCursor,
-    AssetEvent,
-    Dag,
-    DeliveryStatus,
-    Partition,
-    PartitionEvent,
-    Run,
-)
+from windward.model.records import AssetCursor, AssetEvent, Dag, DeliveryStatus, Partition, PartitionEvent, Run
 from windward.model.spec import AssetUse, WatcherSpec
 from windward.model.states import ACTIVE_RUN_STATES, RunType
 from windward.queries import lookups, visibility
@@ -76,7 +68,7 @@ _NOT_IGNORED = (
     DeliveryStatus.TRIGGERED,
     DeliveryStatus.IN_PARTITION,
     DeliveryStatus.NOT_WATCHED,
-    *HELD_BY_FILTER,
+    *records.HELD_BY_FILTER,
 )
 
 
@@ -274,7 +266,7 @@ def describe_held_events(tx: Transaction, dag: Dag) -> list[str]:
     """Return a line for each event that a consumer's event filters are still holding."""
     if not dag.spec.timing.event_filters and not dag.spec.watchers:
         return []
-    held = assets.deliveries_with_status(tx, HELD_BY_FILTER, dag_id=dag.dag_id)
+    held = assets.deliveries_with_status(tx, records.HELD_BY_FILTER, dag_id=dag.dag_id)
     lines = [_describe_event(item) for item in held[:MAX_EVENTS]]
     if len(held) > MAX_EVENTS:
         lines.append(Phrase("and {count:more event}", count=len(held) - MAX_EVENTS))
@@ -377,7 +369,6 @@ def _describe_partition(partition: Partition, events: Sequence[PartitionEvent], 
             listed = ", ".join(missing[:MAX_KEYS])
             if len(missing) > MAX_KEYS:
                 listed += f" and {len(missing) - MAX_KEYS:,} more"
-            parts.append(
-                f"{len(required.keys) - len(missing):,} of {required.count:,} from {name}, waiting for {listed}"
-            )
+            arrived = len(required.keys) - len(missing)
+            parts.append(f"{arrived:,} of {required.count:,} from {name}, waiting for {listed}")
     return "; ".join(parts)

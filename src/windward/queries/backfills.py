@@ -107,7 +107,15 @@ def backfill_status(tx: Transaction, backfill: Backfill) -> BackfillStatus:
         return BackfillStatus(state, progress, Reason(ReasonCode.PAUSED).phrase)
     if dag.problem:
         return BackfillStatus(state, progress, dag.problem)
-    return _status_with_blocking_task(tx, backfill, state, progress)
+    # Look for a task that waits for a person, or for an earlier run outside the backfill.
+    active = {run.id: run for run in runs.of_backfill(tx, backfill.id, ACTIVE_RUN_STATES)}
+    own_run_ids = {run.run_id for run in active.values()}
+    codes = [ReasonCode.PREVIOUS_RUN, *NEEDS_ATTENTION]
+    for task in runs.waiting_with_reason(tx, list(active), codes, _MAX_TASKS_CHECKED):
+        if task.reason and not (task.reason.code is ReasonCode.PREVIOUS_RUN and task.reason.subject in own_run_ids):
+            text = Phrase("{task}: {cause}", task=formatting.task_name(task), cause=task.reason.phrase)
+            return BackfillStatus(state, progress, text, (active[task.run], task))
+    return BackfillStatus(state, progress)
 
 
 def check_action(tx: Transaction, backfill: Backfill, dag: Dag, action: str) -> None:
@@ -146,11 +154,10 @@ def build_request(
     With no `conf`, existing runs keep their own. `fields` are further fields of the request.
     """
     if not (intervals := plans.backfill_intervals(dag, start, end, datetime.now(UTC), ask_timetable)):
-        raise WindwardError(
-            Phrase(
-                "DAG {dag_id!r} has no logical date in that range that is due yet. Widen the range.", dag_id=dag.dag_id
-            )
+        message = Phrase(
+            "DAG {dag_id!r} has no logical date in that range that is due yet. Widen the range.", dag_id=dag.dag_id
         )
+        raise WindwardError(message)
     graph = lookups.get_graph(tx, dag.graph)
     run_creation.check_tasks_exist(dag, graph, task_ids)
     selected = set(task_ids)
@@ -204,21 +211,6 @@ def runs_due(tx: Transaction, dag: Dag, now: datetime, counted: DueRuns | None =
     existing = sum(date in listed or _is_on_schedule(dag, due, date) for date in triggered)
     existing += backfills.count_complete_runs(tx, dag.dag_id, due.first.start, due.last.start)
     return due._replace(runs=max(due.runs - existing, 0)) if due.runs > existing or due.truncated else None
-
-
-def _status_with_blocking_task(
-    tx: Transaction, backfill: Backfill, state: BackfillState, progress: BackfillProgress
-) -> BackfillStatus:
-    """Return the status, with a task that waits for a person or for an earlier run outside the backfill."""
-    active = {run.id: run for run in runs.of_backfill(tx, backfill.id, ACTIVE_RUN_STATES)}
-    own_run_ids = {run.run_id for run in active.values()}
-    for task in runs.waiting_with_reason(
-        tx, list(active), [ReasonCode.PREVIOUS_RUN, *NEEDS_ATTENTION], _MAX_TASKS_CHECKED
-    ):
-        if task.reason and not (task.reason.code is ReasonCode.PREVIOUS_RUN and task.reason.subject in own_run_ids):
-            text = Phrase("{task}: {cause}", task=formatting.task_name(task), cause=task.reason.phrase)
-            return BackfillStatus(state, progress, text, (active[task.run], task))
-    return BackfillStatus(state, progress)
 
 
 def _is_on_schedule(dag: Dag, due: Backlog, date: datetime) -> bool:

@@ -138,7 +138,7 @@ def _describe_masked(connection: ConnectionSpec) -> str:
 
 
 def _fill_masks(imported: ConnectionSpec, stored: ConnectionSpec) -> ConnectionSpec:
-    """Return `given` with the stored value, where there is one, in place of each mask."""
+    """Return `imported` with the stored value, where there is one, in place of each mask."""
     changes = {name: getattr(stored, name) or MASK for name in _masked_attributes(imported)}
     extra, stored_extra = parse_extra(imported), parse_extra(stored)
     if MASK in extra.values():

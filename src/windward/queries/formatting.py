@@ -58,12 +58,8 @@ def schedule(timing: Timing) -> str:
 
 def asset_progress(wanted: int, missing: list[str]) -> Phrase:
     """Describe how many of a DAG's assets have been updated, and which are missing."""
-    return Phrase(
-        "{met} of {all}, waiting for {missing}",
-        met=wanted - len(missing),
-        all=wanted,
-        missing=unquote(", ".join(missing)),
-    )
+    names = unquote(", ".join(missing))
+    return Phrase("{met} of {all}, waiting for {missing}", met=wanted - len(missing), all=wanted, missing=names)
 
 
 def pluralize(number: int, noun: str) -> str:

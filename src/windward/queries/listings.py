@@ -20,22 +20,15 @@ from windward.model.ids import digest
 from windward.model.records import AssetEvent, Run, TaskInstance, TaskKey
 from windward.queries import lookups
 from windward.store.assets import EventWithRun
+from windward.store.db import schema
 from windward.store.db.columns import EnumText, LongText, Name, SecondsBetween, UtcDateTime, among, ordered
 from windward.store.db.database import Transaction
 from windward.store.db.records import build, select
-from windward.store.db.schema import (
-    asset_event,
-    asset_event_key,
-    audit,
-    dag_version,
-    delivery,
-    run,
-    task_instance,
-    xcom,
-)
+from windward.store.db.schema import asset_event, audit, dag_version, run, task_instance, xcom
 from windward.store.runs import DATE_OR_DUE, NEWEST_FIRST
 
 T = TypeVar("T")
+U = TypeVar("U")
 Column = sa.ColumnElement[Any]
 
 #: The most alternatives in a pattern. Each is a term of an OR, and SQLite takes expressions up to 1,000 deep.
@@ -50,11 +43,9 @@ TasksByGraph = Mapping[str, Sequence[str]]
 _RUN_FIELDS: dict[str, Column] = {
     **{name: run.c[name] for name in ("dag_id", "run_id", "run_type", "logical_date", "run_after", "conf")},
     "run": run.c.id,
-    "partition_key": run.c.partition_key,
-    "partition_date": run.c.partition_date,
+    **{name: run.c[name] for name in ("partition_key", "partition_date", "backfill")},
     "names": run.c.dag_id + " " + run.c.run_id,
     "date": DATE_OR_DUE,
-    "backfill": run.c.backfill,
     "bundle_version": sa.literal(None, sa.Text),
     "triggering_user_name": run.c.triggered_by,
     "data_interval_start": run.c.interval_start,
@@ -172,6 +163,10 @@ class Page(Generic[T]):
     next_cursor: str | None = None
     previous_cursor: str | None = None
 
+    def map(self, convert: Callable[[T], U]) -> "Page[U]":
+        """Return this page with each row converted."""
+        return Page([convert(row) for row in self.rows], self.total, self.next_cursor, self.previous_cursor)
+
 
 class XComEntry(NamedTuple):
     """An XCom without its value."""
@@ -207,10 +202,9 @@ def _state_and_times(table: sa.Table) -> dict[str, Column]:
     }
 
 
-_TASK_FIELDS = _state_and_times(task_instance) | {
-    name: task_instance.c[name] for name in ("task_id", "map_index", "try_number")
-}
-_TASK_FIELDS |= {"rendered_map_index": task_instance.c.label}
+_ALL_RUN_FIELDS = _RUN_FIELDS | _state_and_times(run)
+_TASK_FIELDS = _state_and_times(task_instance) | {"rendered_map_index": task_instance.c.label}
+_TASK_FIELDS |= {name: task_instance.c[name] for name in ("task_id", "map_index", "try_number")}
 
 
 def paginate(items: Iterable[T], search: Search, fields: Callable[[T], Mapping[str, Any]] = vars) -> Page[T]:
@@ -229,16 +223,14 @@ def runs(tx: Transaction, search: Search) -> Page[Run]:
     by_asset, search = search.split({"consuming_asset"})
     for criterion in by_asset.criteria:
         named = _condition(asset_event.c.name, criterion) | _condition(asset_event.c.uri, criterion)
-        query = query.where(run.c.id.in_(sa.select(delivery.c.run).join(asset_event).where(named)))
-    return _map_rows(
-        _paginate(tx, query, _RUN_FIELDS | _state_and_times(run), [run.c.id], search), lambda row: build(Run, row)
-    )
+        query = query.where(run.c.id.in_(sa.select(schema.delivery.c.run).join(asset_event).where(named)))
+    return _paginate(tx, query, _ALL_RUN_FIELDS, [run.c.id], search).map(lambda row: build(Run, row))
 
 
 def run_names(tx: Transaction, search: Search) -> list[tuple[int, str, str]]:
     """Return the key, DAG id and run id of each matching run, newest first."""
     query = sa.select(run.c.id, run.c.dag_id, run.c.run_id).order_by(*NEWEST_FIRST).limit(search.limit)
-    found = tx.execute(query.where(*_conditions(_RUN_FIELDS | _state_and_times(run), search)))
+    found = tx.execute(query.where(*_conditions(_ALL_RUN_FIELDS, search)))
     return [(key, dag_id, run_id) for key, dag_id, run_id in found]
 
 
@@ -272,7 +264,7 @@ def task_instances(
     named = {criterion.field for criterion in search.criteria}
     needs_no_join = only is None and named <= _TASK_FIELDS.keys() - {"updated_at"}
     found = _paginate(tx, query, fields, list(task_instance.primary_key), search, counted if needs_no_join else None)
-    return _map_rows(found, lambda row: (build(Run, row[:_RUN_WIDTH]), build(TaskInstance, row[_RUN_WIDTH:])))
+    return found.map(lambda row: (build(Run, row[:_RUN_WIDTH]), build(TaskInstance, row[_RUN_WIDTH:])))
 
 
 def search_task_instances(tx: Transaction, search: Search) -> Page[tuple[Run, TaskInstance]]:
@@ -303,14 +295,14 @@ def xcoms(tx: Transaction, search: Search) -> Page[XComEntry]:
     fields = _RUN_FIELDS | {name: xcom.c[name] for name in ("task_id", "map_index", "key")}
     fields["timestamp"] = xcom.c.created_at
     found = _paginate(tx, query, fields, list(xcom.primary_key), search)
-    return _map_rows(found, lambda row: XComEntry(build(Run, row[:_RUN_WIDTH]), TaskKey(*row[-6:-3]), *row[-3:]))
+    return found.map(lambda row: XComEntry(build(Run, row[:_RUN_WIDTH]), TaskKey(*row[-6:-3]), *row[-3:]))
 
 
 def asset_events(tx: Transaction, search: Search, key: str | None = None) -> Page[EventWithRun]:
     """Return a page of asset events, each with its source run. With a key, only those of that asset or alias."""
     query = select(Run).add_columns(*select(AssetEvent).selected_columns).select_from(asset_event.outerjoin(run))
     if key is not None:
-        of_key = sa.select(asset_event_key.c.event).where(asset_event_key.c.digest == digest(key))
+        of_key = sa.select(schema.asset_event_key.c.event).where(schema.asset_event_key.c.digest == digest(key))
         query = query.where(asset_event.c.id.in_(of_key))
     fields: dict[str, Column] = {
         "id": asset_event.c.id,
@@ -326,7 +318,7 @@ def asset_events(tx: Transaction, search: Search, key: str | None = None) -> Pag
     def event_with_run(row: Sequence[Any]) -> EventWithRun:
         return build(AssetEvent, row[_RUN_WIDTH:]), None if row[0] is None else build(Run, row[:_RUN_WIDTH])
 
-    return _map_rows(_paginate(tx, query, fields, [asset_event.c.id], search), event_with_run)
+    return _paginate(tx, query, fields, [asset_event.c.id], search).map(event_with_run)
 
 
 def aliases(tx: Transaction) -> set[str]:
@@ -345,11 +337,9 @@ def audit_entries(tx: Transaction, search: Search, text: str = "") -> Page[Audit
     if text:
         patterns = {audit.c[name]: text for name in ("event", "dag_id", "run_id", "task_id")}
         patterns[audit.c.detail] = json.dumps(text, ensure_ascii=False)[1:-1]
-        conditions = (
-            sa.type_coerce(column, LongText).icontains(part, autoescape=True) for column, part in patterns.items()
-        )
-        query = query.where(sa.or_(*conditions))
-    return _map_rows(_paginate(tx, query, fields, [audit.c.id], search), lambda row: AuditEntry(*row))
+        texts = [(sa.type_coerce(column, LongText), part) for column, part in patterns.items()]
+        query = query.where(sa.or_(*(column.icontains(part, autoescape=True) for column, part in texts)))
+    return _paginate(tx, query, fields, [audit.c.id], search).map(AuditEntry._make)
 
 
 def triggering_users(tx: Transaction) -> list[str]:
@@ -359,7 +349,7 @@ def triggering_users(tx: Transaction) -> list[str]:
 
 def dags_with_runs(tx: Transaction, search: Search) -> set[str]:
     """Return the ids of the DAGs that have a matching run."""
-    conditions = _conditions(_RUN_FIELDS | _state_and_times(run), search)
+    conditions = _conditions(_ALL_RUN_FIELDS, search)
     return set(tx.scalars(sa.select(run.c.dag_id).distinct().where(*conditions)))
 
 
@@ -459,9 +449,8 @@ def _decode_cursor(cursor: str, order: _Order) -> tuple[bool, list[Any]]:
     """Return whether a cursor pages backwards, and the sort values of the row that it starts from."""
     try:
         backwards, values = msgspec.msgpack.decode(base64.urlsafe_b64decode(cursor), type=tuple[bool, list[Any]])
-        return backwards, [
-            _convert_cursor_value(column, value) for (column, _), value in zip(order, values, strict=True)
-        ]
+        columns = [column for column, _ in order]
+        return backwards, [_convert_cursor_value(*pair) for pair in zip(columns, values, strict=True)]
     except (ValueError, OverflowError, msgspec.DecodeError):
         raise WindwardError("The cursor is not valid for this list and this order_by. Start again.") from None
 
@@ -481,7 +470,3 @@ def _is_of_tasks(tasks: TasksByGraph) -> sa.ColumnElement[bool]:
     # A digest has a fixed length, so no two pairs give the same text.
     pair = sa.type_coerce(run.c.graph.concat(task_instance.c.task_id), LongText)
     return among(pair, [graph + task_id for graph, task_ids in tasks.items() for task_id in task_ids], packed=True)
-
-
-def _map_rows(page: Page[Sequence[Any]], make: Callable[[Sequence[Any]], T]) -> Page[T]:
-    return Page([make(row) for row in page.rows], page.total, page.next_cursor, page.previous_cursor)

@@ -11,6 +11,7 @@ from windward.engine.graph import Graph
 from windward.model.dialects import Dialect
 from windward.model.errors import ConflictError, NotFoundError, suggestion
 from windward.model.i18n import Phrase
+from windward.model.ids import MAX_ID_LENGTH
 from windward.model.records import Attempt, Dag, DagFile, Pool, Run, TaskInstance, TaskKey, Wait
 from windward.model.spec import DEFAULT_POOL
 from windward.model.states import TaskState
@@ -73,13 +74,12 @@ def check_run_is_new(tx: Transaction, dag_id: str, run_id: str | None, date: dat
             Phrase("DAG '{dag}' already has a run '{run}'. Give another run id or date.", dag=dag_id, run=run_id)
         )
     if date and (other := runs.by_logical_date(tx, dag_id, date)):
-        raise ConflictError(
-            Phrase(
-                "DAG '{dag}' already has a run for that logical date: {run}. Give another date.",
-                dag=dag_id,
-                run=other.run_id,
-            )
+        message = Phrase(
+            "DAG '{dag}' already has a run for that logical date: {run}. Give another date.",
+            dag=dag_id,
+            run=other.run_id,
         )
+        raise ConflictError(message)
 
 
 def dag_file_path(tx: Transaction, dag_id: str) -> str | None:
@@ -127,9 +127,8 @@ def get_attempt(tx: Transaction, run: Run, task_id: str, map_index: int, try_num
         raise NotFoundError(f"Task {task_id!r} has not run in {run.run_id}, so it has no log: {reason}.")
     if found := [attempt for attempt in attempts if try_number in (None, attempt.try_number)]:
         return found[-1]
-    raise NotFoundError(
-        f"Task {task_id!r} has no try {try_number} in {run.run_id}. Its last is {attempts[-1].try_number}."
-    )
+    last = attempts[-1].try_number
+    raise NotFoundError(f"Task {task_id!r} has no try {try_number} in {run.run_id}. Its last is {last}.")
 
 
 def get_instance(tx: Transaction, run: Run, task_id: str, map_index: int) -> tuple[TaskInstance, list[Attempt]]:
@@ -212,6 +211,11 @@ def unknown_dag_error(dag_id: str, known: list[str], broken_count: int) -> NotFo
     if broken_count:
         hint = "`windward dags list-import-errors` shows files that did not load."
     return NotFoundError(f"There is no DAG {dag_id!r}. {suggestion(dag_id, known, hint)}")
+
+
+def unknown_name_error(noun: str, name: str, known: Iterable[str]) -> NotFoundError:
+    """Return the error for an unknown Variable, connection or pool, with a suggestion from the known names."""
+    return NotFoundError(f"There is no {noun} {name[:MAX_ID_LENGTH]!r}. {suggestion(name, known)}".strip())
 
 
 def get_pools(tx: Transaction, settings: Settings) -> dict[str, Pool]:

@@ -15,9 +15,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from windward.model.connections import ConnectionSpec, parse_extra
-from windward.model.errors import NotFoundError, WindwardError, suggestion
+from windward.model.errors import WindwardError
 from windward.model.i18n import Phrase
-from windward.model.ids import MAX_ID_LENGTH
 from windward.model.params import ParamSpec
 from windward.model.records import TaskKey, stored_secrets
 from windward.protocol import values
@@ -25,6 +24,7 @@ from windward.protocol.reports import Rendering
 from windward.protocol.task_api import XComRow
 from windward.queries.formatting import json_safe
 from windward.queries.listings import XComEntry
+from windward.queries.lookups import unknown_name_error
 from windward.queries.reader import Reader
 from windward.secrets.masking import (
     MASK,
@@ -59,14 +59,11 @@ def mask_value(reader: Reader, value: Any, name: str = "", secrets: Iterable[str
 
 def mask_params(reader: Reader, params: Mapping[str, ParamSpec]) -> dict[str, Any]:
     """Return the params of a DAG or an approval in the form of Airflow's API, with their defaults masked."""
-    return {
-        name: {
-            "value": mask_value(reader, param.default, name),
-            "description": param.description,
-            "schema": param.schema,
-        }
-        for name, param in params.items()
-    }
+    masked = {}
+    for name, param in params.items():
+        value = mask_value(reader, param.default, name)
+        masked[name] = {"value": value, "description": param.description, "schema": param.schema}
+    return masked
 
 
 def mask_rendered_fields(reader: Reader, rendering: Rendering | None) -> dict[str, Any]:
@@ -130,11 +127,8 @@ def xcom_keys(reader: Reader, entries: Sequence[XComEntry]) -> list[str]:
     own_secrets = xcoms.secrets_by_key(reader.tx, [(entry.task, entry.key) for entry in entries])
     keys = []
     for entry in entries:
-        secrets = [
-            *own_secrets.get((entry.task, entry.key), ()),
-            *stored_secrets(entry.run.conf),
-            *secrets_in(entry.key),
-        ]
+        recorded = own_secrets.get((entry.task, entry.key), ())
+        secrets = [*recorded, *stored_secrets(entry.run.conf), *secrets_in(entry.key)]
         key = Masker(secrets, parent=reader.masker).mask(entry.key)
         keys.append(key if key == entry.key else key + _key_suffix(reader, entry.key))
     return keys
@@ -167,7 +161,10 @@ def masked_variable(reader: Reader, key: str) -> str | None:
         try:
             return json.dumps(mask_value(reader, json.loads(text), secrets=recorded), ensure_ascii=False)
         except ValueError:  # It is plain text with a URL in it.
-            text, recorded = mask_url_passwords(text), [*recorded, *itertools.filterfalse(is_common, found)]
+            text, recorded = (
+                mask_url_passwords(text),
+                [*recorded, *itertools.filterfalse(is_common, found)],
+            )
     return Masker(recorded, parent=reader.masker).mask(text)
 
 
@@ -371,7 +368,7 @@ def _stored_variable(reader: Reader, key: str) -> str | None:
     except WindwardError:
         return None
     if text is None:
-        raise _not_found("Variable", key, variables_and_connections.variable_keys(reader.tx))
+        raise unknown_name_error("Variable", key, variables_and_connections.variable_keys(reader.tx))
     return text
 
 
@@ -381,9 +378,5 @@ def _stored_connection(reader: Reader, conn_id: str) -> ConnectionSpec:
     except WindwardError as error:  # A connection whose encryption key is lost must not break the list.
         return ConnectionSpec(conn_id=conn_id, description=str(error))
     if not connection:
-        raise _not_found("connection", conn_id, variables_and_connections.connection_ids(reader.tx))
+        raise unknown_name_error("connection", conn_id, variables_and_connections.connection_ids(reader.tx))
     return connection
-
-
-def _not_found(kind: str, name: str, known: list[str]) -> NotFoundError:
-    return NotFoundError(f"There is no {kind} {name[:MAX_ID_LENGTH]!r}. {suggestion(name, known)}".strip())

@@ -45,9 +45,6 @@ class _Planner:
         self._updated_keys: set[str] = set()
         self._task_count = 0
 
-    def graph(self, digest: str) -> Graph:
-        return lookups.get_graph(self.tx, digest)
-
     def add(
         self, run: Run, tasks: Sequence[TaskInstance], *, will_run: Graph | None, unblocked: Sequence[TaskInstance] = ()
     ) -> None:
@@ -88,7 +85,7 @@ def plan_clear(tx: Transaction, selection: Selection) -> Plan:
     planner, pending = _ClearPlanner(tx), deque([(selection, 0)])
     while pending:
         selection, depth = pending.popleft()
-        dag, dag_runs = lookups.get_dag(tx, selection.dag_id), _selected_runs(planner, selection)
+        dag, dag_runs = lookups.get_dag(tx, selection.dag_id), _selected_runs(tx, selection)
         if selection.only_failed:
             dag_runs = _with_failures(tx, dag_runs)
         for run in dag_runs:
@@ -103,8 +100,8 @@ def plan_mark(tx: Transaction, selection: Selection, state: TaskState) -> Plan:
     if state not in (TaskState.SUCCESS, TaskState.FAILED, TaskState.SKIPPED):
         raise WindwardError(f"A task cannot be marked {state}. Use success, failed or skipped, or clear it.")
     planner = _Planner(tx)
-    for run in _selected_runs(planner, selection):
-        graph = planner.graph(run.graph)
+    for run in _selected_runs(tx, selection):
+        graph = lookups.get_graph(tx, run.graph)
         stored = [task for task in runs.task_instances(tx, run.id) if task.task_id in graph.tasks]
         chosen = _select(selection, graph, stored)
         # A stopped task may have that state already, and the mark then accepts it as its result.
@@ -126,10 +123,10 @@ def plan_mark_runs(tx: Transaction, selection: Selection, state: RunState) -> Pl
     if state is RunState.RUNNING:
         raise WindwardError("A run cannot be marked running. Use success, failed or queued.")
     planner = _Planner(tx)
-    for run in _selected_runs(planner, replace(selection, tasks=None)):
+    for run in _selected_runs(tx, replace(selection, tasks=None)):
         if run.state is state or (state is RunState.QUEUED and run.state in ACTIVE_RUN_STATES):
             continue
-        stored, graph = runs.task_instances(tx, run.id), planner.graph(run.graph)
+        stored, graph = runs.task_instances(tx, run.id), lookups.get_graph(tx, run.graph)
         if state is RunState.QUEUED:
             resumed = with_setups_and_teardowns(clear_and_mark.stopped_instances(graph, stored), graph, stored)
             planner.add(run, _in_order(resumed, graph), will_run=graph)
@@ -144,7 +141,7 @@ def plan_mark_runs(tx: Transaction, selection: Selection, state: RunState) -> Pl
 def plan_backfill(tx: Transaction, request: BackfillRequest, now: datetime) -> Plan:
     """Return the runs that a backfill would create or run again, and how many dates it would skip and why."""
     dag, planner, skip_reasons = lookups.get_dag(tx, request.dag_id), _Planner(tx), Counter[str]()
-    graph = planner.graph(dag.graph)
+    graph = lookups.get_graph(tx, dag.graph)
     backfill_rules.check_request(dag, graph, request)
     in_range = runs.find_runs(tx, FindRuns(dag_ids=[dag.dag_id], start=request.start, end=request.end))
     existing = {run.logical_date: run for run in in_range}
@@ -203,8 +200,7 @@ def backfill_takes_latest_graph(tx: Transaction, dag: Dag, run: Run) -> bool:
 
 def plan_trigger(tx: Transaction, dag: Dag, run: Run) -> Plan:
     """Return the task instances that a new run would have."""
-    planner = _Planner(tx)
-    graph = planner.graph(dag.graph)
+    planner, graph = _Planner(tx), lookups.get_graph(tx, dag.graph)
     planner.add(run, run_creation.create_instances(run, dag, graph), will_run=graph)
     return planner.plan()
 
@@ -217,7 +213,7 @@ def plan_unpause(
     `intervals` replaces the schedule's own runs, for a custom timetable or when some are skipped.
     """
     dag, planner = lookups.get_dag(tx, dag_id), _Planner(tx)
-    graph = planner.graph(dag.graph)
+    graph = lookups.get_graph(tx, dag.graph)
     for run in runs.find_runs(tx, FindRuns(dag_ids=[dag_id], states=list(ACTIVE_RUN_STATES))):
         if not run_creation.is_running_in_airflow(run):
             unfinished = [task for task in runs.task_instances(tx, run.id) if task.state not in TERMINAL_STATES]
@@ -301,7 +297,7 @@ class _ClearPlanner(_Planner):
     def add_run(self, selection: Selection, dag: Dag, run: Run) -> tuple[Graph, list[TaskInstance]]:
         """Add what a selection clears in one run. Return the graph that the run will use, and the cleared instances."""
         digest = dag.graph if takes_latest_graph(selection, run, dag, self.tx) else run.graph
-        graph, old_graph = self.graph(digest), self.graph(run.graph)
+        graph, old_graph = lookups.get_graph(self.tx, digest), lookups.get_graph(self.tx, run.graph)
         all_stored = runs.task_instances(self.tx, run.id)
         stored = [task for task in all_stored if task.task_id in graph.tasks]
         known = {task.task_id for task in stored if not _is_removed(task)}
@@ -354,9 +350,9 @@ def _check_range(start: datetime | None, end: datetime | None) -> None:
         raise WindwardError(f"The range is reversed: {start.isoformat()} is after {end.isoformat()}. Swap the dates.")
 
 
-def _selected_runs(planner: _Planner, selection: Selection) -> list[Run]:
+def _selected_runs(tx: Transaction, selection: Selection) -> list[Run]:
     """Return the runs of a selection. Raise if there are too many, or if it names an unknown task."""
-    tx, start, end = planner.tx, selection.start, selection.end
+    start, end = selection.start, selection.end
     dag = lookups.get_dag(tx, selection.dag_id)
     _check_range(start, end)
     found = [lookups.get_run(tx, dag.dag_id, run_id) for run_id in dict.fromkeys(selection.run_ids)]
@@ -372,10 +368,10 @@ def _selected_runs(planner: _Planner, selection: Selection) -> list[Run]:
         )
     if selection.tasks:
         digests = {dag.graph, *(run.graph for run in found)}
-        known = {task_id for digest in digests for task_id in planner.graph(digest).tasks}
+        known = {task_id for digest in digests for task_id in lookups.get_graph(tx, digest).tasks}
         if unknown := {task_id for task_id, _ in selection.tasks} - known:
             task_id = min(unknown)
-            is_group = task_id in planner.graph(dag.graph).groups
+            is_group = task_id in lookups.get_graph(tx, dag.graph).groups
             fix = "It is a group: choose its tasks by a pattern." if is_group else suggestion(task_id, known)
             raise NotFoundError(f"DAG {dag.dag_id!r} has no task {task_id!r}. {fix}".strip())
     return found
@@ -401,14 +397,8 @@ def _marker_targets(
         date = datetime.fromisoformat(date_text) if date_text else run.logical_date or run.run_after
         target = dags.get_dag(tx, dag_id)
         if target and task_id in lookups.get_graph(tx, target.graph).tasks:
-            yield Selection(
-                dag_id=dag_id,
-                start=date,
-                end=date,
-                tasks=[(task_id, None)],
-                downstream=True,
-                only_failed=selection.only_failed,
-            )
+            marked = Selection(dag_id=dag_id, start=date, end=date, tasks=[(task_id, None)], downstream=True)
+            yield replace(marked, only_failed=selection.only_failed)
 
 
 def _select(selection: Selection, graph: Graph, tasks: Sequence[TaskInstance]) -> list[TaskInstance]:

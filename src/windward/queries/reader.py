@@ -223,15 +223,15 @@ class Reader:
 
     def explain_dag(self, dag_id: str) -> list[Cause]:
         """Return the chain of causes that `windward why` gives for a DAG."""
-        return self._redact_causes(why.explain_dag(self.tx, dag_id, server_is_up=True))
+        return [self._redact(cause) for cause in why.explain_dag(self.tx, dag_id, server_is_up=True)]
 
     def explain_run(self, run: Run) -> list[Cause]:
         """Return the chain of causes that `windward why` gives for a run."""
-        return self._redact_causes(why.explain_run(self.tx, run, server_is_up=True))
+        return [self._redact(cause) for cause in why.explain_run(self.tx, run, server_is_up=True)]
 
     def explain_task(self, run: Run, task_id: str, map_index: int | None) -> list[Cause]:
         """Return the chain of causes that `windward why` gives for a task instance."""
-        return self._redact_causes(why.explain_task(self.tx, run, task_id, map_index, server_is_up=True))
+        return [self._redact(cause) for cause in why.explain_task(self.tx, run, task_id, map_index, server_is_up=True)]
 
     def visible_actor(self, name: str | None) -> str | None:
         """Return the name of whoever triggered a run, or a placeholder if that is a task of a hidden DAG."""
@@ -267,19 +267,10 @@ class Reader:
         parts, hidden = name.split("."), self.hidden_dags()
         return any(".".join(parts[:count]) in hidden for count in range(1, len(parts) + 1))
 
-    def _redact_causes(self, causes: list[Cause]) -> list[Cause]:
-        """Return the causes without secrets and without the names of hidden DAGs."""
-        redacted = []
-        for cause in causes:
-            reason = self.visible_reason(cause.reason)
-            text = reason.phrase if reason and reason != cause.reason else cause.text
-            redacted.append(
-                dataclasses.replace(
-                    cause,
-                    reason=reason,
-                    text=mask_text(self.masker, text),
-                    failure=cause.failure and cause.failure.masked(self.masker.mask),
-                    items=[mask_text(self.masker, item) for item in cause.items],
-                )
-            )
-        return redacted
+    def _redact(self, cause: Cause) -> Cause:
+        """Return the cause without secrets and without the names of hidden DAGs."""
+        reason = self.visible_reason(cause.reason)
+        text = mask_text(self.masker, reason.phrase if reason and reason != cause.reason else cause.text)
+        failure = cause.failure and cause.failure.masked(self.masker.mask)
+        items = [mask_text(self.masker, item) for item in cause.items]
+        return dataclasses.replace(cause, reason=reason, text=text, failure=failure, items=items)

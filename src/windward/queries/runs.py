@@ -71,17 +71,17 @@ class FailedTask(NamedTuple):
     failed_count: int = 1
 
 
-def instances(tx: Transaction, key: int, task_ids: Collection[str]) -> list[TaskInstance]:
-    """Return the instances of some tasks in one run."""
-    query = select(TaskInstance).where(_task.run == key, among(_task.task_id, task_ids))
-    return fetch(tx, TaskInstance, query.order_by(*task_instance.primary_key))
-
-
 class ChangePosition(NamedTuple):
     """The latest scheduler commit and the latest audit entry. Every change to the store advances one of them."""
 
     sequence: int
     audit: int
+
+
+def instances(tx: Transaction, key: int, task_ids: Collection[str]) -> list[TaskInstance]:
+    """Return the instances of some tasks in one run."""
+    query = select(TaskInstance).where(_task.run == key, among(_task.task_id, task_ids))
+    return fetch(tx, TaskInstance, query.order_by(*task_instance.primary_key))
 
 
 def runs_before(tx: Transaction, dag_id: str, last: Run | None, limit: int, first: Run | None = None) -> list[Run]:
@@ -188,12 +188,9 @@ def earlier_failures(tx: Transaction, keys: RunKeys, task_id: str, limit: int) -
     """Return the run key, map index and error of a task's failed tries, even if a later try succeeded."""
     query = sa.select(attempt.c.run, attempt.c.map_index, attempt.c.failure)
     query = query.order_by(*(column.desc() for column in attempt.primary_key))
-    query = query.where(
-        among(attempt.c.run, keys), attempt.c.task_id == task_id, attempt.c.state.in_(_FAILED_TRY_STATES)
-    )
-    return [
-        (key, index, failure) for key, index, failure in tx.execute(query.limit(limit)) if isinstance(failure, Failure)
-    ]
+    query = query.where(among(attempt.c.run, keys), attempt.c.task_id == task_id)
+    found = tx.execute(query.where(attempt.c.state.in_(_FAILED_TRY_STATES)).limit(limit))
+    return [(key, index, failure) for key, index, failure in found if isinstance(failure, Failure)]
 
 
 def runs_with_failures(tx: Transaction, keys: Collection[int]) -> set[int]:

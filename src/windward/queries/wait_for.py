@@ -169,11 +169,10 @@ def _suggest_delta(
         return None
     delta = own - min(choices, key=lambda choice: abs(choice - date))
     samples = _sample_dates(waiting.spec.timing.schedule, own) if waiting else []
+    source = _format_timedelta(delta)
     if samples and all(_is_logical_date(schedule, sample - delta, anchor) for sample in samples):
-        return Phrase("execution_delta={delta} would fit", delta=_format_timedelta(delta))
-    return Phrase(
-        "execution_delta={delta} would fit this run but not all, so use WaitFor", delta=_format_timedelta(delta)
-    )
+        return Phrase("execution_delta={delta} would fit", delta=source)
+    return Phrase("execution_delta={delta} would fit this run but not all, so use WaitFor", delta=source)
 
 
 def _sample_dates(schedule: Schedule, own: datetime, count: int = 8) -> list[datetime]:
@@ -183,9 +182,8 @@ def _sample_dates(schedule: Schedule, own: datetime, count: int = 8) -> list[dat
         found.append(date)
     if not periods.is_delta_schedule(schedule):
         # Only one of two time zones may change its clocks.
-        found += filter(
-            None, (timetables.next_logical_date(schedule, own + timedelta(days)) for days in (91, 182, 273))
-        )
+        seasons = [timetables.next_logical_date(schedule, own + timedelta(days)) for days in (91, 182, 273)]
+        found += filter(None, seasons)
     return found
 
 
@@ -244,10 +242,8 @@ class _RunChecker:
             return self._unknown_task_message(f"DAG {dag.dag_id!r}", dag.graph, task_id)
         place = f"Run {run.run_id} of DAG {dag.dag_id!r}"
         if not (states := self._states_of(run, task_id)):
-            return (
-                self._unknown_task_message(place, run.graph, task_id)
-                or f"{place} was created without task {task_id!r}."
-            )
+            unknown = self._unknown_task_message(place, run.graph, task_id)
+            return unknown or f"{place} was created without task {task_id!r}."
         unwanted = states.difference(self._wait.allowed)
         ended = sorted(state for state in unwanted if state in TERMINAL_STATES or run.ended_at)
         if not ended:

@@ -202,9 +202,8 @@ class _ChainBuilder:
             if reason.code not in _OTHER_TASK_REASONS:
                 yield from self._from_reason(run, task, reason)
                 return
-            task = runs.worst_instance(
-                self._tx, run.id, reason.subject, near=task.map_index, unfinished=reason.code is ReasonCode.UPSTREAM
-            )
+            unfinished = reason.code is ReasonCode.UPSTREAM
+            task = runs.worst_instance(self._tx, run.id, reason.subject, near=task.map_index, unfinished=unfinished)
 
     def stuck_parent(self, run: Run, task: TaskInstance) -> TaskInstance | None:
         """Return the upstream instance through which a task waits for something that is blocked.
@@ -225,9 +224,8 @@ class _ChainBuilder:
             stuck += [task for task in others if self._is_stuck(run, task)]
         if not stuck:
             return {}
-        return _find_blocking_upstream(
-            lookups.get_graph(self._tx, run.graph), runs.task_instances(self._tx, run.id), stuck
-        )
+        graph = lookups.get_graph(self._tx, run.graph)
+        return _find_blocking_upstream(graph, runs.task_instances(self._tx, run.id), stuck)
 
     def _is_stuck(self, run: Run, task: TaskInstance) -> bool:
         return is_blocked(list(_ChainBuilder(self._tx, shallow=True).from_task(run, task)))

@@ -7,7 +7,7 @@ import os
 import socket
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -125,9 +125,8 @@ class Server:
             group = await stack.enter_async_context(service_group())
             if node and directory:
                 api_client = InProcessClient(self.worker_api, node)
-                self._lease_holder = LeaseHolder(
-                    api_client, directory, group, self._supervisor.fork_servers.reset_watchdogs
-                )
+                on_renewal = self._supervisor.fork_servers.reset_watchdogs
+                self._lease_holder = LeaseHolder(api_client, directory, group, on_renewal)
                 group.create_task(self._lease_holder.send_heartbeats())
                 group.create_task(self._poll_peers())
             group.create_task(self.disks.run(self._report_disk_shortage))
@@ -279,35 +278,30 @@ class Total:
     count: int = 0
     seconds: float = 0
 
-
-#: By DAG id and state.
-Totals = dict[tuple[str, str], Total]
+    def add(self, ended: Run | TaskInstance) -> None:
+        self.count += 1
+        if ended.started_at and ended.ended_at:
+            self.seconds += max((ended.ended_at - ended.started_at).total_seconds(), 0)
 
 
 class Metrics:
     """Counts the runs, tasks and failed callbacks that have ended since the server started."""
 
     def __init__(self) -> None:
-        self.runs: Totals = {}
-        self.tasks: Totals = {}
+        #: By DAG id and state.
+        self.runs = defaultdict[tuple[str, str], Total](Total)
+        self.tasks = defaultdict[tuple[str, str], Total](Total)
         self.failed_callbacks = Counter[str]()
 
     def count(self, notice: Notice) -> None:
         """Add the event that a scheduler notice describes to the counts."""
         match notice:
             case RunEnded(run):
-                _add_to_totals(self.runs, run.dag_id, run)
+                self.runs[run.dag_id, run.state].add(run)
             case TaskEnded(run, task):
-                _add_to_totals(self.tasks, run.dag_id, task)
+                self.tasks[run.dag_id, task.state].add(task)
             case CallbackFailed(dag_id):
                 self.failed_callbacks[dag_id] += 1
-
-
-def _add_to_totals(totals: Totals, dag_id: str, ended: Run | TaskInstance) -> None:
-    total = totals.setdefault((dag_id, ended.state), Total())
-    total.count += 1
-    if ended.started_at and ended.ended_at:
-        total.seconds += max((ended.ended_at - ended.started_at).total_seconds(), 0)
 
 
 def _is_low_on_space(folder: Path, min_bytes: int) -> bool:

@@ -153,9 +153,8 @@ class WorkerApi:
         progress = [self._mask(report) for report in message.progress]
 
         def commit(final: Any) -> Awaitable[Reply]:
-            return self._submit(
-                TaskMessage(launch=launch, serial=message.serial, progress=progress, request=final, holder=holder)
-            )
+            masked = TaskMessage(launch=launch, serial=message.serial, progress=progress, request=final, holder=holder)
+            return self._submit(masked)
 
         return await self._xcom_storage.deliver(self._mask(request), commit)
 

@@ -16,9 +16,8 @@ def listen(host: str, port: int) -> socket.socket:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
-            raise WindwardError(
-                f"Port {port} is in use. Stop the program that uses it, or choose another with --port."
-            ) from None
+            message = f"Port {port} is in use. Stop the program that uses it, or choose another with --port."
+            raise WindwardError(message) from None
         cause = (error.strerror or str(error)).partition(" (while")[0]
         raise WindwardError(f"Cannot listen on {host}:{port}: {cause}. Check [api] host and port.") from None
     # Connections inherit it. asyncio leaves it unset on a socket that it is given, which delays each response by 40 ms.

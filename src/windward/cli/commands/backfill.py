@@ -19,6 +19,7 @@ from windward.model.records import Backfill, BackfillProgress, Reprocess
 from windward.model.states import TaskState
 from windward.protocol.commands import CreateBackfill, UpdateBackfill
 from windward.queries import backfills, formatting, plans
+from windward.store.db.database import Transaction
 
 POLL_SECONDS = 0.2
 #: After this many polls without progress, `wait` prints what the backfill is waiting for.
@@ -88,9 +89,7 @@ def create_and_wait(
 def list_backfills(dag_id: str | None, fmt: str) -> None:
     """List the backfills and their progress, newest first."""
     with open_home() as home, home.read(dag_id or None) as tx:
-        rows = [
-            _row(backfill, backfills.backfill_status(tx, backfill)) for backfill in backfills.list_backfills(tx, dag_id)
-        ]
+        rows = [_row(tx, backfill) for backfill in backfills.list_backfills(tx, dag_id)]
     _print_backfills(rows, fmt)
 
 
@@ -157,13 +156,13 @@ def _report(home: Home, backfill_id: int, fmt: str, *, wait: bool) -> None:
         asyncio.run(_wait(home, backfill_id))
     with home.read() as tx:
         backfill = backfills.get_backfill(tx, backfill_id)
-        status = backfills.backfill_status(tx, backfill)
-    _print_backfills([_row(backfill, status)], fmt)
+        row = _row(tx, backfill)
+    _print_backfills([row], fmt)
     if not backfill.ended_at and not home.server_is_up:
         output.note(
             f"No server is running, so it waits for `windward standalone` or `windward backfill wait {backfill_id}`."
         )
-    if wait and status.name != "success":
+    if wait and row["state"] != "success":
         sys.exit(1)
 
 
@@ -172,7 +171,8 @@ def _print_backfills(rows: list[output.Row], fmt: str) -> None:
     output.print_rows(rows, fmt, columns, if_empty="There are no backfills.")
 
 
-def _row(backfill: Backfill, status: backfills.BackfillStatus) -> output.Row:
+def _row(tx: Transaction, backfill: Backfill) -> output.Row:
+    status = backfills.backfill_status(tx, backfill)
     return {
         "id": backfill.id,
         "dag_id": backfill.dag_id,

@@ -102,20 +102,14 @@ def _import_error_row(file: DagFile) -> output.Row:
 @click.option("--no-backfill", is_flag=True, help="Omit the runs that backfills created.")
 @options.output
 def list_runs(
-    dag_id: str | None,
-    dag_id_option: str | None,
-    state: str | None,
-    start: datetime | None,
-    end: datetime | None,
-    no_backfill: bool,
-    fmt: str,
+    dag_id: str | None, dag_id_option: str | None, state: str | None, no_backfill: bool, fmt: str, **dates: Any
 ) -> None:
     """List a DAG's runs, newest first."""
     dag_id = dag_id or dag_id_option
     if not dag_id:
         raise WindwardError("Name the DAG, as in `windward dags list-runs my_dag`.")
     with open_home() as home, home.read(dag_id) as tx:
-        dag_runs = runs.list_runs(tx, dag_id, states=[RunState(state)] if state else [], start=start, end=end)
+        dag_runs = runs.list_runs(tx, dag_id, states=[RunState(state)] if state else [], **dates)
         listed = [
             views.run_row(run, runs.task_instances(tx, run.id) if run.state is RunState.RUNNING else ())
             for run in dag_runs
@@ -124,7 +118,8 @@ def list_runs(
     columns = list(views.RUN_COLUMNS)
     if any(run.partition_key for run in dag_runs):
         columns[columns.index("logical_date")] = "partition_key"
-    if_empty = "There are no such runs." if state or start or end or no_backfill else f"{dag_id} has no runs yet."
+    is_filtered = state or no_backfill or any(dates.values())
+    if_empty = "There are no such runs." if is_filtered else f"{dag_id} has no runs yet."
     output.print_rows(listed, fmt, columns, optional=views.OPTIONAL_COLUMNS, if_empty=if_empty)
     home.note_if_no_server(dag_runs)
 

@@ -101,16 +101,10 @@ def _print_report(report: Report, fmt: str) -> None:
     output.print_rows([{"what": kind, **asdict(count)} for kind, count in report.counts.items()], fmt)
     # If there are too many DAGs to show, choose those that need attention.
     shown = sorted(report.dags, key=lambda dag: (not dag.note, not dag.unfinished, -dag.due))[:MAX_SHOWN]
-    rows = [
-        {
-            **asdict(dag),
-            "next_logical_date": dag.next_run,
-            "here": "paused" if dag.is_paused else "on",
-            "due": dag.due or "",
-            "unfinished": dag.unfinished or "",
-        }
-        for dag in sorted(shown, key=lambda dag: dag.dag_id)
-    ]
+    rows = []
+    for dag in sorted(shown, key=lambda dag: dag.dag_id):
+        row = asdict(dag) | {"next_logical_date": dag.next_run, "here": "paused" if dag.is_paused else "on"}
+        rows.append(row | {"due": dag.due or "", "unfinished": dag.unfinished or ""})
     print()
     columns = ("dag_id", "in_airflow", "here", "next_logical_date", "due", "unfinished", "note")
     output.print_rows(rows, fmt, columns, if_empty="Airflow has no DAGs.")

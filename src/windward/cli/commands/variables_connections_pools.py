@@ -15,23 +15,16 @@ from msgspec.structs import asdict, replace
 from windward.cli import options, output
 from windward.cli.home import Home, open_home, send
 from windward.model.connections import ConnectionSpec, connection_uri, parse_connection, parse_extra
-from windward.model.errors import NotFoundError, WindwardError, suggestion
+from windward.model.errors import WindwardError
 from windward.model.records import stored_secrets
 from windward.protocol.commands import SetConnection, SetMany, SetPool
 from windward.protocol.task_api import Precondition, SetVariable
 from windward.queries.formatting import pluralize
-from windward.queries.lookups import get_pools, load_masker
-from windward.secrets.masking import Masker, mask_url_passwords, secrets_of_connection
-from windward.store.variables_and_connections import (
-    connection_ids,
-    get_connection,
-    get_variable,
-    variable_descriptions,
-    variable_keys,
-)
+from windward.queries.lookups import get_pools, load_masker, unknown_name_error, variable_descriptions
+from windward.secrets.masking import MASK, Masker, mask_url_passwords, secrets_of_connection
+from windward.store.variables_and_connections import connection_ids, get_connection, get_variable, variable_keys
 
 _CONNECTION_COLUMNS = ("conn_id", "conn_type", "host", "port", "schema", "login", "description")
-_MASK = "***"
 
 variables = options.Group("variables", help="Read, set, import and export Variables.")
 connections = options.Group("connections", help="Add, read, test, import and export connections.")
@@ -56,7 +49,7 @@ def print_variable(key: str, default: str | None) -> None:
     with open_home() as home, home.read() as tx:
         value = get_variable(tx, key)
         if value is None and default is None:
-            raise _not_found("Variable", key, variable_keys(tx))
+            raise unknown_name_error("Variable", key, variable_keys(tx))
     print(default if value is None else value)
 
 
@@ -149,7 +142,7 @@ def print_connection(conn_id: str, show_values: bool, fmt: str) -> None:
     with open_home() as home, home.read() as tx:
         connection = get_connection(tx, conn_id)
         if not connection:
-            raise _not_found("connection", conn_id, connection_ids(tx))
+            raise unknown_name_error("connection", conn_id, connection_ids(tx))
     if show_values:
         output.print_rows([asdict(connection) | {"get_uri": connection_uri(connection)}], fmt)
     else:
@@ -250,9 +243,8 @@ def export_connections(
     text = files.connections_text(entries, file_format, as_uris=as_uris)
     _write_export(file, text, len(entries), "connection", omitted)
     if changed := files.changed_by_export(entries, file_format, as_uris=as_uris):
-        fix = (
-            " A URI cannot represent them, so omit --serialization-format." if as_uris and file_format == "env" else ""
-        )
+        wrote_uris = as_uris and file_format == "env"
+        fix = " A URI cannot represent them, so omit --serialization-format." if wrote_uris else ""
         output.note(f"An import will not restore these exactly: {', '.join(changed)}.{fix}")
 
 
@@ -263,9 +255,9 @@ def _masked_connection_row(connection: ConnectionSpec) -> output.Row:
     for name in ("description", "host", "login", "schema"):
         row[name] = row[name] and masker.mask(row[name])
     if connection.password:
-        row["password"] = _MASK
+        row["password"] = MASK
     if connection.extra:
-        row["extra"] = json.dumps(dict.fromkeys(parse_extra(connection), _MASK) or _MASK, ensure_ascii=False)
+        row["extra"] = json.dumps(dict.fromkeys(parse_extra(connection), MASK) or MASK, ensure_ascii=False)
     return row
 
 
@@ -283,7 +275,7 @@ def print_pool(name: str, fmt: str) -> None:
     """Show one pool."""
     rows = _pool_rows()
     if name not in rows:
-        raise _not_found("pool", name, list(rows))
+        raise unknown_name_error("pool", name, rows)
     output.print_rows([rows[name]], fmt)
 
 
@@ -341,19 +333,11 @@ def export_pools(file: Path) -> None:
 def _pool_rows() -> dict[str, output.Row]:
     with open_home() as home, home.read() as tx:
         by_name, masker = get_pools(tx, home.settings), load_masker(tx, home.settings)
-    return {
-        name: {
-            "pool": name,
-            "slots": pool.slots,
-            "description": Masker(stored_secrets(pool.description), parent=masker).mask(pool.description),
-            "include_deferred": pool.include_deferred,
-        }
-        for name, pool in by_name.items()
-    }
-
-
-def _not_found(noun: str, name: str, known: Sequence[str]) -> NotFoundError:
-    return NotFoundError(f"There is no {noun} {name!r}. {suggestion(name, known)}".strip())
+    rows: dict[str, output.Row] = {}
+    for name, pool in by_name.items():
+        text = Masker(stored_secrets(pool.description), parent=masker).mask(pool.description)
+        rows[name] = {"pool": name, "slots": pool.slots, "description": text, "include_deferred": pool.include_deferred}
+    return rows
 
 
 def _apply_import(

@@ -119,10 +119,9 @@ async def _run_pod(settings: Settings, launch: str, token: str) -> None:
         if draining.done():
             return
         # This counts as a relaunch, since the task's own use of disk or time may be what ends its pod each time.
-        stopping = node.lease_holder.shut_down(
-            f"its pod {name} was evicted, deleted or past its deadline", planned=False
-        )
-        await asyncio.wait([group.create_task(stopping)], timeout=POD_STOP_SECONDS)
+        cause = f"its pod {name} was evicted, deleted or past its deadline"
+        stopping = group.create_task(node.lease_holder.shut_down(cause, planned=False))
+        await asyncio.wait([stopping], timeout=POD_STOP_SECONDS)
         await asyncio.wait([draining], timeout=0.1)
         if not draining.done():
             raise WindwardError("The pod was stopped before it could report to a server.")

@@ -6,14 +6,13 @@ from typing import Annotated, Any
 
 from fastapi import Response
 from fastapi.responses import PlainTextResponse
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 from pydantic import AfterValidator, BaseModel, Field
 
 from windward.model import records
 from windward.model.access import Permission
 from windward.model.connections import ConnectionSpec
 from windward.model.errors import ForbiddenError, NotFoundError, WindwardError, suggestion
-from windward.model.ids import MAX_ID_LENGTH
 from windward.model.states import SUSPENDED_STATES, TaskState
 from windward.protocol.commands import SetConnection, SetPool
 from windward.protocol.task_api import Precondition, SetVariable
@@ -231,7 +230,7 @@ def get_variables(ctx: Ctx, search: Search = _VARIABLES) -> Variables:
 @variables_router.post("/variables", status_code=201)
 @requires(Permission.OPERATE)
 def post_variable(ctx: Ctx, body: VariableBody) -> Variable:
-    ctx.send(replace(_create_variable_command(body), expect="new"))
+    ctx.send(_create_variable_command(body, "new"))
     return get_variable(ctx, body.key)
 
 
@@ -431,8 +430,8 @@ def _variable_response(ctx: RequestContext, key: str, description: str | None) -
     return Variable(key=key, value=value, description=mask_value(ctx, description))
 
 
-def _create_variable_command(body: VariableBody) -> SetVariable:
-    return SetVariable(body.key, body.text, body.description)
+def _create_variable_command(body: VariableBody, expect: Precondition = None) -> SetVariable:
+    return SetVariable(body.key, body.text, body.description, expect=expect)
 
 
 def _update_variable_command(ctx: RequestContext, body: VariableBody, mask: list[str] | None) -> SetVariable:
@@ -458,7 +457,7 @@ def _update_connection_command(ctx: RequestContext, body: ConnectionBody, mask: 
 
 def _get_pool(ctx: RequestContext, name: str) -> records.Pool:
     if name not in (pools := ctx.pools()):
-        raise NotFoundError(f"There is no pool {name[:MAX_ID_LENGTH]!r}. {suggestion(name, pools)}".strip())
+        raise lookups.unknown_name_error("pool", name, pools)
     return pools[name]
 
 

@@ -327,11 +327,15 @@ def _asset_response(ctx: RequestContext, declared: DeclaredAsset) -> Asset:
     timestamps = partial(_timestamps, ctx)
 
     def tasks(role: str) -> list[TaskReference]:
-        return [
-            TaskReference(dag_id=dag_id, task_id=task_id, **timestamps(dag_id))
-            for dag_id, task_id in declared.tasks(role)
-        ]
+        found = declared.tasks(role)
+        return [TaskReference(dag_id=dag_id, task_id=task_id, **timestamps(dag_id)) for dag_id, task_id in found]
 
+    watchers = []
+    for dag_id in declared.consumers:
+        for watcher in ctx.dag(dag_id).spec.watchers:
+            if watcher.asset == declared.asset:
+                trigger_id, created = numeric_id(watcher.version), timestamps(dag_id)["created_at"]
+                watchers.append(Watcher(name=watcher.name, trigger_id=trigger_id, created_date=created))
     latest = ctx.latest_event(declared.asset.uri)
     return Asset(
         id=numeric_id(declared.asset.uri),
@@ -343,16 +347,7 @@ def _asset_response(ctx: RequestContext, declared: DeclaredAsset) -> Asset:
         producing_tasks=tasks("outlet"),
         consuming_tasks=tasks("inlet"),
         aliases=[_alias(name) for name in latest.aliases] if latest else [],
-        watchers=[
-            Watcher(
-                name=watcher.name,
-                trigger_id=numeric_id(watcher.version),
-                created_date=timestamps(dag.dag_id)["created_at"],
-            )
-            for dag in map(ctx.dag, declared.consumers)
-            for watcher in dag.spec.watchers
-            if watcher.asset == declared.asset
-        ],
+        watchers=watchers,
         problems=ctx.asset_errors(declared),
         last_asset_event=LastEvent(id=latest.id, timestamp=latest.created_at) if latest else LastEvent(),
         **timestamps(*(dag_id for dag_id, _ in declared.uses)),
@@ -368,10 +363,11 @@ def _event_response(ctx: RequestContext, event: AssetEvent, source: Run | None, 
     statuses = assets.delivery_statuses(ctx.tx, event.id)
     created = (by_run_id(ctx.tx, dag_id, run_id) for dag_id, _, run_id in statuses if run_id)
     details = assets.delivery_details(ctx.tx, event.id)
-    reasons = {
-        dag_id: assets.describe_delivery(ctx.tx, dag_id, status, details.get(dag_id), ctx.now)
-        for dag_id, status, _ in statuses
-    }
+    reasons = {}
+    for dag_id, status, _ in statuses:
+        text = assets.describe_delivery(ctx.tx, dag_id, status, details.get(dag_id), ctx.now)
+        # The response masking skips a field that is named like an identifier, as a DAG id such as `user_id` is.
+        reasons[dag_id] = ctx.masker.mask(text)
     return Event(
         id=event.id,
         asset_id=numeric_id(event.uri),
@@ -385,8 +381,7 @@ def _event_response(ctx: RequestContext, event: AssetEvent, source: Run | None, 
         source_map_index=event.map_index,
         created_dagruns=[_created_run(run) for run in created if run],
         fates={dag_id: status for dag_id, status, _ in statuses},
-        # The response masking skips a field that is named like an identifier, as a DAG id such as `user_id` is.
-        reasons={dag_id: ctx.masker.mask(text) for dag_id, text in reasons.items()},
+        reasons=reasons,
         timestamp=event.created_at,
         partition_key=event.partition_key,
     )

@@ -15,15 +15,8 @@ from windward.model.records import UNMAPPED, Run, TaskInstance
 from windward.model.schedules import CronIntervals, CronTriggers
 from windward.model.spec import TaskSpec
 from windward.model.states import ACTIVE_RUN_STATES, RunState, TaskState
-from windward.protocol.commands import (
-    Batch,
-    BatchableCommand,
-    ClearTaskInstances,
-    DeleteRun,
-    MarkRuns,
-    MarkTaskInstances,
-    SetNote,
-)
+from windward.protocol import commands
+from windward.protocol.commands import Batch, ClearTaskInstances, DeleteRun, MarkRuns, MarkTaskInstances, SetNote
 from windward.queries import listings, plans
 from windward.queries.listings import Op, Search
 from windward.queries.masking import edited_text
@@ -38,6 +31,7 @@ router = common.api_router("Clear and mark")
 
 Note = Annotated[str, Field(max_length=MAX_NOTE_LENGTH)]
 _TaskSelector = list[tuple[str, int | None]]
+_Commands = list[commands.BatchableCommand]
 #: The most runs that one request can clear.
 MAX_RUNS = 1000
 _PARTITION_DATE_HELP = "Inclusive. As in Airflow, it is read in the time zone of the schedule, whatever its offset."
@@ -290,16 +284,16 @@ def bulk_dag_runs(ctx: Ctx, dag_id: str, body: common.Bulk[RunChange]) -> common
             action, changes, lambda entry: _find_run(ctx, dag_id, entry.dag_id, entry.dag_run_id, permission)
         )
         names = list(dict.fromkeys((run.dag_id, run.run_id) for _, run in found))
-        commands: list[BatchableCommand] = []
+        batch: _Commands = []
         if isinstance(action, Delete):
-            commands += [DeleteRun(*name) for name in names]
+            batch += [DeleteRun(*name) for name in names]
         else:
             for change, run in found:
-                commands += _patch_run_commands(ctx, run, change, action.update_mask)
-        ctx.send(Batch(commands))
+                batch += _patch_run_commands(ctx, run, change, action.update_mask)
+        ctx.send(Batch(batch))
         return [".".join(name) for name in names]
 
-    return common.apply_actions(ctx, body, apply)
+    return common.apply_actions(body, apply)
 
 
 @router.patch(RUN + "/taskInstances")
@@ -307,7 +301,7 @@ def bulk_dag_runs(ctx: Ctx, dag_id: str, body: common.Bulk[RunChange]) -> common
 def bulk_task_instances(ctx: Ctx, dag_id: str, dag_run_id: str, body: common.Bulk[TaskChange]) -> common.BulkResults:
     """Mark tasks, or set their notes."""
 
-    def plan_change(change: TaskChange, mask: list[str] | None) -> tuple[str, list[BatchableCommand]]:
+    def plan_change(change: TaskChange, mask: list[str] | None) -> tuple[str, _Commands]:
         run = _find_run(ctx, dag_id, change.dag_id, _path_or_body("dag_run_id", dag_run_id, change.dag_run_id))
         index = UNMAPPED if change.map_index is None else change.map_index
         name = f"{run.dag_id}.{run.run_id}.{change.task_id}[{index}]"
@@ -317,17 +311,17 @@ def bulk_task_instances(ctx: Ctx, dag_id: str, dag_run_id: str, body: common.Bul
         if not isinstance(action, Update):
             raise WindwardError("A task instance cannot be created or deleted by itself. Clear it, or delete its run.")
         found = common.find_existing(action, action.entities, lambda change: plan_change(change, action.update_mask))
-        ctx.send(Batch([command for _, (_, commands) in found for command in commands]))
+        ctx.send(Batch([command for _, (_, batch) in found for command in batch]))
         return [name for _, (name, _) in found]
 
-    return common.apply_actions(ctx, body, apply)
+    return common.apply_actions(body, apply)
 
 
-def _clear_run_commands(ctx: RequestContext, run: Run, body: ClearRun) -> list[BatchableCommand]:
-    commands: list[BatchableCommand] = [ClearTaskInstances(_run_selection(ctx, run, body))]
+def _clear_run_commands(ctx: RequestContext, run: Run, body: ClearRun) -> _Commands:
+    batch: _Commands = [ClearTaskInstances(_run_selection(ctx, run, body))]
     if body.note is not None:
-        commands.append(SetNote(run.dag_id, run.run_id, edited_text(ctx, body.note, run.note)))
-    return commands
+        batch.append(SetNote(run.dag_id, run.run_id, edited_text(ctx, body.note, run.note)))
+    return batch
 
 
 def _preview_clear_runs(ctx: RequestContext, dag_runs: Sequence[Run], body: ClearRun) -> ClearPreview:
@@ -342,36 +336,32 @@ def _preview_clear_runs(ctx: RequestContext, dag_runs: Sequence[Run], body: Clea
     return ClearPreview(task_instances=found, total_entries=len(found))
 
 
-def _patch_run_commands(
-    ctx: RequestContext, run: Run, body: RunPatch, mask: list[str] | None
-) -> list[BatchableCommand]:
+def _patch_run_commands(ctx: RequestContext, run: Run, body: RunPatch, mask: list[str] | None) -> _Commands:
     changes = body.changes(mask)
-    commands: list[BatchableCommand] = []
+    batch: _Commands = []
     if changes.get("state"):
-        commands.append(MarkRuns(Selection(dag_id=run.dag_id, run_ids=[run.run_id]), RunState(changes["state"])))
+        batch.append(MarkRuns(Selection(dag_id=run.dag_id, run_ids=[run.run_id]), RunState(changes["state"])))
     if "note" in changes:
-        commands.append(SetNote(run.dag_id, run.run_id, edited_text(ctx, body.note, run.note)))
-    return commands
+        batch.append(SetNote(run.dag_id, run.run_id, edited_text(ctx, body.note, run.note)))
+    return batch
 
 
 def _mark_commands(
     ctx: RequestContext, run: Run, tasks: _TaskSelector, body: MarkTasks, mask: list[str] | None
-) -> list[BatchableCommand]:
+) -> _Commands:
     """Return the commands that mark task instances and set their notes. The mark, if there is one, comes first."""
     changes, instances = body.changes(mask), _find_instances(ctx, run, tasks)
     if not instances:
-        task_id, index = tasks[0]
-        raise _no_such_task(ctx, run, task_id, index)
-    commands: list[BatchableCommand] = []
+        raise _no_such_task(ctx, run, *tasks[0])
+    batch: _Commands = []
     if changes.get("new_state"):
         selection = Selection(dag_id=run.dag_id, run_ids=[run.run_id], tasks=tasks, **body.selection_options())
-        commands.append(MarkTaskInstances(selection, TaskState(changes["new_state"]), note=changes.get("note")))
+        batch.append(MarkTaskInstances(selection, TaskState(changes["new_state"]), note=changes.get("note")))
     if "note" in changes:  # The mark would not set the note of a task that has its state already.
-        commands += [
-            SetNote(run.dag_id, run.run_id, edited_text(ctx, body.note, task.note), task.task_id, task.map_index)
-            for _, task in instances
-        ]
-    return commands
+        for _, task in instances:
+            note = edited_text(ctx, body.note, task.note)
+            batch.append(SetNote(run.dag_id, run.run_id, note, task.task_id, task.map_index))
+    return batch
 
 
 def _run_selection(ctx: RequestContext, run: Run, body: ClearRun) -> Selection:
@@ -396,15 +386,14 @@ def _mark(
     ctx: RequestContext, run: Run, tasks: _TaskSelector, body: MarkTasks, mask: list[str] | None, *, dry_run: bool
 ) -> TaskInstances:
     """Mark task instances or set their notes, and return those that change. A dry run only returns them."""
-    commands = _mark_commands(ctx, run, tasks, body, mask)
-    mark = next((command for command in commands if isinstance(command, MarkTaskInstances)), None)
+    batch = _mark_commands(ctx, run, tasks, body, mask)
+    mark = next((command for command in batch if isinstance(command, MarkTaskInstances)), None)
+    if dry_run and mark:
+        plan = plans.plan_mark(ctx.tx, mark.selection, mark.state)
+        return _instances_response(ctx, _planned_instances(ctx, plan))
     if dry_run:
-        if mark:
-            return _instances_response(
-                ctx, _planned_instances(ctx, plans.plan_mark(ctx.tx, mark.selection, mark.state))
-            )
         return _instances_response(ctx, _find_instances(ctx, run, tasks))
-    replies = ctx.send(Batch(commands))
+    replies = ctx.send(Batch(batch))
     marked = _planned_instances(ctx, replies[0].unwrap(Plan)) if mark else []
     by_key = {task.key: (owner, task) for owner, task in (*marked, *_find_instances(ctx, run, tasks))}
     return _instances_response(ctx, list(by_key.values()))
@@ -430,9 +419,8 @@ def _find_instances(ctx: RequestContext, run: Run, tasks: _TaskSelector) -> list
 def _tasks_in_group(ctx: RequestContext, run: Run, group_id: str) -> _TaskSelector:
     graph = ctx.graph(run)
     if not (task_ids := graph.tasks_in(group_id)):
-        raise NotFoundError(
-            f"Run {run.run_id} has no task group {group_id!r}. {suggestion(group_id, graph.groups)}".strip()
-        )
+        fix = suggestion(group_id, graph.groups)
+        raise NotFoundError(f"Run {run.run_id} has no task group {group_id!r}. {fix}".strip())
     return [(task_id, None) for task_id in task_ids]
 
 

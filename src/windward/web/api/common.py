@@ -4,9 +4,8 @@ import copy
 import inspect
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Annotated, Any, Generic, Literal, Self, TypeVar
+from typing import Annotated, Any, Generic, Literal, NamedTuple, Self, TypeVar
 
 from fastapi import APIRouter, Depends, Header, Query
 from msgspec.structs import replace
@@ -169,11 +168,8 @@ class Listing:
             _query_parameter("offset", _Count, 0),
             _query_parameter("order_by", list[str], self._default, order_help),
         ]
-        for item in self._filters:
-            description = _FILTER_DESCRIPTIONS.get(item.op)
-            parameters.append(
-                _query_parameter(item.parameter, item.value_type | None, None, description, item.max_items)
-            )
+        for name, _, op, value_type, max_items in self._filters:
+            parameters.append(_query_parameter(name, value_type | None, None, _FILTER_DESCRIPTIONS.get(op), max_items))
         if cursor:
             parameters.append(_query_parameter("cursor", str | None, None, "Page by cursor. Start with an empty one."))
         build.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -306,9 +302,7 @@ def find_existing(action: Update[E] | Delete[E], entities: Sequence[E], find: Ca
     return found
 
 
-def apply_actions(
-    ctx: RequestContext, bulk: Bulk[E], apply: Callable[[Create[E] | Update[E] | Delete[E]], Sequence[str]]
-) -> BulkResults:
+def apply_actions(bulk: Bulk[E], apply: Callable[[Create[E] | Update[E] | Delete[E]], Sequence[str]]) -> BulkResults:
     """Apply each action of a bulk request with `apply`, which returns the names that it changed."""
     outcomes: dict[str, BulkResult] = {}
     for action in bulk.actions:
@@ -358,7 +352,7 @@ def apply_by_name(
         # The scheduler checks again, since someone may take the name before this is committed.
         return replace(created(entity), expect=None if action.action_on_existence == "overwrite" else "new")
 
-    return apply_actions(ctx, bulk, apply)
+    return apply_actions(bulk, apply)
 
 
 def send_update(ctx: RequestContext, build: Callable[[], Request[None]]) -> None:
@@ -373,8 +367,7 @@ def send_update(ctx: RequestContext, build: Callable[[], Request[None]]) -> None
             continue
 
 
-@dataclass(frozen=True)
-class _Filter:
+class _Filter(NamedTuple):
     """A query parameter, and the comparison that it makes on a field."""
 
     parameter: str

@@ -44,6 +44,7 @@ _DAGS = (
     .among(RunState, "dag_run_state")
     .from_query()
 )
+_NO_TIMETABLE_FILTER = common.unsupported("timetable_type", reason="a schedule is stored with no class name")
 _TAGS = Listing("name", default="name").patterns(tag_name="name").from_query()
 _STATS = Listing("dag_id", default="dag_id").among(str, dag_ids="dag_id").from_query()
 _TASK_ORDER = Listing("task_id task_display_name owner start_date end_date pool queue priority_weight retries")
@@ -266,9 +267,7 @@ class DagWarnings(Collection):
     dag_warnings: list[DagWarning]
 
 
-@router.get(
-    "/dags", dependencies=[common.unsupported("timetable_type", reason="a schedule is stored with no class name")]
-)
+@router.get("/dags", dependencies=[_NO_TIMETABLE_FILTER])
 @requires(Permission.READ)
 def get_dags(
     ctx: Ctx, search: Search = _DAGS, tags_match_mode: Literal["any", "all"] = "any", exclude_stale: bool = True
@@ -362,14 +361,10 @@ def get_dag_stats(ctx: Ctx, search: Search = _STATS) -> DagStats:
     """Count each DAG's runs by state."""
     counts, dag_ids = runs.count_by_state(ctx.tx), [dag.dag_id for dag in ctx.dags()]
     page = paginate(dag_ids, replace(search, limit=len(dag_ids)), lambda dag_id: {"dag_id": dag_id})
-    stats = [
-        DagStat(
-            dag_id=dag_id,
-            dag_display_name=ctx.display_name(dag_id),
-            stats=[StateCount(state=state, count=counts.get((dag_id, state), 0)) for state in RunState],
-        )
-        for dag_id in page.rows
-    ]
+    stats = []
+    for dag_id in page.rows:
+        by_state = [StateCount(state=state, count=counts.get((dag_id, state), 0)) for state in RunState]
+        stats.append(DagStat(dag_id=dag_id, dag_display_name=ctx.display_name(dag_id), stats=by_state))
     return DagStats(dags=stats, total_entries=page.total)
 
 
@@ -430,9 +425,8 @@ def get_dag_source(
     text = next(iter(dag_code.source_files(ctx, dag, version).values()))
     if accept.startswith("text/plain"):
         return PlainTextResponse(text)
-    return DagSource(
-        content=text, dag_id=dag_id, dag_display_name=ctx.display_name(dag_id), version_number=version.number
-    )
+    name = ctx.display_name(dag_id)
+    return DagSource(content=text, dag_id=dag_id, dag_display_name=name, version_number=version.number)
 
 
 @files_router.get("/importErrors")
@@ -477,10 +471,8 @@ def _matching_dags(
     if tags_match_mode == "all":
         for tag in [tag for criterion in search.criteria if criterion.field == "tags" for tag in criterion.value]:
             search = search.where("tags", Op.EQUAL, tag)
-    wants_runs = any(
-        "last_run" in name for name in (*search.order, *(criterion.field for criterion in search.criteria))
-    )
-    latest = runs.latest_by_dag(ctx.tx) if wants_runs else {}
+    named = [*search.order, *(criterion.field for criterion in search.criteria)]
+    latest = runs.latest_by_dag(ctx.tx) if any("last_run" in name for name in named) else {}
 
     def fields(dag: Dag) -> dict[str, Any]:
         run = latest.get(dag.dag_id, [None])[-1]
@@ -594,14 +586,12 @@ def _import_errors(ctx: RequestContext) -> list[ImportErrorDetails]:
 
 
 def _import_error(ctx: RequestContext, file: DagFile) -> ImportErrorDetails:
-    error = file.error
-    frames = reversed(error.frames) if error else ()
-    trace = "".join(
-        f'  File "{frame.path}", line {frame.line}, in {frame.function}\n    {frame.source}\n' for frame in frames
-    )
+    trace = ""
+    for frame in reversed(file.error.frames if file.error else ()):
+        trace += f'  File "{frame.path}", line {frame.line}, in {frame.function}\n    {frame.source}\n'
     return ImportErrorDetails(
         import_error_id=numeric_id(file.path),
         timestamp=ctx.app.server.loaded_at.get(file.path, ctx.app.started_at),
         filename=dag_code.short_path(ctx, file.path),
-        stack_trace=mask_value(ctx, f"{trace}{error}"),
+        stack_trace=mask_value(ctx, f"{trace}{file.error}"),
     )

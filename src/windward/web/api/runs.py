@@ -50,6 +50,9 @@ _RUNS = (
 )
 _BATCH = _COMMON.among(str, dag_ids="dag_id").among(RunState | None, states="state")
 RunSearch: Any = _BATCH.body_model("RunSearch")
+_Interval = Annotated[float, Query(gt=0, le=3600, description="Seconds between lines.")]
+_RESULT_HELP = "Tasks whose results to return. By default, the `@result` tasks."
+_ResultTasks = Annotated[list[str] | None, Query(description=_RESULT_HELP)]
 
 _TRIGGERED_BY = {
     RunType.SCHEDULED: "timetable",
@@ -240,13 +243,7 @@ def delete_dag_run(ctx: Ctx, dag_id: str, dag_run_id: str) -> None:
 @router.get(RUN + "/wait", response_class=StreamingResponse)
 @requires(Permission.READ)
 def wait_dag_run_until_finished(
-    ctx: Ctx,
-    dag_id: str,
-    dag_run_id: str,
-    interval: Annotated[float, Query(gt=0, le=3600, description="Seconds between lines.")],
-    result: Annotated[
-        list[str] | None, Query(description="Tasks whose results to return. By default, the `@result` tasks.")
-    ] = None,
+    ctx: Ctx, dag_id: str, dag_run_id: str, interval: _Interval, result: _ResultTasks = None
 ) -> StreamingResponse:
     """Stream a line of JSON with the run's state at each interval, until the run has ended."""
     run_id = ctx.run(dag_id, dag_run_id).run_id
@@ -387,16 +384,14 @@ def _triggered_by(run: Run) -> str | None:
 def _task_results(ctx: RequestContext, run: Run, task_ids: list[str]) -> dict[str, Any]:
     """Return the masked return values of some tasks, by task id. A mapped task has a list of them."""
     results: dict[str, Any] = {}
-    instances = [
-        instance for task_id in dict.fromkeys(task_ids) for instance in runs.task_instances(ctx.tx, run.id, task_id)
-    ]
-    for instance in instances:
-        if row := ctx.xcom(instance.key, "return_value"):
-            value = masking.mask_xcom(ctx, row, "return_value")
-            if instance.map_index == UNMAPPED:
-                results[instance.task_id] = value
-            else:
-                results.setdefault(instance.task_id, []).append(value)
+    for task_id in dict.fromkeys(task_ids):
+        for instance in runs.task_instances(ctx.tx, run.id, task_id):
+            if row := ctx.xcom(instance.key, "return_value"):
+                value = masking.mask_xcom(ctx, row, "return_value")
+                if instance.map_index == UNMAPPED:
+                    results[task_id] = value
+                else:
+                    results.setdefault(task_id, []).append(value)
     return results
 
 

@@ -67,10 +67,9 @@ _BATCH_SIZE = 500
 
 #: Airflow also sorts by these. They are the same for every open question, or have no meaning here.
 _OTHER_ORDERS = ("ti_id", "responded_at", "responded_by_user_id", "responded_by_user_name", "task_instance_state")
+_QUESTION_ORDER = "subject created_at dag_id run_id task_id run_after"
 _QUESTIONS = (
-    Listing(
-        "subject created_at dag_id run_id task_id run_after", "created_at", **dict.fromkeys(_OTHER_ORDERS, "created_at")
-    )
+    Listing(_QUESTION_ORDER, "created_at", **dict.fromkeys(_OTHER_ORDERS, "created_at"))
     .equal(str, "task_id")
     .equal(Int32, "map_index")
     .equal(bool, "response_received")
@@ -310,9 +309,8 @@ def get_task_instance_dependencies(
 @requires(Permission.READ)
 def get_task_instance_tries(ctx: Ctx, dag_id: str, dag_run_id: str, task_id: str, map_index: Int32 = UNMAPPED) -> Tries:
     run, task, attempts = find_instance(ctx, dag_id, dag_run_id, task_id, map_index)
-    return Tries(
-        task_instances=[_try_response(ctx, run, task, attempt) for attempt in attempts], total_entries=len(attempts)
-    )
+    tries = [_try_response(ctx, run, task, attempt) for attempt in attempts]
+    return Tries(task_instances=tries, total_entries=len(tries))
 
 
 @router.get(TASK + "/tries/{task_try_number}")
@@ -360,10 +358,8 @@ def get_log(
     if accept.startswith(_NDJSON):
         lines = (b"\n".join([*_log_messages(ctx.masker, page), b""]) for page in all_pages)
         return StreamingResponse(lines, media_type=_NDJSON)
-    pages = all_pages if full_content else first
-    return StreamingResponse(
-        _log_json(ctx.masker, pages, start, has_ended=bool(attempt.ended_at)), media_type="application/json"
-    )
+    content = _log_json(ctx.masker, all_pages if full_content else first, start, has_ended=bool(attempt.ended_at))
+    return StreamingResponse(content, media_type="application/json")
 
 
 @approvals_router.get(RUN + "/hitlDetails", dependencies=[_NO_RESPONDER_FILTERS])

@@ -66,9 +66,8 @@ class WorkerRoutes:
         if action == "renew":
             return await run_in_threadpool(worker_api.renew, holder, await _read_body(request, Node, MAX_PUBLIC_BYTES))
         if action == "claim":
-            return await self._run_in_server_loop(
-                worker_api.claim(holder, await _read_body(request, Claim, MAX_PUBLIC_BYTES))
-            )
+            claim = await _read_body(request, Claim, MAX_PUBLIC_BYTES)
+            return await self._run_in_server_loop(worker_api.claim(holder, claim))
         launch = request.headers.get(LAUNCH_HEADER, "")
         log_name = await run_in_threadpool(worker_api.authorize, holder, launch)
         body = await _read_body(request, SyncRequest if action == "files" else TaskMessage, MAX_LAUNCH_BYTES)

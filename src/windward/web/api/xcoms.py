@@ -109,9 +109,8 @@ def get_xcom_entry(
     """Return an XCom as plain JSON, masked. A date is text, a tuple or a set is a list, and bytes are base64."""
     entry, row = _find_xcom(ctx, dag_id, dag_run_id, task_id, map_index, xcom_key)
     value, [key] = masking.mask_xcom(ctx, row, entry.key), masking.xcom_keys(ctx, [entry])
-    return XCom(
-        **dict(_entry_response(ctx, entry, key)), value=str(value) if stringify and value is not None else value
-    )
+    shown = str(value) if stringify and value is not None else value
+    return XCom(**dict(_entry_response(ctx, entry, key)), value=shown)
 
 
 @router.patch(_ENTRY_PATH)

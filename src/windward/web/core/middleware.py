@@ -83,9 +83,8 @@ class HardenRequests:
             message = await receive()
             received += len(message.get("body", b""))
             if max(declared, received) > MAX_BODY_BYTES:
-                raise HTTPException(
-                    413, "A request's body may have up to 20 MiB. Send it in parts, or send a path to it."
-                )
+                detail = "A request's body may have up to 20 MiB. Send it in parts, or send a path to it."
+                raise HTTPException(413, detail)
             return message
 
         async def send_with_headers(message: Message) -> None:

@@ -43,9 +43,8 @@ def static_prefix() -> str:
 async def static(version: str, name: str) -> Response:
     if name not in _contents():
         raise NotFoundError("There is no such file.")
-    headers = (
-        {"Cache-Control": "public, max-age=31536000, immutable"} if static_prefix().endswith(f"/{version}") else {}
-    )
+    is_current = static_prefix().endswith(f"/{version}")
+    headers = {"Cache-Control": "public, max-age=31536000, immutable"} if is_current else {}
     return Response(_contents()[name], media_type=_MEDIA_TYPES[name.rpartition(".")[2]], headers=headers)
 
 
