@@ -230,7 +230,7 @@ def _resume_if_due(effects: Effects, task: ActiveInstance) -> None:
         effects.add(SetTimer(task, due))
         return
     if isinstance(wait.awaited, TriggerWait):
-        effects.add(Stop(wait.id, "it timed out", for_good=False))
+        effects.add(Stop(wait.id, "it timed out", task_ended=False))
     effects.changes.update(wait, timed_out=due != resume_at)
     task.transition(effects, TaskState.SCHEDULED)
 

@@ -262,9 +262,8 @@ class _ValueTracer:
         look_up = _return_values if isinstance(node, ast.Call) else _assignments
         local = look_up(path).get(name, [])
         if isinstance(node, ast.Name) and len(local) > 1 and set(local) <= _top_level_values(path):
-            local = sorted((value for value in local if value.lineno < node.lineno), key=lambda value: value.lineno)[
-                -1:
-            ]
+            earlier = [value for value in local if value.lineno < node.lineno]
+            local = sorted(earlier, key=lambda value: value.lineno)[-1:]
         found = [_Expression(path, value) for value in local]
         found = found or [_Expression(file, value) for file in self._files for value in look_up(file).get(name, [])]
         return found if len(found) == 1 else []

@@ -347,7 +347,7 @@ class Stop(Struct, frozen=True, tag="Stop"):
     launch: str
     why: str
     #: The task itself has ended, so a trigger should also cancel the external job that it waits for.
-    for_good: bool = True
+    task_ended: bool = field(default=True, name="for_good")
 
 
 class SetTimeout(Struct, frozen=True, tag="Deadline"):

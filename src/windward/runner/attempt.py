@@ -81,7 +81,7 @@ def run_attempt(attempt: "TaskAttempt", job: RunTask, reporter: Reporter) -> Las
         if isinstance(result, Suspended) or not any(map(attempt.task.has_callback_for, CALLBACK_FOR_STATE.values())):
             return result
         # The callbacks run here, where the exception and whatever the task put in its context still exist.
-        state = reporter.settle(replace(result, runs_callbacks=True))
+        state = reporter.commit_result(replace(result, runs_callbacks=True))
         if state not in CALLBACK_FOR_STATE:
             return CallbacksDone(job.id)
         return CallbacksDone(job.id, attempt.run_callbacks(state))

@@ -47,7 +47,7 @@ class Reporter(Protocol):
     def tell(self, report: Started | Rendered | SetTimeout | SensorSleeping) -> None:
         """Send a report that needs no reply."""
 
-    def settle(self, result: Finished) -> TaskState | None:
+    def commit_result(self, result: Finished) -> TaskState | None:
         """Have the result stored, and return the task's new state. None if the result is no longer wanted."""
 
 
@@ -57,7 +57,7 @@ class NullReporter:
     def tell(self, report: object) -> None:
         wire.pack_frame(report)
 
-    def settle(self, result: Finished) -> None:
+    def commit_result(self, result: Finished) -> None:
         pass
 
 
@@ -89,7 +89,7 @@ class Channel:
         with self._locked():
             self._stream.sendall(message)
 
-    def settle(self, result: Finished) -> TaskState | None:
+    def commit_result(self, result: Finished) -> TaskState | None:
         flush_output()
         state: TaskState | None = self._exchange(result).unwrap(TaskState | None)
         return state

@@ -283,7 +283,7 @@ class ImportObserver:
         elif self._load_frames and frame is self._load_frames[-1] and event == "return":
             self._load_frames.pop()
             self._leave()
-        elif type(argument) is str and not frame.f_globals.get("__name__", "").startswith("importlib."):
+        elif type(argument) is str and not str(frame.f_globals.get("__name__")).startswith("importlib."):
             self._note_mentioned_path(argument)  # A return value, as of `os.path.join` or `os.getenv`.
 
     def _on_python_call(self, frame: FrameType) -> None:

@@ -61,7 +61,7 @@ class TriggerHost:
             if isinstance(message, TriggerJob):
                 self._running[message.id] = RunningTrigger(message, self._on_end, self._find_trigger)
             elif message.launch in self._running:
-                self._running[message.launch].stop(for_good=message.for_good)
+                self._running[message.launch].stop(task_ended=message.task_ended)
 
     def _on_end(self, fired: TriggerFired) -> None:
         with self._lock:
@@ -102,9 +102,9 @@ class RunningTrigger:
         self._task = self._loop.create_task(self._run(), context=context)
         threading.Thread(target=self._run_loop, daemon=True).start()
 
-    def stop(self, *, for_good: bool) -> None:
-        """Cancel the trigger. With `for_good`, also call its `on_kill`."""
-        self._calls_on_kill = for_good
+    def stop(self, *, task_ended: bool) -> None:
+        """Cancel the trigger. With `task_ended`, also call its `on_kill`."""
+        self._calls_on_kill = task_ended
         call_in_loop(self._loop, self._task.cancel)
 
     def is_newly_blocked(self) -> bool:

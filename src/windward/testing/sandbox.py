@@ -230,7 +230,7 @@ class Sandbox:
     def tell(self, report: Started | Rendered | SetTimeout | SensorSleeping) -> None:
         pass  # Nothing else runs meanwhile, and the task raises its own timeout.
 
-    def settle(self, result: Finished) -> TaskState | None:
+    def commit_result(self, result: Finished) -> TaskState | None:
         state: TaskState | None = self.send(result).unwrap(TaskState | None)
         return state
 
@@ -266,7 +266,7 @@ class Sandbox:
                 self._triggers[job.id] = self._start_trigger(job)
             for stop in actions.stops:
                 if trigger := self._triggers.pop(stop.launch, None):
-                    trigger.stop(for_good=stop.for_good)
+                    trigger.stop(task_ended=stop.task_ended)
             for call in actions.runner_calls:
                 if isinstance(call, EvaluateTimetable):
                     self._scheduler.submit(evaluate_timetable(call, self.dags[call.dag_id]))

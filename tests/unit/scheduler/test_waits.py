@@ -101,7 +101,7 @@ def test_a_trigger_that_runs_out_of_time_is_stopped_but_its_outside_job_is_not(s
 
     sim.wait(minutes=1)
 
-    assert [stop.for_good for stop in sim.stops] == [False]
+    assert [stop.task_ended for stop in sim.stops] == [False]
     assert sim.start("d_task").resume.timed_out
 
 
@@ -125,7 +125,7 @@ def test_clearing_a_deferred_task_stops_its_trigger_and_starts_over(sim):
     sim.send(TriggerFired(sim.triggers[0].id, b"late"))
 
     job = sim.start("d_task")
-    assert ([stop.for_good for stop in sim.stops], job.task.try_number, job.resume) == ([True], 2, None)
+    assert ([stop.task_ended for stop in sim.stops], job.task.try_number, job.resume) == ([True], 2, None)
 
 
 def test_an_external_task_sensor_is_woken_by_its_commit_even_if_that_run_came_later(sim):

@@ -35,7 +35,7 @@ def start_and_stop(step: Step) -> None:
     for job_id in watchers.running.keys() - needed.keys():
         if cursor := cursors.get(watchers.running.pop(job_id).watcher.key):
             step.changes.update(cursor, problem=None, problem_since=None)
-        step.actions.stops.append(Stop(job_id, "it has changed, or no DAG waits for its asset", for_good=False))
+        step.actions.stops.append(Stop(job_id, "it has changed, or no DAG waits for its asset", task_ended=False))
     watchers.retry_at = {job_id: when for job_id, when in watchers.retry_at.items() if when > step.now}
     for job_id in sorted(needed.keys() - watchers.running.keys() - watchers.retry_at.keys()):
         job = watchers.running[job_id] = needed[job_id]

@@ -133,7 +133,7 @@ class KitSandbox(Sandbox):
     def close(self) -> None:
         """Stop the triggers that are still running."""
         for trigger in self._triggers.values():
-            trigger.stop(for_good=False)
+            trigger.stop(task_ended=False)
 
     def send(self, message: Message) -> Reply:
         """Send a message to the scheduler. Limit the running task's waits and triggers, and capture its events."""
@@ -233,7 +233,7 @@ class KitSandbox(Sandbox):
             try:
                 deferral.wakes_at = self._end_of_wait(deferral.job, timedelta(seconds=seconds))
             except AirflowFailException as error:
-                self._triggers.pop(wait).stop(for_good=False)
+                self._triggers.pop(wait).stop(task_ended=False)
                 self.send(TriggerFired(wait, values.encode({"error": str(error)})))
 
     def _sleep(self, seconds: float) -> None:
