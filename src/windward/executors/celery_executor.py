@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from windward.async_utils import call_in_loop
-from windward.executors.base import ExecutorListener
+from windward.executors import ExecutorListener
 from windward.model.reasons import Reason, ReasonCode
 from windward.protocol.reports import OfferDelayed
 from windward.protocol.worker_api import Offer, WorkerHeartbeat

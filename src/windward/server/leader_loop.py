@@ -15,7 +15,7 @@ from windward.async_utils import service_group, wait_for_event
 from windward.client import WAKEUP_PIPE
 from windward.dag_processor import file_watch
 from windward.dag_processor.processor import DagProcessor
-from windward.executors.loader import ExecutorFactory
+from windward.executors import ExecutorFactory
 from windward.executors.local import LocalExecutor
 from windward.model.errors import WindwardError
 from windward.model.nodes import ExecutorName

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from windward import client
 from windward.async_utils import service_group, to_daemon_thread
-from windward.executors.loader import load_executors
+from windward.executors import load_executors
 from windward.model.nodes import Node, NodeKind
 from windward.model.reasons import Reason, ReasonCode
 from windward.model.records import Run, TaskInstance

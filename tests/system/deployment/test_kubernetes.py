@@ -8,9 +8,9 @@ import uuid
 
 import pytest
 
+from windward.executors import load_executors
 from windward.executors.kubernetes import cluster as calls
-from windward.executors.kubernetes.pod_status import PodInformer
-from windward.executors.loader import load_executors
+from windward.executors.kubernetes.pods import PodInformer
 from windward.model.errors import WindwardError
 from windward.model.reasons import ReasonCode
 from windward.settings import load_settings

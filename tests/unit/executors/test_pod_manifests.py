@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from windward.executors.kubernetes.cluster import Cluster
 from windward.executors.kubernetes.executor import check_server_url
-from windward.executors.kubernetes.manifests import label_for, pod_for, pod_name
+from windward.executors.kubernetes.pods import label_for, pod_for, pod_name
 from windward.model.errors import WindwardError
 from windward.model.nodes import ExecutorName
 from windward.protocol.worker_api import Offer

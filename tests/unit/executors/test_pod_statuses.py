@@ -1,7 +1,7 @@
 import pytest
 
-from windward.executors.kubernetes import pod_status
-from windward.executors.kubernetes.pod_status import PodStage, pod_status_from
+from windward.executors.kubernetes import pods
+from windward.executors.kubernetes.pods import PodStage, pod_status_from
 from windward.protocol.reports import Finished, Interrupted, NotStarted
 
 
@@ -65,7 +65,7 @@ def test_a_status_is_reported_with_the_clusters_message(pod, stage, words):
     ],
 )
 def test_a_lease_is_left_alone_while_its_process_may_live(pod):
-    assert pod_status.reports_for_claimed("launch", pod) == []
+    assert pods.reports_for_claimed("launch", pod) == []
 
 
 @pytest.mark.parametrize(
@@ -80,8 +80,8 @@ def test_a_lease_is_left_alone_while_its_process_may_live(pod):
     ],
 )
 def test_what_the_end_of_a_pod_costs_depends_on_whether_it_had_its_task(pod, claimed, unclaimed):
-    assert [type(each) for each in pod_status.reports_for_claimed("launch", pod)] == claimed
-    assert type(pod_status.report_for_unclaimed("launch", pod)) is unclaimed
+    assert [type(each) for each in pods.reports_for_claimed("launch", pod)] == claimed
+    assert type(pods.report_for_unclaimed("launch", pod)) is unclaimed
 
 
 def test_a_sidecar_that_outlives_the_task_keeps_its_pod_from_being_idle():

@@ -1,6 +1,6 @@
 """Names that brokers, pods, homes and other processes hold, and that must survive any renaming."""
 
-from windward.executors.kubernetes.manifests import BASE_URL_ANNOTATION, EPOCH_ANNOTATION, INSTALLATION_LABEL
+from windward.executors.kubernetes.pods import BASE_URL_ANNOTATION, EPOCH_ANNOTATION, INSTALLATION_LABEL
 from windward.model.nodes import NodeKind
 from windward.protocol import wire
 from windward.protocol.fork_server import CODE_CACHE_VARIABLE, JOB_VARIABLE, OWNER_VARIABLE, WATCHDOG_VARIABLE

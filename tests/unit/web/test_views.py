@@ -10,7 +10,7 @@ from windward.model.spec import GraphSpec, GroupSpec, TaskSpec
 from windward.queries.assets import STATUS_TEXT
 from windward.web.ui.components.drawing import MAX_BOXES, Box, Drawing, Frame
 from windward.web.ui.components.forms import Form
-from windward.web.ui.dags import selection
+from windward.web.ui.dags import page
 from windward.web.ui.dags.gantt import Timescale
 
 START = datetime(2024, 1, 1, tzinfo=UTC)
@@ -38,13 +38,13 @@ def sketch(lines):
 
 
 def test_a_tree_branches_once_and_either_way():
-    assert sketch(selection.rows_by_dependency(DIAMOND, upwards=False)) == ["a", " g.b", "  g.d", " c", "  g.d ^2"]
-    assert sketch(selection.rows_by_dependency(DIAMOND, upwards=True)) == ["g.d", " g.b", "  a", " c", "  a ^2"]
+    assert sketch(page.rows_by_dependency(DIAMOND, upwards=False)) == ["a", " g.b", "  g.d", " c", "  g.d ^2"]
+    assert sketch(page.rows_by_dependency(DIAMOND, upwards=True)) == ["g.d", " g.b", "  a", " c", "  a ^2"]
 
 
 def test_a_folded_group_opens_for_the_selected_task():
-    assert sketch(selection.rows_by_group(selection.CollapsedGroups(DIAMOND, form(flip="g"), None))) == ["a", "g", "c"]
-    assert sketch(selection.rows_by_group(selection.CollapsedGroups(DIAMOND, form(flip="g"), "g.d"))) == [
+    assert sketch(page.rows_by_group(page.CollapsedGroups(DIAMOND, form(flip="g"), None))) == ["a", "g", "c"]
+    assert sketch(page.rows_by_group(page.CollapsedGroups(DIAMOND, form(flip="g"), "g.d"))) == [
         "a",
         "g",
         " b",

@@ -9,7 +9,7 @@ import click
 
 from windward.async_utils import service_group
 from windward.cli import options, output, signals
-from windward.executors.loader import require_extra
+from windward.executors import require_extra
 from windward.model.errors import WindwardError
 from windward.model.nodes import NodeKind
 from windward.model.version import VERSION

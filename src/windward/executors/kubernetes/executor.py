@@ -11,11 +11,10 @@ from functools import partial
 import tenacity
 
 from windward.async_utils import service_group, to_daemon_thread
-from windward.executors.base import ExecutorListener, ExecutorReport
-from windward.executors.kubernetes import pod_status
+from windward.executors import ExecutorListener, ExecutorReport
+from windward.executors.kubernetes import pods
 from windward.executors.kubernetes.cluster import VERBS, Cluster, ClusterError
-from windward.executors.kubernetes.manifests import URL_VARIABLE, pod_for, pod_name
-from windward.executors.kubernetes.pod_status import PodInformer, PodStage, PodStatus
+from windward.executors.kubernetes.pods import URL_VARIABLE, PodInformer, PodStage, PodStatus, pod_for, pod_name
 from windward.model.errors import WindwardError
 from windward.model.nodes import ExecutorName
 from windward.model.reasons import Failure, Reason, ReasonCode
@@ -136,7 +135,7 @@ class KubernetesExecutor:
             return
         if launch.offer.claimed:
             if launch.pod:
-                self._report_end(launch, *pod_status.reports_for_claimed(launch.offer.id, launch.pod))
+                self._report_end(launch, *pods.reports_for_claimed(launch.offer.id, launch.pod))
         elif self._informer.error:
             launch.since = time.monotonic()
             self._report_reason(launch, Reason(ReasonCode.NO_CLUSTER, detail=self._informer.error))
@@ -145,7 +144,7 @@ class KubernetesExecutor:
 
     def _review_unclaimed(self, launch: _PodLaunch, listed_at: float) -> None:
         offer, pod, timeout = launch.offer, launch.pod, self._options.worker_pods_pending_timeout
-        report = pod and pod_status.report_for_unclaimed(offer.id, pod)
+        report = pod and pods.report_for_unclaimed(offer.id, pod)
         has_existed = pod or (launch.created_at is not None and launch.created_at < listed_at)
         if not report and has_existed and launch.name not in self._informer.pods:
             report = Interrupted(offer.id, f"its pod {launch.name} was removed", planned=True)
@@ -155,7 +154,7 @@ class KubernetesExecutor:
         reason = _reason(launch)
         if time.monotonic() - launch.since > timeout and not isinstance(report, Finished):
             message = f"its pod {launch.name} did not start within {timeout:g} s, which is {_TIMEOUT} ({reason.detail})"
-            report = pod_status.failed_report(offer.id, Failure("PodPending", message))
+            report = pods.failed_report(offer.id, Failure("PodPending", message))
         if report:
             self._revoke(launch, report)
         elif pod or launch.creating:
@@ -184,7 +183,7 @@ class KubernetesExecutor:
                         await self._call(create)
                         launch.created_at = time.monotonic()
         except Exception as error:  # Whatever a task's own template leads to, it harms only that task.
-            self._revoke(launch, pod_status.failed_report(offer.id, Failure("InvalidPod", str(error))))
+            self._revoke(launch, pods.failed_report(offer.id, Failure("InvalidPod", str(error))))
             launch.creating = None
         else:
             launch.rejection = None

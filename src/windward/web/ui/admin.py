@@ -1,26 +1,149 @@
-"""The Admin pages for connections and Variables, with import and export. A stored secret is never shown or exported."""
+"""The Admin pages: connections, Variables, pools, workers, users, the audit log and the configuration."""
 
-from collections.abc import Callable
+import os
+import socket
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
 from fastapi import Response
 from msgspec.structs import replace
 
-from windward.model.access import Permission
+from windward import auth
+from windward.model.access import ADMIN, Permission, TokenKind, User
 from windward.model.connections import ConnectionSpec
-from windward.model.errors import WindwardError
+from windward.model.errors import NotFoundError, WindwardError, closest_match
 from windward.model.i18n import Phrase
-from windward.protocol.commands import SetConnection, SetMany
+from windward.model.nodes import Node, NodeKind
+from windward.model.records import Pool
+from windward.model.states import TaskState
+from windward.protocol.commands import SetConnection, SetMany, SetPool
 from windward.protocol.task_api import Precondition, SetVariable
-from windward.queries import etags, exports, formatting, lookups, masking
+from windward.queries import etags, exports, formatting, listings, lookups, masking, runs
+from windward.queries.listings import AuditEntry, Op, Search
 from windward.secrets import files
 from windward.secrets.masking import MASK
+from windward.settings import secrets_backend
+from windward.web.api.admin import exposed_settings
 from windward.web.core.context import RequestContext
-from windward.web.ui.admin import sections
-from windward.web.ui.components.forms import EditForm, FieldError, errors_in_field
+from windward.web.core.security import Open
+from windward.web.ui.components.forms import EditForm, FieldError, Pagination, errors_in_field, paginate
+from windward.web.ui.dags.page import PageSelection, render_dag_tab
 from windward.web.ui.view import CurrentView, UiRouter, View
 
 router = UiRouter()
+
+#: Undefined names are looked for in this many of the latest failures, within this time.
+_FAILURES_SEARCHED, _RECENT = 1000, timedelta(days=7)
+#: The title of each section, and the permission that it needs.
+SECTIONS = {
+    "connections": (Phrase("Connections"), Permission.OPERATE),
+    "variables": (Phrase("Variables"), Permission.OPERATE),
+    "pools": (Phrase("Pools"), Permission.BROWSE),
+    "workers": (Phrase("Workers"), Permission.BROWSE),
+    "users": (Phrase("Users and roles"), Permission.ADMINISTER),
+    "audit": (Phrase("Audit log"), Permission.ADMINISTER),
+    "config": (Phrase("Configuration"), Permission.ADMINISTER),
+}
+ROWS = 100
+
+
+class UndefinedName(NamedTuple):
+    """A connection, Variable or pool that DAGs use but that does not exist."""
+
+    name: str
+    #: For each DAG that uses it: the DAG, its first such task, and a run if that task failed for this reason.
+    uses: list[tuple[str, str, str | None]]
+    closest_match: str | None
+
+
+def render_section(view: View, section: str, **context: Any) -> Response:
+    """Render one of the Admin sections."""
+    return view.render(f"admin/{section}.html", sections=SECTIONS, section=section, **context)
+
+
+def delete_form(view: View, kind: str, delete: Callable[[str], None]) -> Response:
+    """Handle the form that deletes the item named by `id`. The user must type its name to confirm."""
+    form, name = view.form, view.form.raw("id")
+    with form.catch_errors():
+        if form.is_confirmed():
+            if form.raw("name") != name:
+                raise FieldError("name", Phrase("The name does not match, so nothing was deleted."))
+            delete(name)
+            return view.redirect(Phrase("Deleted {name}.", name=name))
+    used_by = [
+        dag.dag_id
+        for dag in view.ctx.dags()
+        if any((reference.kind, reference.name) == (kind, name) for reference in dag.spec.references)
+    ]
+    return view.render("dialogs/delete_item.html", name=name, used_by=used_by)
+
+
+def names_in_environment(prefix: str) -> list[str]:
+    """Return the names of the connections or Variables that environment variables with a prefix define."""
+    return sorted(name.removeprefix(prefix).lower() for name in os.environ if name.startswith(prefix))
+
+
+def undefined_names(view: View, kind: str, stored: list[str], prefix: str | None = None) -> list[UndefinedName]:
+    """Return the names that DAGs refer to, or that tasks recently failed to find, and that are not defined."""
+    ctx = view.ctx
+    dags = {dag.dag_id: dag for dag in ctx.current_dags()}
+    uses: dict[str, dict[str, tuple[str, str, str | None]]] = defaultdict(dict)
+    for dag_id, run_id, task_id, failure in runs.latest_failures(ctx.tx, ctx.now - _RECENT, _FAILURES_SEARCHED):
+        missing_kind, name = failure.missing or ("", "")
+        if missing_kind == kind and dag_id in dags and ctx.masker.mask(name) == name:
+            uses[name].setdefault(dag_id, (dag_id, task_id, run_id))
+    # A secrets backend may define any name, and only a task can find out.
+    if not (prefix and secrets_backend(ctx.settings)):
+        for dag_id, dag in dags.items():
+            for reference in dag.spec.references:
+                if reference.kind == kind:
+                    uses[reference.name].setdefault(dag_id, (dag_id, reference.task_id, None))
+    return [
+        UndefinedName(name, list(by_dag.values()), closest_match(name, stored))
+        for name, by_dag in sorted(uses.items())
+        if name not in stored and not (prefix and prefix + name.upper() in os.environ)
+    ]
+
+
+def page_of_names(view: View, names: Iterable[str]) -> Pagination[str]:
+    """Return the requested page of the names that match the filter box."""
+    wanted = view.form.text("q").casefold()
+    return paginate(view.form, [name for name in names if wanted in name.casefold()], ROWS)
+
+
+@router.page("/admin", Open.TO_USERS)
+def admin(view: CurrentView) -> Response:
+    """Redirect to the first section that the user may see."""
+    allowed = (name for name, (_, permission) in SECTIONS.items() if view.ctx.may(permission))
+    return view.redirect(to=f"/admin/{next(allowed, 'pools')}")
+
+
+@router.page("/admin/audit", Permission.ADMINISTER)
+def audit(view: CurrentView) -> Response:
+    return render_section(view, "audit", dag=None, page=_audit_entries(view, Search()))
+
+
+@router.page("/dags/{dag_id}/audit", Permission.ADMINISTER)
+def dag_audit(view: CurrentView, dag_id: str) -> Response:
+    selection = PageSelection.of(view, dag_id)
+    return render_dag_tab(view, selection, "audit", page=_audit_entries(view, Search.of(dag_id=dag_id)))
+
+
+@router.page("/admin/config", Permission.ADMINISTER)
+def config_page(view: CurrentView) -> Response:
+    settings = exposed_settings(view.ctx) if view.app.settings.api.expose_config else None
+    return render_section(view, "config", settings=settings)
+
+
+def _audit_entries(view: View, search: Search) -> Pagination[AuditEntry]:
+    actor, text, skip = view.form.text("actor")[:250], view.form.text("q")[:250], view.form.offset("skip")
+    if actor:
+        search = search.where("owner", Op.EQUAL, actor)
+    found = listings.audit_entries(view.ctx.tx, Search(search.criteria, ["-id"], ROWS, skip), text)
+    return Pagination(found.rows, skip, found.total, ROWS)
+
 
 _CONNECTION_PREFIX = "AIRFLOW_CONN_"
 #: The connection fields that have a one-line input, and those that have a text area.
@@ -61,15 +184,15 @@ CONNECTION_TYPES = {
 @router.page("/admin/connections", Permission.OPERATE)
 def list_connections(view: CurrentView) -> Response:
     stored = lookups.connection_ids(view.ctx.tx)
-    in_environment = sections.names_in_environment(_CONNECTION_PREFIX)
-    page = sections.page_of_names(view, sorted({*stored, *in_environment}))
-    return sections.render_section(
+    in_environment = names_in_environment(_CONNECTION_PREFIX)
+    page = page_of_names(view, sorted({*stored, *in_environment}))
+    return render_section(
         view,
         "connections",
         page=page,
         stored={name: masking.masked_connection(view.ctx, name) for name in page.rows if name in stored},
         in_environment=in_environment,
-        undefined=sections.undefined_names(view, "connection", stored, _CONNECTION_PREFIX),
+        undefined=undefined_names(view, "connection", stored, _CONNECTION_PREFIX),
     )
 
 
@@ -108,22 +231,22 @@ def edit_connection(view: CurrentView) -> Response:
 
 @router.action("/admin/connections/delete", Permission.OPERATE)
 def delete_connection(view: CurrentView) -> Response:
-    return sections.delete_form(view, "connection", lambda name: view.ctx.send(SetConnection(name, None, "existing")))
+    return delete_form(view, "connection", lambda name: view.ctx.send(SetConnection(name, None, "existing")))
 
 
 @router.page("/admin/variables", Permission.OPERATE)
 def list_variables(view: CurrentView) -> Response:
     descriptions = lookups.variable_descriptions(view.ctx.tx)
-    in_environment = sections.names_in_environment(_VARIABLE_PREFIX)
-    page = sections.page_of_names(view, sorted({*descriptions, *in_environment}))
-    return sections.render_section(
+    in_environment = names_in_environment(_VARIABLE_PREFIX)
+    page = page_of_names(view, sorted({*descriptions, *in_environment}))
+    return render_section(
         view,
         "variables",
         page=page,
         stored={key: masking.masked_variable(view.ctx, key) for key in page.rows if key in descriptions},
         descriptions=descriptions,
         in_environment=in_environment,
-        undefined=sections.undefined_names(view, "Variable", list(descriptions), _VARIABLE_PREFIX),
+        undefined=undefined_names(view, "Variable", list(descriptions), _VARIABLE_PREFIX),
     )
 
 
@@ -148,7 +271,7 @@ def edit_variable(view: CurrentView) -> Response:
 
 @router.action("/admin/variables/delete", Permission.OPERATE)
 def delete_variable(view: CurrentView) -> Response:
-    return sections.delete_form(view, "Variable", lambda key: view.ctx.send(SetVariable(key, None, expect="existing")))
+    return delete_form(view, "Variable", lambda key: view.ctx.send(SetVariable(key, None, expect="existing")))
 
 
 @router.action("/admin/variables/import", Permission.OPERATE)
@@ -266,3 +389,176 @@ def _read_upload(view: View, read: Callable[[files.TextFile], T]) -> T:
 def _download(name: str, text: str) -> Response:
     headers = {"Content-Disposition": f'attachment; filename="{name}"'}
     return Response(text, media_type="application/json", headers=headers)
+
+
+class NodeRow(NamedTuple):
+    """A server or a worker in the table."""
+
+    node: Node
+    #: The task state whose icon to show.
+    icon_state: str
+    status: str
+    task_count: int
+
+
+@router.page("/admin/pools", Permission.BROWSE)
+def list_pools(view: CurrentView) -> Response:
+    pools = view.ctx.pools()
+    page, undefined = page_of_names(view, sorted(pools)), undefined_names(view, "pool", list(pools))
+    usage = view.ctx.usage_by_pool()
+    return render_section(view, "pools", page=page, pools=pools, usage=usage, undefined=undefined)
+
+
+@router.action("/admin/pools/edit", Permission.OPERATE)
+def edit_pool(view: CurrentView) -> Response:
+    form, name = view.form, view.form.raw("id")
+    stored = view.ctx.pools().get(name)
+    if name and not stored and not form.posted:
+        raise NotFoundError(Phrase("There is no pool '{name}'.", name=name[:250]))
+    current = stored or Pool(name=name, slots=1)
+    etag = etags.pool_etag(view.ctx.tx, stored) if stored else None
+    edit = EditForm(form, etag, {"description": view.mask(current.description)})
+    with form.catch_errors():
+        if form.is_confirmed():
+            form.required("slots")
+            command = SetPool(
+                etag=edit.checked_etag() if name else None,
+                expect=None if name else "new",
+                name=name or form.required("name"),
+                slots=form.number("slots"),
+                description=edit.unmasked("description", current.description),
+                include_deferred=form.flag("include_deferred"),
+            )
+            view.ctx.send(command)
+            return view.redirect(Phrase("Saved {name}.", name=command.name))
+    return view.render("dialogs/pool.html", edit=edit, current=current)
+
+
+@router.action("/admin/pools/delete", Permission.OPERATE)
+def delete_pool(view: CurrentView) -> Response:
+    return delete_form(view, "pool", lambda name: view.ctx.send(SetPool(name, None)))
+
+
+@router.page("/admin/workers", Permission.BROWSE)
+def list_workers(view: CurrentView) -> Response:
+    tx, app = view.ctx.tx, view.app
+    nodes = lookups.list_nodes(tx)
+    if not app.store.backend.is_shared:  # On SQLite the only server is not in the node table.
+        local_server = Node(
+            id="",
+            kind=NodeKind.SERVER,
+            name=socket.gethostname(),
+            started_at=app.started_at,
+            url=app.settings.base_url,
+        )
+        nodes.insert(0, lookups.NodeStatus(local_server, view.ctx.now, app.heartbeat_age, is_leader=True, proof=None))
+    names, holders = {status.node.id: status.node.name for status in nodes}, lookups.lease_holders(tx)
+    active = [
+        (run, task, holders.get(task.key, ""))
+        for run, task in runs.instances_holding_slots(tx)
+        if task.state in (TaskState.QUEUED, TaskState.RUNNING)
+    ]
+    counts = Counter(holder for *_, holder in active)
+    shown = [(run, task, names.get(holder) if holder is not None else None) for run, task, holder in active]
+    rows = [
+        NodeRow(status.node, *_describe_node(view, status), counts[status.node.id])
+        for status in nodes
+        if status.node.kind is not NodeKind.POD
+    ]
+    return render_section(view, "workers", nodes=rows, page=paginate(view.form, shown, ROWS))
+
+
+def _describe_node(view: View, status: lookups.NodeStatus) -> tuple[str, str]:
+    """Return the task state whose icon stands for a node's health, and a label for it."""
+    is_server = status.node.kind is NodeKind.SERVER
+    limit = view.app.settings.scheduler.lease_timeout if is_server else lookups.HEARTBEAT_TIMEOUT.total_seconds()
+    if status.heartbeat_age.total_seconds() > limit:
+        return "failed", Phrase("No heartbeat since {time}", time=status.seen_at)
+    if is_server:
+        return ("running", Phrase("Leader")) if status.is_leader else ("scheduled", Phrase("Standby"))
+    return ("up_for_retry", Phrase("Draining")) if status.node.draining else ("running", Phrase("Accepting tasks"))
+
+
+@router.page("/admin/users", Permission.ADMINISTER)
+def list_users(view: CurrentView) -> Response:
+    tx, dags = view.ctx.tx, view.ctx.current_dags()
+    users = {user.username: user for user in lookups.list_users(tx)}
+    return render_section(
+        view,
+        "users",
+        page=page_of_names(view, users),
+        users=users,
+        roles={role: [dag.dag_id for dag in dags if role in dag.spec.access_control] for role in auth.list_roles(tx)},
+        tokens=[token for token in lookups.list_tokens(tx, view.ctx.now) if token.kind is TokenKind.API],
+    )
+
+
+@router.action("/admin/users/edit", Permission.ADMINISTER)
+def edit_user(view: CurrentView) -> Response:
+    form, ctx, name = view.form, view.ctx, view.form.raw("id")
+    current, etag = User(username=name, roles=["Viewer"], created_at=ctx.now), None
+    if name and (not form.posted or any(user.username == name for user in lookups.list_users(ctx.tx))):
+        current, etag = auth.get_user(ctx.tx, name), etags.user_etag(ctx.tx, name)
+    edit = EditForm(form, etag, {"email": current.email})
+    with form.catch_errors():
+        if form.is_confirmed():
+            if name:
+                _update_user(view, edit, current)
+            else:
+                _create_user(view)
+            return view.redirect(Phrase("Saved {name}.", name=name or form.text("name")))
+    # A user keeps a role that no DAG refers to any more, so the form must still offer it.
+    roles = list(dict.fromkeys([*auth.list_roles(ctx.tx), *current.roles]))
+    return view.render("dialogs/user.html", edit=edit, current=current, roles=roles)
+
+
+@router.action("/admin/users/delete", Permission.ADMINISTER)
+def delete_user_form(view: CurrentView) -> Response:
+    def delete_user(name: str) -> None:
+        if name == view.ctx.user.username:
+            raise WindwardError(Phrase("You cannot delete yourself. Ask another Admin."))
+        with view.ctx.user_manager() as manager:
+            manager.delete_user(name)
+
+    return delete_form(view, "user", delete_user)
+
+
+@router.action("/admin/tokens/revoke", Permission.ADMINISTER)
+def revoke_token_form(view: CurrentView) -> Response:
+    short_id = view.form.text("id")[: auth.SHORT_ID_LENGTH]
+    tokens = lookups.list_tokens(view.ctx.tx, view.ctx.now)
+    token = next((token for token in tokens if token.id[: auth.SHORT_ID_LENGTH] == short_id), None)
+    if token is None:
+        raise NotFoundError(Phrase("There is no token '{name}'. It may have expired or been revoked.", name=short_id))
+    with view.form.catch_errors():
+        if view.form.is_confirmed():
+            with view.ctx.user_manager() as manager:
+                manager.revoke_token(short_id)
+            return view.redirect(Phrase("The token {name} is revoked.", name=token.name or short_id))
+    return view.render("dialogs/revoke.html", token=token, short_id=short_id)
+
+
+def _create_user(view: View) -> None:
+    form = view.form
+    new = User(
+        username=form.required("name"), roles=form.get_all("role"), email=form.text("email"), created_at=view.ctx.now
+    )
+    form.required("password")
+    hashed = auth.hash_password(form.raw("password"))
+    with view.ctx.user_manager() as manager:
+        manager.create_user(new, hashed)
+
+
+def _update_user(view: View, edit: EditForm, current: User) -> None:
+    form, name = view.form, current.username
+    etag, roles = edit.checked_etag(), form.get_all("role")
+    if name == view.ctx.user.username and ADMIN not in roles:
+        raise FieldError("role", Phrase("You cannot remove your own Admin role. Ask another Admin."))
+    hashed = auth.hash_password(form.raw("password")) if form.raw("password") else None
+    with view.ctx.user_manager() as manager:
+        etags.check(etag, etags.user_etag(manager.tx, name))
+        manager.set_email(name, edit.line("email"))
+        if hashed:
+            manager.set_password(name, hashed)
+        if set(roles) != set(current.roles):
+            manager.set_roles(name, roles)

@@ -17,7 +17,7 @@ from windward.queries.formatting import mask_text
 from windward.queries.listings import Op, Search
 from windward.web.ui.components import params
 from windward.web.ui.components.forms import paginate
-from windward.web.ui.runs.run_list import error_groups
+from windward.web.ui.runs import error_groups
 from windward.web.ui.view import CurrentView, UiRouter, View
 
 router = UiRouter()

@@ -1,8 +1,9 @@
-"""The forms that re-run (clear) and mark runs and tasks, and edit notes. Each applies only the plan it showed."""
+"""The run list and its filters, and the forms that re-run (clear) and mark runs and tasks, and edit notes."""
 
 from collections import defaultdict
+from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastapi import Response
 from msgspec.structs import replace
@@ -11,17 +12,137 @@ from windward.engine.run_creation import check_note
 from windward.model.access import Permission
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.i18n import Phrase
+from windward.model.ids import digest
 from windward.model.plans import Plan, Selection
-from windward.model.states import RunState, TaskState
+from windward.model.records import Run
+from windward.model.states import RunState, RunType, TaskState
 from windward.protocol.commands import Batch, ClearTaskInstances, MarkRuns, MarkTaskInstances, SetNote
-from windward.queries import etags, listings, lookups, plans
-from windward.queries.listings import Op, Search
+from windward.queries import backfills, dag_code, etags, listings, lookups, plans, runs
+from windward.queries.listings import Op, Page, Search
+from windward.queries.runs import FailedTask
 from windward.web.core.context import ANY
-from windward.web.ui.components.forms import EditForm, errors_in_field
-from windward.web.ui.runs import run_list
+from windward.web.ui import links
+from windward.web.ui.components import status
+from windward.web.ui.components.forms import EditForm, Pagination, errors_in_field
+from windward.web.ui.components.status import Severity, Status
+from windward.web.ui.dags.page import PageSelection, render_dag_tab
+from windward.web.ui.i18n import display_state
 from windward.web.ui.view import CurrentView, UiRouter, View
 
 router = UiRouter()
+
+FILTERS = ("state", "type", "from", "to", "q", "error", "backfill", "backfill_state")
+#: Only this many of the latest failed runs are grouped by error.
+MAX_GROUPED = 10_000
+ROWS = 50
+
+
+@dataclass
+class ErrorGroup:
+    """The failed runs whose first failure is the same type of exception, from the same line of the same task."""
+
+    #: A digest of the error, for the query parameter `error`.
+    name: str
+    #: The failure, DAG and id of the latest such run.
+    example: FailedTask
+    dag_id: str
+    run_id: str
+    keys: list[int]
+
+
+class Row(NamedTuple):
+    """One run in the list."""
+
+    run: Run
+    status: Status
+    versions: list[int]
+
+
+def run_search(view: View, dag_id: str = ANY, *, by_error: bool = True, date_field: str = "date") -> Search:
+    """Return the search for the runs that match the query's filters. The date range applies to `date_field`."""
+    form, (start, end) = view.form, view.form.date_range()
+    state, run_type = form.choice("state", ["", *RunState]), form.choice("type", ["", *RunType])
+    search = view.ctx.narrow_to_dag(Search(), dag_id)
+    for field, operator, value in (
+        ("state", Op.EQUAL, state),
+        ("run_type", Op.EQUAL, run_type),
+        (date_field, Op.GTE, start),
+        (date_field, Op.LTE, end),
+        ("names", Op.LIKE, form.text("q")[:250]),
+    ):
+        if value:
+            search = search.where(field, operator, value)
+    if backfill_id := form.number("backfill"):
+        search = search.where("run", Op.AMONG, _runs_of_backfill(view, backfill_id))
+    if by_error and form.text("error"):
+        keys_by_error = {group.name: group.keys for group in _group_by_error(view, search)}
+        search = search.where("run", Op.AMONG, keys_by_error.get(form.text("error"), []))
+    return search
+
+
+@router.page("/runs", Permission.READ)
+def all_runs(view: CurrentView) -> Response:
+    return view.render("runs.html", dag=None, **_table_context(view, ANY))
+
+
+@router.page("/dags/{dag_id}/runs", Permission.READ)
+def dag_runs(view: CurrentView, dag_id: str) -> Response:
+    return render_dag_tab(view, PageSelection.of(view, dag_id), "runs", **_table_context(view, dag_id))
+
+
+def error_groups(view: View, search: Search) -> list[tuple[str, ErrorGroup]]:
+    """Return the error groups of the runs that match a search, each with its description."""
+    return [(status.describe_failure(view.ctx, group.example), group) for group in _group_by_error(view, search)]
+
+
+def _group_by_error(view: View, search: Search) -> list[ErrorGroup]:
+    """Group the failed runs that match a search by their error, largest group first."""
+    tests = search.where("state", Op.EQUAL, RunState.FAILED).criteria
+    failed = listings.run_names(view.ctx.tx, Search(tests, limit=MAX_GROUPED))
+    failures = runs.first_failures(view.ctx.tx, [key for key, _, _ in failed])
+    groups: dict[object, ErrorGroup] = {}
+    for key, dag_id, run_id in failed:
+        if first := failures.get(key):
+            signature = (dag_id, first.task_id, first.failure and first.failure.signature)
+            if signature not in groups:
+                groups[signature] = ErrorGroup(digest(repr(signature))[:12], first, dag_id, run_id, [])
+            groups[signature].keys.append(key)
+    return sorted(groups.values(), key=lambda group: -len(group.keys))
+
+
+def _runs_of_backfill(view: View, key: int) -> list[int]:
+    """Return the keys of a backfill's runs. `backfill_state` filters by their result in that backfill."""
+    backfill = backfills.by_id(view.ctx.tx, key)
+    date_state = view.form.choice("backfill_state", ["", "running", "success", "failed"])
+    return backfills.run_keys(view.ctx.tx, backfill, date_state) if backfill else []
+
+
+def _table_context(view: View, dag_id: str) -> dict[str, Any]:
+    form, ctx = view.form, view.ctx
+    found, errors, skip = Page[Run]([], 0), [], 0
+    with form.catch_errors():
+        skip = form.offset("skip")
+        found = listings.runs(ctx.tx, Search(run_search(view, dag_id).criteria, ["-run_after"], ROWS, skip))
+        if form.text("state") == RunState.FAILED or form.text("error"):
+            errors = error_groups(view, run_search(view, dag_id, by_error=False))
+    failures = runs.first_failures(ctx.tx, [run.id for run in found.rows])
+    versions = dag_code.versions_of_runs(ctx, found.rows)
+
+    def row(run: Run) -> Row:
+        if display_state(run) == RunState.FAILED:
+            run_status = status.failed_run_status(ctx, run, failures.get(run.id))
+        elif run.state is RunState.RUNNING:  # This costs queries, so it is done only for the rows shown.
+            run_status = status.running_run_status(ctx, run, failures.get(run.id))
+        elif run.state is RunState.SUCCESS and run.id in failures:
+            run_status = status.succeeded_run_status(ctx, run, failures[run.id])
+        else:
+            run_status = Status(Severity.ACTIVE, run.reason.phrase if run.reason else "", links.run(run))
+        return Row(run, run_status, [version.number for version in versions[run.id]])
+
+    filters = {name: form.text(name) for name in FILTERS if form.text(name)}
+    page = Pagination([row(run) for run in found.rows], skip, found.total, ROWS)
+    return {"page": page, "errors": errors, "max_grouped": MAX_GROUPED, "filters": filters}
+
 
 RECENT = timedelta(days=7)
 
@@ -30,7 +151,7 @@ RECENT = timedelta(days=7)
 def rerun(view: CurrentView) -> Response:
     """Clear tasks in the named runs, or in the runs that match filters. The default filter is the last week."""
     form, ctx = view.form, view.ctx
-    if not any(form.text(name) for name in ("run", "seen", "matching", *run_list.FILTERS)):
+    if not any(form.text(name) for name in ("run", "seen", "matching", *FILTERS)):
         form.add(**{"from": view.i18n.to_local(ctx.now - RECENT).date().isoformat(), "ran": "on"})
     plan, older_failures, removed = None, 0, []
     with form.catch_errors():
@@ -116,9 +237,9 @@ def _selections(view: View, *, downstream: bool) -> list[Selection]:
 
 def _matching_runs(view: View, dag_ids: list[str]) -> list[tuple[int, str, str]]:
     """Return the runs that match the filters. `ran` adds runs of any date that ended or are running in the range."""
-    searches = [run_list.run_search(view, ANY)]
+    searches = [run_search(view, ANY)]
     if view.form.flag("ran"):
-        searches.append(run_list.run_search(view, ANY, date_field="end_date"))
+        searches.append(run_search(view, ANY, date_field="end_date"))
         _, end = view.form.date_range()
         if not end or end >= view.ctx.now:
             searches.append(Search.of(state=RunState.RUNNING))
@@ -166,6 +287,6 @@ def _count_failed_before(view: View) -> int:
     )
     count = listings.runs(view.ctx.tx, Search(search.criteria, limit=0)).total
     if view.form.flag("ran"):
-        ran = [*search.criteria, *run_list.run_search(view, ANY, date_field="end_date").criteria]
+        ran = [*search.criteria, *run_search(view, ANY, date_field="end_date").criteria]
         count -= listings.runs(view.ctx.tx, Search(ran, limit=0)).total
     return count

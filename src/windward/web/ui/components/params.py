@@ -12,8 +12,7 @@ from windward.model.i18n import Phrase
 from windward.model.params import ParamSpec, schema_problem, schema_violation
 from windward.secrets.masking import MASK
 from windward.web.ui.components.forms import FieldError, MissingValueError, parse_number
-from windward.web.ui.templating import first_line
-from windward.web.ui.view import View
+from windward.web.ui.view import View, first_line
 
 #: The translatable message for each JSON Schema keyword. Each `Phrase` is spelled out, so that it can be extracted.
 _VIOLATION_MESSAGES: dict[str, Callable[..., Phrase]] = {

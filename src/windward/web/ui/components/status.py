@@ -21,7 +21,7 @@ from windward.queries.why import Cause
 from windward.web.core.context import RequestContext
 from windward.web.ui import links
 from windward.web.ui.i18n import STATE_LABELS, Localizer, display_state
-from windward.web.ui.templating import first_line
+from windward.web.ui.view import first_line
 
 #: Task states, in the order in which they need attention.
 WORST_FIRST = [

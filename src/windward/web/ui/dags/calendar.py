@@ -16,8 +16,7 @@ from windward.model.schedules import DeltaIntervals, DeltaTriggers
 from windward.model.states import RunState
 from windward.queries import runs
 from windward.web.ui import links
-from windward.web.ui.dags.page import render_dag_tab
-from windward.web.ui.dags.selection import PageSelection
+from windward.web.ui.dags.page import PageSelection, render_dag_tab
 from windward.web.ui.view import CurrentView, UiRouter, View
 
 router = UiRouter()

@@ -18,8 +18,7 @@ from windward.model.records import Attempt, Dag, TaskKey
 from windward.queries import dag_code, lookups, runs, visibility
 from windward.queries.lookups import DagVersion
 from windward.web.ui.components.forms import paginate
-from windward.web.ui.dags.page import render_dag_tab
-from windward.web.ui.dags.selection import PageSelection
+from windward.web.ui.dags.page import PageSelection, render_dag_tab
 from windward.web.ui.view import CurrentView, UiRouter, View
 
 router = UiRouter()

@@ -21,8 +21,7 @@ from windward.queries.dag_code import RunGraphs
 from windward.web.core.context import RequestContext
 from windward.web.ui.components.forms import paginate
 from windward.web.ui.components.status import WORST_FIRST
-from windward.web.ui.dags.page import nearby_runs, render_dag_tab
-from windward.web.ui.dags.selection import PageSelection
+from windward.web.ui.dags.page import PageSelection, nearby_runs, render_dag_tab
 from windward.web.ui.view import CurrentView, UiRouter
 
 router = UiRouter()

@@ -12,11 +12,18 @@ from windward.model.spec import AssetUse, TaskSpec
 from windward.model.states import TaskState, TriggerRule
 from windward.queries import runs
 from windward.queries.assets import DagDependency
-from windward.web.ui import assets, links, redirects
+from windward.web.ui import assets, links, navigation
 from windward.web.ui.components.drawing import Box, Drawing, Frame, shorten
 from windward.web.ui.components.status import sorted_counts, stacked_bar
-from windward.web.ui.dags.page import nearby_runs, render_dag_tab
-from windward.web.ui.dags.selection import CollapsedGroups, PageSelection, rows_by_group, selection_link, task_title
+from windward.web.ui.dags.page import (
+    CollapsedGroups,
+    PageSelection,
+    nearby_runs,
+    render_dag_tab,
+    rows_by_group,
+    selection_link,
+    task_title,
+)
 from windward.web.ui.view import CurrentView, UiRouter, View
 
 router = UiRouter()
@@ -194,7 +201,7 @@ class _TaskGraph:
 
 @router.page("/dags/{dag_id}/graph", Permission.READ)
 def graph(view: CurrentView, dag_id: str) -> Response:
-    if redirect := redirects.redirect_airflow_2_tab(view, dag_id, "graph"):
+    if redirect := navigation.redirect_airflow_2_tab(view, dag_id, "graph"):
         return redirect
     wants_current = view.form.text("graph") == "current"
     selection = PageSelection.of(view, dag_id, with_panel=not wants_current)

@@ -19,23 +19,22 @@ from windward.model.spec import TaskSpec
 from windward.model.states import RunType, TaskState
 from windward.queries import dag_code, runs, why
 from windward.queries.runs import Counts
-from windward.web.ui import redirects
+from windward.web.ui import navigation
 from windward.web.ui.components import status
 from windward.web.ui.components.forms import paginate
 from windward.web.ui.components.status import WORST_FIRST, describe_counts, sorted_counts, stacked_bar
-from windward.web.ui.dags.page import render_dag_tab
-from windward.web.ui.dags.selection import (
+from windward.web.ui.dags.page import (
     CollapsedGroups,
     PageSelection,
     TaskRow,
     flat_rows,
+    render_dag_tab,
     rows_by_dependency,
     rows_by_group,
     selection_link,
 )
 from windward.web.ui.i18n import STATE_LABELS
-from windward.web.ui.templating import first_line
-from windward.web.ui.view import CurrentView, UiRouter, View
+from windward.web.ui.view import CurrentView, UiRouter, View, first_line
 
 router = UiRouter()
 
@@ -180,7 +179,7 @@ class Cells:
 
 @router.page("/dags/{dag_id}/grid", Permission.READ)
 def grid(view: CurrentView, dag_id: str) -> Response:
-    if redirect := redirects.redirect_airflow_2_tab(view, dag_id, "grid"):
+    if redirect := navigation.redirect_airflow_2_tab(view, dag_id, "grid"):
         return redirect
     selection = PageSelection.of(view, dag_id, with_panel=True)
     # The rows come from the DAG's current graph, so that they do not change with the selected run.

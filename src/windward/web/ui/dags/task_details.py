@@ -32,8 +32,7 @@ from windward.queries.listings import Op, Search
 from windward.queries.log_reader import UnreadableLogError
 from windward.web.core.context import RequestContext
 from windward.web.ui.components.forms import Pagination
-from windward.web.ui.templating import pretty
-from windward.web.ui.view import CurrentView, UiRouter, View, download_headers
+from windward.web.ui.view import CurrentView, UiRouter, View, download_headers, pretty
 
 router = UiRouter()
 

@@ -1,1 +1,0 @@
-"""Pages about runs: the run list, clear and mark, backfills and approvals."""
