@@ -225,7 +225,7 @@ def _dags_with_unknown_executor(home: Home) -> dict[str, Dag]:
 
     from windward import client
     from windward.scheduler.messages import FileParsed
-    from windward.testing.dag_files import dialect_of
+    from windward.testing.in_process import dialect_of
 
     found: dict[str, Dag] = {}
     for path in paths:

@@ -45,10 +45,9 @@ from windward.runner.attempt import TaskAttempt, run_task, task_not_found
 from windward.runner.callbacks import run_callback
 from windward.runner.channel import Channel, NullReporter, flush_output
 from windward.runner.dag_files import execute_dag_file, find_dag, prepare_imports
-from windward.runner.event_filters import filter_events
 from windward.runner.failures import failure_from_exception, log_failure
 from windward.runner.parse import parse_file
-from windward.runner.timetables import evaluate_timetable
+from windward.runner.schedules import evaluate_timetable, filter_events
 from windward.sdk import parse_context, runtime
 from windward.sdk.exceptions import AirflowTaskTerminated
 from windward.sdk.execution.context import set_current_context

@@ -14,7 +14,7 @@ from windward.protocol.worker_api import WorkerHeartbeat
 from windward.settings import Settings
 from windward.store import cluster
 from windward.store.db.database import Store, StoreUnavailableError
-from windward.worker import node_dir
+from windward.worker.lease_holder import stopped_node_ids
 
 HEARTBEATS_PER_TIMEOUT = 5
 #: A server stops its heartbeat once its event loop has hung this long. One slow step must not cost it the leadership.
@@ -112,7 +112,7 @@ class HeartbeatMonitor:
         self._save(received, expired_ids)
         # For a node that shares this home there is no need to wait: its node folder shows whether it has stopped.
         home = self._settings.home
-        return leases, nodes, {node_id for kind in overdue_kinds for node_id in node_dir.stopped_node_ids(home, kind)}
+        return leases, nodes, {node_id for kind in overdue_kinds for node_id in stopped_node_ids(home, kind)}
 
     def _save(self, received: list[WorkerHeartbeat], expired_ids: list[str]) -> None:
         """Write the heartbeats that are due or show a change, and delete the nodes that have expired or left."""

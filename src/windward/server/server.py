@@ -39,8 +39,7 @@ from windward.store import cluster
 from windward.store.cluster import LeadershipLostError
 from windward.store.db.backends import Sqlite
 from windward.store.db.database import Store, StoreUnavailableError
-from windward.worker import node_dir
-from windward.worker.lease_holder import LeaseHolder, watchdog_env
+from windward.worker.lease_holder import LeaseHolder, NodeDir, acquire_node_dir, watchdog_env
 from windward.worker.supervisor.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
@@ -142,9 +141,9 @@ class Server:
         with tempfile.TemporaryDirectory(prefix="windward-preview-", ignore_cleanup_errors=True) as scratch:
             return await job(self._supervisor.with_link(ReadOnlyLink(self._xcom_storage, scratch)))
 
-    def _register_node(self, stack: contextlib.AsyncExitStack) -> tuple[Node, node_dir.NodeDir]:
+    def _register_node(self, stack: contextlib.AsyncExitStack) -> tuple[Node, NodeDir]:
         """Take a node folder and send heartbeats, until `stack` is closed."""
-        directory = stack.enter_context(node_dir.acquire_node_dir(self._settings.home, NodeKind.SERVER))
+        directory = stack.enter_context(acquire_node_dir(self._settings.home, NodeKind.SERVER))
         name = f"{socket.gethostname()}:{os.getpid()}"
         node = Node(id=directory.node_id, kind=NodeKind.SERVER, name=name, started_at=datetime.now(UTC))
         if self._policy == SERVER:

@@ -1,4 +1,4 @@
-"""Finds how DAGs start each other, by asset updates and triggers, as far as their files show that."""
+"""Find how DAGs start each other, by asset updates and triggers, and note what their files do not show."""
 
 import itertools
 import re
@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
+from enum import StrEnum
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -29,11 +30,9 @@ from windward.sdk.definitions.sensors import BaseSensorOperator
 from windward.sdk.definitions.xcom_arg import XComArg
 from windward.sdk.parse_context import NOTSET
 from windward.sdk.serialization import serialize_dag
-from windward.testing.simulate.results import NoteKind, Notes
 
 #: Stands for a value that only a running task has.
 UNKNOWN: Any = object()
-
 _TRIGGER_ARGUMENTS = (
     "trigger_dag_id",
     "trigger_run_id",
@@ -50,6 +49,64 @@ _DATE_FIELDS = {
     "data_interval_end": "interval_end",
     "run_after": "run_after",
 }
+
+
+class NoteKind(StrEnum):
+    """The heading under which a note is printed."""
+
+    ASSUMED = "Assumed"
+    UNKNOWN = "Not known"
+    NO_RUN = "No run"
+    CYCLE = "Cycle"
+    LEFT_OUT = "Left out"
+
+
+class Note(NamedTuple):
+    """Something that a simulation assumed, could not know or left out."""
+
+    kind: NoteKind
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.text}"
+
+
+class Notes:
+    """Collects notes by DAG, without duplicates."""
+
+    def __init__(self) -> None:
+        self._notes: dict[tuple[str, Note], None] = {}
+
+    def add(self, dag_id: str, kind: NoteKind, text: str) -> None:
+        self._notes[dag_id, Note(kind, text)] = None
+
+    def about(self, dag_ids: set[str]) -> list[Note]:
+        """Return the notes on those DAGs, grouped by kind."""
+        notes = dict.fromkeys(note for dag_id, note in self._notes if dag_id in dag_ids)
+        return sorted(notes, key=lambda note: list(NoteKind).index(note.kind))
+
+
+class Cause(NamedTuple):
+    """A task of one simulated run that leads to another run."""
+
+    by: "SimulatedRun"
+    task_id: str
+    #: The asset that the task updated, or None if the task triggered the run.
+    uri: str | None = None
+
+
+@dataclass(eq=False)
+class SimulatedRun:
+    """A run, the time at which it starts, and what caused it."""
+
+    at: datetime
+    run: Run
+    #: Empty for a scheduled run.
+    causes: tuple[Cause, ...] = ()
+    #: The longest chain of DAGs that started each other at this time, ending in its own.
+    chain: tuple[str, ...] = ()
+    #: True if it is an earlier run that a trigger has cleared.
+    again: bool = False
 
 
 class TriggerTask(NamedTuple):

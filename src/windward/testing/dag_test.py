@@ -35,8 +35,8 @@ from windward.sdk.serialization import serialize_dag
 from windward.secrets import files
 from windward.secrets.masking import Masker
 from windward.store.db.database import Store
+from windward.testing.in_process import Exited, fail_if_exited
 from windward.testing.sandbox import OriginalRun, Sandbox, console_sandbox, show_progress, show_summary
-from windward.testing.supervision import Exited, fail_if_exited
 
 #: Matches the ids of the tasks that succeed without running.
 TaskPattern = str | re.Pattern[str] | None

@@ -57,7 +57,7 @@ from windward.queries.task_api import answer, run_info
 from windward.runner import interrupts
 from windward.runner.callbacks import run_callback
 from windward.runner.dagbag import DagBag
-from windward.runner.timetables import evaluate_timetable
+from windward.runner.schedules import evaluate_timetable
 from windward.runner.triggers import RunningTrigger
 from windward.scheduler.messages import FileParsed, Message, Notice, TaskEnded
 from windward.scheduler.scheduler import Scheduler
@@ -72,8 +72,8 @@ from windward.store import retention, runs, variables_and_connections, xcoms
 from windward.store.db import records
 from windward.store.db.database import Store
 from windward.store.objects.object_storage import remove
-from windward.testing import supervision
-from windward.testing.dag_files import dialect_of
+from windward.testing import in_process
+from windward.testing.in_process import dialect_of
 
 T = TypeVar("T")
 
@@ -311,7 +311,7 @@ class Sandbox:
             return from_home
         match request:
             case MaskSecrets() | MaskText():
-                return supervision.answer_mask_request(request, self.masker)
+                return in_process.answer_mask_request(request, self.masker)
             case (
                 GetExternalState(ExternalTaskWait(dag_id=dag_id))
                 | GetIntervalProgress(IntervalWait(dag_id=dag_id))
@@ -343,9 +343,9 @@ class Sandbox:
 @contextlib.contextmanager
 def console_sandbox() -> Iterator[Sandbox]:
     """Open a sandbox with a copy of the home's Variables and connections, and mask this process's output."""
-    settings, masker = runtime.settings(), supervision.new_masker()
+    settings, masker = runtime.settings(), in_process.new_masker()
     with (
-        supervision.masked_output(masker),
+        in_process.masked_output(masker),
         tempfile.TemporaryDirectory(prefix="windward-test-") as folder,
         Store.scratch(Path(folder), settings) as store,
     ):
@@ -354,7 +354,7 @@ def console_sandbox() -> Iterator[Sandbox]:
             for secrets in variables_and_connections.secrets_by_source(tx, sensitive_names).values():
                 masker.add(secret for secret in secrets if not is_common(secret))
         sandbox = Sandbox(store, settings, masker)
-        with runtime.using(sandbox), _removing_scratch_folders(store), supervision.intercept_os_exit():
+        with runtime.using(sandbox), _removing_scratch_folders(store), in_process.intercept_os_exit():
             yield sandbox
 
 

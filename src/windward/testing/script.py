@@ -11,9 +11,9 @@ from windward.sdk import runtime
 from windward.sdk.definitions.dag import DAG
 from windward.sdk.execution.instances import DagRun
 from windward.store.db.database import Store
-from windward.testing import supervision
-from windward.testing.dag_files import dialect_of
+from windward.testing import in_process
 from windward.testing.dag_test import run_dag
+from windward.testing.in_process import dialect_of
 
 T = TypeVar("T")
 
@@ -22,7 +22,7 @@ class ScriptRuntime:
     """Reads from the home's database, and sends changes to its scheduler as the CLI does."""
 
     def __init__(self) -> None:
-        self._masker = supervision.new_masker()
+        self._masker = in_process.new_masker()
 
     @functools.cached_property
     def _store(self) -> Store:
@@ -34,7 +34,7 @@ class ScriptRuntime:
 
     def _reply_to(self, request: Any) -> Reply:
         if isinstance(request, MaskSecrets | MaskText):
-            return supervision.answer_mask_request(request, self._masker)
+            return in_process.answer_mask_request(request, self._masker)
         if isinstance(request, Query):
             return answer(self._store, request)
         return Reply.of(client.send(self._store, runtime.settings(), request))

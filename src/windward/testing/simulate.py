@@ -1,4 +1,4 @@
-"""Steps through a period: the scheduled runs in order of time, and after each the runs that it causes.
+"""`dags simulate`: list the scheduled runs of a period, and the runs that they cause, without running a task.
 
 The engine decides which runs are created and which events trigger them. This module stands in for the store and the
 clock, and treats every task as succeeding at once.
@@ -6,36 +6,87 @@ clock, and treats every task as succeeding at once.
 
 import heapq
 import itertools
+import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from datetime import datetime
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from windward import timetables
+from windward.dag_processor import discovery
+from windward.dag_processor.dialects import dialects_among
 from windward.engine import assets, run_creation
 from windward.engine.state import Changes
+from windward.lint import syntax
 from windward.model.assets import AssetSpec, KeyedEvent, expression_keys
-from windward.model.errors import WindwardError, suggestion
+from windward.model.errors import NotFoundError, WindwardError, suggestion
 from windward.model.records import AssetEvent, Dag, Delivery, DeliveryStatus, Run
+from windward.model.schedules import Continuous, Custom, DeltaTriggers, Interval, Timing
 from windward.model.states import RunType
 from windward.protocol.jobs import DagCode, EvaluateTimetable
-from windward.runner.timetables import evaluate_timetable, map_events, required_keys
-from windward.sdk.timetables import PartitionedAssetTimetable
-from windward.testing.simulate import dag_links, schedules
-from windward.testing.simulate.dag_links import LinkedDags, TriggerTask
-from windward.testing.simulate.results import Cause, NoteKind, Notes, SimulatedRun
+from windward.runner import dag_files
+from windward.runner.failures import failure_from_exception
+from windward.runner.schedules import evaluate_timetable, map_events, next_run, required_keys
+from windward.sdk import dates, runtime
+from windward.sdk.definitions.dag import DAG
+from windward.sdk.exceptions import AirflowTaskTimeout
+from windward.sdk.execution.callables import timeout
+from windward.sdk.parse_context import search_path
+from windward.sdk.timetables import PartitionedAssetTimetable, TimeRestriction
+from windward.testing import dag_links
+from windward.testing.dag_links import Cause, LinkedDags, Note, NoteKind, Notes, SimulatedRun, TriggerTask
+from windward.testing.in_process import dialect_from_evidence, isolated_imports, parse_dags, stored_dialects
+from windward.testing.sandbox import console_sandbox
 
 MAX_RUNS = 20_000
-
 _WHY_IGNORED = {
     DeliveryStatus.KEY_UNWANTED: "it has a partition key, and the DAG takes none",
     DeliveryStatus.KEY_MISSING: "it has no partition key, unless the task adds one as it runs",
 }
+#: How many runs of a custom timetable are stepped through on the way from its start date to the period.
+MAX_RUNS_BEFORE_PERIOD = 5000
+_ASSUMPTIONS = Note(
+    NoteKind.ASSUMED,
+    "every task succeeds at once, sensors too, so updates of the same moment share a run. "
+    "No DAG is paused, and no run or event is pending from before the period.",
+)
 
 
 class TooManyRunsError(WindwardError):
-    pass
+    """The period has more than `MAX_RUNS` runs."""
+
+
+@dataclass
+class Simulation:
+    """The runs of a period, with notes on what was assumed or could not be known."""
+
+    runs: list[SimulatedRun]
+    notes: list[Note]
+    #: The schedule of each DAG that was parsed.
+    timings: dict[str, Timing]
+
+
+def simulate_period(path: Path, dag_ids: Sequence[str], start: datetime, end: datetime) -> Simulation:
+    """Simulate the DAGs under `path`. With `dag_ids`, return only their runs and the runs that those cause."""
+    notes = Notes()
+    with console_sandbox() as sandbox:  # Files can read the home's Variables, and what they set is discarded.
+        dags, problems = _parse_files(path)
+        for dag_id in dag_ids:
+            if dag_id not in dags:
+                fix = suggestion(dag_id, dags, f"It may be in {problems[0]}" if problems else "")
+                raise NotFoundError(sandbox.masker.mask(f"There is no DAG {dag_id!r} in {path}. {fix}".strip()))
+        links = LinkedDags(dags, notes)
+        involved = links.related_to(dag_ids) if dag_ids else set(links.dags)
+        runs = Simulator(links, involved, start, end, notes).run()
+    all_notes = [_ASSUMPTIONS, *notes.about(involved), *(Note(NoteKind.LEFT_OUT, problem) for problem in problems)]
+    return Simulation(
+        _runs_caused_by(set(dag_ids), runs) if dag_ids else runs,
+        [Note(note.kind, sandbox.masker.mask(note.text)) for note in all_notes],
+        {dag_id: dag.spec.timing for dag_id, dag in links.dags.items()},
+    )
 
 
 class Simulator:
@@ -79,7 +130,7 @@ class Simulator:
         for dag_id, dag in self._links.dags.items():
             if self._is_simulated(dag, RunType.SCHEDULED):
                 definition, limit = self._links.definitions[dag_id], MAX_RUNS + 1 - self._total
-                for interval in schedules.due_intervals(dag, definition, self._start, self._end, limit, self._notes):
+                for interval in _due_intervals(dag, definition, self._start, self._end, limit, self._notes):
                     run = run_creation.scheduled_run(dag, interval, interval.due)
                     self._enqueue(SimulatedRun(interval.due, run, chain=(dag_id,)))
 
@@ -252,3 +303,122 @@ class Simulator:
         pending = self._pending[dag.dag_id]
         missing = [key.partition(":")[2] for key in expression_keys(dag.spec.timing.assets) if key not in pending.keys]
         return f"an update of {', '.join(missing)}" if pending.deliveries else None
+
+
+def _runs_caused_by(dag_ids: set[str], runs: list[SimulatedRun]) -> list[SimulatedRun]:
+    kept: dict[SimulatedRun, None] = {}
+    for simulated in runs:
+        if simulated.run.dag_id in dag_ids or any(cause.by in kept for cause in simulated.causes):
+            kept[simulated] = None
+    return list(kept)
+
+
+def _parse_files(root: Path) -> tuple[dict[str, DAG], list[str]]:
+    """Parse a file or a folder of the DAG folder in this process. Return its DAGs, and why any were left out."""
+    settings = runtime.settings()
+    dag_files.cache_bytecode = False
+    files = {
+        path: ignored_in
+        for path, ignored_in in discovery.find_python_files(settings).items()
+        if discovery.may_hold_dags(path, settings)
+    }
+    folder_dialects, stored = dialects_among(map(syntax.dialect_evidence_if_consistent, files)), stored_dialects()
+    if root.is_file():
+        files = {str(root): frozenset()}
+    seconds = settings.core.dagbag_import_timeout
+    dags: dict[str, DAG] = {}
+    problems = []
+    for path, ignored_in in files.items():
+        dialect = dialect_from_evidence(syntax.dialect_evidence_if_consistent(path), stored.get(path), folder_dialects)
+        if dialect in ignored_in or not Path(path).is_relative_to(root):
+            continue
+        try:
+            with isolated_imports(), timeout(seconds, f"it was still loading after {seconds:g} s"):
+                parsed = parse_dags(path, dialect)
+        except WindwardError as error:
+            problems.append(f"a file that does not load. {error}")
+            continue
+        for dag in parsed.values():
+            other = dags.get(dag.dag_id)
+            if not other or (_is_imported(other) and not _is_imported(dag)):
+                dags[dag.dag_id] = dag
+            elif not _is_imported(dag):
+                problems.append(f"DAG {dag.dag_id!r} of {dag.fileloc}, since {other.fileloc} already uses that id.")
+    # A timetable may import more of its own code when it is evaluated.
+    folders = dict.fromkeys(folder for dag in dags.values() for folder in search_path(dag.fileloc))
+    sys.path += [folder for folder in folders if folder not in sys.path]
+    return dags, problems
+
+
+def _is_imported(dag: DAG) -> bool:
+    """Return whether the DAG was found in a file that only imports it from the module which defines it."""
+    return dag.importing_file not in (dag.fileloc, None)
+
+
+def _due_intervals(
+    dag: Dag, definition: DAG, start: datetime, end: datetime, limit: int, notes: Notes
+) -> list[Interval]:
+    """Return up to `limit` of the DAG's scheduled intervals that are due from `start` to `end`."""
+    dag_id, timing = dag.dag_id, dag.spec.timing
+    if isinstance(timing.schedule, Continuous):
+        notes.add(dag_id, NoteKind.UNKNOWN, f"when {dag_id} runs, since each run begins as the last one ends.")
+        return []
+    if isinstance(timing.schedule, DeltaTriggers) and not timing.catchup and (timing.start or start) <= start:
+        text = f"{dag_id} counts its time from when a server first sees it, which is taken to be at --from."
+        notes.add(dag_id, NoteKind.ASSUMED, text)
+    is_custom = isinstance(timing.schedule, Custom)
+    due: list[Interval] = []
+    seconds = runtime.settings().core.dagbag_import_timeout
+    try:
+        with timeout(seconds, f"it was still at work after {seconds:g} s"):
+            for interval in _custom_intervals(definition, timing, start) if is_custom else _intervals(dag, start):
+                if interval.due > end or len(due) == limit:
+                    break
+                if interval.due >= start:
+                    due.append(interval)
+    except (Exception, SystemExit, AirflowTaskTimeout) as error:
+        failure = failure_from_exception(error)
+        why = str(error) if isinstance(error, WindwardError) else f"{failure.location}: {failure}".removeprefix(": ")
+        which = f"after {due[-1].due.isoformat()}" if due else "in the period"
+        notes.add(dag_id, NoteKind.LEFT_OUT, f"the runs of {dag_id} {which}, since its timetable fails. {why}")
+    return due
+
+
+def _intervals(dag: Dag, start: datetime) -> Iterator[Interval]:
+    """Yield the intervals of a built-in timetable, as if all runs that were due before `start` had been created."""
+    timing, now = dag.spec.timing, start
+    last = timetables.latest_due(timing, None, start - timetables.MICROSECOND) if timing.catchup else None
+    while last := run_creation.next_interval(replace(dag, last_interval=last), now):
+        yield last
+        now = max(now, last.due)
+
+
+def _custom_intervals(dag: DAG, timing: Timing, start: datetime) -> Iterator[Interval]:
+    """Yield the intervals of a custom timetable, from near `start`."""
+    earlier: list[Interval] = []
+    for interval in _step_timetable(dag, timing.start or start, timing.end):
+        if interval.due >= start or len(earlier) == MAX_RUNS_BEFORE_PERIOD:
+            break
+        earlier.append(interval)
+    else:
+        return
+    if interval.due >= start and timing.start:
+        yield interval
+        yield from _step_timetable(dag, timing.start, timing.end, interval)
+        return
+    # Start again near the period, but far enough back for a run that begins before it and is due in it.
+    longest = max(other.due - other.start for other in (*earlier, interval))
+    earliest = max(start - longest, timing.start or start - longest)
+    yield from _step_timetable(dag, earliest, timing.end)
+
+
+def _step_timetable(
+    dag: DAG, earliest: datetime, latest: datetime | None, last: Interval | None = None
+) -> Iterator[Interval]:
+    # With catchup=False the timetable would go by the real time.
+    restriction = TimeRestriction(dates.convert_to_utc(earliest), dates.convert_to_utc(latest), catchup=True)
+    while interval := next_run(dag, last, restriction):
+        if last and interval.start <= last.start:
+            raise WindwardError(f"It does not move forward from {last.start.isoformat()}.")
+        yield interval
+        last = interval

@@ -33,8 +33,7 @@ from windward.protocol.worker_api import (
 )
 from windward.settings import Settings, load_settings
 from windward.worker.http_client import HttpClient
-from windward.worker.lease_holder import LeaseHolder, watchdog_env
-from windward.worker.node_dir import NodeDir, acquire_node_dir
+from windward.worker.lease_holder import LeaseHolder, NodeDir, acquire_node_dir, watchdog_env
 from windward.worker.supervisor.supervisor import Supervisor
 
 

@@ -6,9 +6,8 @@ import pendulum
 import pytest
 
 from windward import DAG
-from windward.testing.simulate.dag_links import LinkedDags
-from windward.testing.simulate.results import Notes
-from windward.testing.simulate.simulator import Simulator
+from windward.testing.dag_links import LinkedDags, Notes
+from windward.testing.simulate import Simulator
 
 from support.instance import ROOT, WindwardInstance
 from support.simulation import Simulation

@@ -7,7 +7,7 @@ from windward import DAG
 from windward.protocol.commands import SetPaused
 from windward.protocol.jobs import CountDue
 from windward.queries import backfills
-from windward.runner.timetables import evaluate_timetable
+from windward.runner.schedules import evaluate_timetable
 from windward.sdk.timetables import DagRunInfo, DataInterval, Timetable
 
 from support.simulation import START, work

@@ -18,7 +18,7 @@ from windward.protocol.commands import (
 from windward.protocol.jobs import FilterResult
 from windward.protocol.reports import EmittedEvent
 from windward.queries import why
-from windward.runner.event_filters import filter_events
+from windward.runner.schedules import filter_events
 from windward.sdk.parse_context import InvalidDagError
 from windward.sdk.serialization import serialize_dag
 from windward.store import assets

@@ -14,7 +14,7 @@ from windward.model.dialects import Dialect
 from windward.model.reasons import Failure
 from windward.protocol.commands import SetPaused
 from windward.protocol.jobs import ParseResult
-from windward.runner.timetables import evaluate_timetable
+from windward.runner.schedules import evaluate_timetable
 from windward.scheduler.messages import FileParsed
 from windward.sdk.definitions.dag import DAG
 from windward.sdk.timetables import DagRunInfo, Timetable

@@ -13,7 +13,7 @@ from windward.protocol.commands import (
     SetPaused,
 )
 from windward.queries import plans, why
-from windward.runner.timetables import evaluate_timetable
+from windward.runner.schedules import evaluate_timetable
 from windward.sdk.assets import AssetAccessControl
 from windward.sdk.partition_mappers import (
     AllowedKeyMapper,
@@ -156,7 +156,7 @@ def test_what_a_mapper_gets_wrong_costs_only_that_event(sim, given):
 
 
 def test_a_wide_fan_out_is_processed_in_batches_and_loses_nothing(sim, monkeypatch):
-    monkeypatch.setattr("windward.runner.timetables.MAX_TARGETS", 5)
+    monkeypatch.setattr("windward.runner.schedules.MAX_TARGETS", 5)
     monkeypatch.setattr("windward.scheduler.runs.PARTITION_RUNS_PER_STEP", 3)
     dag = consumer(sim, WEEK)
     events = [emit(sim, f"2024-01-{day:02}T00:00:00") for day in (1, 8, 15)]

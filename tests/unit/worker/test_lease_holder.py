@@ -6,8 +6,7 @@ from windward.async_utils import service_group
 from windward.protocol.reports import Interrupted
 from windward.protocol.task_api import Reply
 from windward.protocol.worker_api import LAST_SERIAL, HeartbeatResponse
-from windward.worker.lease_holder import LeaseHolder
-from windward.worker.node_dir import NodeDir
+from windward.worker.lease_holder import LeaseHolder, NodeDir
 from windward.worker.supervisor.supervisor import Supervisor
 
 from support.simulation import Simulation, work

@@ -31,7 +31,7 @@ from windward.queries.formatting import pluralize
 from windward.store import airflow_imports, dags, runs
 
 if TYPE_CHECKING:
-    from windward.testing.simulate.results import SimulatedRun
+    from windward.testing.dag_links import SimulatedRun
 
 MAX_CAUSES_SHOWN = 4
 _CATCH_UP: dict[str, backfills.CatchUp] = {"all": "as_specified", "latest": "latest", "none": "none"}
@@ -338,10 +338,10 @@ def simulate(dag_ids: tuple[str, ...], start: datetime, end: datetime, subdir: P
     folder, path = resolve_subdir(subdir)
     os.environ["WINDWARD__CORE__DAGS_FOLDER"] = str(folder)
 
-    from windward.testing.simulate import command  # Slow, since it imports the SDK.
+    from windward.testing.simulate import simulate_period  # Slow, since it imports the SDK.
 
     with output.stdout_to_stderr():
-        result = command.simulate(path, dag_ids, start, end)
+        result = simulate_period(path, dag_ids, start, end)
     listed = [_simulated_row(simulated, result.timings[simulated.run.dag_id]) for simulated in result.runs]
     if listed or fmt in ("json", "yaml"):
         columns = ("at", "dag_id", "logical_date", "data_interval_start", "data_interval_end", "partition_key", "cause")

@@ -27,10 +27,17 @@ from windward.protocol.reports import Finished, Interrupted, NotStarted, Outcome
 from windward.protocol.worker_api import Offer
 from windward.settings import Settings
 
+log = logging.getLogger(__name__)
 INSTALLATION_LABEL, EPOCH_ANNOTATION = "windward/installation", "windward/epoch"
 BASE_URL_ANNOTATION = "windward/base-url"
 URL_VARIABLE = "WINDWARD__API__BASE_URL"
 _MAX_NAME = 63
+RELIST_SECONDS = 1.0
+_MORE_MEMORY = "Give it more in its executor_config, or in the pod template."
+_NO_START = "Its image needs windward[kubernetes] in the server's version, and a way to [api] base_url."
+_MAX_DETAIL = 500
+#: Parts of a container's waiting reason that show that waiting is unlikely to help.
+_STUCK = ("Err", "ImagePullBackOff", "Invalid", "Error", "CrashLoopBackOff", "RegistryUnavailable")
 
 #: An override adds to these lists. Where a field is named, an entry with the same value of it is replaced.
 _MERGED_LISTS = {
@@ -170,16 +177,6 @@ def _overlaid(under: Manifest, over: Manifest) -> Manifest:
         if entries := [*under.get(key, []), *over.get(key, [])]:
             merged[key] = list({entry.get(field) or repr(entry): entry for entry in entries}.values())
     return merged
-
-
-log = logging.getLogger(__name__)
-
-RELIST_SECONDS = 1.0
-_MORE_MEMORY = "Give it more in its executor_config, or in the pod template."
-_NO_START = "Its image needs windward[kubernetes] in the server's version, and a way to [api] base_url."
-_MAX_DETAIL = 500
-#: Parts of a container's waiting reason that show that waiting is unlikely to help.
-_STUCK = ("Err", "ImagePullBackOff", "Invalid", "Error", "CrashLoopBackOff", "RegistryUnavailable")
 
 
 class PodStage(Enum):

@@ -3,8 +3,9 @@
 import contextlib
 import json
 import os
+import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import date, datetime
 from pathlib import Path
 from typing import Any, Self
@@ -12,6 +13,7 @@ from typing import Any, Self
 from msgspec import structs
 
 from windward import timetables
+from windward.dag_processor import discovery
 from windward.engine.graph import Graph
 from windward.model.connections import parse_connection
 from windward.model.errors import NotFoundError, WindwardError, suggestion
@@ -21,7 +23,7 @@ from windward.protocol import values
 from windward.protocol.commands import DeleteRun, SetConnection, TriggerDagRun
 from windward.protocol.jobs import DagCode, EvaluateTimetable
 from windward.queries import lookups
-from windward.runner.timetables import evaluate_timetable
+from windward.runner.schedules import evaluate_timetable
 from windward.sdk import runtime
 from windward.sdk.definitions.dag import DAG
 from windward.sdk.execution.variables_and_connections import Connection, Variable
@@ -29,18 +31,24 @@ from windward.sdk.serialization import serialize_dag
 from windward.secrets.masking import secrets_of_connection
 from windward.store import runs, xcoms
 from windward.store.db.database import Store
-from windward.testing import supervision
+from windward.testing import in_process
 from windward.testing.dag_test import with_logical_date
-from windward.testing.kit.environment import DagFinder, DagSource, temporary_home, with_variables
-from windward.testing.kit.replacements import Fail, Return, Skip
+from windward.testing.in_process import dialect_of, isolated_imports, parse_dags
 from windward.testing.kit.results import Event, RunResult, TaskName, TaskResult, check_task_exists, parse_task_name
-from windward.testing.kit.sandbox import Captured, KitSandbox
+from windward.testing.kit.sandbox import Captured, Fail, KitSandbox, Return, Skip
 from windward.testing.sandbox import show_summary
 from windward.timetables.datetimes import parse_datetime
 
 __all__ = ["Event", "Fail", "Kit", "Return", "RunResult", "Skip", "TaskResult"]
-
 Connections = Mapping[str, str | Mapping[str, Any] | Connection]
+DagSource = DAG | str | os.PathLike[str]
+
+#: Settings that would point a test at the storage and secrets of a real installation.
+_INSTALLATION_SETTINGS = (
+    "WINDWARD__LOGGING__BASE_LOG_FOLDER",
+    *(f"{prefix}__STORAGE__{key}_PATH" for prefix in ("WINDWARD", "AIRFLOW") for key in ("XCOM", "SCRATCH")),
+    *(f"{prefix}__{key}BACKEND" for prefix in ("WINDWARD", "AIRFLOW") for key in ("SECRETS__", "WORKERS__SECRETS_")),
+)
 
 
 class Kit:
@@ -54,7 +62,7 @@ class Kit:
 
     def __init__(self, dags_folder: str | os.PathLike[str] | None = None) -> None:
         """By default, a file's DAG folder is its nearest parent folder named `dags`, or else the folder it is in."""
-        self._finder = DagFinder(dags_folder)
+        self._finder = _DagFinder(dags_folder)
         self._stack = contextlib.ExitStack()
         self._open_sandbox: KitSandbox | None = None
         #: Environment variables to unset, because they would override a Variable or connection that the test gave.
@@ -62,12 +70,12 @@ class Kit:
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
-            self.home = stack.enter_context(temporary_home())
+            self.home = stack.enter_context(_temporary_home())
             settings = runtime.settings()
             folder = self.home / "kit"
             folder.mkdir()
             store = stack.enter_context(Store.scratch(folder, settings))
-            sandbox = KitSandbox(store, settings, supervision.new_masker(), self._finder.find)
+            sandbox = KitSandbox(store, settings, in_process.new_masker(), self._finder.find)
             stack.callback(sandbox.close)
             stack.enter_context(runtime.using(sandbox))
             stack.enter_context(runtime.using_clock(sandbox.clock))
@@ -100,7 +108,7 @@ class Kit:
     def load(self, dag: DagSource, dag_id: str | None = None) -> DAG:
         """Parse a DAG's file and return the DAG, without running any task. From then on, other DAGs can trigger it."""
         capture = self._sandbox.logs.capturing(self._sandbox.masker)
-        with with_variables(self._unset), capture, self._finder.open(dag, dag_id) as found:
+        with _with_variables(self._unset), capture, self._finder.open(dag, dag_id) as found:
             return found
 
     def run(
@@ -122,7 +130,7 @@ class Kit:
         """
         sandbox = self._sandbox
         self.give(variables=variables, connections=connections)
-        with with_variables(self._unset), sandbox.one_run(), self._finder.open(dag, dag_id) as found:
+        with _with_variables(self._unset), sandbox.one_run(), self._finder.open(dag, dag_id) as found:
             sandbox.replacements = {self._resolve_task(name, found): value for name, value in (replace or {}).items()}
             conf_json = _to_json("conf", dict(conf or {})).encode()
             trigger = TriggerDagRun(dag_id=found.dag_id, conf=conf_json, partition_key=partition_key)
@@ -168,6 +176,100 @@ class Kit:
                 earlier = runs.by_logical_date(tx, trigger.dag_id, moment)
             if earlier:
                 self._sandbox.ask(DeleteRun(earlier.dag_id, earlier.run_id))
+
+
+@contextlib.contextmanager
+def _temporary_home() -> Iterator[Path]:
+    """Point Windward at a new, empty home. Afterwards, delete it and unload the local modules of DAG files."""
+    with (
+        tempfile.TemporaryDirectory(prefix="windward-test-") as home,
+        _with_variables({"WINDWARD_HOME": home, **dict.fromkeys(_INSTALLATION_SETTINGS)}),
+        isolated_imports(),
+    ):
+        yield Path(home)
+
+
+@contextlib.contextmanager
+def _with_variables(variables: Mapping[str, str | None]) -> Iterator[None]:
+    """Set environment variables until the block ends. A value of None unsets the variable."""
+    previous = {name: os.environ.get(name) for name in variables}
+    _set_variables(variables)
+    try:
+        yield
+    finally:
+        _set_variables(previous)
+
+
+class _DagFinder:
+    """Holds the DAGs that a kit knows, and finds others in the DAG folder."""
+
+    def __init__(self, folder: str | os.PathLike[str] | None) -> None:
+        self.dags: dict[str, DAG] = {}
+        self._folder = folder and os.path.abspath(folder)
+
+    @contextlib.contextmanager
+    def open(self, source: DagSource, dag_id: str | None) -> Iterator[DAG]:
+        """Yield the DAG, parsing its file if `source` is a path. Its folder is the DAG folder until the block ends."""
+        if not isinstance(source, DAG | str | os.PathLike):
+            fix = "Call the @dag function to get its DAG." if callable(source) else "Give a DAG, or its file's path."
+            raise TypeError(f"{source!r} is not a DAG. {fix}")
+        _reload_settings()
+        path = Path(source.fileloc if isinstance(source, DAG) else os.path.abspath(source))
+        named_dags = next((parent for parent in path.parents if parent.name == "dags"), None)
+        # A DAG object is often defined in the test's own file, whose folder holds other tests.
+        own_folder = None if isinstance(source, DAG) else path.parent
+        folder = self._folder or named_dags or runtime.settings().core.dags_folder or own_folder
+        with _with_variables({"WINDWARD__CORE__DAGS_FOLDER": str(folder) if folder else None}):
+            found = {source.dag_id: source} if isinstance(source, DAG) else _parse_file(path)
+            self.dags |= found
+            yield _select_dag(found, dag_id, path)
+
+    def find(self, dag_id: str) -> DAG | None:
+        """Return a known DAG, or else search the DAG folder. Only files that contain the id as text are parsed."""
+        if dag_id in self.dags:
+            return self.dags[dag_id]
+        settings = runtime.settings()
+        for path in discovery.find_python_files(settings):
+            if discovery.may_hold_dags(path, settings) and dag_id.encode() in Path(path).read_bytes():
+                try:
+                    self.dags = parse_dags(path, dialect_of(path)) | self.dags
+                except WindwardError as error:
+                    print(f"Note: a file that may hold DAG {dag_id!r} cannot be parsed. {error}")
+                if dag_id in self.dags:
+                    break
+        return self.dags.get(dag_id)
+
+
+def _parse_file(path: Path) -> dict[str, DAG]:
+    if not path.is_file():
+        fix = suggestion(path.name, (file.name for file in path.parent.glob("*.py")), "Give a DAG, or its file's path.")
+        raise NotFoundError(f"There is no file {path}. {fix}")
+    return parse_dags(str(path), dialect_of(str(path)))
+
+
+def _select_dag(found: dict[str, DAG], dag_id: str | None, path: Path) -> DAG:
+    """Return the file's DAG with `dag_id`, or its only DAG if no id is given."""
+    if not found:
+        raise NotFoundError(f"{path} defines no DAG. If it has a @dag function, call it.")
+    if dag_id is None and len(found) > 1:
+        raise WindwardError(f"{path} has several DAGs: {', '.join(found)}. Give the id of one after the path.")
+    if dag_id is not None and dag_id not in found:
+        raise NotFoundError(f"{path} has no DAG {dag_id!r}. {suggestion(dag_id, found, 'It has: ' + ', '.join(found))}")
+    return found[dag_id or next(iter(found))]
+
+
+def _set_variables(variables: Mapping[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    _reload_settings()
+
+
+def _reload_settings() -> None:
+    runtime.settings.cache_clear()
+    dialect_of.cache_clear()
 
 
 def _with_dates(trigger: TriggerDagRun, dag: DAG, given: date | str | None) -> TriggerDagRun:

@@ -1,9 +1,13 @@
-"""The kit's sandbox, which applies replacements, captures logs and skips waits."""
+"""The kit's sandbox, which replaces the work of tasks, captures their logs, and skips waits on a virtual clock."""
 
+import asyncio
 import contextlib
+import inspect
 import io
 import queue
+import selectors
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
@@ -18,6 +22,8 @@ from windward.model.plans import Selection
 from windward.model.spec import TaskSpec
 from windward.model.states import RunState
 from windward.model.waits import TimeWait
+from windward.operators.sql.operators import BranchSQLOperator
+from windward.operators.standard.python import ShortCircuitOperator
 from windward.protocol import values
 from windward.protocol.commands import MarkRuns, TriggerDagRun
 from windward.protocol.jobs import RunInfo, RunTask, RunTrigger, SetTimeout, TriggerJob
@@ -39,28 +45,141 @@ from windward.runner.failures import log_failure
 from windward.runner.triggers import RunningTrigger
 from windward.scheduler.messages import Message, Notice
 from windward.sdk import parse_context
+from windward.sdk.definitions.branching import BranchMixIn
 from windward.sdk.definitions.dag import DAG
 from windward.sdk.definitions.operator import BaseOperator
-from windward.sdk.exceptions import AirflowFailException, AirflowTaskTimeout
+from windward.sdk.exceptions import AirflowException, AirflowFailException, AirflowSkipException, AirflowTaskTimeout
+from windward.sdk.execution.callables import determine_kwargs, run_to_completion
+from windward.sdk.execution.context import Context
 from windward.sdk.parse_context import NOTSET
+from windward.sdk.runtime import Clock
 from windward.secrets.masking import Masker
 from windward.settings import Settings
 from windward.store import runs
 from windward.store.db.database import Store
-from windward.testing import supervision
-from windward.testing.kit import replacements
+from windward.testing import in_process
 from windward.testing.kit.results import TaskName
-from windward.testing.kit.virtual_time import VirtualClock, VirtualTimeLoop, WaitBackoff
 from windward.testing.sandbox import Sandbox, show_progress
 
+#: This many waits of an attempt keep their length. Later ones double, or a week of pokes would take minutes to run.
+EXACT_WAITS = 50
+#: An attempt that waits more often than this fails.
+MAX_WAITS = 100
+_MAX_BACKOFF = timedelta(days=365)
 #: Real seconds that a trigger may spend waiting on a socket or a thread before the clock skips ahead anyway.
 TRIGGER_SECONDS = 30
-
 #: The longest chain of runs that trigger each other. Without a limit, a cycle would never end.
 MAX_CHAIN = 10
-
 #: A DAG id, a run id, a task id and a map index.
 InstanceKey = tuple[str, str, str, int]
+
+
+@dataclass(frozen=True)
+class Return:
+    """Make the task push `xcoms` and succeed with `value` as its result."""
+
+    value: Any = None
+    xcoms: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Fail:
+    """Make the task raise `error`.
+
+    With `times`, only that many attempts fail. The next attempt is replaced by `then`, or does the task's own work.
+    """
+
+    error: BaseException | type[BaseException] | str = "The test made it fail."
+    times: int | None = None
+    then: Any = NOTSET
+
+
+@dataclass(frozen=True)
+class Skip:
+    """Make the task skip itself."""
+
+    reason: str = "The test made it skip."
+
+
+class VirtualClock(Clock):
+    """The real time plus all the time that has been skipped."""
+
+    def __init__(self, sleep: Callable[[float], None]) -> None:
+        self.skipped = timedelta()
+        self._sleep = sleep
+
+    def now(self) -> datetime:
+        return super().now() + self.skipped
+
+    def sleep(self, seconds: float) -> None:
+        self._sleep(seconds)
+
+    def skip_to(self, moment: datetime) -> None:
+        """Move the clock forward to `moment`, unless that is in the past."""
+        self.skipped += max(moment - self.now(), timedelta())
+
+
+class WaitBackoff:
+    """Lengthens the waits of one attempt, so that a long timeout is reached in few steps."""
+
+    def __init__(self) -> None:
+        self._waits, self._waited = 0, timedelta()
+
+    def next_wait(self, wait: timedelta) -> timedelta:
+        """Return how long a wait of the requested length lasts. Raise if the attempt has waited too often."""
+        self._waits += 1
+        if self._waits > MAX_WAITS:
+            raise AirflowFailException(
+                f"The task still waits after {self._waited.days:,} days of skipped time, so the test gave up on it. "
+                "Provide what it waits for, or name it in replace=."
+            )
+        if self._waits > EXACT_WAITS:
+            wait = max(wait, min(self._waited, _MAX_BACKOFF), timedelta(seconds=1))
+        self._waited += wait
+        return wait
+
+
+class VirtualTimeLoop(asyncio.SelectorEventLoop):
+    """An event loop on the virtual clock.
+
+    When only timers are pending, it calls `on_idle` with the seconds until the first, and blocks until it is woken.
+    """
+
+    def __init__(self, clock: VirtualClock, on_idle: Callable[[float], None]) -> None:
+        self._clock, self._on_idle = clock, on_idle
+        self._busy_threads = 0
+        super().__init__(_Selector(self._real_timeout))
+
+    def time(self) -> float:
+        return time.monotonic() + self._clock.skipped.total_seconds()
+
+    def run_in_executor(self, *args: Any) -> "asyncio.Future[Any]":  # type: ignore[override]
+        future: asyncio.Future[Any] = super().run_in_executor(*args)
+        self._busy_threads += 1
+        future.add_done_callback(self._on_thread_done)
+        return future
+
+    def _on_thread_done(self, _: object) -> None:
+        self._busy_threads -= 1
+
+    def _real_timeout(self, timeout: float | None, files: int) -> float | None:
+        """Return how long the selector really blocks."""
+        # One file is the loop's own. With more, or with a busy thread, a timer may be a timeout on real work.
+        if not timeout or files > 1 or self._busy_threads:
+            return timeout
+        self._on_idle(timeout)
+        return None
+
+
+class _Selector(selectors.DefaultSelector):
+    """A selector that lets the loop change its timeout when no file is ready."""
+
+    def __init__(self, real_timeout: Callable[[float | None, int], float | None]) -> None:
+        super().__init__()
+        self._real_timeout = real_timeout
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        return super().select(0) or super().select(self._real_timeout(timeout, len(self.get_map())))
 
 
 @dataclass
@@ -111,7 +230,7 @@ class KitSandbox(Sandbox):
         self._backoffs.clear()
         self._chains.clear()
         self.on_notice = self._show_progress
-        with self.logs.capturing(self.masker), supervision.intercept_os_exit():
+        with self.logs.capturing(self.masker), in_process.intercept_os_exit():
             yield
             self._fail_unfinished_runs()
 
@@ -126,7 +245,7 @@ class KitSandbox(Sandbox):
         try:
             with self.logs.copying_to(captured.log):
                 attempt = _KitAttempt(job, dag.task_dict[task_id], self, replacement, captured)
-                self.send(supervision.fail_if_exited(job.id, lambda: run_attempt(attempt, job, self)))
+                self.send(in_process.fail_if_exited(job.id, lambda: run_attempt(attempt, job, self)))
         finally:
             self._running = self._deadline = None
 
@@ -262,7 +381,7 @@ class LogCapture:
     def capturing(self, masker: Masker) -> Iterator[None]:
         """Pass this process's output through the capture, with secrets masked."""
         out, err = _Tee(sys.stdout, self._append), _Tee(sys.stderr, self._append)
-        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), supervision.masked_output(masker):
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), in_process.masked_output(masker):
             yield
 
     @contextlib.contextmanager
@@ -317,13 +436,61 @@ class _KitAttempt(TaskAttempt):
     def render(self) -> BaseOperator:
         task = super().render()
         self._captured.rendered = template_values(task)
-        replacements.apply(self._replacement, task, self.ti.try_number)
+        _apply_replacement(self._replacement, task, self.ti.try_number)
         return task
 
     def _handle_failure(self, error: BaseException) -> Finished:
         self._captured.error = error
         self.task.email_on_failure = self.task.email_on_retry = False
         return super()._handle_failure(error)
+
+
+def _apply_replacement(replacement: object, task: BaseOperator, try_number: int) -> None:
+    """Replace the `execute` method of `task`, which is one attempt's rendered copy of the operator."""
+    while isinstance(replacement, Fail) and replacement.times is not None and try_number > replacement.times:
+        replacement, try_number = replacement.then, try_number - replacement.times
+    if replacement is not NOTSET:
+        task.start_from_trigger = False
+        task.execute = lambda context: _apply_branching(task, context, _execute(replacement, task, context))  # type: ignore[method-assign]
+
+
+def _execute(replacement: Any, task: BaseOperator, context: Context) -> Any:
+    """Carry out a replacement: return its result, or raise its error."""
+    match replacement:
+        case Return(value, xcoms):
+            for key, pushed in xcoms.items():
+                context["ti"].xcom_push(key, pushed)
+            return value
+        case Fail(error):
+            raise AirflowException(error) if isinstance(error, str) else error
+        case Skip(reason):
+            raise AirflowSkipException(reason)
+        case BaseException():
+            raise replacement
+        case type() if issubclass(replacement, BaseException | Return | Fail | Skip):
+            return _execute(replacement(), task, context)
+        case _ if callable(replacement):
+            result = _call_function(replacement, task, context)
+            return _execute(result, task, context) if isinstance(result, Return | Fail | Skip) else result
+    return replacement
+
+
+def _call_function(function: Callable[..., Any], task: BaseOperator, context: Context) -> Any:
+    """Call a replacement function with the arguments that it names, from the context and the task's own arguments."""
+    offered = {**context, **(getattr(task, "op_kwargs", None) or {})}
+    original, positional = getattr(task, "python_callable", None), getattr(task, "op_args", None)
+    if original and positional:
+        offered |= inspect.signature(original).bind_partial(*positional).arguments
+    return run_to_completion(function(**determine_kwargs(function, (), offered)), context, function)
+
+
+def _apply_branching(task: BaseOperator, context: Context, result: Any) -> Any:
+    """If the task is a branch or a short circuit, skip the tasks that its result rules out. Return the result."""
+    if isinstance(task, BranchMixIn | BranchSQLOperator):
+        task.skip_all_except(context["ti"], result)
+    elif isinstance(task, ShortCircuitOperator) and not result:
+        task.skip_downstream(everything=task.ignore_downstream_trigger_rules)
+    return result
 
 
 def _key(job: RunTask | RunTrigger) -> InstanceKey:

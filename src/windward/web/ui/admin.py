@@ -47,104 +47,6 @@ SECTIONS = {
     "config": (Phrase("Configuration"), Permission.ADMINISTER),
 }
 ROWS = 100
-
-
-class UndefinedName(NamedTuple):
-    """A connection, Variable or pool that DAGs use but that does not exist."""
-
-    name: str
-    #: For each DAG that uses it: the DAG, its first such task, and a run if that task failed for this reason.
-    uses: list[tuple[str, str, str | None]]
-    closest_match: str | None
-
-
-def render_section(view: View, section: str, **context: Any) -> Response:
-    """Render one of the Admin sections."""
-    return view.render(f"admin/{section}.html", sections=SECTIONS, section=section, **context)
-
-
-def delete_form(view: View, kind: str, delete: Callable[[str], None]) -> Response:
-    """Handle the form that deletes the item named by `id`. The user must type its name to confirm."""
-    form, name = view.form, view.form.raw("id")
-    with form.catch_errors():
-        if form.is_confirmed():
-            if form.raw("name") != name:
-                raise FieldError("name", Phrase("The name does not match, so nothing was deleted."))
-            delete(name)
-            return view.redirect(Phrase("Deleted {name}.", name=name))
-    used_by = [
-        dag.dag_id
-        for dag in view.ctx.dags()
-        if any((reference.kind, reference.name) == (kind, name) for reference in dag.spec.references)
-    ]
-    return view.render("dialogs/delete_item.html", name=name, used_by=used_by)
-
-
-def names_in_environment(prefix: str) -> list[str]:
-    """Return the names of the connections or Variables that environment variables with a prefix define."""
-    return sorted(name.removeprefix(prefix).lower() for name in os.environ if name.startswith(prefix))
-
-
-def undefined_names(view: View, kind: str, stored: list[str], prefix: str | None = None) -> list[UndefinedName]:
-    """Return the names that DAGs refer to, or that tasks recently failed to find, and that are not defined."""
-    ctx = view.ctx
-    dags = {dag.dag_id: dag for dag in ctx.current_dags()}
-    uses: dict[str, dict[str, tuple[str, str, str | None]]] = defaultdict(dict)
-    for dag_id, run_id, task_id, failure in runs.latest_failures(ctx.tx, ctx.now - _RECENT, _FAILURES_SEARCHED):
-        missing_kind, name = failure.missing or ("", "")
-        if missing_kind == kind and dag_id in dags and ctx.masker.mask(name) == name:
-            uses[name].setdefault(dag_id, (dag_id, task_id, run_id))
-    # A secrets backend may define any name, and only a task can find out.
-    if not (prefix and secrets_backend(ctx.settings)):
-        for dag_id, dag in dags.items():
-            for reference in dag.spec.references:
-                if reference.kind == kind:
-                    uses[reference.name].setdefault(dag_id, (dag_id, reference.task_id, None))
-    return [
-        UndefinedName(name, list(by_dag.values()), closest_match(name, stored))
-        for name, by_dag in sorted(uses.items())
-        if name not in stored and not (prefix and prefix + name.upper() in os.environ)
-    ]
-
-
-def page_of_names(view: View, names: Iterable[str]) -> Pagination[str]:
-    """Return the requested page of the names that match the filter box."""
-    wanted = view.form.text("q").casefold()
-    return paginate(view.form, [name for name in names if wanted in name.casefold()], ROWS)
-
-
-@router.page("/admin", Open.TO_USERS)
-def admin(view: CurrentView) -> Response:
-    """Redirect to the first section that the user may see."""
-    allowed = (name for name, (_, permission) in SECTIONS.items() if view.ctx.may(permission))
-    return view.redirect(to=f"/admin/{next(allowed, 'pools')}")
-
-
-@router.page("/admin/audit", Permission.ADMINISTER)
-def audit(view: CurrentView) -> Response:
-    return render_section(view, "audit", dag=None, page=_audit_entries(view, Search()))
-
-
-@router.page("/dags/{dag_id}/audit", Permission.ADMINISTER)
-def dag_audit(view: CurrentView, dag_id: str) -> Response:
-    selection = PageSelection.of(view, dag_id)
-    return render_dag_tab(view, selection, "audit", page=_audit_entries(view, Search.of(dag_id=dag_id)))
-
-
-@router.page("/admin/config", Permission.ADMINISTER)
-def config_page(view: CurrentView) -> Response:
-    settings = exposed_settings(view.ctx) if view.app.settings.api.expose_config else None
-    return render_section(view, "config", settings=settings)
-
-
-def _audit_entries(view: View, search: Search) -> Pagination[AuditEntry]:
-    actor, text, skip = view.form.text("actor")[:250], view.form.text("q")[:250], view.form.offset("skip")
-    if actor:
-        search = search.where("owner", Op.EQUAL, actor)
-    found = listings.audit_entries(view.ctx.tx, Search(search.criteria, ["-id"], ROWS, skip), text)
-    return Pagination(found.rows, skip, found.total, ROWS)
-
-
 _CONNECTION_PREFIX = "AIRFLOW_CONN_"
 #: The connection fields that have a one-line input, and those that have a text area.
 _LINE_FIELDS, _TEXT_FIELDS = ("conn_type", "host", "schema", "login"), ("extra", "description")
@@ -158,6 +60,47 @@ _LABELS = {
 _VARIABLE_PREFIX = "AIRFLOW_VAR_"
 T = TypeVar("T")
 _MAX_NAMES_LISTED = 10
+
+
+class UndefinedName(NamedTuple):
+    """A connection, Variable or pool that DAGs use but that does not exist."""
+
+    name: str
+    #: For each DAG that uses it: the DAG, its first such task, and a run if that task failed for this reason.
+    uses: list[tuple[str, str, str | None]]
+    closest_match: str | None
+
+
+@router.page("/admin", Open.TO_USERS)
+def admin(view: CurrentView) -> Response:
+    """Redirect to the first section that the user may see."""
+    allowed = (name for name, (_, permission) in SECTIONS.items() if view.ctx.may(permission))
+    return view.redirect(to=f"/admin/{next(allowed, 'pools')}")
+
+
+@router.page("/admin/audit", Permission.ADMINISTER)
+def audit(view: CurrentView) -> Response:
+    return _render_section(view, "audit", dag=None, page=_audit_entries(view, Search()))
+
+
+@router.page("/dags/{dag_id}/audit", Permission.ADMINISTER)
+def dag_audit(view: CurrentView, dag_id: str) -> Response:
+    selection = PageSelection.of(view, dag_id)
+    return render_dag_tab(view, selection, "audit", page=_audit_entries(view, Search.of(dag_id=dag_id)))
+
+
+@router.page("/admin/config", Permission.ADMINISTER)
+def config_page(view: CurrentView) -> Response:
+    settings = exposed_settings(view.ctx) if view.app.settings.api.expose_config else None
+    return _render_section(view, "config", settings=settings)
+
+
+def _audit_entries(view: View, search: Search) -> Pagination[AuditEntry]:
+    actor, text, skip = view.form.text("actor")[:250], view.form.text("q")[:250], view.form.offset("skip")
+    if actor:
+        search = search.where("owner", Op.EQUAL, actor)
+    found = listings.audit_entries(view.ctx.tx, Search(search.criteria, ["-id"], ROWS, skip), text)
+    return Pagination(found.rows, skip, found.total, ROWS)
 
 
 class ConnectionType(NamedTuple):
@@ -184,15 +127,15 @@ CONNECTION_TYPES = {
 @router.page("/admin/connections", Permission.OPERATE)
 def list_connections(view: CurrentView) -> Response:
     stored = lookups.connection_ids(view.ctx.tx)
-    in_environment = names_in_environment(_CONNECTION_PREFIX)
-    page = page_of_names(view, sorted({*stored, *in_environment}))
-    return render_section(
+    in_environment = _names_in_environment(_CONNECTION_PREFIX)
+    page = _page_of_names(view, sorted({*stored, *in_environment}))
+    return _render_section(
         view,
         "connections",
         page=page,
         stored={name: masking.masked_connection(view.ctx, name) for name in page.rows if name in stored},
         in_environment=in_environment,
-        undefined=undefined_names(view, "connection", stored, _CONNECTION_PREFIX),
+        undefined=_undefined_names(view, "connection", stored, _CONNECTION_PREFIX),
     )
 
 
@@ -231,22 +174,22 @@ def edit_connection(view: CurrentView) -> Response:
 
 @router.action("/admin/connections/delete", Permission.OPERATE)
 def delete_connection(view: CurrentView) -> Response:
-    return delete_form(view, "connection", lambda name: view.ctx.send(SetConnection(name, None, "existing")))
+    return _delete_form(view, "connection", lambda name: view.ctx.send(SetConnection(name, None, "existing")))
 
 
 @router.page("/admin/variables", Permission.OPERATE)
 def list_variables(view: CurrentView) -> Response:
     descriptions = lookups.variable_descriptions(view.ctx.tx)
-    in_environment = names_in_environment(_VARIABLE_PREFIX)
-    page = page_of_names(view, sorted({*descriptions, *in_environment}))
-    return render_section(
+    in_environment = _names_in_environment(_VARIABLE_PREFIX)
+    page = _page_of_names(view, sorted({*descriptions, *in_environment}))
+    return _render_section(
         view,
         "variables",
         page=page,
         stored={key: masking.masked_variable(view.ctx, key) for key in page.rows if key in descriptions},
         descriptions=descriptions,
         in_environment=in_environment,
-        undefined=undefined_names(view, "Variable", list(descriptions), _VARIABLE_PREFIX),
+        undefined=_undefined_names(view, "Variable", list(descriptions), _VARIABLE_PREFIX),
     )
 
 
@@ -271,7 +214,7 @@ def edit_variable(view: CurrentView) -> Response:
 
 @router.action("/admin/variables/delete", Permission.OPERATE)
 def delete_variable(view: CurrentView) -> Response:
-    return delete_form(view, "Variable", lambda key: view.ctx.send(SetVariable(key, None, expect="existing")))
+    return _delete_form(view, "Variable", lambda key: view.ctx.send(SetVariable(key, None, expect="existing")))
 
 
 @router.action("/admin/variables/import", Permission.OPERATE)
@@ -404,9 +347,9 @@ class NodeRow(NamedTuple):
 @router.page("/admin/pools", Permission.BROWSE)
 def list_pools(view: CurrentView) -> Response:
     pools = view.ctx.pools()
-    page, undefined = page_of_names(view, sorted(pools)), undefined_names(view, "pool", list(pools))
+    page, undefined = _page_of_names(view, sorted(pools)), _undefined_names(view, "pool", list(pools))
     usage = view.ctx.usage_by_pool()
-    return render_section(view, "pools", page=page, pools=pools, usage=usage, undefined=undefined)
+    return _render_section(view, "pools", page=page, pools=pools, usage=usage, undefined=undefined)
 
 
 @router.action("/admin/pools/edit", Permission.OPERATE)
@@ -436,7 +379,7 @@ def edit_pool(view: CurrentView) -> Response:
 
 @router.action("/admin/pools/delete", Permission.OPERATE)
 def delete_pool(view: CurrentView) -> Response:
-    return delete_form(view, "pool", lambda name: view.ctx.send(SetPool(name, None)))
+    return _delete_form(view, "pool", lambda name: view.ctx.send(SetPool(name, None)))
 
 
 @router.page("/admin/workers", Permission.BROWSE)
@@ -465,7 +408,7 @@ def list_workers(view: CurrentView) -> Response:
         for status in nodes
         if status.node.kind is not NodeKind.POD
     ]
-    return render_section(view, "workers", nodes=rows, page=paginate(view.form, shown, ROWS))
+    return _render_section(view, "workers", nodes=rows, page=paginate(view.form, shown, ROWS))
 
 
 def _describe_node(view: View, status: lookups.NodeStatus) -> tuple[str, str]:
@@ -483,10 +426,10 @@ def _describe_node(view: View, status: lookups.NodeStatus) -> tuple[str, str]:
 def list_users(view: CurrentView) -> Response:
     tx, dags = view.ctx.tx, view.ctx.current_dags()
     users = {user.username: user for user in lookups.list_users(tx)}
-    return render_section(
+    return _render_section(
         view,
         "users",
-        page=page_of_names(view, users),
+        page=_page_of_names(view, users),
         users=users,
         roles={role: [dag.dag_id for dag in dags if role in dag.spec.access_control] for role in auth.list_roles(tx)},
         tokens=[token for token in lookups.list_tokens(tx, view.ctx.now) if token.kind is TokenKind.API],
@@ -520,7 +463,7 @@ def delete_user_form(view: CurrentView) -> Response:
         with view.ctx.user_manager() as manager:
             manager.delete_user(name)
 
-    return delete_form(view, "user", delete_user)
+    return _delete_form(view, "user", delete_user)
 
 
 @router.action("/admin/tokens/revoke", Permission.ADMINISTER)
@@ -562,3 +505,58 @@ def _update_user(view: View, edit: EditForm, current: User) -> None:
             manager.set_password(name, hashed)
         if set(roles) != set(current.roles):
             manager.set_roles(name, roles)
+
+
+def _render_section(view: View, section: str, **context: Any) -> Response:
+    """Render one of the Admin sections."""
+    return view.render(f"admin/{section}.html", sections=SECTIONS, section=section, **context)
+
+
+def _delete_form(view: View, kind: str, delete: Callable[[str], None]) -> Response:
+    """Handle the form that deletes the item named by `id`. The user must type its name to confirm."""
+    form, name = view.form, view.form.raw("id")
+    with form.catch_errors():
+        if form.is_confirmed():
+            if form.raw("name") != name:
+                raise FieldError("name", Phrase("The name does not match, so nothing was deleted."))
+            delete(name)
+            return view.redirect(Phrase("Deleted {name}.", name=name))
+    used_by = [
+        dag.dag_id
+        for dag in view.ctx.dags()
+        if any((reference.kind, reference.name) == (kind, name) for reference in dag.spec.references)
+    ]
+    return view.render("dialogs/delete_item.html", name=name, used_by=used_by)
+
+
+def _names_in_environment(prefix: str) -> list[str]:
+    """Return the names of the connections or Variables that environment variables with a prefix define."""
+    return sorted(name.removeprefix(prefix).lower() for name in os.environ if name.startswith(prefix))
+
+
+def _undefined_names(view: View, kind: str, stored: list[str], prefix: str | None = None) -> list[UndefinedName]:
+    """Return the names that DAGs refer to, or that tasks recently failed to find, and that are not defined."""
+    ctx = view.ctx
+    dags = {dag.dag_id: dag for dag in ctx.current_dags()}
+    uses: dict[str, dict[str, tuple[str, str, str | None]]] = defaultdict(dict)
+    for dag_id, run_id, task_id, failure in runs.latest_failures(ctx.tx, ctx.now - _RECENT, _FAILURES_SEARCHED):
+        missing_kind, name = failure.missing or ("", "")
+        if missing_kind == kind and dag_id in dags and ctx.masker.mask(name) == name:
+            uses[name].setdefault(dag_id, (dag_id, task_id, run_id))
+    # A secrets backend may define any name, and only a task can find out.
+    if not (prefix and secrets_backend(ctx.settings)):
+        for dag_id, dag in dags.items():
+            for reference in dag.spec.references:
+                if reference.kind == kind:
+                    uses[reference.name].setdefault(dag_id, (dag_id, reference.task_id, None))
+    return [
+        UndefinedName(name, list(by_dag.values()), closest_match(name, stored))
+        for name, by_dag in sorted(uses.items())
+        if name not in stored and not (prefix and prefix + name.upper() in os.environ)
+    ]
+
+
+def _page_of_names(view: View, names: Iterable[str]) -> Pagination[str]:
+    """Return the requested page of the names that match the filter box."""
+    wanted = view.form.text("q").casefold()
+    return paginate(view.form, [name for name in names if wanted in name.casefold()], ROWS)

@@ -31,6 +31,30 @@ _PAGES = {
     "/approvals": Phrase("Approvals"),
     "/import-errors": Phrase("Import errors"),
 }
+#: For each of our pages, Airflow's paths for it.
+_MOVED = {
+    "/": ("home", "dags", "search-dags"),
+    "/runs": ("dag_runs", "dagrun/list", "task_instances", "taskinstance/list"),
+    "/datasets": ("assets", "dag-dependencies"),
+    "/approvals": ("required_actions",),
+    "/admin/connections": ("connections", "connection/list"),
+    "/admin/variables": ("variables", "variable/list"),
+    "/admin/pools": ("pools", "pool/list"),
+    "/admin/users": ("users/list", "roles/list", "security/users", "security/roles"),
+    "/admin/config": ("configs", "configuration"),
+    "/admin/audit": ("log/list",),
+}
+#: Airflow's names for a DAG's tabs, and below for a task's, with ours.
+_TABS = {"graph": "graph", "tree": "tree", "gantt": "gantt", "calendar": "calendar", "code": "code", "runs": "runs"}
+_TABS |= {"details": "docs", "dag_details": "docs", "audit_log": "audit", "events": "audit"}
+_PANEL_TABS = {"xcom": "xcom", "details": "details", "task": "details"}
+_PANEL_TABS |= {"rendered_templates": "rendered", "rendered-templates": "rendered"}
+#: Airflow 3 has the DAG, run and task in the path.
+_AIRFLOW_3_PATH = re.compile(
+    r"dags/(?P<dag>[^/]+)(/runs/(?P<run>[^/]+))?(/tasks/(?P<task>[^/]+))?(/mapped/(?P<map>-?\d+))?(/(?P<tab>[\w-]+))?"
+)
+#: Airflow 2 has the DAG in the query.
+_AIRFLOW_2_PATH = re.compile("grid|tree|graph|gantt|calendar|code|dag_details|log|task|xcom|rendered-templates")
 
 
 class SearchResult(NamedTuple):
@@ -90,34 +114,9 @@ def _action_results(view: View, dag: Dag) -> Iterator[SearchResult]:
             yield SearchResult(Phrase("Pause {dag}", dag=dag_id), links.to("/pause", dag=dag_id), is_action=True)
 
 
-#: For each of our pages, Airflow's paths for it.
-_MOVED = {
-    "/": ("home", "dags", "search-dags"),
-    "/runs": ("dag_runs", "dagrun/list", "task_instances", "taskinstance/list"),
-    "/datasets": ("assets", "dag-dependencies"),
-    "/approvals": ("required_actions",),
-    "/admin/connections": ("connections", "connection/list"),
-    "/admin/variables": ("variables", "variable/list"),
-    "/admin/pools": ("pools", "pool/list"),
-    "/admin/users": ("users/list", "roles/list", "security/users", "security/roles"),
-    "/admin/config": ("configs", "configuration"),
-    "/admin/audit": ("log/list",),
-}
-#: Airflow's names for a DAG's tabs, and below for a task's, with ours.
-_TABS = {"graph": "graph", "tree": "tree", "gantt": "gantt", "calendar": "calendar", "code": "code", "runs": "runs"}
-_TABS |= {"details": "docs", "dag_details": "docs", "audit_log": "audit", "events": "audit"}
-_PANEL_TABS = {"xcom": "xcom", "details": "details", "task": "details"}
-_PANEL_TABS |= {"rendered_templates": "rendered", "rendered-templates": "rendered"}
-#: Airflow 3 has the DAG, run and task in the path.
-_AIRFLOW_3_PATH = re.compile(
-    r"dags/(?P<dag>[^/]+)(/runs/(?P<run>[^/]+))?(/tasks/(?P<task>[^/]+))?(/mapped/(?P<map>-?\d+))?(/(?P<tab>[\w-]+))?"
-)
-#: Airflow 2 has the DAG in the query.
-_AIRFLOW_2_PATH = re.compile("grid|tree|graph|gantt|calendar|code|dag_details|log|task|xcom|rendered-templates")
-
-
 @router.page("/{path:path}", Open.TO_USERS)
 def redirect_or_not_found(view: CurrentView, path: str) -> Response:
+    """Redirect a URL of Airflow's UI, such as one in a bookmark, an alert or a runbook."""
     path = path.strip("/")
     if target := next((target for target, old in _MOVED.items() if path in old), None):
         return view.redirect(to=target)

@@ -35,6 +35,7 @@ FILTERS = ("state", "type", "from", "to", "q", "error", "backfill", "backfill_st
 #: Only this many of the latest failed runs are grouped by error.
 MAX_GROUPED = 10_000
 ROWS = 50
+RECENT = timedelta(days=7)
 
 
 @dataclass
@@ -142,9 +143,6 @@ def _table_context(view: View, dag_id: str) -> dict[str, Any]:
     filters = {name: form.text(name) for name in FILTERS if form.text(name)}
     page = Pagination([row(run) for run in found.rows], skip, found.total, ROWS)
     return {"page": page, "errors": errors, "max_grouped": MAX_GROUPED, "filters": filters}
-
-
-RECENT = timedelta(days=7)
 
 
 @router.action("/rerun", Permission.EDIT)

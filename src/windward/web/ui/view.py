@@ -1,4 +1,4 @@
-"""The context of a request for a page: its user, form, language and time zone, and the ways to respond."""
+"""The context of a request for a page: its user, form, language and time zone, and the rendering of templates."""
 
 import contextlib
 import json
@@ -36,6 +36,7 @@ from windward.web.ui.i18n import LANGUAGES, RUN_TYPE_LABELS, SKIP_REASONS, STATE
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 _NOTICE_COOKIE = "windward_notice"
 _PREFERENCE_SECONDS = 365 * 86400
+MAX_MARKDOWN_LENGTH = 200_000
 
 
 class UiRouter(APIRouter):
@@ -184,9 +185,6 @@ def error_page(request: Request, status: int, detail: str) -> Response:
         with contextlib.closing(ctx):
             return View(request, ctx, None).render("error.html", status, detail=detail, code=status)
     return view.render("error.html", status, detail=detail, code=status)
-
-
-MAX_MARKDOWN_LENGTH = 200_000
 
 
 def markdown(text: str) -> Markup:

@@ -29,6 +29,10 @@ from windward.web.ui.view import View
 #: In a DAG with more tasks than this, groups start collapsed.
 MAX_TASKS_EXPANDED = 60
 _NO_TASK = dict.fromkeys(("task", "map", "instances", "try"))
+TABS = {"logs": Phrase("Logs"), "rendered": Phrase("Rendered"), "xcom": Phrase("XCom"), "details": Phrase("Details")}
+MAX_INSTANCES = 120
+_TABS_WITH_TASK_PANEL = ("grid", "graph", "tree", "gantt")
+_TABS_WITH_RUN_PANEL = ("grid", "tree")
 
 
 @dataclass(frozen=True)
@@ -222,12 +226,6 @@ def _selected_run(view: View, dag: Dag, task_id: str | None) -> Run | None:
         if last_with_task:
             return last_with_task
     return next(iter(runs.list_runs(ctx.tx, dag.dag_id, limit=1)), None)
-
-
-TABS = {"logs": Phrase("Logs"), "rendered": Phrase("Rendered"), "xcom": Phrase("XCom"), "details": Phrase("Details")}
-MAX_INSTANCES = 120
-_TABS_WITH_TASK_PANEL = ("grid", "graph", "tree", "gantt")
-_TABS_WITH_RUN_PANEL = ("grid", "tree")
 
 
 @dataclass
