@@ -78,7 +78,7 @@ async def _forward_events(path: Path, changed: asyncio.Event, *, recursive: bool
     async with contextlib.aclosing(events):
         first = True
         async for changes in events:
-            if changes or first:  # The first time, for what was saved before the watch began.
+            if changes or first:  # Scan once at first, for files saved before the watch began.
                 changed.set()
             first = False
             has_new_folder = not recursive and any(os.path.isdir(name) for _, name in changes)

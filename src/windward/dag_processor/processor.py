@@ -22,7 +22,7 @@ SLOW_PARSE_SECONDS = 0.5
 EMPTY_FOLDER_SECONDS = 120
 #: A failed parse is retried after the first delay, which then doubles up to a limit.
 FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS, MAX_RETRY_SECONDS_AFTER_TIMEOUT = 2, 30, 120
-#: Stands among a file's dependencies for all Variables and connections.
+#: A placeholder in a file's dependencies for all Variables and connections.
 _SECRETS = "<Variables and connections>"
 
 #: The folder's files, each with the dialects in which `.airflowignore` excludes it.
@@ -107,7 +107,7 @@ class DagProcessor:
                 file = self.files.setdefault(path, FileState())
                 file.evidence = evidence.get(path, file.evidence)
                 file.noticed_at = file.noticed_at or noticed_at
-                file.cancel_parse()  # It may be stuck in the very loop that this change fixes.
+                file.cancel_parse()  # The old parse may be stuck in a loop that this change fixes.
             self._update_folder_dialects()
             for path in filter(only, sorted(to_parse)):
                 self.parse(path)
@@ -275,7 +275,7 @@ class DagProcessor:
 
     async def _parse_in_runner(self, path: str, file: FileState) -> ParseResult:
         likely_dialect = self._settings.core.dialect or self._stored.get(path) or self._dialect_for(None)
-        # The quick slot is released first, and the group then waits for a slow parse without it.
+        # The order matters: a slow parse releases its quick slot, and the task group then waits for it to finish.
         async with self._all_slots, asyncio.TaskGroup() as group, self._quick_slots:
             file.changed_meanwhile = set()
             task = group.create_task(self._supervisor.parse_file(ParseFile(path, likely_dialect)))

@@ -22,7 +22,7 @@ from windward.model.spec import DEFAULT_POOL, TaskSpec
 from windward.model.states import TaskState
 from windward.settings.schema import Core
 
-#: When two limits take turns to block a long lane, its tasks' reasons are rewritten at most this often.
+#: If the limit that blocks a long lane keeps changing, its tasks' reasons are updated at most this often.
 REASON_REFRESH_INTERVAL = timedelta(seconds=1)
 LONG_LANE = 16
 MANY_LANES = 64
@@ -158,7 +158,7 @@ class Limits:
 
     def blocking_reason(self, task: ActiveInstance) -> Reason | None:
         """Return why the task cannot start now, or None if it can. Reasons that need a user's action come first."""
-        if held := self._held.get(task):  # It resumes from a wait, and needs only the slots that it gave up.
+        if held := self._held.get(task):  # A resuming task needs only the slots that it released.
             return (
                 self._check_dag(task)
                 or (None if pool_key(task.spec.pool) in held else self._check_pool(task))
@@ -321,7 +321,7 @@ class ReadyQueue:
             lanes = open_lanes[queue]
             rank, lane = heapq.heappop(lanes)
             task = lane.first_task
-            # It may have been skipped while it was in the queue.
+            # The task may have been skipped while it was in the queue.
             if task.state is TaskState.SCHEDULED and not task.launch:
                 if reason := self._blocking_reason(task, rank, reserved_pools):
                     blocked[lane] = reason
@@ -341,7 +341,7 @@ class ReadyQueue:
             else:
                 del self._dag_queues[queue.dag_id, queue.pool]
         for lane, reason in blocked.items():
-            # Smaller tasks behind it may have taken some of the slots that were free.
+            # Smaller tasks behind this lane may have taken some of the slots that were free.
             latest = self._limits.blocking_reason(lane.first_task) if reason.free else None
             self._set_lane_reason(effects, lane, latest or reason)
         if order:

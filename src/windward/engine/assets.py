@@ -47,7 +47,7 @@ def initial_status(dag: Dag, now: datetime, partition_key: str | None, watcher: 
     """Return `PENDING` if the consumer accepts a new event, and otherwise why it does not."""
     if dag.removed_at and now - dag.removed_at >= REMOVED_CONSUMER_GRACE:
         return DeliveryStatus.CONSUMER_REMOVED
-    # A watched source catches up after a pause, also while another DAG keeps its watcher running.
+    # A paused DAG keeps watcher events, so that it catches up even if another DAG kept the watcher running.
     if dag.paused and not watcher:
         return DeliveryStatus.CONSUMER_PAUSED
     return mismatch_status(dag, partition_key, watcher) or DeliveryStatus.PENDING

@@ -88,7 +88,7 @@ def finish(effects: Effects, task: ActiveInstance, report: Finished) -> TaskStat
     task.remove_wait(effects)
     record.relaunches = 0
     record.label = report.label or record.label
-    if task.spec.is_poke_sensor:  # Unlike one that reschedules, it has its whole timeout in each retry.
+    if task.spec.is_poke_sensor:  # Unlike in reschedule mode, the timeout restarts with each retry.
         record.waiting_since = None
     event = CALLBACK_FOR_STATE[state]
     if event in task.spec.callbacks:

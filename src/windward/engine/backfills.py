@@ -121,7 +121,7 @@ def next_state(backfill: Backfill, dag: Dag, action: str) -> BackfillState:
 def transition(effects: Effects, backfill: Backfill, dag: Dag, action: str) -> None:
     """Apply an action to the backfill's stored flags."""
     before, after = state_of(backfill, dag), next_state(backfill, dag, action)
-    # A user who resumes it while its DAG is paused means it to run, like one who creates it then.
+    # Resuming a backfill overrides its DAG's pause, as creating a backfill for a paused DAG does.
     is_resumed = before in ENDED or (after is _S.RUNNING and before is not _S.RUNNING)
     effects.changes.update(
         backfill,
@@ -199,7 +199,7 @@ def plan_date(
             chosen += failed
     elif reprocess is Reprocess.FAILED and has_failed:
         chosen = [task for task in wanted if task.state is not TaskState.SUCCESS]
-        if not chosen:  # With no subset the run was only marked failed, and gets its true state back.
+        if not chosen:  # With no subset, the run was only marked failed, and its state is recomputed.
             return DatePlan(skip_reason="already succeeded" if subset else None)
     elif subset or excluded:
         chosen = excluded + [task for task in added if not subset or task.task_id in subset]

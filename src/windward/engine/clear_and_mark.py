@@ -155,7 +155,7 @@ def _continue_run(effects: Effects, run: ActiveRun) -> None:
 
 def _requeue(effects: Effects, run: ActiveRun) -> None:
     if run.record.state not in ACTIVE_RUN_STATES:
-        reason = Reason(ReasonCode.STOPPING)  # A running scheduler replaces it in the same step.
+        reason = Reason(ReasonCode.STOPPING)  # A running scheduler replaces this in the same step.
         times = {"queued_at": effects.now, "started_at": None, "ended_at": None}
         transition_run(effects, run.record, RunState.QUEUED, reason, forced=True, **times)
 

@@ -192,7 +192,7 @@ def _reschedule(effects: Effects, task: ActiveInstance) -> None:
     if not starts_attempt or not task.spec.upstream or check_dependencies(task)[0] is RUN:
         _schedule(effects, task)
         return
-    if task.attempt and not task.attempt.ended_at:  # Its process never started.
+    if task.attempt and not task.attempt.ended_at:  # The attempt's process never started.
         task.abort_attempt(effects, TaskState.RESTARTING, "a task upstream was changed")
         task.record.max_tries += 1
     task.transition(effects, TaskState.NONE)
@@ -280,7 +280,7 @@ def _count_finished(effects: Effects, task: ActiveInstance) -> None:
     for child in run.tasks_named(run.graph.children[task_id]):
         if run.graph.same_mapped_group(task_id, child.spec.task_id):
             run.undecided += child.for_index(map_index)
-        # Only the first in a state or the last of all can change a decision, and a wide map has many others.
+        # Only the first instance to reach a state, or the last to finish, can change a trigger rule's result.
         elif child.upstream_counts.finish(task.state) or not counts.pending:
             run.undecided += child.instances.values()
     for dependent in run.tasks_named(run.graph.indirect_dependents.get(task_id, ())):
@@ -294,7 +294,7 @@ def _decide(effects: Effects, task: ActiveInstance) -> None:
     """Evaluate the dependencies of an instance with no state, expanding its task first if that is mapped."""
     run, task_id = task.run, task.spec.task_id
     own = run.tasks[task_id]
-    # In a mapped group, an expanded upstream task can only be evaluated index by index, so this one must expand.
+    # In a mapped group, trigger rules apply per index, so this task must expand once an upstream task has.
     group_parents = run.tasks_named(run.graph.mapped_group_parents.get(task_id, ()))
     must_expand = not own.expanded and any(parent.expanded for parent in group_parents)
     decision, reason = (RUN, None) if must_expand else check_dependencies(task)

@@ -30,7 +30,7 @@ MAX_NOTE_LENGTH = 1000
 #: A file that has failed to parse for longer than this counts as broken, and `catchup` decides about its missed runs.
 MAX_PARSE_DELAY = timedelta(hours=1)
 
-#: Only the scheduler gives ids with these prefixes, so a manual run can never take one that it will need.
+#: Only the scheduler may use these run id prefixes, so that a manual run cannot take an id that the scheduler needs.
 _RESERVED_PREFIXES = ("scheduled__", "backfill__", "dataset_triggered__", "asset_triggered__")
 
 #: Returns whether the DAG already has a run with that logical date.
@@ -72,7 +72,7 @@ def creation_blocking_reason(
         return Reason(ReasonCode.PAUSED)
     if not allows_run_type(dag, run_type):
         return Reason(ReasonCode.RUN_TYPE_NOT_ALLOWED, run_type)
-    # A backfill has its own limit, and a manual run for next week takes no place from the schedule.
+    # A backfill has its own limit, and a manual run with a future date does not count towards max_active_runs.
     own = [run for run in active if not backfill_of(run, backfills)]
     if sum(run.state is RunState.RUNNING or due_at(run) <= now for run in own) >= dag.spec.max_active_runs:
         return Reason(ReasonCode.MAX_ACTIVE_RUNS, limit=dag.spec.max_active_runs)
@@ -239,7 +239,7 @@ class QueuedRuns(NamedTuple):
 
     #: The times at which runs with a future date are due.
     due_times: list[datetime]
-    #: Running runs that keep an earlier one queued. They can be preempted once they only wait for other runs.
+    #: Running runs that keep an earlier run queued. They can be preempted once they only wait for other runs.
     blockers: list[ActiveRun]
 
 

@@ -219,7 +219,7 @@ def transition_instance(
     _check_transition(record, record.state, state, allowed)
     record.state, record.reason = state, reason
     if state in TERMINAL_STATES or state is TaskState.UP_FOR_RETRY:
-        # A launch and a clear reset it, so a task that has already ended keeps its duration.
+        # Keep an existing end time, so that the duration does not change. A launch or a clear resets it.
         record.ended_at = record.ended_at or effects.now
     effects.changes.touch(record)
 
@@ -371,7 +371,7 @@ class ActiveRun:
         self.unfinished: dict[ActiveInstance, None] = {}
         #: Instances whose task is no longer in the run's graph.
         self.removed_instances: list[TaskInstance] = []
-        #: The work lists of `engine.run`: instances that have ended and are not counted yet, and ones to evaluate.
+        #: The work lists of `engine.run`: instances that have ended and are not counted yet, and those to evaluate.
         self.uncounted: list[ActiveInstance] = []
         self.undecided: deque[ActiveInstance] = deque()
         self._latest_attempts = latest_attempts or {}

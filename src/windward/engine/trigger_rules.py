@@ -59,7 +59,7 @@ def _stop_unless_all_succeed(upstream: StateCounts) -> Decision | None:
     return SKIP if upstream.skipped else None
 
 
-#: For each rule: what can be decided while upstream tasks are pending, and otherwise the decision once none is.
+#: For each rule: its early decision while upstream tasks are pending, and its decision once all have finished.
 _RULES: dict[TriggerRule, tuple[Callable[[StateCounts], Decision | None], Callable[[StateCounts], Decision]]] = {
     TriggerRule.ALL_SUCCESS: (_stop_unless_all_succeed, lambda _: RUN),
     TriggerRule.ALL_FAILED: (lambda up: SKIP if up.success or up.skipped else None, lambda _: RUN),

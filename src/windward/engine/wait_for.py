@@ -148,7 +148,7 @@ def _aperiodic_runs(dag: Dag, window: Period, known: Sequence[Run]) -> list[Requ
         return [*found, RequiredRun(None)]
     if found:
         return found
-    # A run whose interval has no length stands for the time since the run before it.
+    # A run with a zero-length data interval covers the time since the previous run.
     for run in ordered:
         if window.end < _interval(run).start == _interval(run).end:
             return [RequiredRun(_date(run), run)]

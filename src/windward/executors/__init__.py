@@ -10,7 +10,7 @@ from windward.protocol.reports import Finished, Interrupted, NotStarted, OfferDe
 from windward.protocol.worker_api import Offer, WorkerHeartbeat
 from windward.settings import Settings
 
-#: The last three end the lease whoever holds it, so they may be sent only if no process of the launch is left.
+#: `NotStarted`, `Interrupted` and `Finished` end any holder's lease, so send them only once the launch has no process.
 ExecutorReport = OfferDelayed | OfferRevoked | NotStarted | Interrupted | Finished
 
 
@@ -19,7 +19,7 @@ class ExecutorListener(Protocol):
 
     #: The same for every server of one database.
     installation: str
-    #: Higher for each leader than for the one before, which may not know yet that it has been replaced.
+    #: Increases with each new leader. The former leader may not know yet that it has been replaced.
     epoch: int
 
     def tell(self, report: ExecutorReport) -> None:

@@ -23,7 +23,7 @@ REVIEW_SECONDS = 0.5
 SILENCE_SECONDS = 6.0
 #: A message counts as lost if a worker of its queue is idle this long after it was sent.
 LOST_SECONDS = 3.0
-#: While no worker has room, a loss cannot be detected, so a message is sent again at doubling intervals from this.
+#: While all workers are busy, a lost message goes unnoticed, so it is resent after this long, with backoff.
 RESEND_SECONDS = 60.0
 
 
@@ -56,7 +56,7 @@ class CeleryExecutor:
         if offer.claimed:
             self.release(offer.id)
         elif pending := self._pending.get(offer.id):
-            pending.offer = offer  # After a rotation of the key, only the new token is good.
+            pending.offer = offer  # After a key rotation, only the new token is valid.
         else:
             self._pending[offer.id] = _PendingOffer(
                 offer, time.monotonic(), reported=Reason(ReasonCode.OFFERED, offer.queue)
@@ -143,9 +143,9 @@ class CeleryExecutor:
                 try:
                     self._broker.publish(offer.id, offer.token, offer.queue)
                     rejection = None
-                except QueueRejectedError as error:  # Other queues must not wait. This is sent again like a lost one.
+                except QueueRejectedError as error:  # Do not block other queues. The message is resent later.
                     rejection = str(error)
-                except Exception as error:  # Each transport has errors of its own.
+                except Exception as error:  # Each transport raises its own error types.
                     failed = True
                     self._call_in_loop(self._set_broker_error, self._broker.describe(error))
                     self._stopping.wait(1)

@@ -123,7 +123,7 @@ class _BranchReader:
             case ast.Name(name):
                 return self._picks_by_name(name)
             case ast.JoinedStr() | ast.Attribute(attr="task_id") | ast.Call(ast.Attribute(attr="choice")):
-                # This gives a single id, but a group's id could stand for several tasks.
+                # The branch returns a single id, but a group's id could stand for several tasks.
                 is_plain = all(child.task_group is self._branch.task_group for child in self._branch.downstream_list)
                 return [[child] for child in self._branch.downstream_task_ids] if is_plain else [[...]]
         return [[...]]
@@ -181,7 +181,7 @@ def moving_start_dates(dag: DAG, spec: DagSpec) -> Iterator[Finding]:
     """Yield a finding for each `start_date` that comes from the clock, and so changes at each parse."""
     if not spec.timing.start:
         return
-    # With no schedule it only has to lie before the moment of a trigger.
+    # With no schedule, the start date only has to be earlier than the time of a trigger.
     is_now = (datetime.now(UTC) - spec.timing.start) < timedelta(minutes=1)
     if isinstance(spec.timing.schedule, Never) and not is_now:
         return

@@ -136,7 +136,7 @@ def _missing_module(module: str, name: str, path: str) -> tuple[str, str] | None
             names_member = "." in module and (depth == len(parts) or module == "google.cloud")
             missing = ".".join(parts) if names_member else module
             return missing, import_hints.hint_for_library(missing)
-        if spec.has_location or not spec.submodule_search_locations:  # To look further would import it.
+        if spec.has_location or not spec.submodule_search_locations:  # Looking deeper would import the package.
             break
     return None
 

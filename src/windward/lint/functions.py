@@ -45,7 +45,7 @@ def task_functions(tasks: Iterable[BaseOperator]) -> Iterator[tuple[BaseOperator
 def never_called(path: str, dags: list[DAG]) -> Iterator[Finding]:
     """Yield a finding for each `@task`, `@task_group` or `@dag` function that the file never calls."""
     decorated = {node: made for node in syntax.functions_in(path).values() if (made := _made_by(node))}
-    # A file that has only tasks is there for others to import.
+    # A file that defines only tasks is meant to be imported by other files.
     if not decorated or not (dags or "DAG" in decorated.values()):
         return
     used = {node for dag in dags for _, _, node in task_functions(dag.tasks)}

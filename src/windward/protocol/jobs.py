@@ -215,9 +215,9 @@ class CountDue(Struct, frozen=True, kw_only=True):
     """Ask a custom timetable for all the runs that are due."""
 
     until: datetime
-    #: How long it may count, since a paused DAG can have a million runs due.
+    #: The time limit for counting, since a paused DAG can have a million runs due.
     seconds: float
-    #: How many of them to list. With none, a count that is cut short does not look for the latest run either.
+    #: How many due runs to list. If 0, a count that times out does not look for the latest run either.
     listed: int = 0
 
 
@@ -225,11 +225,11 @@ class DueRuns(Struct, frozen=True, kw_only=True):
     """The answer to `CountDue`."""
 
     backlog: Backlog | None = None
-    #: The oldest ones.
+    #: The oldest due runs.
     listed: list[Interval] = []
-    #: The last that is due. None if none is, or if the timetable was too slow to get there.
+    #: The latest due run. None if no run is due, or if the timetable was too slow to reach it.
     latest: Interval | None = None
-    #: The first that is not due yet.
+    #: The first run that is not due yet.
     upcoming: Interval | None = None
 
 
@@ -247,13 +247,13 @@ class EvaluateTimetable(Struct, frozen=True, kw_only=True, tag="Consult"):
     #: How many runs after `last` to list.
     ahead: int = 0
     due: CountDue | None = None
-    #: For a backfill: also every run with a logical date from the first to the second.
+    #: For a backfill: also every run whose logical date is in this range.
     span: tuple[datetime, datetime] | None = None
     #: The partition keys of manual runs, for their dates.
     keys: list[str] = []
     #: Events to map to the DAG's partitions.
     events: list[KeyedEvent] = []
-    #: `Timing.mappers` at the time of asking.
+    #: `Timing.mappers` when the job was created.
     mappers: str | None = None
 
 
@@ -315,7 +315,7 @@ class FilterResult(Struct, frozen=True, kw_only=True, tag="Examined"):
 class RenderTemplates(Struct, frozen=True, tag="Preview"):
     """Render the templates of a task that has not run."""
 
-    #: The job that its first attempt would get.
+    #: The job that the task's first attempt would get.
     launch: RunTask
 
 

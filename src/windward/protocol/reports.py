@@ -137,7 +137,7 @@ class SensorSleeping(Struct, frozen=True, tag="Dozing"):
     """A sensor sleeps between pokes, and needs no slot meanwhile."""
 
     launch: str
-    #: None when it has stopped poking.
+    #: The poke interval. None when the sensor has stopped poking.
     interval: timedelta | None
 
 

@@ -107,7 +107,7 @@ def backfill_status(tx: Transaction, backfill: Backfill) -> BackfillStatus:
         return BackfillStatus(state, progress, Reason(ReasonCode.PAUSED).phrase)
     if dag.problem:
         return BackfillStatus(state, progress, dag.problem)
-    # Look for a task that waits for a person, or for an earlier run outside the backfill.
+    # Look for a task that awaits input, or waits for an earlier run outside the backfill.
     active = {run.id: run for run in runs.of_backfill(tx, backfill.id, ACTIVE_RUN_STATES)}
     own_run_ids = {run.run_id for run in active.values()}
     codes = [ReasonCode.PREVIOUS_RUN, *NEEDS_ATTENTION]

@@ -253,7 +253,7 @@ def task_instances(
     if run_search.criteria:
         keys = sa.select(run.c.id).where(*_conditions(_RUN_FIELDS, run_search)).correlate(None)
         has_many_runs = tx.scalar(keys.offset(_MANY_RUNS).limit(1)) is not None
-        # Adding 0 keeps the database from reading and sorting all their tasks, where an index has the order.
+        # Adding 0 makes the database use the index that has the order, instead of sorting all the runs' tasks.
         walks_index = has_many_runs and bool(search.order) and search.order[0].lstrip("-") in _INDEXED_ORDERS
         query = query.where((task_instance.c.run + 0 if walks_index else task_instance.c.run).in_(keys))
         counted = counted.where(task_instance.c.run.in_(keys))
@@ -360,7 +360,7 @@ def _condition(column: Column, criterion: Criterion) -> sa.ColumnElement[bool]:
         case Op.NOT_AMONG:
             return ~among(column, criterion.value)
         case Op.LIKE:
-            # Naming an escape keeps a backslash from being one, as it is on some databases.
+            # Set an explicit escape character, since some databases default to the backslash.
             patterns = (f"%{part.replace('/', '//')}%" for part in criterion.parts)
             return sa.or_(*(sa.type_coerce(column, LongText).ilike(pattern, escape="/") for pattern in patterns))
         case Op.PREFIXED:
@@ -402,7 +402,7 @@ def _order(fields: Mapping[str, Column], unique: Sequence[Column], names: Sequen
     for name in names:
         columns = unique if name.lstrip("-") == "id" else [fields[name.lstrip("-")]]
         order += [(column, name.startswith("-")) for column in columns]
-    # Ties go the way of the first field, so that one index can serve the whole order.
+    # Ties are sorted in the direction of the first field, so that one index can serve the whole order.
     descending = bool(order) and order[0][1]
     return order + [(column, descending) for column in unique if not any(column is other for other, _ in order)]
 

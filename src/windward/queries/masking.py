@@ -171,7 +171,7 @@ def masked_variable(reader: Reader, key: str) -> str | None:
 def masked_connection(reader: Reader, conn_id: str) -> ConnectionSpec:
     """Return a connection with its password and other secrets masked."""
     stored = _stored_connection(reader, conn_id)
-    # The server's masker lacks the short or common ones. To mask one in the login or host would give it away.
+    # The server's masker omits short or common secrets. Masking one in the login or host would reveal it.
     secrets = secrets_of_connection(stored, reader.settings.core.sensitive_var_conn_names)
     if fields := parse_extra(stored):
         extra: str | None = json.dumps(mask_value(reader, fields, secrets=secrets), ensure_ascii=False)
@@ -313,7 +313,7 @@ def _match_changed(edited: list[Any], shown: list[Any], unchanged: dict[int, int
         if len(suggested) != 1 or not suggested <= unclaimed:
             raise WindwardError(AMBIGUOUS)
         origin = suggested.pop()
-        # A number alone may be a rank, which was given out again when the entries were reordered.
+        # A number alone cannot identify an entry: it may be a position that changed when the entries were reordered.
         if kept != fields_of[origin] and not any(isinstance(value, str) for _, value in kept):
             raise WindwardError(AMBIGUOUS)
         origins[index] = origin

@@ -323,7 +323,7 @@ class _ClearPlanner(_Planner):
         selects_added = removed or (indexes is not None and selected_instances(selection, indexes, graph, added))
         if tasks or (added and selects_added):
             self._cleared.update(task.key for task in tasks)
-            # A task that has become mapped, or has stopped being, is replaced whether or not it was selected.
+            # A task that has become mapped, or is no longer mapped, is replaced whether or not it was selected.
             remapped = (known & (graph.lengths.keys() ^ old_graph.lengths.keys())) - {task.task_id for task in tasks}
             tasks += [task for task in stored if task.task_id in remapped]
             self.add(run, _in_order(tasks + added if digest == dag.graph else tasks, graph), will_run=graph)
@@ -337,7 +337,7 @@ def _plan_date(tx: Transaction, dag: Dag, run: Run, task_ids: Sequence[str], rep
     added: list[TaskInstance] = []
     if backfill_takes_latest_graph(tx, dag, run):
         old, graph = graph, lookups.get_graph(tx, dag.graph)
-        # A task that has become mapped, or has stopped being, gets new instances.
+        # A task that has become mapped, or is no longer mapped, gets new instances.
         same = {name for name in graph.tasks if (name in graph.lengths) == (name in old.lengths)}
         stored = [task for task in stored if task.task_id in same]
         known = {task.task_id for task in stored}

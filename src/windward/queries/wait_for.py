@@ -162,7 +162,7 @@ def _suggest_delta(
     before = _logical_date_at(schedule, date, anchor)
     after = timetables.next_logical_date(schedule, before or date)
     choices = [before] if before else []
-    # A later date than its own would make the sensor wait for a run that is not due yet.
+    # A date after the sensor's own would make the sensor wait for a run that is not due yet.
     if after and (after <= own or not before):
         choices.append(after)
     if not choices:
@@ -181,7 +181,7 @@ def _sample_dates(schedule: Schedule, own: datetime, count: int = 8) -> list[dat
     while len(found) < count and (date := timetables.next_logical_date(schedule, found[-1])):
         found.append(date)
     if not periods.is_delta_schedule(schedule):
-        # Only one of two time zones may change its clocks.
+        # Sample each season, since only one of the two time zones may have daylight saving time.
         seasons = [timetables.next_logical_date(schedule, own + timedelta(days)) for days in (91, 182, 273)]
         found += filter(None, seasons)
     return found

@@ -19,4 +19,4 @@ if __name__ == "__main__":
     warnings.filterwarnings("ignore", ".* is multi-threaded", DeprecationWarning, r"windward\.runner\.")
     shares_nothing = runtime.settings().core.execute_tasks_new_python_interpreter
     ForkServer(socket.socket(fileno=int(descriptor))).serve([] if shares_nothing else libraries)
-    os._exit(0)  # The exit handlers of preloaded libraries are for the tasks.
+    os._exit(0)  # Skip the exit handlers of preloaded libraries, which only tasks should run.

@@ -48,7 +48,7 @@ MAX_NAMED = 100
 _DRAFT_ENDINGS = (".tmp", ".part", ".partial", ".crdownload", ".filepart", "~", "._COPYING_")
 _VERSION_FIELDS = ("ETag", "etag", "generation", "Last-Modified", "Content-MD5", "ino")
 
-#: A remote event gets its time before it commits, so it can appear behind later ones. This much is always read again.
+#: A remote event is timestamped before it commits, so it can appear out of order. Each poll re-reads this period.
 OVERLAP = timedelta(minutes=5)
 PAGE_SIZE = 100
 EVENTS_PER_POLL = 1000
@@ -59,7 +59,7 @@ MAX_BLOCKED = 1000
 POLLS_PER_RECHECK = 12
 RUNS_PER_RECHECK = 20
 
-#: An event's time and id; a DAG's id and a run's.
+#: `_Key` is an event's time and id. `_Run` is a DAG id and a run id.
 _Key = tuple[datetime, int]
 _Run = tuple[str, str]
 
@@ -244,7 +244,7 @@ class FileLocation:
         return hashlib.sha256(ascii(parts).encode()).hexdigest() if parts else None
 
     def _list_folder(self, folder: str) -> dict[str, dict[str, Any]]:
-        # fsspec's own walk takes an error for an empty folder. Object stores list by themselves, and raise.
+        # By default fsspec's walk treats an error as an empty folder. Object stores do not use it, and always raise.
         return dict(self._fs.find(folder, detail=True, **({} if self._fs.async_impl else {"on_error": "raise"})))
 
     def _check_absence(self, cause: BaseException | None) -> None:
@@ -353,9 +353,9 @@ class _RemotePosition(msgspec.Struct):
 
     #: Events before this time are ignored.
     floor: datetime
-    #: The events from there on that have been taken.
+    #: The events since `floor` that have been delivered.
     taken: set[_Key]
-    #: The events whose runs had failed, oldest first. They are taken again if that run succeeds after all.
+    #: The events whose runs had failed, oldest first. Each is delivered if its run succeeds later.
     blocked: list[tuple[_Key, _Run]] = []
 
 
@@ -449,7 +449,7 @@ class RemoteInstancePoller:
             return "deleted"
 
     def _asset_id(self) -> int:
-        # The pattern is one of LIKE, in which `_` stands for any character. `|` and `\` have meanings of their own.
+        # This is a LIKE pattern, in which `_` matches any character and `|` and `\` are special.
         pattern, offset = self._uri.rstrip("/").replace("|", "_").replace("\\", "_"), 0
         while page := self._api.get("assets", uri_pattern=pattern, order_by="id", limit=PAGE_SIZE, offset=offset)[
             "assets"
@@ -515,7 +515,7 @@ class _RemoteApi:
             try:
                 return self._send("GET", f"api/v2/{path}", self._tokens[login], params=query)
             except PermissionError:
-                pass  # It has expired.
+                pass  # The token has expired.
         self._tokens = {login: self._new_token()}
         return self._send("GET", f"api/v2/{path}", self._tokens[login], params=query)
 
@@ -530,7 +530,7 @@ class _RemoteApi:
     def _send(self, method: str, path: str, token: str, **more: Any) -> Any:
         url, headers = f"{self.address}/{path}", {"Authorization": f"Bearer {token}"} if token else {}
         try:
-            # A redirect would take the password along.
+            # Following a redirect would send the password to another address.
             response = self._session.request(
                 method, url, headers=headers, timeout=REQUEST_TIMEOUT, allow_redirects=False, **more
             )

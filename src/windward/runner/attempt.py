@@ -130,7 +130,7 @@ class TaskAttempt:
         if result.outcome is not Outcome.SUCCESS:
             if self._outlet_events.snapshot():
                 log.info("Its asset events are not emitted, since it did not succeed.")
-            with contextlib.suppress(Exception):  # It must not hide why the task ended.
+            with contextlib.suppress(Exception):  # An error here must not hide why the task ended.
                 self._render_label()
         return replace(
             result,
@@ -232,7 +232,7 @@ class TaskAttempt:
             for key, value in _xcom_values(task, result).items()
         }
         hook_may_pull = task._post_execute_hook or type(task).post_execute is not BaseOperator.post_execute
-        # A large one goes to a file. If that fails, it does so here, where retries and callbacks see the error.
+        # Push a large XCom now, so that a failure to write its file reaches retries and callbacks.
         if hook_may_pull or any(len(data) > MAX_XCOM_IN_ROW for data in outputs.values()):
             for key, data in outputs.items():
                 xcoms.push(ti.launch, key, data)
@@ -311,7 +311,7 @@ def _partial_rendering(task: BaseOperator, templates: dict[str, Any]) -> Renderi
     done = {name: field for name, field in rendered_fields(task, templates).items() if field.rendered != field.template}
     # An error names a line of a template file, so the file's text is shown in place of its name.
     if type(task).prepare_template is BaseOperator.prepare_template:
-        with contextlib.suppress(Exception):  # It must not hide why the task failed.
+        with contextlib.suppress(Exception):  # An error here must not hide the task's own.
             task.resolve_template_files()
     unrendered = {name: _masked_json(name, value) for name, value in template_values(task).items() if name not in done}
     return Rendering(done, unrendered=unrendered)

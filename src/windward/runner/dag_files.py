@@ -21,13 +21,13 @@ from windward.sdk import extensions, parse_context, runtime
 from windward.sdk.definitions.dag import DAG
 from windward.sdk.parse_context import InvalidDagError, ParseContext, is_user_file, search_path
 
-#: Nearly all that a DAG file makes is kept, so looking for garbage as often as usual is wasted on a large one.
+#: Nearly every object that a DAG file creates stays alive, so frequent garbage collection only slows the parse.
 GC_THRESHOLD = 100_000
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9]")
 
 #: The source of every user file that this process has executed, by path.
 executed_files: dict[str, bytes] = {}
-#: Those of them that the cluster policies imported, which say nothing about a DAG's dialect.
+#: The executed files that the cluster policies imported, which say nothing about a DAG's dialect.
 policy_files: set[str] = set()
 #: Turned off by a command that promises to store nothing.
 cache_bytecode = True
@@ -40,7 +40,7 @@ def execute_dag_file(context: ParseContext, *more_folders: str) -> list[DAG]:
         raise WindwardError("DAGs in a zip file are not loaded. Unpack it into the DAG folder.")
     prepare_imports(*search_path(path), *more_folders)
     stem = _NOT_IN_A_NAME.sub("_", os.path.splitext(os.path.basename(path))[0])
-    # The same in every process, since an XCom can name a class of this file.
+    # The module name is the same in every process, since an XCom can name a class of this file.
     name = f"windward_dag_{digest(server_path(path))[:12]}_{stem}"
     spawned_processes.dag_files[name] = path, context.dialect, context.target
     loader = FreshLoader(name, path)

@@ -23,7 +23,7 @@ def failure_from_exception(error: BaseException) -> Failure:
     frames = [
         _frame(code.co_filename, line, code.co_name) for code, line in reversed(stack) if is_user_file(code.co_filename)
     ]
-    # A recursion would crowd out its caller, and a generator expression would show its line twice.
+    # Merge repeated frames: recursion would hide the caller, and a generator expression would show its line twice.
     frames = [[*same][-1] for _, same in itertools.groupby(frames, lambda frame: (frame.path, frame.line))]
     message = _safe_str(error)
     match error:
@@ -61,7 +61,7 @@ def log_failure(heading: str, error: BaseException) -> Failure:
     has_library_frames = any(not is_user_file(path) and not path.startswith(PACKAGE_DIR) for path in files)
     if chained or has_library_frames or len(files) > MAX_FRAMES or isinstance(error, BaseExceptionGroup):
         lines += ["", "".join(traceback.format_exception(type(error), error, start)).rstrip()]
-    # One write gives the lines one time in the log, by which the Errors filter keeps them together.
+    # A single write gives all lines the same timestamp, which the log's Errors filter uses to group them.
     print("\n".join([*lines, ""]), end="", file=sys.stdout, flush=True)
     return failure
 

@@ -88,7 +88,7 @@ class ForkServer:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGTERM, self._on_sigterm)
         _filler = preload.fill_heap_gaps()
-        gc.freeze()  # Or each runner's first collection would copy every page that it shares with this process.
+        gc.freeze()  # Otherwise each runner's first garbage collection would copy every shared memory page.
         self._send(Ready())
         while self._handle_next_event():
             pass
@@ -153,7 +153,7 @@ class ForkServer:
                 return socket.recv_fds(theirs, len(SPAWN), 2)[1]
 
         self._needs_spare = False
-        with contextlib.suppress(OSError):  # The next request then forks for itself, and reports the error.
+        with contextlib.suppress(OSError):  # The next request forks again, and reports the error.
             ours, theirs = socket.socketpair()
             with theirs:
                 self._spare = self._fork(receive_descriptors), ours
@@ -183,7 +183,7 @@ class ForkServer:
             for resource in (self._control, self._signals, self._signal_writer, self._inputs):
                 resource.close()
             process_state.reseed(self._generators)
-            channel, output = get_descriptors()  # A spare gets none, and so exits, if the fork server ends first.
+            channel, output = get_descriptors()  # A spare runner exits here if the fork server ends first.
             os.dup2(output, 1)
             os.dup2(output, 2)
             os.close(output)
@@ -209,7 +209,7 @@ class ForkServer:
     def _kill_runners(self) -> None:
         """Kill the runners. Nothing is left to take their results, and a restart must not find them running."""
         if self._runners:
-            from windward.worker.supervisor import process_tree  # Not earlier, or every task would carry psutil.
+            from windward.worker.supervisor import process_tree  # Late, to keep psutil out of tasks.
 
             process_tree.terminate_trees(self._runners.values(), ORPHAN_GRACE_SECONDS)
             self._reap()

@@ -69,7 +69,7 @@ _GENERATOR_READS = ("random", "getrandbits", "getstate")
 _WATCHED_BUILT_INS = frozenset(
     {*_VOLATILE_CALLS, *_GENERATOR_READS, "seed", "setstate", "setprofile", "set_default_verify_paths"}
 )
-#: Functions that do one of those things but always give the same result, by their module and name.
+#: Functions that make a volatile call but always return the same result, by module and name.
 _STABLE_FUNCTIONS = {
     ("logging", "makeRecord"),
     ("_strptime", "__init__"),
@@ -79,7 +79,7 @@ _STABLE_FUNCTIONS = {
     ("platform", "architecture"),
     ("importlib._bootstrap_external", "set_data"),
 }
-#: Modules below common libraries that do one of those things, and keep nothing of it that changes a task's result.
+#: Submodules of common libraries that make a volatile call at import, with no effect on a task's result.
 _STABLE_MODULES = {
     "numpy.random.mtrand": {_ENTROPY},  # Its global generator, which is reseeded for each task.
     "numpy.f2py.rules": {_CLOCK},  # A date for a comment in generated code.
@@ -116,7 +116,7 @@ class ObservedModule:
     """What is known about one module's import."""
 
     name: str
-    #: The module whose import began this one's. None for a library that a DAG file imports.
+    #: The module that first imported this one. None for a library that a DAG file imports.
     importer: str | None
     #: The modules that it imports, whether or not they had been imported before.
     imports: set[str] = field(default_factory=set)
@@ -409,7 +409,7 @@ class ImportObserver:
             self.mark_incomplete(f"reads the changing file {path}")
         else:
             files = self.inputs.package_files if is_package_file else self.inputs.data_files
-            # The first stamp stands, so that a change between two reads is noticed.
+            # Keep the first stamp, so that a change between two reads is noticed.
             if path not in files or not files[path].changed_at:
                 files[path] = stamp
 

@@ -15,7 +15,7 @@ from windward.sdk.exceptions import AirflowTaskTerminated, AirflowTaskTimeout
 
 
 class _State:
-    #: The process whose task may be interrupted. Its forks inherit the handler, and must just end.
+    #: The process whose task may be interrupted. Its forks inherit the handler, but must simply exit.
     armed_in: int | None = None
     #: While this is set, an interruption is kept in `pending` and not raised.
     holding = False
@@ -33,7 +33,7 @@ def was_terminated() -> bool:
 def install_handlers() -> None:
     """Handle SIGTERM, and dump the stack on it and on a crash."""
     signal.signal(signal.SIGTERM, _on_sigterm)
-    # The stack is all that the supervisor will have to go on if this process cannot report.
+    # If this process crashes or hangs, the stack dump is the supervisor's only information.
     faulthandler.enable()
     faulthandler.register(signal.SIGTERM, all_threads=False, chain=True)
 

@@ -154,7 +154,7 @@ def _run_triggerer(job: StartTriggerer, channel: Channel) -> NoReturn:
         if job.dag_id:
             find_trigger = triggers.watcher_trigger_finder(context, job.dag_id)
         else:
-            # The file may define a trigger, or put one's module on the path. If it is broken, most can still run.
+            # The DAG file may define a trigger or extend sys.path. If it is broken, most triggers can still run.
             with contextlib.suppress(Exception, SystemExit):
                 execute_dag_file(context)
         channel.receive_forever(triggers.TriggerHost(channel.tell, find_trigger).handle)

@@ -24,7 +24,7 @@ _NEVER_SEARCHED = frozenset({str, bytes, bool, NoneType, ModuleType, FunctionTyp
 
 def open_descriptors() -> set[int]:
     """Return the numbers of all open file descriptors."""
-    # The listing shows its own descriptor, which is closed by now.
+    # Leave out the descriptor that `listdir` itself used, which is closed by now.
     return {int(name) for name in os.listdir("/dev/fd") if os.access(f"/dev/fd/{name}", os.F_OK)}
 
 
@@ -40,7 +40,7 @@ def threads_unready_for_fork() -> set[int]:
     os.waitpid(pid, 0)
     unready = set()
     for thread in thread_ids():
-        with contextlib.suppress(OSError):  # It has just ended.
+        with contextlib.suppress(OSError):  # The thread has just ended.
             if Path(f"/proc/self/task/{thread}/comm").read_text().strip() not in _HARMLESS_THREADS:
                 unready.add(thread)
     return unready

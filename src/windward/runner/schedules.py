@@ -321,7 +321,7 @@ def _deduplicate_writes(
     are filtered together share one run, and so are compared only with the baseline.
     """
     last = None
-    if job.baseline and job.baseline.startswith(_LAST_WRITE):  # Otherwise it is from a `changed()` that is gone.
+    if job.baseline and job.baseline.startswith(_LAST_WRITE):  # Otherwise a removed `changed()` left it.
         last = msgspec.json.decode(job.baseline.removeprefix(_LAST_WRITE), type=_LastWrite)
     decisions, counted = [], last
     for event, extra in job.events.items():

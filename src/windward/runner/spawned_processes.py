@@ -17,7 +17,7 @@ from typing import Any
 
 #: By module name, the arguments of `dag_files.run_in_spawned_process`.
 dag_files: dict[str, tuple[Any, ...]] = {}
-#: Each is called as a process is started, and returns what that process must call first.
+#: Each is called when a process is spawned, and returns a function for the new process to call first.
 preparers: list[Callable[[], Callable[[], object]]] = []
 
 _POOL_MODULES = ("concurrent.futures.process", "joblib.externals.loky.process_executor", "loky.process_executor")

@@ -194,7 +194,7 @@ async def _run_watcher(watcher: WatcherSpec, find_trigger: TriggerFinder) -> NoR
             async for event in trigger.run():
                 extra = {"from_trigger": True, "payload": _checked_event(trigger, event).payload}
                 encoded = json.dumps(extra, default=_as_text).encode()
-                # The trigger goes on only once this is stored, so it can then acknowledge its message.
+                # The trigger resumes only after the event is stored, so it can then safely acknowledge its message.
                 runtime.ask(EmitAssetEvent(watcher.asset.uri, watcher.asset.name, encoded))
                 await asyncio.sleep(0)  # A stop must get through to a trigger that never awaits.
         finally:

@@ -117,7 +117,7 @@ def delete_dag(step: Step, command: commands.DeleteDag) -> None:
                 )
             )
     step.actions.logs_to_delete += retention.delete_dag(step.tx, dag.dag_id)
-    if not dag.removed_at:  # It is kept paused. As a new DAG it could start to catch up on its whole history.
+    if not dag.removed_at:  # Keep it paused, or it could come back as a new DAG and catch up on all its history.
         reset = replace(dag, last_interval=None, next_interval=None, backlog=None, parse_delay=None)
         step.changes.add(replace(reset, paused=True, pause_reason="it was deleted, but its file is still there"))
     step.reload_state = True
@@ -154,7 +154,7 @@ def _set_variable(step: Step, change: SetVariable) -> None:
         old = stored.variable_description(tx, key)
         description = step.stored_text(description, [*secrets, *change.secrets, *by_name], old)
     has_changed = stored.set_variable(tx, key, value, description, secrets)
-    if has_changed and not change.while_loading:  # A file that sets a Variable would be parsed again for ever.
+    if has_changed and not change.while_loading:  # Otherwise a file that sets a Variable is parsed in a loop.
         step.actions.secrets_changed = True
 
 
@@ -168,7 +168,7 @@ def _set_connection(step: Step, change: SetConnection) -> None:
 
 def _set_pool(step: Step, change: SetPool) -> None:
     old = step.state.pools.pop(change.name, None)
-    if old:  # It is replaced rather than updated, because the default pool has no row at first.
+    if old:  # Replace the row instead of updating it, because the default pool has no row at first.
         step.changes.remove(old)
     if change.slots is not None:
         description = step.stored_text(change.description, old=old.description if old else None)

@@ -67,7 +67,7 @@ def advance(step: Step, dag: Dag) -> None:
 def _advance_one(step: Step, dag: Dag, backfill: Backfill) -> None:
     is_blocked = backfills.is_blocked_by_dag_pause(backfill, dag)
     if backfill.cancelled and is_blocked:
-        # Its runs cannot finish now. They stay as the DAG's own, and continue when that is unpaused.
+        # The backfill's runs cannot finish now. They become ordinary runs, and continue when the DAG is unpaused.
         _skip_waiting_dates(step, backfill)
         _end(step, dag, backfill)
         return

@@ -127,7 +127,7 @@ def _upgrade_graph(step: Step, run: ActiveRun) -> ActiveRun:
     dag = step.state.dags[run.record.dag_id]
     graph = step.get_graph(dag.graph)
     _keep_branch_choices(step, run, graph)
-    # Replaced instances run again, and like any task that does, they start without XComs.
+    # Replaced instances run again, so their XComs are cleared, as for any re-run.
     for key in clear_and_mark.upgrade_graph(step.effects, run, dag, graph):
         xcoms.clear(step.tx, key)
     return step.read_run(run.record)

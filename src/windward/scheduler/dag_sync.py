@@ -76,7 +76,7 @@ def _sync_dag(step: Step, parsed: ParsedDag, message: FileParsed) -> Failure | N
     serialized = parsed.by_dialect[choice.dialect]
     if not isinstance(serialized, SerializedDag):
         return serialized[0]
-    # A file that defines a DAG takes it over from one that only imports it.
+    # A file that defines a DAG takes it over from a file that only imports it.
     if dag and dag.path != path and not dag.removed_at and (parsed.borrowed or not dag.borrowed):
         step.state.dag_index.duplicate_files[dag.dag_id].add(path)
         return None if parsed.borrowed else _duplicate_id_error(dag, path, serialized.spec.line)
@@ -136,7 +136,7 @@ def _create_dag(
 
 def _update_dag(step: Step, dag: Dag, spec: DagSpec, graph: str, choice: DialectChoice, message: FileParsed) -> None:
     old, old_graph, had_problem = dag.spec, dag.graph, dag.problem
-    # A file that needed an edit to parse was broken. One that only timed out, or recovered by itself, was delayed.
+    # A file counts as broken only if it took an edit to fix it. A timeout or a transient error is just a delay.
     file = step.state.files.get(dag.path)
     was_broken = bool(message.noticed_at and file and file.error and file.error.kind != IMPORT_TIMEOUT)
     moves_dates = old.dialect != spec.dialect and dialects.changes_intervals(old.timing, spec.timing)

@@ -131,7 +131,7 @@ class WatcherFailed:
     dag_id: str
     name: str
     error: str
-    #: Where the user finds its log, in words.
+    #: A phrase that tells the user where to find the log.
     log: str
 
 
@@ -187,6 +187,6 @@ class Actions:
     #: A Variable or a connection has changed, so files that read them must be parsed again.
     secrets_changed: bool = False
     notices: list[Notice] = field(default_factory=list)
-    #: The scheduler does these two itself.
+    #: The scheduler carries out these two actions itself.
     logs_to_delete: list[str] = field(default_factory=list)
     retire_old_keys: bool = False

@@ -124,7 +124,7 @@ def _handle_task_message(step: Step, message: TaskMessage) -> Reply:
     request = message.request
     offloaded = request.offloaded if isinstance(request, task_api.PushXCom) else None
     if offloaded and not blobs.is_pending(step.unflushed_tx, offloaded.blob):
-        # The server that forwarded it has stopped waiting. The serial stays free for the worker's next try.
+        # The forwarding server timed out. Do not record the serial, so that the worker can send the message again.
         return Reply(error="The value was given up before it could be committed. Set it again.")
     for report in message.progress:
         handle(step, report)

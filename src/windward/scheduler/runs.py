@@ -44,7 +44,7 @@ def create_run(step: Step, dag: Dag, run: Run) -> ActiveRun:
         step.changes.add(record)
     active = step.state.runs.active[dag.dag_id][run.id] = ActiveRun(run, graph, instances)
     set_run_timer(step.effects, active)
-    # It may have become the previous run of a task that has `depends_on_past`.
+    # The new run may now be the previous run for a task that has `depends_on_past`.
     step.recheck_depends_on_past(dag.dag_id)
     return active
 
@@ -168,7 +168,7 @@ def _create_scheduled_and_asset_runs(step: Step, dag: Dag) -> datetime | None:
         if run_creation.creation_blocking_reason(dag, run_type, active, state.backfills.by_id, step.now):
             return None
         if _request_parse_if_stale(step, dag):
-            if not dag.parse_delay:  # One whose runs are still being created is not extended.
+            if not dag.parse_delay:  # Do not extend an earlier delay that is still being caught up.
                 run_creation.begin_parse_delay(step.effects, dag)
             return None
         if run_type is RunType.ASSET_TRIGGERED:
@@ -198,7 +198,7 @@ def _create_scheduled_run(step: Step, dag: Dag, planned: Interval) -> bool:
 
 def _create_asset_run(step: Step, dag: Dag) -> None:
     events = pending_events(step.tx, dag.dag_id)
-    # It is never ahead of the clock, which may have been set back since.
+    # Cap the time at now, since the clock may have been set back after the event.
     last_event_at = min(max(event.created_at for event, _ in events), step.now)
     date = run_creation.unused_date(last_event_at, functools.partial(_has_run_at, step, dag))
     producers = [producer for _, producer in events if producer]

@@ -123,7 +123,7 @@ class Scheduler:
             is_external = isinstance(error, StoreUnavailableError | cluster.LeadershipLostError)
             if is_external or not isinstance(error, Exception):
                 raise
-            with self._store.read() as tx:  # A former leader's writes can conflict before they reach the fence.
+            with self._store.read() as tx:  # A former leader's writes can conflict before the epoch check rejects them.
                 cluster.last_commit(tx, self.epoch)
             if not batch:
                 raise
@@ -152,7 +152,7 @@ class Scheduler:
     def _batch_size(self) -> int:
         if not self._retry_singly:
             return MAX_BATCH
-        # After a failure the first step has no message: if that fails too, no message is the cause.
+        # After a failure, run one step with no messages: if that fails too, the messages are not the cause.
         return 0 if self.state is None else 1
 
     def _check_unconfirmed_commit(self) -> tuple[list[Reply], Step] | None:
@@ -183,7 +183,7 @@ class Scheduler:
                 server=self._server,
             )
             if self.state is None:
-                # Another server may have changed the secrets, or a step that was rolled back.
+                # The secrets may have been changed by another server, or by a step that was rolled back.
                 lookups.load_masker(tx, self._settings, self.masker)
                 state.watchers.running = dict(self._watchers)
                 recover(step)

@@ -67,7 +67,7 @@ class RunIndex:
         self.previous_successes: dict[str, dict[int, RunInfo | None]] = defaultdict(dict)
         #: Task instances that `depends_on_past` blocks, by the earlier run's key and the task that they wait for.
         self.blocked_by_past: dict[str, dict[tuple[int, str], list[ActiveInstance]]] = defaultdict(dict)
-        #: Running runs that keep an earlier one queued. They are preempted once they only wait for other runs.
+        #: Running runs that keep an earlier run queued. They are preempted once they only wait for other runs.
         self.blockers: dict[str, list[ActiveRun]] = {}
 
 
@@ -116,9 +116,9 @@ class BackfillIndex:
 class CallbackQueue:
     """The callbacks that have not finished."""
 
-    #: Those that need a process, by DAG id.
+    #: The callbacks that need a process, by DAG id.
     pending: dict[str, deque[Callback]] = field(default_factory=lambda: defaultdict(deque))
-    #: Those that have a process, by its launch id.
+    #: The callbacks that have a process, by launch id.
     running: dict[str, Callback] = field(default_factory=dict)
 
 
@@ -134,7 +134,7 @@ class WaitIndex:
         self.unstarted_triggers: dict[str, None] = {}
         #: Since the waits were last checked: each changed run with its changed tasks, where None is the run itself.
         self.changed_runs: dict[int, set[str | None]] = defaultdict(set)
-        #: Likewise, the DAGs whose future runs may have changed.
+        #: The DAGs whose future runs may have changed since the waits were last checked.
         self.changed_dags: set[str] = set()
 
     def on_saved(self, saved: Iterable[Record]) -> None:
@@ -164,7 +164,7 @@ class WatcherIndex:
     """The asset watchers, by the ids of their jobs."""
 
     running: dict[str, RunWatcher] = field(default_factory=dict)
-    #: When each one that has failed may start again.
+    #: When each failed watcher may start again.
     retry_at: dict[str, datetime] = field(default_factory=dict)
     #: True if the set of watchers that should run may have changed.
     is_stale: bool = True

@@ -24,17 +24,17 @@ from windward.store.db.database import Transaction
 class Policy:
     """Which of its jobs a scheduler does. The defaults are a server's; other callers turn some off."""
 
-    #: If false, it only stores commands, for a server to act on later.
+    #: If false, the scheduler only stores commands, for a server to act on later.
     runs_tasks: bool = True
-    #: Whether it creates runs from schedules and asset events, and runs asset watchers.
+    #: Whether the scheduler creates runs from schedules and asset events, and runs asset watchers.
     creates_runs: bool = True
     #: If false, every task runs on this machine, whatever its executor.
     uses_executors: bool = True
-    #: If true, it leaves alone the stored runs that are not in a backfill.
+    #: If true, the scheduler ignores the stored runs that are not in a backfill.
     backfills_only: bool = False
     #: If false, a run starts even if its date is in the future.
     waits_until_due: bool = True
-    #: Whether it rejects a run type that the DAG does not allow, and an executor that is not configured.
+    #: Whether the scheduler rejects a run type that the DAG does not allow, and an executor that is not configured.
     checks_deployment: bool = True
 
 
@@ -54,7 +54,7 @@ class Step:
     policy: Policy
     settings: Settings
     cipher: Cipher
-    #: Knows the server's secrets. Those of a conf or an XCom are stored with that value instead.
+    #: Masks the server's secrets. The secrets in a conf or an XCom are stored with that value instead.
     masker: SharedMasker
     #: When this process last parsed each file.
     parsed_at: dict[str, datetime]

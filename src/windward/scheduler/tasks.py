@@ -30,7 +30,7 @@ from windward.store import dags, runs, state_stores, xcoms
 
 def launch_ready(step: Step) -> None:
     """Launch each ready task instance that gets a slot."""
-    cached_run_info = functools.cache(run_info)  # It encodes the conf, which must not happen once for each task.
+    cached_run_info = functools.cache(run_info)  # Encode each run's conf once, not once for each task.
     for task in step.state.queue.admit(step.effects):
         # As in Airflow, a retry and a rescheduled sensor start without XComs, while a deferred task keeps its own.
         if task.attempt and (not task.wait or task.attempt.state is TaskState.UP_FOR_RESCHEDULE):
@@ -59,7 +59,7 @@ def on_claim(step: Step, claim: Claim) -> tuple[RunTask, RequiredFiles] | None:
     if not lease or lease.holder not in (None, claim.holder) or lease.serial:
         return None
     if not task or state.dags[task.run.record.dag_id].path not in state.files:
-        if not lease.holder:  # Otherwise it may have a process by now, and only its worker can tell.
+        if not lease.holder:  # A claimed launch may have a process, which only its worker knows.
             on_interrupted(step, reports.Interrupted(claim.launch, "its file is gone", planned=True))
         return None
     step.changes.update(lease, holder=claim.holder)
@@ -170,7 +170,7 @@ def on_task_finished(step: Step, task: ActiveInstance) -> None:
     """Clean up after a task instance that has reached a terminal state, and wake tasks that depend on its past."""
     run = task.run.record
     step.state.timers.cancel(task)
-    if task.state is TaskState.REMOVED:  # Otherwise a task that collects the map's results would get this one too.
+    if task.state is TaskState.REMOVED:  # Keep its result out of the mapped task's collected results.
         xcoms.clear(step.unflushed_tx, task.record.key)
     elif task.state is TaskState.SUCCESS and step.settings.state_store.clear_on_success:
         state_stores.delete(step.unflushed_tx, task.record.key, None)
@@ -184,7 +184,7 @@ def check_depends_on_past(step: Step, task: ActiveInstance) -> None:
     run, task_id = task.run.record, task.spec.task_id
     if task.state is not TaskState.NONE or task.past_is_met or task not in task.run.unfinished:
         return
-    if run.state is not RunState.RUNNING:  # It was preempted, and is checked again when it restarts.
+    if run.state is not RunState.RUNNING:  # The run was preempted, and is checked again when it restarts.
         return
     scheduled_only = step.state.dags[run.dag_id].spec.timing.catchup
     previous = runs.previous_run(step.tx, run, scheduled_only=scheduled_only) if run.logical_date else None
@@ -220,7 +220,7 @@ def put_xcom(
     offloaded: OffloadedValue | None = None,
 ) -> None:
     """Store an XCom, together with the secrets that occur in its key or its value."""
-    if offloaded:  # Its value was searched when it was written to its file.
+    if offloaded:  # The value was searched for secrets when its file was written.
         secrets = sorted({*step.secrets_in(key.encode(), sender_secrets), *offloaded.secrets})
     else:
         secrets = step.secrets_in(key.encode() + b"\n" + value, sender_secrets)

@@ -15,7 +15,7 @@ from windward.scheduler.messages import RunnerCall
 from windward.scheduler.state import CallKind
 from windward.scheduler.step import Step
 
-#: At midnight every DAG is due, and that must not be one commit that all other work waits for.
+#: Limits the size of a commit when many DAGs are due at once, as at midnight, so that other work is not blocked.
 MAX_DAGS_PER_STEP = 250
 
 _EFFECT_HANDLERS: dict[type, Callable[[Step, Any], object]] = {
@@ -59,7 +59,7 @@ def tick(step: Step) -> None:
     for dag_id, blockers in state.runs.blockers.items():
         if any(map(only_waits_for_other_runs, blockers)):
             step.mark_dirty(dag_id)
-    # Runs that ended at once make room for more in the next step, since a long catch-up must not be one commit.
+    # If runs ended immediately, create their successors in the next step, so that a long catch-up is not one commit.
     state.dirty_dags.defer()
     tasks.launch_ready(step)
     callbacks.launch_pending(step)

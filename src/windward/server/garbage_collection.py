@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 INTERVAL = 2.0
 MAX_DELETE_INTERVAL, MAX_ARCHIVE_INTERVAL = 300.0, 60.0
 _BATCH_SIZE = 200
-#: Unreachable storage is slow to fail, so give up on it. One undeletable file must not block the others, though.
+#: Unreachable storage is slow to fail, so stop after a few failures. One undeletable file must not block the rest.
 _MAX_FAILURES_PER_FOLDER = 3
 
 

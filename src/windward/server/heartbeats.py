@@ -63,7 +63,7 @@ class HeartbeatMonitor:
 
     def __init__(self, store: Store, settings: Settings, report: Callable[[Interrupted], None]) -> None:
         self._store, self._settings, self._report = store, settings, report
-        #: When each lease was first seen with its holder's current heartbeat count.
+        #: When each lease was last renewed, that is, when its holder's heartbeat count was seen to change.
         self._renewed_at: dict[cluster.HeldLease, float] = {}
         #: By node id: the heartbeats received since the last check, and each worker as last saved, with the time.
         self._received: dict[str, WorkerHeartbeat] = {}
@@ -140,7 +140,7 @@ def _check_same_key(store: Store, other: cluster.NodeStatus) -> None:
 
 
 def _check_same_dags_folder(node: Node, other: Node) -> None:
-    # A launch names its file by the leader's path, and a worker can fetch the files from any server.
+    # The paths must match: a launch uses the leader's path, and a worker can fetch the files from any server.
     if node.dags_folder and other.dags_folder and node.dags_folder != other.dags_folder:
         raise WindwardError(
             f"The server {other.name} has its DAGs in {other.dags_folder}, and this one in {node.dags_folder}. "

@@ -77,7 +77,7 @@ class LeaderElection:
             if any(server.is_leader and server.node.id != node.id for server in servers):
                 self.leader_seen_at = time.monotonic()
                 return None
-            # Until this server's own heartbeat is fresh, any other could take the leadership straight back.
+            # Until this server's own heartbeat is fresh, any other server could take the leadership straight back.
             if all(server.node.id != node.id for server in servers):
                 return None
         return Scheduler(store, settings, self._policy, server=node.id if node else None, masker=resources.masker)

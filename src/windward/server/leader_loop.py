@@ -50,7 +50,7 @@ POLL_SECONDS = 2.0
 #: Another machine cannot wake the leader, so a shared inbox is polled often, and more often just after a message.
 SHARED_POLL_SECONDS, BUSY_POLL_SECONDS, BUSY_FOR_SECONDS = 0.25, 0.005, 2.0
 RETRY_SECONDS = 1.0
-#: How long a report that nothing waits for may be held back, so that it shares a commit with the next one.
+#: How long a report that needs no reply may be delayed, so that it shares a commit with the next message.
 BATCH_DELAY_SECONDS = 0.05
 #: The loop counts as stalled when it wakes up this much later than planned.
 STALL_SECONDS = 0.5
@@ -189,8 +189,8 @@ class LeaderLoop:
             await self._wait_for_work(started)
 
     async def _wait_for_work(self, step_started: float) -> None:
-        # There is no delay between messages, which a chain would pay once per task. Under load they pile up during
-        # the commit, so batches grow just when that is needed.
+        # Do not wait to fill a batch, which would slow down every task in a chain. Under load, messages accumulate
+        # during each commit, so batches grow by themselves.
         now, next_timer = datetime.now(UTC), self.scheduler.next_timer()
         seconds = min((next_timer - now).total_seconds(), POLL_SECONDS) if next_timer else POLL_SECONDS
         if self.scheduler.has_work(now):
@@ -199,7 +199,7 @@ class LeaderLoop:
         await asyncio.sleep(0)
         await self._wakeup.wait()
         timer.cancel()
-        # After a long step or a freeze, read the results that came in time before a timer can overrule them.
+        # After a long step or a freeze, read the results that arrived in time before any timeout fires.
         has_stalled = time.monotonic() - step_started > max(seconds, 0) + STALL_SECONDS
         if has_stalled and next_timer and next_timer <= datetime.now(UTC):
             await asyncio.sleep(CATCH_UP_SECONDS)
@@ -317,7 +317,7 @@ def _listen_for_wakeups(home: Path, on_wakeup: Callable[[], None]) -> Iterator[N
     """Call `on_wakeup` after each `client.wake_leader` during the block, if the file system has named pipes."""
 
     def read_pipe(descriptor: int) -> None:
-        with contextlib.suppress(BlockingIOError):  # A former leader that is still listening read it first.
+        with contextlib.suppress(BlockingIOError):  # A former leader emptied the pipe first.
             os.read(descriptor, 4096)
         on_wakeup()
 
@@ -334,7 +334,7 @@ def _open_pipe(path: Path) -> int | None:
     try:
         with contextlib.suppress(FileExistsError):
             os.mkfifo(path, 0o600)
-        # Open it for writing too, or it would read as end-of-file whenever it has no other writer.
+        # Open the pipe for writing too, or reads would return end-of-file whenever it has no other writer.
         return os.open(path, os.O_RDWR | os.O_NONBLOCK)
     except OSError:
         return None

@@ -25,11 +25,11 @@ from windward.worker.lease_holder import LOG_SECONDS
 
 log = logging.getLogger(__name__)
 
-#: Few, because the same thread pool renews leases, which must not queue behind a flood of output.
+#: Use few threads: the same pool renews leases, and renewals must not queue behind log writes.
 _WRITERS = 3
 _RETRY_SECONDS = 1.0
 _ARCHIVERS = 4
-#: Unreachable storage is slow to fail, so give up on it. One log that fails must not block the others, though.
+#: Unreachable storage is slow to fail, so stop after a few failures. One failing log must not block the rest.
 _MAX_FAILURES_PER_ROUND = 3
 
 

@@ -50,7 +50,7 @@ PEER_POLL_SECONDS = 0.5
 SHUTDOWN_TIMEOUT = 12.0
 
 DISK_CHECK_INTERVAL = 1.0
-#: How long start-up waits for the first check. A network mount can hang.
+#: How long start-up waits for the first disk check. A network mount can hang.
 FIRST_DISK_CHECK_TIMEOUT = 5.0
 #: A disk with fewer free inodes counts as full.
 MIN_FREE_INODES = 16
@@ -310,7 +310,7 @@ def _is_low_on_space(folder: Path, min_bytes: int) -> bool:
             disk = os.statvfs(path)
         except OSError:
             continue
-        # Some file systems count no blocks, or no files.
+        # Some file systems report a total of zero blocks or inodes.
         lacks_bytes = disk.f_blocks > 0 and disk.f_bavail * disk.f_frsize < min_bytes
         return lacks_bytes or (disk.f_files > 0 and disk.f_favail < MIN_FREE_INODES)
     return False

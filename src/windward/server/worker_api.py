@@ -90,7 +90,7 @@ class WorkerApi:
         self._file_index, self._environment = FileIndex(settings), worker_environment(settings)
         #: The URLs of the live servers, which `Server` keeps up to date.
         self.servers: list[str] = []
-        #: By launch and log: the serial of the last message whose lines were written, so that a repeat is not.
+        #: By launch and log: the serial of the last message written, so that a resent message is not written twice.
         self._last_serials: OrderedDict[tuple[str, str], int] = OrderedDict()
 
     async def claim(self, holder: str, request: Claim) -> ClaimResponse | None:
@@ -293,7 +293,7 @@ class FileIndex:
             if worker_digests.get(path) == entry.digest:
                 files[path] = SyncedFile(entry.digest, entry.executable, None)
                 continue
-            with contextlib.suppress(OSError):  # It was deleted after the scan.
+            with contextlib.suppress(OSError):  # The file was deleted after the scan.
                 content = Path(path).read_bytes()
                 files[path] = SyncedFile(_digest(content, entry.executable), entry.executable, content)
         return SyncResponse(index_digest, files)

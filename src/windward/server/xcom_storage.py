@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 #: How much of a large value stays in its row, so that the web UI can show a preview without the file.
 HEAD_BYTES = 16 << 10
-#: Few, because each transfer holds several copies of its value in memory.
+#: Kept low, because each transfer holds several copies of its value in memory.
 MAX_TRANSFERS = 4
 #: A smaller list costs less to send whole than to cache.
 MIN_CACHED_BYTES = 8 << 10
@@ -73,7 +73,7 @@ class XComStorage:
             try:
                 return offload_push(self._store, self._settings, self._masker, name, push)
             finally:
-                # Started here, because a write that outlasts its timeout must end before its file is deleted.
+                # Start the cleanup only now, so that a write that timed out ends before its file is deleted.
                 start_daemon_thread(abandon_if_unused)
 
         try:

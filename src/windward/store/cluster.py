@@ -83,7 +83,7 @@ def delete_node(tx: Transaction, node_id: str) -> None:
 
 def renew_leases(tx: Transaction, node_id: str) -> bool:
     """Renew all of a node's leases. Return False if the node is unknown."""
-    # A server's `seen_at` is the heartbeat of its scheduler, which a renewal says nothing about.
+    # A server's `seen_at` is its scheduler's heartbeat, so renewing leases must not update it.
     seen_at = sa.case((node.c.kind == NodeKind.SERVER, node.c.seen_at), else_=Now())
     update = node.update().where(node.c.id == node_id).values(renewals=node.c.renewals + 1, seen_at=seen_at)
     return bool(tx.execute(update).rowcount)

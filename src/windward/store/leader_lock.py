@@ -48,7 +48,7 @@ def hold_leader_lock(store: Store, description: str) -> Iterator[None]:
         yield
         return
     with _open_lock_file(store) as file:
-        # A killed server's name stays in the file until the next holder replaces it, so believe it only after 1 s.
+        # A killed server's name stays in the file until the next holder replaces it, so trust it only after 1 s.
         times_seen = 0
         while not _try_lock(file, f"process {os.getpid()}, {description}"):
             holder = _lock_path(store).read_text("utf-8")
@@ -78,6 +78,6 @@ def _try_lock(file: FileIO, holder: str) -> bool:
 
 
 def _lock_path(store: Store) -> Path:
-    # It is beside the SQLite file, because two homes could name the same database.
+    # The lock file is beside the SQLite file, because two homes could name the same database.
     folder = store.backend.path.parent if isinstance(store.backend, Sqlite) else store.home
     return folder / "scheduler.lock"

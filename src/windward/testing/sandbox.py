@@ -242,7 +242,7 @@ class Sandbox:
 
     def _new_scheduler(self) -> Scheduler:
         one_at_a_time = replace(self._settings, core=replace(self._settings.core, parallelism=1))
-        # It runs only what the test triggers, at once and in this process.
+        # This scheduler runs only what the test triggers, at once and in this process.
         policy = Policy(creates_runs=False, uses_executors=False, waits_until_due=False, checks_deployment=False)
         return Scheduler(self.store, one_at_a_time, policy)
 

@@ -30,7 +30,7 @@ def zone_of(tz: tzinfo) -> Zone:
     """Convert a time zone from pendulum, zoneinfo, pytz, dateutil or `datetime` to a name or offset to store."""
     if name := _iana_name(tz):
         return name
-    # Only a zone whose offset never changes can give it without a date.
+    # `utcoffset(None)` returns an offset only for a fixed-offset zone.
     offset = tz.utcoffset(None)
     if offset is None:
         raise ScheduleError(

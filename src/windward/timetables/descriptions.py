@@ -141,7 +141,7 @@ def _describe_cron(cron: str, locale: str) -> str:
         weekday = re.sub(r"L(\d)", r"\1L", weekday)
         if "*" in (day, weekday) or re.search("#|L", weekday) or day.endswith("W"):
             return _describe_fields([*time, day, month, weekday, *year], locale)
-        # With both kinds of day given, either one is enough.
+        # If both day of month and day of week are set, the cron fires when either matches.
         by_day = _describe_fields([*time, day, month, "*", *year], locale)
         by_weekday = _describe_fields([*time, "*", month, weekday, *year], locale)
         return Phrase("{days}; also {weekdays}", days=by_day, weekdays=by_weekday[0].lower() + by_weekday[1:])

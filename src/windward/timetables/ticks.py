@@ -233,7 +233,7 @@ def wall_clock_ticks(schedule: CronIntervals | CronTriggers, now: datetime) -> T
 def cron_ticks(cron: str, zone: Zone) -> Ticks:
     """Return the ticks of one cron expression in a time zone."""
     parsed, tz = parse_cron(cron), tzinfo_of(zone)
-    # When clocks go back, an hourly cron fires in both passes of the repeated hour. Others fire in the second.
+    # When clocks go back, an hourly cron fires in both passes of the repeated hour. Other crons fire in the second.
     folds = (0, 1) if parsed.fires_every_hour and tz.utcoffset(None) is None else (1,)
     return MergedTicks([CronTicks(parsed, tz, fold) for fold in folds])
 

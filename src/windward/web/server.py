@@ -20,7 +20,7 @@ def listen(host: str, port: int) -> socket.socket:
             raise WindwardError(message) from None
         cause = (error.strerror or str(error)).partition(" (while")[0]
         raise WindwardError(f"Cannot listen on {host}:{port}: {cause}. Check [api] host and port.") from None
-    # Connections inherit it. asyncio leaves it unset on a socket that it is given, which delays each response by 40 ms.
+    # Connections inherit this option. asyncio does not set it on a given socket, which delays each response by 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 

@@ -45,7 +45,7 @@ _PASSWORD = re.compile(r"^([^:]*://[^:]*:)(.*)@", re.DOTALL)
 class ConnectionOptions:
     """What Celery needs to connect to the broker."""
 
-    #: Several for a failover list, or for the Sentinels of one Redis.
+    #: More than one URL for a failover list, or for Redis Sentinel.
     urls: list[str]
     #: Celery's `broker_use_ssl`. It is empty without TLS.
     tls: dict[str, Any]
@@ -61,7 +61,7 @@ class ConnectionOptions:
     def mask(self, text: str) -> str:
         """Return the text with the broker's passwords masked."""
         for password in sorted(self.passwords, key=len, reverse=True):
-            # Only as a whole word, so that a password such as `redis` does not garble the message.
+            # Mask only whole words, so that a password such as `redis` does not garble the message.
             text = re.sub(rf"(?<!\w){re.escape(password)}(?!\w|://)", MASK, text)
         return text
 
@@ -109,7 +109,7 @@ def _checked_urls(broker_url: str) -> list[str]:
             f"Celery needs a URL in {URL_SETTING}, as in WINDWARD__CELERY__BROKER_URL=redis://host:6379/0."
         )
     if not all(map(_is_well_formed, urls)):
-        # The URL is not quoted, since there is no telling which part of it is the password.
+        # Leave the URL out of the message, since any part of a malformed URL may be the password.
         raise WindwardError(
             f"{URL_SETTING} is malformed. Check its ports and its ssl_cert_reqs, and percent-encode "
             "any of / ? # ; [ ] in a password, as in %2F for /."
@@ -196,7 +196,7 @@ def _tls_files(celery: Celery) -> dict[str, str]:
 
 
 def _transport_options(settings: Settings, urls: list[str]) -> dict[str, Any]:
-    # One try for each broker of a failover list. Windward has its own retries, and says why it waits.
+    # One try for each broker of a failover list. Windward does further retries, and reports them.
     options: dict[str, Any] = {**_SOCKET_OPTIONS, "max_retries": len(urls) - 1}
     options |= {key: _decoded(text) for key, text in section_values(settings, BROKER_OPTIONS_SECTION).items()}
     if _scheme(urls[0]) == "sentinel" and "master_name" not in options:
@@ -244,7 +244,7 @@ class Broker:
             logging.getLogger(name).setLevel(logging.CRITICAL)
         self.app = celery.Celery("windward", backend="disabled", set_as_current=False, fixups=[])
         self.app.conf.update(
-            # Unlike broker_url, these two are not overridden by the CELERY_BROKER_URL of someone's DAGs.
+            # Unlike broker_url, these two are not overridden by a CELERY_BROKER_URL that is set for users' DAGs.
             broker_read_url=";".join(options.urls),
             broker_write_url=";".join(options.urls),
             broker_use_ssl=options.tls or False,
@@ -261,7 +261,7 @@ class Broker:
             event_queue_exclusive=True,
             task_ignore_result=True,
             task_publish_retry=False,
-            # Together these keep a full worker from holding a message that another could take.
+            # These options keep a worker with no free slot from holding a message that another worker could take.
             task_acks_late=True,
             worker_prefetch_multiplier=1,
             worker_enable_prefetch_count_reduction=False,
@@ -280,7 +280,7 @@ class Broker:
         try:
             with broker.app.connection_for_write() as connection:
                 connection.ensure_connection(max_retries=len(options.urls), reraise_as_library_errors=False)
-        except Exception as error:  # Each transport has errors of its own.
+        except Exception as error:  # Each transport raises its own error types.
             raise broker.startup_error(error) from None
         return broker
 
@@ -348,7 +348,7 @@ class Broker:
         """Receive workers' heartbeats until `stopping` is set. Raise if the connection is lost."""
 
         def on_event(event: dict[str, Any]) -> None:
-            with contextlib.suppress(msgspec.ValidationError):  # It is from another version.
+            with contextlib.suppress(msgspec.ValidationError):  # Ignore other Windward versions.
                 on_heartbeat(msgspec.convert(event.get("presence"), WorkerHeartbeat))
 
         with self.app.connection_for_read() as connection:

@@ -44,7 +44,7 @@ class CeleryConsumer:
     def __init__(self, broker: Broker, worker: Worker) -> None:
         self._broker, self._worker, self._loop = broker, worker, asyncio.get_running_loop()
         self._changed, self._full_at = asyncio.Event(), 0.0
-        #: Has None once Celery takes messages, or the error that kept it from starting.
+        #: Resolves to None once Celery is consuming, or to the error that kept it from starting.
         self._started: asyncio.Future[BaseException | None] = self._loop.create_future()
         self._failed_at = float("-inf")
         #: The errors that have been logged since the broker last worked.
@@ -85,7 +85,7 @@ class CeleryConsumer:
             if not self._thread.is_alive() and not self._worker.node.draining:
                 raise RuntimeError("Celery's consumer has ended.")
             self._on_change()
-            # A worker that gets no messages serves no queue, even if it can still send.
+            # Send no heartbeat while consuming fails, or the queues would appear to have a worker.
             if time.monotonic() - self._failed_at > RECOVERED_SECONDS:
                 await self.announce(idle=time.monotonic() - self._full_at > ANNOUNCE_SECONDS)
             await asyncio.sleep(ANNOUNCE_SECONDS)
@@ -94,7 +94,7 @@ class CeleryConsumer:
         """Send one heartbeat through the broker."""
         try:
             await asyncio.to_thread(self._broker.announce, WorkerHeartbeat(self._worker.node, idle, gone))
-        except Exception as error:  # Each transport has errors of its own.
+        except Exception as error:  # Each transport raises its own error types.
             self._log_error(error)
         else:
             if self._reported:
@@ -105,7 +105,7 @@ class CeleryConsumer:
         """Take no more launches, and return when the last one has ended."""
         state.should_stop = 0
         await self._worker.drain()
-        await asyncio.to_thread(self._thread.join, 3)  # On its way out it puts back a message that it has just got.
+        await asyncio.to_thread(self._thread.join, 3)  # Let the consumer requeue a message that it just received.
         await self._worker.drain()
 
     def _log_error(self, error: BaseException) -> None:
@@ -120,7 +120,7 @@ class CeleryConsumer:
             self._started.set_result(error)
 
     def _on_consumer_error(self, error: BaseException) -> None:
-        # A refusal is permanent. An unreachable broker may come back, or be one of a failover list.
+        # A rejection is permanent. An unreachable broker may recover, or have a failover.
         if self._broker.is_rejection(error) and not self._started.done():
             self._on_start(error)
         else:

@@ -34,11 +34,11 @@ from windward.worker.lease_holder import HEARTBEAT_TIMEOUT
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 0.25
-#: A request can be lost on a link that stays open, but a large XCom takes long. So each try gets twice the time.
+#: The timeout doubles with each try: a lost request needs a quick retry, but a large XCom needs a long time.
 FIRST_TIMEOUT, MAX_TIMEOUT = 20, 600
 #: How long a starting worker waits for a server, since machines start in any order.
 STARTUP_TIMEOUT = 30
-#: How long an unlisted server is still tried. It may only have stalled, but later its address may be reassigned.
+#: How long a server that left the server list is still tried. It may have stalled, but its address may be reused later.
 REMEMBER_SECONDS = 120
 
 
@@ -140,7 +140,7 @@ class HttpClient:
         timeout = FIRST_TIMEOUT
         while True:
             server, request = self._servers[0], asyncio.create_task(self._request(endpoint, body))
-            # A switch of servers cancels all but the longest tries, or a body that delays heartbeats never arrives.
+            # A failover cancels the request, except at MAX_TIMEOUT: a large upload can itself cause failovers.
             if timeout < MAX_TIMEOUT:
                 self._requests.add(request)
             try:
@@ -170,7 +170,7 @@ class HttpClient:
     def _may_use(self, url: str) -> bool:
         """Return whether another server's address can stand in for `[api] base_url`."""
         if urlsplit(self._base_url).scheme == "https" and urlsplit(url).scheme != "https":
-            return False  # Secrets would travel in clear, and to a server that was not verified.
+            return False  # Secrets would be sent unencrypted, to an unverified server.
         return is_loopback(self._base_url) or not is_loopback(url)
 
     def _switch_from(self, server: str) -> None:
@@ -185,7 +185,7 @@ class HttpClient:
         content = wire.encode(body)
         data = io.BytesIO(content) if len(content) > 1 << 20 else content
         try:
-            # A redirect would take the secret along.
+            # Following a redirect would send the secret to another address.
             async with self._session.post(url, data=data, headers=headers, allow_redirects=False) as response:
                 content = await response.read()
         except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError):

@@ -161,7 +161,7 @@ class LeaseHolder(RunningTasks):
         log = f"{job.id}/{uuid.uuid4().hex}.log"
         reporter = LaunchReporter(job.id, self._spool / log, self._client.post, on_progress)
         task = TaskSupervisor(supervisor.with_link(reporter, self._spool), replace(job, log=log))
-        if job.id in self._releasing:  # Its commit was confirmed late, and the scheduler is about to start another.
+        if job.id in self._releasing:  # A late commit confirmation: the scheduler will relaunch the task.
             task.stop("its lease has ended")
         self._leases[job.id] = _Lease(since, lease_seconds)
         return self._start(job.id, task, self._run(job.id, task, reporter))
@@ -175,7 +175,7 @@ class LeaseHolder(RunningTasks):
             await asyncio.sleep(began + HEARTBEAT_SECONDS - time.monotonic())
 
     async def _run(self, launch: str, task: TaskSupervisor, reporter: "LaunchReporter") -> None:
-        # This process may have been frozen since it got the lease, and another may be running the task by now.
+        # This process may have been frozen since it got the lease, and another node may be running the task by now.
         while time.monotonic() - self._leases[launch].renewed_at > HEARTBEAT_TIMEOUT and not task.is_stopped:
             if not await self._renew():
                 await asyncio.sleep(HEARTBEAT_SECONDS)

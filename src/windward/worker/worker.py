@@ -44,7 +44,7 @@ class Worker:
         self.lease_holder = LeaseHolder(self, node_dir, group, self._on_renewal)
         #: Called when `node` or `has_room` may have changed.
         self.on_change: Callable[[], None] = lambda: None
-        #: Called with a task and each request or report of it that a server has answered.
+        #: Called with a task and its request or report, each time that a server has answered one.
         self.on_result: Callable[[RunTask, object], None] = lambda *_: None
         self._settings, self._node_dir, self._node, self._client, self._group = settings, node_dir, node, client, group
         self._code = CodeCache(node_dir.folder / "code")

@@ -87,7 +87,7 @@ def serve(folder: Path | None, port: int | None, *, is_standalone: bool) -> None
         is_private = is_standalone and ip_address(listener.getsockname()[0]).is_loopback and not settings.api.base_url
 
         def on_ready(processor: DagProcessor | None) -> None:
-            with store.write() as tx:  # No earlier, since a failed start would never show the password.
+            with store.write() as tx:  # Done last, since a failed start would never show the password.
                 users = UserManager(tx, local_user(), datetime.now(UTC))
                 password = users.create_first_admin()
                 login_token = users.link_for_first_admin() if is_private else None

@@ -127,7 +127,7 @@ def list_connections(fmt: str) -> None:
         for conn_id in connection_ids(tx):
             try:
                 connection = get_connection(tx, conn_id)
-            except WindwardError as error:  # One that cannot be decrypted must not hide the others.
+            except WindwardError as error:  # An undecryptable value must not hide the others.
                 connection = ConnectionSpec(conn_id=conn_id, description=str(error))
             rows.append(_masked_connection_row(connection or ConnectionSpec(conn_id=conn_id)))
     output.print_rows(rows, fmt, _CONNECTION_COLUMNS, if_empty="There are no connections.")

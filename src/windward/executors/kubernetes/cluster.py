@@ -19,11 +19,11 @@ T = TypeVar("T")
 #: The permissions on pods that the executor needs.
 VERBS = ("create", "delete", "list", "watch")
 CONNECT_SECONDS, REQUEST_SECONDS = 5, 35
-#: The cluster is asked to end a watch after the first. One that is silent for the second is given up.
+#: How long the cluster is asked to keep a watch open, and how long a watch may send nothing before we close it.
 WATCH_SECONDS, SILENCE_SECONDS = 50, 60
 _PAGE = 500
 
-#: The library's type annotations differ from one version to the next, and the older have none.
+#: The library's type annotations differ from one version to the next, and older versions have none.
 _client: Any = kubernetes
 
 
@@ -58,10 +58,10 @@ class Cluster:
                 f"[kubernetes_executor] namespace is {options.namespace!r}. Use lower-case letters, digits and hyphens."
             )
         configuration = _configuration(options)
-        configuration.retries = False  # The executor has its own, and says why it waits.
+        configuration.retries = False  # The executor does the retrying, and reports why a task waits.
         configuration.connection_pool_maxsize = 16
         self.url: str = configuration.host
-        # The typed client would refuse fields that are newer than itself, and is slow to build its objects.
+        # The typed client would reject fields from newer Kubernetes versions, and is slow to build its objects.
         self._api = _client.dynamic.DynamicClient(_client.client.ApiClient(configuration), discoverer=lambda *_: None)
 
     def is_allowed(self, verb: str) -> bool:
@@ -76,7 +76,7 @@ class Cluster:
         try:
             self._call("POST", self._pods, pod, fieldValidation="Strict", dryRun="All" if dry_run else None)
         except ClusterError as error:
-            # The status does not tell: two pods that update a quota at once get a 409 too, and no pod is made.
+            # Status 409 is not enough: a conflict over a quota update also returns 409, and creates no pod.
             if error.reason != "AlreadyExists":
                 raise
 
@@ -139,9 +139,9 @@ def _configuration(options: Options) -> Any:
         return configuration
     try:
         if path:
-            open(path, "rb").close()  # The client says of a missing file only that it has no configuration.
+            open(path, "rb").close()  # For a missing file, the client would only report "no configuration".
         _client.config.load_kube_config(path, options.cluster_context, configuration, persist_config=False)
-    except Exception as error:  # It trusts the file's shape, and so can raise anything.
+    except Exception as error:  # The client does not validate the file, so it can raise anything.
         # A YAML error would quote the file, which has credentials.
         problem = str(error).partition("\n")[0] if isinstance(error, _client.config.ConfigException) else ""
         problem = getattr(error, "strerror", problem) or "It is not a kubeconfig"

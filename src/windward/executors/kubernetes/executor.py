@@ -33,11 +33,11 @@ LINGER_SECONDS = 10.0
 #: A call that failed is made again at doubling intervals, up to this.
 MAX_RETRY_SECONDS = 10.0
 CALLS_AT_ONCE = 8
-#: For how many attempts the fate of the last pod is remembered.
+#: The most attempts for which the outcome of the last pod is remembered.
 _MAX_LAST_PODS = 1000
 _ENDED = (PodStage.REMOVED, PodStage.FAILED, PodStage.EXITED)
 _TIMEOUT = "[kubernetes_executor] worker_pods_pending_timeout"
-#: The offer whose pod is tried in a dry run at start-up.
+#: A sample offer, whose pod is created as a dry run at start-up.
 _SAMPLE = Offer(
     id="sample",
     executor=ExecutorName.KUBERNETES,
@@ -61,11 +61,11 @@ class _PodLaunch:
     name: str
     #: The pending timeout counts from here. Like all times here, it is on the monotonic clock.
     since: float
-    #: What became of the attempt's last pod.
+    #: How the attempt's previous pod ended.
     last_pod_detail: str = ""
     creating: asyncio.Task[None] | None = None
     rejection: ClusterError | None = None
-    #: A time at which its pod existed.
+    #: A time at which the pod was known to exist.
     created_at: float | None = None
     pod: PodStatus | None = None
     reported: Reason | None = None
@@ -82,7 +82,7 @@ class KubernetesExecutor:
         #: By the name of the pod.
         self._launches: dict[str, _PodLaunch] = {}
         self._names: dict[str, str] = {}
-        #: Pods without a launch that are to be deleted, each with the time until which it may end by itself.
+        #: Pods that have no launch, each with the time after which it is deleted if it has not exited.
         self._orphans: dict[str, float] = {}
         self._deleting: set[str] = set()
         #: For an attempt whose launch was revoked: how its pod ended, and since when the attempt has been pending.
@@ -96,7 +96,7 @@ class KubernetesExecutor:
         if not launch:
             last_pod_detail, since = self._last_pods.pop(_attempt_key(offer), ("", time.monotonic()))
             launch = self._launches[name] = _PodLaunch(offer, name, since, last_pod_detail)
-        # An earlier report may have been rejected, or lost with a transaction.
+        # An earlier report may have been rejected, or lost in a rolled-back transaction.
         launch.offer, launch.reported, launch.end_reported = offer, None, False
         self._review(launch)
 
@@ -104,7 +104,7 @@ class KubernetesExecutor:
         if name := self._names.pop(launch, None):
             released = self._launches.pop(name)
             if released.creating:
-                released.creating.cancel()  # If its call goes through all the same, the informer shows an orphaned pod.
+                released.creating.cancel()  # If the pod is created anyway, the informer finds it as an orphan.
             self._orphans[name] = time.monotonic() + (LINGER_SECONDS if released.offer.claimed else 0)
             self._clean_up(name)
 
@@ -150,7 +150,7 @@ class KubernetesExecutor:
             report = Interrupted(offer.id, f"its pod {launch.name} was removed", planned=True)
         is_over_quota = launch.rejection and launch.rejection.is_over_quota
         if is_over_quota and any(other.offer.claimed for other in self._launches.values()):
-            launch.since = time.monotonic()  # Our own pods will make room.
+            launch.since = time.monotonic()  # Restart the timeout: our running pods will free quota.
         reason = _reason(launch)
         if time.monotonic() - launch.since > timeout and not isinstance(report, Finished):
             message = f"its pod {launch.name} did not start within {timeout:g} s, which is {_TIMEOUT} ({reason.detail})"
@@ -169,7 +169,7 @@ class KubernetesExecutor:
         def create() -> None:
             self._cluster.create(pod_for(offer, self._settings, self._listener.installation, self._listener.epoch))
 
-        if launch.last_pod_detail:  # A node that rejects every pod must not be asked as fast as it answers.
+        if launch.last_pod_detail:  # Back off, in case a Kubernetes node rejects every pod.
             await asyncio.sleep(REVIEW_SECONDS)
         attempts = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception(lambda error: isinstance(error, ClusterError) and not error.is_invalid),
@@ -182,7 +182,7 @@ class KubernetesExecutor:
                     if not launch.pod and not launch.offer.claimed:
                         await self._call(create)
                         launch.created_at = time.monotonic()
-        except Exception as error:  # Whatever a task's own template leads to, it harms only that task.
+        except Exception as error:  # A bad pod template must fail only its own task.
             self._revoke(launch, pods.failed_report(offer.id, Failure("InvalidPod", str(error))))
             launch.creating = None
         else:
@@ -197,7 +197,7 @@ class KubernetesExecutor:
         """Withdraw the offer of a launch whose pod will not claim it."""
         if not isinstance(report, Finished):
             detail = launch.pod.detail if launch.pod and launch.pod.stage in _ENDED else "Deleted"
-            # A failure is counted, and so ends by itself. A removal is free, and only the timeout ends those.
+            # Relaunches after a failure are limited. Those after a removal are not, so the timeout keeps running.
             since = launch.since if isinstance(report, Interrupted) else time.monotonic()
             self._last_pods[_attempt_key(launch.offer)] = detail, since
             if len(self._last_pods) > _MAX_LAST_PODS:
@@ -212,7 +212,7 @@ class KubernetesExecutor:
     def _clean_up(self, name: str) -> None:
         """Delete a pod that has no launch, once it has ended or is overdue, unless the settings keep it."""
         pod, until = self._informer.pods.get(name), self._orphans.pop(name, time.monotonic() + LINGER_SECONDS)
-        # A pod of a later epoch shows that another server is the leader by now, with launches unknown to us.
+        # A pod from a later epoch belongs to a newer leader, whose launches this server does not know.
         if not pod or pod.is_terminating or pod.epoch > self._listener.epoch or name in self._launches:
             return
         options = self._options
@@ -231,8 +231,8 @@ class KubernetesExecutor:
         """Return whether to delete a pod that has no launch here and has not ended."""
         if pod.base_url in (None, self._settings.base_url):
             return time.monotonic() >= until
-        # A copy of a database has the same installation id, so this pod may have its launch in the other.
-        # If it has none there, it ends by itself once it runs, and any server gives up on it at the pending timeout.
+        # A copy of the database has the same installation id, so this pod may belong to the copy's server. If not, the
+        # pod exits by itself once it runs, and every server gives up on it at the pending timeout.
         timeout = self._options.worker_pods_pending_timeout
         return pod.stage is not PodStage.RUNNING and time.monotonic() >= until + timeout
 
@@ -242,7 +242,7 @@ class KubernetesExecutor:
         except ClusterError as error:
             if not self._informer.error:
                 log.warning("The pod %s cannot be deleted: %s", name, error)
-        await asyncio.sleep(MAX_RETRY_SECONDS)  # If the informer still has it by then, it is tried again.
+        await asyncio.sleep(MAX_RETRY_SECONDS)  # If the pod is still listed then, the delete is retried.
         self._deleting.discard(name)
 
     async def _call(self, call: Callable[[], None]) -> None:
@@ -287,7 +287,7 @@ def connect_to_cluster(settings: Settings) -> Cluster:
     try:
         cluster.create(sample, dry_run=True)
     except ClusterError as error:
-        # A quota or a policy can change while we run, and each task that it holds up says so.
+        # Other rejections are not fatal: a quota or policy can change, and each blocked task shows the cause.
         if error.is_invalid or error.status == 404:
             raise WindwardError(
                 f"The cluster refuses a task's pod: {str(error).rstrip('.')}. "

@@ -39,7 +39,7 @@ _MAX_DETAIL = 500
 #: Parts of a container's waiting reason that show that waiting is unlikely to help.
 _STUCK = ("Err", "ImagePullBackOff", "Invalid", "Error", "CrashLoopBackOff", "RegistryUnavailable")
 
-#: An override adds to these lists. Where a field is named, an entry with the same value of it is replaced.
+#: An override appends to these lists. If a key field is given, an entry with the same key is replaced instead.
 _MERGED_LISTS = {
     "env": "name",
     "envFrom": None,
@@ -75,7 +75,7 @@ def pod_for(offer: Offer, settings: Settings, installation: str, epoch: int) -> 
         )
     template = _template(offer.config.get(TEMPLATE_KEY) or options.pod_template_file)
     defaults = _base_container(
-        # The kubelet then hands us the end of a failed container's log, and we need no right to read logs.
+        # The pod's status then has the end of a failed container's log, so we need no permission to read logs.
         terminationMessagePolicy="FallbackToLogsOnError",
         env=[{"name": URL_VARIABLE, "value": settings.base_url}],
     )
@@ -202,7 +202,7 @@ class PodStatus:
     stage: PodStage
     #: The cluster's own explanation of the stage, if it gives one.
     detail: str
-    #: Its kubelet has said that the task's container has ended. Nothing else proves that.
+    #: True if the kubelet reports that the task's container has ended, which is the only proof of that.
     is_dead: bool
     #: None of its containers runs or will run, as far as the cluster knows.
     is_idle: bool
@@ -309,13 +309,13 @@ def report_for_unclaimed(launch: str, pod: PodStatus) -> NotStarted | Interrupte
 
 def reports_for_claimed(launch: str, pod: PodStatus) -> list[ExecutorReport]:
     """Return the reports for a claimed launch whose pod has died. A pod that may be alive is left to its lease."""
-    # One that exited well has reported, or is a second pod of that name, which found the launch taken.
+    # A pod that exited with status 0 has sent its result, or is a duplicate that found the launch already claimed.
     if not pod.is_dead or pod.stage is PodStage.EXITED:
         return []
     lost = Interrupted(
         launch, f"its pod {pod.name} {'was removed' if pod.stage is PodStage.REMOVED else 'died'} ({pod.detail})"
     )
-    # The second has an effect only if the task had its result already, and its callbacks were interrupted.
+    # After an OOM kill, `lost` matters only if the task already had a result and its callbacks were interrupted.
     return [_out_of_memory(launch, pod), lost] if pod.stage is PodStage.OUT_OF_MEMORY else [lost]
 
 

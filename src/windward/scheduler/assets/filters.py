@@ -165,7 +165,7 @@ def _after_run_hold(step: Step, dag: Dag, event: AssetEvent, producer: Run | Non
         return producer_hold(event, producer)
     if isinstance(source, RemoteInstance):
         return (DeliveryStatus.RUN_FAILED, None) if event.extra["from_instance"].get("run_failed") else None
-    # A watcher cannot tell who wrote, so any run that was active and has the asset as an outlet may have.
+    # A watcher cannot tell who wrote the data, so consider every active run that has the asset as an outlet.
     since = event.created_at - source.every - WATCHER_LAG
     writers = assets.runs_active_between(step.tx, _producer_dag_ids(step, event.uri), since, event.created_at)
     return possible_writers_hold(writers)

@@ -68,7 +68,7 @@ def on_ended(step: Step, report: TriggerFired) -> None:
     job = watchers.running.pop(report.wait, None)
     if not job:
         return
-    if not report.news:  # It was stopped, and was needed again before it had ended.
+    if not report.news:  # The watcher was stopped, and became needed again while it was stopping.
         watchers.is_stale = True
         return
     watchers.retry_at[job.id] = step.now + RETRY_DELAY

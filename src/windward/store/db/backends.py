@@ -19,7 +19,7 @@ from windward.settings import Settings
 LOCK_TIMEOUT = 30
 #: Seconds without an answer from the database server's machine, after which the connection is closed.
 NETWORK_TIMEOUT = 10
-#: A lock request is repeated this often. Otherwise each queued thread of a frozen process would get the lock in turn.
+#: A lock request is repeated this often. Otherwise each waiting thread of a frozen process would get the lock.
 LOCK_RETRY_INTERVAL = 1
 URL_SETTING = "[database] sql_alchemy_conn"
 

@@ -51,7 +51,7 @@ class _PostgresText(sa.TypeDecorator[str]):
 
 
 Name = sa.String(250).with_variant(_PostgresText(), "postgresql")
-#: The longest that leaves an XCom's primary key within MySQL's 3,072 bytes.
+#: The longest key that keeps an XCom's primary key within MySQL's 3,072 bytes.
 Key = sa.String(512).with_variant(_PostgresText(), "postgresql")
 Digest = sa.String(32).with_variant(_PostgresText(), "postgresql")
 LongText = sa.Text().with_variant(mysql.LONGTEXT(), "mysql").with_variant(_PostgresText(), "postgresql")

@@ -165,7 +165,7 @@ class Store:
                         tx.execute(schema.owner.update().values(epoch=epoch - 1))
                 self._write_failed = False
                 return True
-            with self.read() as tx:  # A busy scheduler can keep others from the lock.
+            with self.read() as tx:  # Read first: a busy scheduler can hog the write lock.
                 return bool(tx.scalar(sequence) != before)
         except StoreUnavailableError:
             return False

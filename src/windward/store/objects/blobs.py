@@ -28,7 +28,7 @@ _BYTES_PER_DELETE, _ROWS_PER_DELETE = 16 * CHUNK_BYTES, 2000
 #: Seconds between two deletes on SQLite, so that other writers, which poll for the lock, can get it.
 _DELETE_PAUSE = 0.03
 
-#: As the root of a location, it means that the content is in chunks in the database and not in a file.
+#: As the root of a location, this means that the content is in chunks in the database and not in a file.
 IN_DATABASE = "database:/"
 
 _NONCE_BYTES = 12

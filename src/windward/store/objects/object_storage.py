@@ -242,7 +242,7 @@ def _translate_errors(verb: str, location: str) -> Iterator[None]:
     """Turn any error of a storage library into a `WindwardError` that names the location."""
     try:
         yield
-    except Exception as error:  # Each store's library has errors of its own.
+    except Exception as error:  # Each storage library raises its own error types.
         kind = MissingFileError if isinstance(error, FileNotFoundError) else WindwardError
         cause = (getattr(error, "strerror", None) or str(error) or type(error).__name__).rstrip(".")
         raise kind(f"{mask_url_passwords(location)} cannot be {verb}: {cause}") from error

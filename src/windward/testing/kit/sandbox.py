@@ -61,7 +61,7 @@ from windward.testing import in_process
 from windward.testing.kit.results import TaskName
 from windward.testing.sandbox import Sandbox, show_progress
 
-#: This many waits of an attempt keep their length. Later ones double, or a week of pokes would take minutes to run.
+#: An attempt's first waits keep their length. Later waits double, or a week of pokes would take minutes to run.
 EXACT_WAITS = 50
 #: An attempt that waits more often than this fails.
 MAX_WAITS = 100
@@ -164,7 +164,7 @@ class VirtualTimeLoop(asyncio.SelectorEventLoop):
 
     def _real_timeout(self, timeout: float | None, files: int) -> float | None:
         """Return how long the selector really blocks."""
-        # One file is the loop's own. With more, or with a busy thread, a timer may be a timeout on real work.
+        # The loop itself watches one descriptor. With more, or with a busy thread, a timer may guard real work.
         if not timeout or files > 1 or self._busy_threads:
             return timeout
         self._on_idle(timeout)

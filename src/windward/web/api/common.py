@@ -348,7 +348,7 @@ def apply_by_name(
         if isinstance(action, Update):
             return updated(entity, action.update_mask)
         if exists and MASK in json.dumps(entity.changes(None), default=str):
-            return updated(entity, None)  # It was read from here, and a mask must not overwrite its secret.
+            return updated(entity, None)  # It came from this API, so masks must not replace secrets.
         # The scheduler checks again, since someone may take the name before this is committed.
         return replace(created(entity), expect=None if action.action_on_existence == "overwrite" else "new")
 

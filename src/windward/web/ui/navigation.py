@@ -44,7 +44,7 @@ _MOVED = {
     "/admin/config": ("configs", "configuration"),
     "/admin/audit": ("log/list",),
 }
-#: Airflow's names for a DAG's tabs, and below for a task's, with ours.
+#: Our name for each of Airflow's DAG tabs. The next mapping is for task tabs.
 _TABS = {"graph": "graph", "tree": "tree", "gantt": "gantt", "calendar": "calendar", "code": "code", "runs": "runs"}
 _TABS |= {"details": "docs", "dag_details": "docs", "audit_log": "audit", "events": "audit"}
 _PANEL_TABS = {"xcom": "xcom", "details": "details", "task": "details"}

@@ -35,9 +35,9 @@ log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 300
 MAX_FORK_SERVERS = 8
-#: Libraries are imported again after this long, since not all that their compiled code reads can be observed.
+#: Libraries are imported again after this long, since files that their compiled code reads cannot all be tracked.
 MAX_AGE_SECONDS = 600
-#: How often a set of libraries may be replaced by the modules below them before none is preloaded.
+#: How many times a failed preload is retried with the libraries' dependencies, before nothing is preloaded.
 MAX_REPLACEMENTS = 3
 
 _DECODER = wire.decoder(FromForkServer)
@@ -70,7 +70,7 @@ class ForkServerClient:
         self.cannot_preload: CannotPreload | None = None
         self._loop = asyncio.get_running_loop()
         self._ready = asyncio.Event()
-        self._in_flight = asyncio.Semaphore(16)  # Requests never fill the socket, so sending one never blocks.
+        self._in_flight = asyncio.Semaphore(16)  # Few enough to fit in the socket buffer, so sends never block.
         self._callers = 0
         self._spawns: deque[asyncio.Future[Child]] = deque()
         self._pings: deque[asyncio.Event] = deque()
@@ -80,7 +80,7 @@ class ForkServerClient:
         inputs = replaced.cannot_preload.inputs if replaced and replaced.cannot_preload else _site_packages()
         self._control, theirs = socket.socketpair()
         with theirs:
-            # In its own session it survives a kill of our process group, and can then kill its runners.
+            # In its own session, the fork server survives a kill of our process group and can kill its runners.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "windward.runner", "parent", str(theirs.fileno()), *libraries],
                 env=environment,
@@ -123,13 +123,13 @@ class ForkServerClient:
             if not self.is_gone:
                 answered = asyncio.Event()
                 self._pings.append(answered)
-                with contextlib.suppress(ConnectionError):  # `_read` notices that too.
+                with contextlib.suppress(ConnectionError):  # `_read` handles the lost connection.
                     self._control.send(PING)
                 await answered.wait()
 
     def reset_watchdog(self) -> None:
         """Tell the fork server that the leases of its runners have been renewed."""
-        with contextlib.suppress(OSError):  # It is gone, or has more of these waiting than it needs.
+        with contextlib.suppress(OSError):  # The fork server has exited, or already has unread renewals.
             if self._children:
                 self._control.send(RENEWED)
 
@@ -188,7 +188,7 @@ class ForkServerClient:
 
     def _answer_spawn(self, answer: Child | Exception) -> None:
         request = self._spawns.popleft()
-        if request.done():  # It was cancelled. A runner then finds its socket closed, and exits.
+        if request.done():  # The request was cancelled. Its runner sees a closed socket, and exits.
             return
         if isinstance(answer, Exception):
             request.set_exception(answer)
@@ -202,9 +202,9 @@ class ForkServerPool:
     def __init__(self, environment: Mapping[str, str], import_timeout: float) -> None:
         self._environment = environment
         self._import_timeout = import_timeout
-        #: By the libraries that a DAG file asks for. One that failed to preload any stays until it expires.
+        #: The fork server for each set of libraries. A server whose preload failed is kept until it expires.
         self._current: dict[tuple[str, ...], ForkServerClient] = {}
-        #: Those that get no more jobs, but may still have runners.
+        #: Fork servers that get no more jobs, but may still have runners.
         self._retired: list[ForkServerClient] = []
         self._logged_modules: set[str] = set()
 
@@ -257,7 +257,7 @@ class ForkServerPool:
 
     def _replacement_for(self, libraries: tuple[str, ...], failed: ForkServerClient) -> ForkServerClient:
         report = failed.cannot_preload
-        if report is None:  # It died or hung without naming a module, so none can be trusted.
+        if report is None:  # The fork server died or hung without naming a module, so preload nothing.
             return self._server_for(())
         for module, why in report.volatile.items():
             if module not in self._logged_modules:

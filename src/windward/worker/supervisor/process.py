@@ -52,7 +52,7 @@ from windward.secrets.masking import Masker
 from windward.worker.supervisor import process_tree
 from windward.worker.supervisor.fork_servers import MAX_REPLACEMENTS, Child, ForkServerGoneError, ForkServerPool
 
-#: The one result of a job that is neither a launch nor a triggerer.
+#: The result of a job that is neither a launch nor a triggerer.
 JobResult = (
     DetectedDialects
     | PolicyCheckResult
@@ -65,7 +65,7 @@ JobResult = (
 RunnerReport = Started | Rendered | SetTimeout | SensorSleeping | Finished | Suspended | NotStarted | CallbacksDone
 FromRunner = JobResult | RunnerReport | TriggerFired | TriggerOutput | MaskSecrets | MaskText | Query | WriteRequest
 
-#: A timeout is counted in steps of this length. A step that ends late, as this process was busy, counts no more.
+#: A timeout is counted in steps of this length. If this process stalls, the late step still counts as only one.
 STEP_SECONDS = 0.5
 #: After a timer expires, messages that have already arrived get this long to be read.
 CATCH_UP_SECONDS = 0.1
@@ -110,7 +110,7 @@ class RunnerProcess:
         cls, pool: ForkServerPool, libraries: Sequence[str], job: str, on_output: Callable[[bytes], None]
     ) -> "RunnerProcess":
         """Start a runner with the libraries preloaded, or with none if that keeps failing."""
-        # One try may find the fork server outdated, and each replacement of the libraries takes another.
+        # Allow one extra try for an outdated fork server, and one for each replacement of the libraries.
         tries = [libraries] * (MAX_REPLACEMENTS + 2) if libraries else [libraries]
         for preloaded in [*tries, ()]:
             with contextlib.suppress(ForkServerGoneError):
@@ -121,7 +121,7 @@ class RunnerProcess:
     async def _try_to_start(
         cls, pool: ForkServerPool, libraries: Sequence[str], job: str, on_output: Callable[[bytes], None]
     ) -> "RunnerProcess":
-        # Each try has its own socket, since a fork server that died may have left a runner that holds the last one.
+        # Use a new socket for each try, since a dead fork server may have left a runner that holds the previous one.
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             channel, their_channel = socket.socketpair()
             ours.enter_context(channel)
@@ -248,13 +248,13 @@ class RunnerProcess:
         return bool(data)
 
     def _on_exit(self, _: object) -> None:
-        # The end of a stream cannot signal the exit, since a background process may hold the stream open.
+        # Do not wait for end-of-file, since a background process may hold the stream open.
         if not self._closed:
             while self._read_channel():
                 pass
             self._inbox.put_nowait(None)
             with contextlib.suppress(OSError):
-                self._channel.shutdown(socket.SHUT_RDWR)  # Ends a send that nobody will read.
+                self._channel.shutdown(socket.SHUT_RDWR)  # Unblocks a send that nobody will read.
 
 
 class Timeout:
@@ -278,7 +278,7 @@ class Timeout:
         if self._remaining > 0:
             self._start_step()
         else:
-            # The loop may have been stalled. A result that arrived meanwhile is read first, and cancels this.
+            # The event loop may have stalled. Read any result that arrived meanwhile, which cancels the timer.
             self._timer = asyncio.get_running_loop().call_later(CATCH_UP_SECONDS, self._on_expiry)
 
 

@@ -31,11 +31,11 @@ def _has_tags(pid: int, variables: set[bytes], pipes: set[str]) -> bool:
     """Return whether a process has a job's id in its environment, or writes to a job's output pipe."""
     if sys.platform != "linux":
         return f"{JOB_VARIABLE}={psutil.Process(pid).environ().get(JOB_VARIABLE)}".encode() in variables
-    # Every process of the machine is looked at, and psutil would take ten times as long.
+    # Read /proc directly: this runs for every process on the machine, and psutil is ten times slower.
     with open(f"/proc/{pid}/environ", "rb", buffering=0) as file:
         if not variables.isdisjoint(file.read().split(b"\0")):
             return True
-    # A fork shows the environment that the fork server began with, and a command may be given an empty one.
+    # Check the pipes too: /proc shows a fork's original environment, and a command may have an empty environment.
     return any(os.readlink(f"/proc/{pid}/fd/{stream}") in pipes for stream in (2, 1))
 
 
@@ -67,7 +67,7 @@ def living(processes: Iterable[psutil.Process]) -> set[psutil.Process]:
 def send_signal(processes: Iterable[psutil.Process], number: signal.Signals) -> set[psutil.Process]:
     """Signal each process, and return those that could be reached."""
     reached = set()
-    # Oldest first, or a task could see its command end, and report a result, before its own signal came.
+    # Signal parents first, or a task could see its command die and report a result before it is signalled itself.
     for process in sorted(processes, key=_age_order):
         with contextlib.suppress(*_ALREADY_GONE):
             process.send_signal(number)
@@ -94,7 +94,7 @@ def kill_orphans(owner: str, unfinished_jobs: Container[str], grace: float) -> N
     A daemon that a finished task started on purpose carries the id of a finished job, and is left alone.
     """
     deadline = time.monotonic() + grace
-    while True:  # A process may start another in a new session as it ends.
+    while True:  # Repeat, since a dying process may start a child in a new session.
         sessions = _orphaned_sessions(owner, unfinished_jobs)
         remaining = send_signal(_session_members(sessions), signal.SIGTERM)
         if not remaining:

@@ -45,7 +45,7 @@ IMPORT_TIMEOUT = "ImportTimeout"
 #: The most characters in the explanation of an event filter's decision.
 MAX_DETAIL = 500
 
-#: Messages whose values are stored. They carry the launch's secrets, so that the server can find those in the values.
+#: Messages whose values are stored. They carry the launch's secrets, so that the server can detect them in the values.
 _Stored = Finished | Suspended | PushXCom | SetState | SetVariable | TriggerDagRun | AdvanceCursor
 
 
@@ -143,7 +143,7 @@ class Supervisor:
         """Parse a DAG file in a runner."""
         output = self.new_output(None)
         result = await self._run_job(job, ParseResult, output)
-        # A secret that the file read may be in its DAGs' docs or Params for as long as those DAGs are current.
+        # A secret that the file read may appear in its DAGs' docs or Params, so mask it until the next parse.
         self.masker.set_source(f"file {job.path}", output.masker.own_secrets)
         return ParseResult(path=job.path, error=result) if isinstance(result, Failure) else result
 
@@ -206,7 +206,7 @@ class Supervisor:
         if isinstance(result, result_type):
             failure = getattr(result, "error", None)
             return replace(result, error=output.masked(failure)) if failure else result
-        if process.status is None and retry:  # Its fork server died, which says nothing about its file.
+        if process.status is None and retry:  # The fork server died, which is not the file's fault.
             return await self._run_job(job, result_type, output, libraries, retry=False)
         if not timed_out:
             return output.failure_from_exit(process.status)

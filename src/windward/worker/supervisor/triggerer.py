@@ -28,7 +28,7 @@ class Triggerer:
         """Start a trigger, unless it is running. `deaths` is how often its process has died."""
         if any(job.id in host.jobs for host in self._processes):
             return
-        # On its last try it runs alone, so that another trigger's crash cannot fail it.
+        # On its last try a trigger gets its own process, so that another trigger's crash cannot fail it.
         alone = deaths == MAX_DEATHS - 1
         wanted = job.host if isinstance(job, RunWatcher) else StartTriggerer(job.code, job.run.dialect)
         host = next((host for host in self._processes if not alone and host.has_room_for(wanted)), None)
@@ -122,10 +122,10 @@ class _TriggerProcess:
             elif isinstance(report, TriggerFired):
                 if log := self._logs.pop(report.wait, None):
                     log.close()
-                    await self._supervisor.logs.stored(self.jobs[report.wait].log)  # Before its task resumes.
+                    await self._supervisor.logs.stored(self.jobs[report.wait].log)  # Before the task resumes.
                 job = self.jobs.pop(report.wait)
                 del self.deaths[report.wait]
-                # A watcher may be wanted again by now, and could not start beside itself.
+                # Report a stopped watcher too: the scheduler cannot restart it until the old one has ended.
                 if report.wait not in self.stopped or isinstance(job, RunWatcher):
                     self._supervisor.link.tell(report)
                 self.stopped.discard(report.wait)
