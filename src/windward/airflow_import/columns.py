@@ -165,7 +165,7 @@ def read_plain_pickle(data: bytes) -> Any:
             reader.apply(opcode.name, argument)
         [value] = reader.stack
     except (LookupError, TypeError, AttributeError):
-        raise ValueError("its instructions do not fit together") from None
+        raise ValueError("its pickle opcodes are inconsistent") from None
     # Encode piece by piece, since a few bytes of references can expand to gigabytes.
     pieces, remaining = [], 10 * len(data) + MAX_CONF_BYTES
     try:

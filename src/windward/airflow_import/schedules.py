@@ -249,7 +249,7 @@ def _set_paused(job: ImportJob, dag: Dag, summary: DagSummary, airflow_is_alive:
     state, update = job.state.dags.setdefault(dag.dag_id, DagImportState()), job.step.changes.update
     if is_first or (is_on and (airflow_is_alive or not state.handed_over)):
         if not dag.paused and not job.options.cut_over:
-            summary.note = "it was on here, and is paused so that only Airflow runs it"
+            summary.note = "it was unpaused in Windward, and is now paused so that only Airflow runs it"
         update(dag, paused=True, pause_reason=None if dag.removed_at else AWAITS_CUT_OVER)
         state.handed_over = False
     was_drained = state.was_on and summary.in_airflow == "paused"
@@ -259,7 +259,7 @@ def _set_paused(job: ImportJob, dag: Dag, summary: DagSummary, airflow_is_alive:
         update(dag, paused=not unpause, pause_reason=None)
         state.handed_over = True
         if was_drained and not unpause:
-            summary.note = "it was on at an earlier import; --drained turns it on"
+            summary.note = "it was unpaused at an earlier import; --drained unpauses it"
     state.was_on = is_on or (state.was_on and dag.paused)
     summary.is_paused = dag.paused
 
@@ -290,7 +290,7 @@ def _summarize(job: ImportJob, dag: Dag, summary: DagSummary, held: list[Run]) -
     elif dag.problem:
         notes.append("only its history is imported")
     elif summary.in_airflow == "gone":
-        notes.append("Airflow no longer finds its file, so the cut-over does not turn it on")
+        notes.append("Airflow no longer finds its file, so the cut-over does not unpause it")
     elif dag.spec.dialect != job.source.dialect:
         notes.append(f"it is read as Airflow {dag.spec.dialect}, because of {dag.dialect_reason}")
     if isinstance(timing.schedule, Custom) and not upcoming and not dag.problem:

@@ -35,10 +35,10 @@ _NOT_IMPORTED = {
 }
 #: Settings that Windward ignores, each with Airflow's default and what happens if it has another value.
 _WITHOUT_EFFECT = {
-    ("core", "xcom_backend"): ("BaseXCom", "XComs come as they are in the database, which may be only a reference"),
+    ("core", "xcom_backend"): ("BaseXCom", "XComs are imported as stored, which may be only a reference"),
     ("core", "multi_team"): ("False", "Variables, connections and pools are for all teams here"),
     ("core", "default_impersonation"): ("", "tasks run as the server's user"),
-    ("scheduler", "use_job_schedule"): ("True", "every DAG that is on follows its schedule"),
+    ("scheduler", "use_job_schedule"): ("True", "every unpaused DAG follows its schedule"),
 }
 #: Airflow writes these into every file. In Windward they would override the connection that has the real server.
 _PLACEHOLDER_SMTP = {"smtp_host": "localhost", "smtp_port": "25", "smtp_mail_from": "airflow@example.com"}

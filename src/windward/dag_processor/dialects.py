@@ -37,8 +37,8 @@ def choose_dialect(
     if len(neighbours) == 1:
         return DialectChoice(next(iter(neighbours)), "like the other files in the folder")
     if neighbours:
-        return DialectChoice(Dialect.TWO, "no marks, in a folder of both styles", ambiguous=True)
-    return DialectChoice(Dialect.TWO, "no marks, so the default", by_default=True)
+        return DialectChoice(Dialect.TWO, "the default, as the folder mixes Airflow 2 and 3", ambiguous=True)
+    return DialectChoice(Dialect.TWO, "the default, as nothing shows the version", by_default=True)
 
 
 def dialects_among(files: Iterable[DialectEvidence]) -> frozenset[Dialect]:

@@ -109,7 +109,7 @@ def drop_parse_delay_if_over(effects: Effects, dag: Dag, upcoming: Interval | No
 
 
 def _delayed_interval(dag: Dag) -> Interval | None:
-    """Return the next run that fell due during the DAG's parse delay, if one is left."""
+    """Return the next interval that became due while the DAG's file was being parsed or failed to parse, if any."""
     timing, last, delay = dag.spec.timing, dag.last_interval, dag.parse_delay
     if not delay or not delay.until or not timetables.is_periodic(timing.schedule):
         return None
@@ -407,7 +407,8 @@ def _check_run_id(run_id: str) -> None:
     if run_id.startswith(_RESERVED_PREFIXES):
         raise WindwardError(
             Phrase(
-                "Run id {run_id!r} starts with a prefix that is kept for the scheduler. Choose another.", run_id=run_id
+                "Run id {run_id!r} starts with a prefix that is reserved for the scheduler. Choose another.",
+                run_id=run_id,
             )
         )
 

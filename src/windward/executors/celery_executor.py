@@ -123,7 +123,7 @@ class CeleryExecutor:
         if broker_error and not self._broker_error:
             log.error("The broker %s cannot be reached: %s", self._broker.shown, broker_error)
         elif self._broker_error and not broker_error:
-            log.info("The broker answers again.")
+            log.info("The broker is reachable again.")
         if self._broker_error or self._listening_since == float("inf"):
             self._listening_since = time.monotonic()
         self._broker_error = broker_error and (self._broker_error or broker_error)

@@ -147,7 +147,7 @@ class TemplateLinter:
                 fix = (
                     "Put it beside the DAG file or in template_searchpath; if it is a command, add a space at its end."
                 )
-                message = f"{start} is taken for the name of a template file, and there is no such file. {fix}"
+                message = f"{start} is read as the name of a template file, and there is no such file. {fix}"
                 yield Finding(*syntax.argument_line(task.defined_at, field), LintRule.BAD_TEMPLATE, message)
                 return
         if "{" not in text:
@@ -164,9 +164,7 @@ class TemplateLinter:
                 *line_of(problem.word), LintRule.BAD_TEMPLATE, f"{start} {problem.description}", problem.is_certain
             )
         if not file and (remains := _F_STRING_REMAINS.search(text)):
-            message = (
-                f"{start} has {_excerpt(remains)}, which is not a template. In an f-string, write four braces a side."
-            )
+            message = f"{start} has {_excerpt(remains)}, which is not a template. In an f-string, double the braces."
             yield Finding(*line_of(remains[0]), LintRule.NOT_TEMPLATED, message)
         for kind, name in _looked_up_in(text):
             if (kind, name) not in self.lookups and (kind == "Variable" or "conn" not in self._env.globals):

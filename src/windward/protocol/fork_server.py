@@ -88,7 +88,7 @@ class NotSpawned(Struct, frozen=True, tag="NotSpawned"):
 
 
 class Outdated(Struct, frozen=True, tag="Outdated"):
-    """Answers the oldest `SPAWN` if a file that the imports depended on has changed. No runner was started."""
+    """The reply to a `SPAWN` that started no runner, because a file that the preloaded libraries read has changed."""
 
 
 class Exited(Struct, frozen=True, tag="Exited"):

@@ -134,7 +134,7 @@ class Suspended(Struct, frozen=True, kw_only=True, tag="Suspended"):
 
 
 class SensorSleeping(Struct, frozen=True, tag="Dozing"):
-    """A sensor sleeps between pokes, and needs no slot meanwhile."""
+    """A sensor has started to sleep between pokes and needs no slot, or has stopped poking (`interval` is None)."""
 
     launch: str
     #: The poke interval. None when the sensor has stopped poking.

@@ -250,7 +250,7 @@ def describe_delivery(tx: Transaction, dag_id: str, status: DeliveryStatus, deta
     dag = dags.get_dag(tx, dag_id) if status is DeliveryStatus.PENDING else None
     if dag and is_condition_met(tx, dag):
         reason = blocking_reason(tx, dag, now)
-        cause = reason.phrase if reason else Phrase("its run is about to be made")
+        cause = reason.phrase if reason else Phrase("its run is about to be created")
         return with_detail(Phrase("pending, since {cause}", cause=cause), detail)
     return with_detail(STATUS_TEXT[status], detail)
 
@@ -259,7 +259,7 @@ def describe_met_condition(tx: Transaction, dag: Dag, now: datetime) -> Phrase:
     """Describe why a consumer whose condition is met has no run for it yet."""
     if reason := blocking_reason(tx, dag, now):
         return Phrase("its assets have been updated, but {cause}", cause=reason.phrase)
-    return Phrase("its assets have been updated, and its run is about to be made")
+    return Phrase("its assets have been updated, and its run is about to be created")
 
 
 def describe_held_events(tx: Transaction, dag: Dag) -> list[str]:
@@ -351,7 +351,7 @@ def _describe_event(item: assets.DeliveryWithEvent) -> str:
 def _describe_partition(partition: Partition, events: Sequence[PartitionEvent], condition: AssetExpression) -> str:
     """Describe what a partition still needs from each asset of its DAG's condition."""
     if partition.complete:
-        return "complete, and its run is about to be made"
+        return "complete, and its run is about to be created"
     received, satisfied = received_keys(events), satisfied_assets(partition, events)
     parts = []
     for asset in dict.fromkeys(expression_keys(condition)):

@@ -349,7 +349,7 @@ def _can_be_mapped(result: object) -> bool:
 def _check_can_be_mapped(result: Any) -> None:
     if result is None:
         raise XComForMappingNotPushed(
-            "Other tasks are mapped over its result, and it has none. Return a list, if only []."
+            "Other tasks are mapped over its result, and it has none. Return a list, even an empty one."
         )
     if not _can_be_mapped(result):
         raise UnmappableXComTypePushed(

@@ -372,13 +372,13 @@ def _content_fingerprint(asset: Asset) -> Fingerprint:
         return " ".join(map(asset_polling.query_fingerprint, queries)), None
     location = assets.storage_path_of(asset.uri)
     if not location:
-        return None, 'taken as changed: its URI names no files, and the event has no extra["fingerprint"]'
+        return None, 'treated as changed: its URI names no files, and the event has no extra["fingerprint"]'
     conn_ids = (
         asset.event_filter.conn_id,
         *(source.conn_id for source in asset.sources if isinstance(source, FileSource)),
     )
     fingerprint = asset_polling.FileLocation(location, next(filter(None, conn_ids), None)).fingerprint()
-    return fingerprint, None if fingerprint else f"taken as changed: there is no file at {location} to compare"
+    return fingerprint, None if fingerprint else f"treated as changed: there is no file at {location} to compare"
 
 
 def _run_checks(asset: Asset, extra: dict[str, Any]) -> str | None:

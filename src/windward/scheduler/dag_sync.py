@@ -186,7 +186,7 @@ def _dialect_pause_reason(step: Step, parsed: ParsedDag, spec: DagSpec, choice: 
     as_airflow_3 = parsed.by_dialect.get(Dialect.THREE)
     if not isinstance(as_airflow_3, SerializedDag):
         return None
-    fix = "Unpause it to accept 2; for 3, import DAG from airflow.sdk or set [core] dialect"
+    fix = "Unpause it to run it as Airflow 2. For Airflow 3, import DAG from airflow.sdk or set [core] dialect"
     if choice.ambiguous and dialects.changes_intervals(spec.timing, as_airflow_3.spec.timing):
         return f"its dates differ between Airflow 2 and 3, and nothing shows which it was written for. {fix}"
     omitted = choice.by_default and dialects.cause_of_extra_runs(spec.timing, as_airflow_3.spec.timing, step.now)

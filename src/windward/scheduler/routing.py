@@ -125,7 +125,7 @@ def _handle_task_message(step: Step, message: TaskMessage) -> Reply:
     offloaded = request.offloaded if isinstance(request, task_api.PushXCom) else None
     if offloaded and not blobs.is_pending(step.unflushed_tx, offloaded.blob):
         # The forwarding server timed out. Do not record the serial, so that the worker can send the message again.
-        return Reply(error="The value was given up before it could be committed. Set it again.")
+        return Reply(error="Storing the XCom timed out before it was committed. Push it again.")
     for report in message.progress:
         handle(step, report)
     lacks_scratch = lease.executor is not ExecutorName.LOCAL and not step.settings.storage.scratch_path

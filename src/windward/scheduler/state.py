@@ -239,7 +239,7 @@ class State:
         raise unknown_dag_error(dag_id, known, sum(1 for file in self.files.values() if file.error))
 
     def on_saved(self, saved: list[Record]) -> None:
-        """Tell the subjects that depend on other records which of those have been written."""
+        """Tell the wait index which records were saved, and mark the watchers stale if a DAG or file was."""
         self.waits.on_saved(saved)
         if self.dag_index.with_watchers or self.watchers.running:
             self.watchers.is_stale |= any(isinstance(record, Dag | DagFile) for record in saved)

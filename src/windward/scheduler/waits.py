@@ -153,7 +153,7 @@ def respond(step: Step, response: RespondToApproval) -> None:
         if not isinstance(problem, Phrase):
             problem = problem.partition(". Give it")[0]
         stop = "" if problem.endswith("?") else "."
-        raise WindwardError(Phrase("The answer was not taken: {problem}{stop}", problem=problem, stop=stop))
+        raise WindwardError(Phrase("The answer was rejected: {problem}{stop}", problem=problem, stop=stop))
     event = {
         "chosen_options": response.options,
         "params_input": {name: param.default for name, param in request.params.items()} | params,

@@ -257,7 +257,9 @@ class DiskMonitor:
         while True:
             shortage = await to_daemon_thread(self._find_shortage)
             if shortage != self.shortage:
-                log.warning("%s", f"No task starts: {shortage}." if shortage else "There is room on the disk again.")
+                log.warning(
+                    "%s", f"No task starts: {shortage}." if shortage else "The disk has enough free space again."
+                )
                 self.shortage = shortage
                 on_change()
             self.has_checked.set()

@@ -124,7 +124,7 @@ class WorkerApi:
         return HeartbeatResponse(held, self.servers)
 
     def sync_files(self, holder: str, request: SyncRequest) -> SyncResponse:
-        """Return the files for all of a node's launches, since it deletes the rest. Call `authorize` first."""
+        """Return the code files for all of a worker's launches, as it deletes any others. Call `authorize` first."""
         with self._store.read() as tx:
             required = cluster.required_files(tx, holder)
         return self._file_index.sync(request.have, required)
@@ -233,7 +233,7 @@ class LeaderProxy:
         if reply:
             future.set_result(msgspec.msgpack.decode(reply, type=Reply))
         else:
-            future.set_exception(StoreUnavailableError("The leader has another [core] fernet_key."))
+            future.set_exception(StoreUnavailableError("The leader has a different [core] fernet_key."))
 
     def _insert(self, row: str, message: WorkerMessage) -> None:
         with self._store.write_unlocked() as tx:

@@ -96,7 +96,7 @@ def list_orphans(tx: Transaction) -> list[Orphan]:
 
 
 def delete_orphan_rows(tx: Transaction, ids: Sequence[str]) -> None:
-    """Delete the rows of orphans whose files have been removed."""
+    """Delete the rows that track these XCom blobs, scratch folders and log objects, once their files are deleted."""
     for table in (blob, scratch, log_object):
         tx.execute(table.delete().where(table.c.id.in_(ids)))
 

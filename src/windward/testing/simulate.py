@@ -370,7 +370,7 @@ def _due_intervals(
     due: list[Interval] = []
     seconds = runtime.settings().core.dagbag_import_timeout
     try:
-        with timeout(seconds, f"it was still at work after {seconds:g} s"):
+        with timeout(seconds, f"it was still running after {seconds:g} s"):
             for interval in _custom_intervals(definition, timing, start) if is_custom else _intervals(dag, start):
                 if interval.due > end or len(due) == limit:
                     break

@@ -171,7 +171,7 @@ def _check_delta(delta: Span) -> None:
         first = plus(_ANY_DATE, delta)
         second = plus(first, delta)
     except (OverflowError, ValueError):
-        raise ScheduleError(f"{name} leaves the calendar. Use a shorter one, or '@once' for a single run.") from None
+        raise ScheduleError(f"{name} is out of range. Use a shorter interval, or '@once' for a single run.") from None
     if not _ANY_DATE < first < second:
         example = "timedelta(hours=1)" if isinstance(delta, timedelta) else "relativedelta(months=1)"
         raise ScheduleError(

@@ -98,7 +98,7 @@ class CeleryConsumer:
             self._log_error(error)
         else:
             if self._reported:
-                log.info("The broker answers again.")
+                log.info("The broker is reachable again.")
             self._reported.clear()
 
     async def drain(self) -> None:

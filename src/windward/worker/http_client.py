@@ -100,7 +100,7 @@ class HttpClient:
             self._switch_from(server)
             return None
         if not self.is_reachable:
-            log.info("The server %s answers.", server)
+            log.info("The server %s is reachable.", server)
         self.is_reachable = True
         self._update_servers(response.servers)
         return response
@@ -203,9 +203,7 @@ class HttpClient:
         if is_ours and response.status in (400, 403):
             raise RejectedError(content.decode())
         if response.status == 413:
-            raise RejectedError(
-                f"A proxy before {url} refuses a message this large. Raise its limit on a request's body."
-            )
+            raise RejectedError(f"A proxy in front of {url} rejects a request this large. Raise its body size limit.")
         message = content.decode() if is_ours else f"it answered {response.status} {response.reason}"
         raise (UnreachableError if response.status >= 500 else WrongServerError)(message)
 

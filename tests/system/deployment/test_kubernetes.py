@@ -378,7 +378,7 @@ def test_the_task_of_a_node_that_vanished_runs_again_when_its_lease_is_over(with
 def test_a_pod_that_never_claims_its_task_eventually_fails_it_with_its_last_output(windward):
     [(state, failure)] = outcome(windward, "no_windward")
     assert state == "failed"
-    assert "ended without asking for its task (exit status 127: " in failure
+    assert "ended without claiming its task (exit status 127: " in failure
     assert "No such file or directory). Its image needs windward[kubernetes]" in failure
 
 

@@ -146,7 +146,7 @@ def test_a_tasks_own_template_takes_the_place_of_the_usual_one(settings_with, tm
         ("", "Expected `object`, got `null`"),
         ("kind: Job", "It is a Job, and must be a Pod"),
         ("spec: {containers: [{env: [{name: N, value: 1}]}]}", r"got `int` - at `spec.containers\[0\].env\[0\].value`"),
-        ("spec: {containers: [{name: base}]}", "No image is named"),
+        ("spec: {containers: [{name: base}]}", "No image is set"),
     ],
 )
 def test_a_bad_template_is_rejected(settings_with, template, said):

@@ -93,7 +93,7 @@ def test_a_run_dated_in_the_future_waits_for_its_date(sim):
         ({"run_id": "first"}, "already has a run 'first'"),
         ({"logical_date": START}, "already has a run for that logical date"),
         ({"run_id": "a/../b"}, "may contain only"),
-        ({"run_id": "scheduled__x"}, "kept for the scheduler"),
+        ({"run_id": "scheduled__x"}, "reserved for the scheduler"),
         ({"conf": {"size": 11}}, "param 'size' is invalid: 11 is greater than the maximum of 10"),
         ({"conf": {"text": "x" * 2**20}}, "the limit is 1 MiB"),
     ],

@@ -51,7 +51,7 @@ def test_a_bad_cron_is_quoted_with_its_cause_and_fix(cron, advice):
         (timedelta(0), "0 seconds never moves forward"),
         (timedelta(hours=-1), "minus 1 hour never moves forward"),
         (CalendarDelta(hour=5), "(hour 5) never moves forward"),
-        (timedelta.max, "leaves the calendar"),
+        (timedelta.max, "is out of range"),
     ],
 )
 def test_a_delta_that_cannot_be_repeated_is_rejected(delta, cause):

@@ -32,7 +32,9 @@ _PROGRESS_SECONDS = 2
 @click.option("--prefer", type=click.Choice(["airflow", "windward"]), help="Which side wins if both have changed.")
 @click.option("--skip-unreadable", is_flag=True, help="List and skip the rows that cannot be read.")
 @click.option("--cut-over", is_flag=True, help="Import, then take over from Airflow and restore its pause flags.")
-@click.option("--drained", is_flag=True, help="With --cut-over: also unpause DAGs that were on at an earlier import.")
+@click.option(
+    "--drained", is_flag=True, help="With --cut-over: also unpause DAGs that were active at an earlier import."
+)
 @click.option("--ignore-heartbeat", is_flag=True, help="With --cut-over: assume that Airflow has stopped.")
 @click.option("--made-here", is_flag=True, help="Only list the runs that Airflow lacks, to prepare a rollback.")
 @options.dry_run

@@ -133,7 +133,7 @@ def _configuration(options: Options) -> Any:
             _client.config.load_incluster_config(configuration)
         except (_client.config.ConfigException, OSError) as error:
             raise WindwardError(
-                f"This server has no service account of a pod ({str(error).rstrip('.')}). "
+                f"This server has no in-cluster service account ({str(error).rstrip('.')}). "
                 "Outside a cluster, set [kubernetes_executor] config_file to a kubeconfig."
             ) from None
         return configuration
@@ -174,7 +174,7 @@ def _as_cluster_error() -> Iterator[None]:
             message, reason = body["message"], body.get("reason", "")
         raise ClusterError(message, error.status or 0, reason) from None
     except (ValueError, KeyError, TypeError):
-        raise ClusterError("what answers there is not a Kubernetes API") from None
+        raise ClusterError("the response is not from a Kubernetes API") from None
     except Exception as error:  # From the network, or from a plugin that fetches credentials.
         cause = getattr(error.__cause__, "strerror", None) or re.sub(r"<.*?>|\w+Connection\w*\(.*?\):", "", str(error))
         raise ClusterError(cause or type(error).__name__) from None

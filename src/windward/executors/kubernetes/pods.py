@@ -33,8 +33,8 @@ BASE_URL_ANNOTATION = "windward/base-url"
 URL_VARIABLE = "WINDWARD__API__BASE_URL"
 _MAX_NAME = 63
 RELIST_SECONDS = 1.0
-_MORE_MEMORY = "Give it more in its executor_config, or in the pod template."
-_NO_START = "Its image needs windward[kubernetes] in the server's version, and a way to [api] base_url."
+_MORE_MEMORY = "Raise the memory limit in its executor_config, or in the pod template."
+_NO_START = "Its image needs windward[kubernetes] in the server's version, and access to [api] base_url."
 _MAX_DETAIL = 500
 #: Parts of a container's waiting reason that show that waiting is unlikely to help.
 _STUCK = ("Err", "ImagePullBackOff", "Invalid", "Error", "CrashLoopBackOff", "RegistryUnavailable")
@@ -91,7 +91,7 @@ def pod_for(offer: Offer, settings: Settings, installation: str, epoch: int) -> 
     spec = pod["spec"]
     if not spec["containers"][0].get("image"):
         raise WindwardError(
-            "No image is named for tasks' pods. Set [kubernetes_executor] worker_container_repository, "
+            "No image is set for task pods. Set [kubernetes_executor] worker_container_repository, "
             "or name one in the pod_template_file."
         )
     if not (spec.get("serviceAccountName") or spec.get("serviceAccount")):
@@ -240,7 +240,7 @@ def _stage(pod: Manifest, status: Manifest, base: Manifest) -> tuple[PodStage, s
     if ended and ended.get("reason") == "OOMKilled":
         containers = {container["name"]: container for container in pod["spec"]["containers"]}
         limit = containers.get(BASE_CONTAINER, {}).get("resources", {}).get("limits", {}).get("memory")
-        return PodStage.OUT_OF_MEMORY, f"its limit is {limit}" if limit else "it has no limit, so its node had no more"
+        return PodStage.OUT_OF_MEMORY, f"its limit is {limit}" if limit else "no limit is set, so its node ran out"
     if ended and ended.get("exitCode") == 0:
         return PodStage.EXITED, "exit status 0"
     if status.get("reason") == "Evicted":
@@ -264,7 +264,7 @@ def _stage(pod: Manifest, status: Manifest, base: Manifest) -> tuple[PodStage, s
     if status.get("phase") == "Unknown" or "NodeLost" in status.get("reason", ""):
         return PodStage.WAITING, f"its node {pod['spec'].get('nodeName')} does not answer"
     if "running" in base:
-        return PodStage.RUNNING, "Running, but it has not asked for its task yet"
+        return PodStage.RUNNING, "Running, but it has not claimed its task yet"
     for container in (*init_containers, *(status.get("containerStatuses") or ())):
         waiting = (container.get("state") or {}).get("waiting", {})
         if any(word in waiting.get("reason", "") for word in _STUCK):
@@ -302,7 +302,7 @@ def report_for_unclaimed(launch: str, pod: PodStatus) -> NotStarted | Interrupte
             return _out_of_memory(launch, pod)
         case PodStage.FAILED | PodStage.EXITED:
             fix = _NO_START if pod.is_dead else ""
-            message = f"its pod {pod.name} ended without asking for its task ({pod.detail}). {fix}"
+            message = f"its pod {pod.name} ended without claiming its task ({pod.detail}). {fix}"
             return NotStarted(launch, Failure("PodFailed", message.removesuffix(". ")))
     return None
 
@@ -379,7 +379,7 @@ class PodInformer:
         if error and not self.error:
             log.error("The cluster at %s cannot be used: %s", self._cluster.url, error)
         elif self.error and not error:
-            log.info("The cluster answers again.")
+            log.info("The cluster is reachable again.")
         self.error = error
 
     def _call_in_loop(self, call: Callable[[], None]) -> None:

@@ -234,7 +234,7 @@ def _selections(view: View, *, downstream: bool) -> list[Selection]:
 
 
 def _matching_runs(view: View, dag_ids: list[str]) -> list[tuple[int, str, str]]:
-    """Return the runs that match the filters. `ran` adds runs of any date that ended or are running in the range."""
+    """Return the runs that match the form. Its `ran` flag adds runs that ended or are running in the date range."""
     searches = [run_search(view, ANY)]
     if view.form.flag("ran"):
         searches.append(run_search(view, ANY, date_field="end_date"))

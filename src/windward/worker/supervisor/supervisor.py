@@ -211,7 +211,7 @@ class Supervisor:
         if not timed_out:
             return output.failure_from_exit(process.status)
         if isinstance(job, FilterEvents):
-            fix = "Make it quicker, or raise [scheduler] asset_check_timeout."
+            fix = "Speed it up, or raise [scheduler] asset_check_timeout."
             return output.failure_with_stack(
                 "Timeout", f"its event filters were still running after {timeout:g} s", fix
             )
