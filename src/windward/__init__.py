@@ -61,6 +61,9 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
+        # `from windward import client` asks here first, and must not wait for the table of Airflow's names.
+        if name in ("auth", "client", "timetables"):
+            return importlib.import_module(f"windward.{name}")
         from windward.compat.names import exported_by_windward
 
         if (home := exported_by_windward().get(name)) is None:

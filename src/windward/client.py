@@ -15,7 +15,6 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from windward.dag_processor.processor import DagProcessor
 from windward.engine import run_creation
 from windward.model.errors import WindwardError
 from windward.model.records import Dag
@@ -126,6 +125,8 @@ async def parse_dag_folder(
 
     With `dag_id`, stop as soon as that DAG is found. With `only`, run just that file or the files below it.
     """
+    from windward.dag_processor.processor import DagProcessor  # Most commands parse nothing.
+
     messages: list[FileParsed | FileRemoved] = []
 
     async def collect(message: FileParsed | FileRemoved) -> None:

@@ -3,18 +3,20 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cache
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 import sqlalchemy as sa
 
-from windward.engine.state import Changes
 from windward.model import records
 from windward.model.ids import digest
 from windward.model.records import Record
 from windward.store.db import schema
 from windward.store.db.columns import UnreadableJson
 from windward.store.db.database import Transaction
+
+if TYPE_CHECKING:  # Commands that only read do not need the engine.
+    from windward.engine.state import Changes
 
 R = TypeVar("R", bound=Record)
 
@@ -44,7 +46,7 @@ TABLES: dict[type[Record], sa.Table] = {
 }
 
 
-def save(tx: Transaction, changes: Changes, sequence: int) -> None:
+def save(tx: Transaction, changes: "Changes", sequence: int) -> None:
     """Write a step's added, changed and removed records, and stamp them with the commit's sequence number."""
     removed, added, changed = _by_kind(changes.removed), _by_kind(changes.added), _by_kind(changes.changed)
     for kind, table in TABLES.items():
