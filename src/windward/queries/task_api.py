@@ -70,9 +70,9 @@ def answer(store: Store, query: Query, *, read_files: bool = True) -> Reply:
     try:
         # A value may be replaced, and its file deleted, between reading the row and the file.
         with contextlib.suppress(MissingFileError), store.read() as tx:
-            return Reply.of(_look_up(store, tx, query, read_files))
+            return Reply.of(_look_up(tx, query, read_files))
         with store.read() as tx:
-            return Reply.of(_look_up(store, tx, query, read_files))
+            return Reply.of(_look_up(tx, query, read_files))
     except DamagedRowError as error:  # Asking again would not help.
         return Reply.from_error(error)
     except (StoreUnavailableError, xcoms.StoredInFileError):
@@ -81,7 +81,7 @@ def answer(store: Store, query: Query, *, read_files: bool = True) -> Reply:
         return Reply.from_error(error)
 
 
-def _look_up(store: Store, tx: Transaction, query: Query, read_files: bool) -> object:
+def _look_up(tx: Transaction, query: Query, read_files: bool) -> object:
     match query:
         case task_api.GetVariable(key):
             return variables_and_connections.variable_row(tx, key)
