@@ -31,10 +31,8 @@ def find_clues(tree: ast.AST, path: str) -> Iterator[Clue]:
     """Yield each sign of a dialect in a file's syntax tree."""
     for node in walk_unguarded(tree):
         for dialect, what, is_decisive in _signs_in_node(node):
-            yield (
-                DialectSign(dialect, what, path, getattr(node, "lineno", 1), not what.startswith("windward")),
-                is_decisive,
-            )
+            from_airflow = not what.startswith("windward")
+            yield DialectSign(dialect, what, path, getattr(node, "lineno", 1), from_airflow), is_decisive
 
 
 def combine_clues(clues: Iterable[Clue]) -> DialectEvidence:
@@ -78,10 +76,9 @@ def _signs_in_node(node: ast.AST) -> Iterator[tuple[Dialect, str, bool]]:
         case ast.Call(ast.Name("DAG" | "dag") | ast.Attribute(attr="DAG" | "dag"), _, keywords):
             yield from ((Dialect.TWO, f"{kw.arg}=", True) for kw in keywords if kw.arg in REMOVED_ARGUMENTS)
         # Only hints, since a file that runs on Airflow 3 may keep these in code that it never reaches.
-        case ast.Subscript(ast.Name("context" | "ctx" | "kwargs"), ast.Constant(str(key))) if _AIRFLOW2_KEY.fullmatch(
-            key
-        ):
-            yield Dialect.TWO, f"the context key {key}", False
+        case ast.Subscript(ast.Name("context" | "ctx" | "kwargs"), ast.Constant(str(key))):
+            if _AIRFLOW2_KEY.fullmatch(key):
+                yield Dialect.TWO, f"the context key {key}", False
         case ast.Constant(str(text)) if found := _AIRFLOW2_KEY_IN_TEMPLATE.search(text):
             yield Dialect.TWO, f"{found[1]} in a template", False
 

@@ -199,9 +199,8 @@ def _primary_paths() -> dict[Target, tuple[str, str]]:
         if first.startswith("providers."):
             for entry in listed.split():
                 airflow_name, _, name = entry.partition("=")
-                found.setdefault(
-                    Target(f"windward.{our_module}", name or airflow_name), (f"airflow.{first}", airflow_name)
-                )
+                target = Target(f"windward.{our_module}", name or airflow_name)
+                found.setdefault(target, (f"airflow.{first}", airflow_name))
     return found
 
 

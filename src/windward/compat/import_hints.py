@@ -226,7 +226,8 @@ def hint_for_import_error(error: ImportError) -> str:
     wanted = _WANTED_NAME.search(str(error))
     if wanted and module.startswith("airflow.") and (instead := _look_up(NAMES, wanted[1])):
         return f"{instead}."
-    if instead := _alternative_to_module(module) or _alternative_to_module(_failed_submodule(error)):
+    submodule = f"{error.name}.{wanted[1]}" if wanted else ""  # In `from a import b`, b may be a module.
+    if instead := _alternative_to_module(module) or _alternative_to_module(submodule):
         return f"{instead}."
     if module.partition(".")[0] != "airflow":
         return hint_for_library(module) if isinstance(error, ModuleNotFoundError) and module else ""
@@ -293,12 +294,6 @@ def _failed_module(error: ImportError) -> str:
         if found := re.match(rf"\s*(?:from|import) ({re.escape(name)}\b[\w.]*)(?: import \(?(\w+))?", statement):
             return f"{found[1]}.{found[2]}" if found[1] == "google.cloud" and found[2] else found[1]
     return name
-
-
-def _failed_submodule(error: ImportError) -> str:
-    """Return `a.b` for a failed `from a import b`, since b may be a module."""
-    wanted = _WANTED_NAME.search(str(error))
-    return f"{error.name}.{wanted[1]}" if wanted else ""
 
 
 def _raised_in_plugin(error: ImportError) -> bool:

@@ -25,8 +25,6 @@ from windward.model.version import AIRFLOW_VERSION
 from windward.operators.virtualenv import environments, operators
 from windward.sdk import dates, extensions, logs, runtime
 from windward.sdk.configuration import conf
-from windward.sdk.definitions.dag import DAG
-from windward.sdk.definitions.task_group import TaskGroup, current_group
 from windward.sdk.exceptions import AirflowException
 from windward.sdk.execution.callables import determine_kwargs
 from windward.sdk.execution.context import Context
@@ -251,12 +249,6 @@ class KeywordParameters:
         return self.kwargs
 
     serializing = unpacking
-
-
-def get_unique_task_id(task_id: str, dag: DAG | None = None, task_group: TaskGroup | None = None) -> str:
-    """Return `task_id`, with a numeric suffix if it is already in use."""
-    group = task_group or current_group(dag)
-    return group.dag.names.unique_id(group.child_id(""), task_id) if group else task_id
 
 
 def qualname(o: Any) -> str:

@@ -11,8 +11,6 @@ from windward.model.i18n import Phrase
 
 #: The query parameter that holds an extra which is not a flat mapping of strings.
 _NESTED_EXTRA = "__extra__"
-
-
 #: The keys in an HTTP connection's extra that are request options. Any other key is a header.
 HTTP_OPTIONS = (
     "allow_redirects",

@@ -24,14 +24,7 @@ _REFERENCE = rf"({_SCHEME}|(?![^/?#]*:))(//{_AUTHORITY}(?=[/?#]|$)|(?!//)){_REST
 
 def is_date_time(text: str) -> bool:
     """Return whether the text is an RFC 3339 time, which has an offset, as in 2024-05-06T09:00:00+09:00."""
-    text = text.upper()
-    if not re.fullmatch(_DATE_TIME, text, re.ASCII):
-        return False
-    try:
-        datetime.fromisoformat(text)
-    except ValueError:
-        return False
-    return True
+    return _matches_and_parses(text.upper(), _DATE_TIME, datetime.fromisoformat)
 
 
 def is_duration(text: str) -> bool:
@@ -41,13 +34,7 @@ def is_duration(text: str) -> bool:
 
 def is_uri_reference(text: str) -> bool:
     """Return whether the text is an RFC 3986 URI, or is relative to one."""
-    if not re.fullmatch(_REFERENCE, text, re.ASCII):
-        return False
-    try:
-        urlsplit(text)  # It checks an IPv6 address.
-    except ValueError:
-        return False
-    return True
+    return _matches_and_parses(text, _REFERENCE, urlsplit)  # `urlsplit` checks an IPv6 address.
 
 
 def is_uri(text: str) -> bool:
@@ -118,6 +105,16 @@ def schema_violation(value: object, schema: Mapping[str, Any]) -> SchemaViolatio
     if error.validator == "format" and error.validator_value in FORMAT_EXAMPLES:
         message += f", such as {FORMAT_EXAMPLES[error.validator_value]}"
     return SchemaViolation(message, error.validator, error.validator_value, error.instance)
+
+
+def _matches_and_parses(text: str, pattern: str, parse: Callable[[str], object]) -> bool:
+    if not re.fullmatch(pattern, text, re.ASCII):
+        return False
+    try:
+        parse(text)
+    except ValueError:
+        return False
+    return True
 
 
 def _has_format(name: str, value: object) -> bool:

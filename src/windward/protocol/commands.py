@@ -15,17 +15,9 @@ from windward.model.plans import Plan, Selection
 from windward.model.records import UNMAPPED, Reprocess
 from windward.model.schedules import Interval
 from windward.model.states import RunState, TaskState
+from windward.protocol import task_api
 from windward.protocol.jobs import RunInfo
-from windward.protocol.task_api import (
-    ClaimScratch,
-    OffloadedValue,
-    Precondition,
-    PushXCom,
-    Reply,
-    Request,
-    SetState,
-    SetVariable,
-)
+from windward.protocol.task_api import OffloadedValue, Precondition, Reply, Request, SetVariable
 from windward.protocol.wire import NO_SECRETS, Secrets
 
 MAX_CONF_BYTES = 1 << 20
@@ -309,9 +301,9 @@ Command = BatchableCommand | Batch | DeleteDag | PruneRuns | DropExpiredState | 
 #: The changes that user code may request from the scheduler.
 WriteRequest = (
     SetVariable
-    | PushXCom
-    | ClaimScratch
-    | SetState
+    | task_api.PushXCom
+    | task_api.ClaimScratch
+    | task_api.SetState
     | AdvanceCursor
     | EmitAssetEvent
     | TriggerDagRun

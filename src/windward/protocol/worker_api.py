@@ -11,18 +11,9 @@ from msgspec import Struct, field
 from windward.model.nodes import ExecutorName, Node
 from windward.model.records import DagFile
 from windward.model.spec import DagSpec
+from windward.protocol import reports
 from windward.protocol.commands import ClearTaskInstances, MarkRuns, MarkTaskInstances, TriggerDagRun
 from windward.protocol.jobs import RunTask
-from windward.protocol.reports import (
-    CallbacksDone,
-    Finished,
-    Interrupted,
-    NotStarted,
-    Rendered,
-    SensorSleeping,
-    Started,
-    Suspended,
-)
 from windward.protocol.task_api import ClaimScratch, PushXCom, Query, Request, SetState, SetVariable
 
 #: Every request of a worker goes below this path, and gives its Windward version in this header.
@@ -34,11 +25,11 @@ LAST_SERIAL = 2**62
 
 #: The messages by which a launch changes stored state.
 TaskWrite = (
-    Finished
-    | Suspended
-    | NotStarted
-    | Interrupted
-    | CallbacksDone
+    reports.Finished
+    | reports.Suspended
+    | reports.NotStarted
+    | reports.Interrupted
+    | reports.CallbacksDone
     | SetVariable
     | PushXCom
     | ClaimScratch
@@ -49,7 +40,7 @@ TaskWrite = (
     | MarkRuns
 )
 #: The reports that need no reply.
-Progress = Started | Rendered | SensorSleeping
+Progress = reports.Started | reports.Rendered | reports.SensorSleeping
 
 
 class Offer(Struct, frozen=True, kw_only=True):

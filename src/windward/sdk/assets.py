@@ -13,21 +13,8 @@ from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
 from msgspec.structs import replace
 
-from windward.model.assets import (
-    AllOf,
-    AnyOf,
-    AssetExpression,
-    AssetSource,
-    AssetSpec,
-    AssetUpdated,
-    EventFilter,
-    FileSource,
-    QuerySource,
-    RemoteInstance,
-    alias_key,
-    name_key,
-    uri_key,
-)
+from windward.model import assets
+from windward.model.assets import AssetExpression, AssetSource, AssetSpec, AssetUpdated, EventFilter
 from windward.model.ids import digest
 from windward.protocol import values
 from windward.sdk import dates, parse_context
@@ -170,9 +157,9 @@ class Asset(BaseAsset, os.PathLike[str]):
                     "For a table, write watched(sql=..., conn_id=...)."
                 )
             default = LOCAL_POLL_SECONDS if path.startswith("/") else REMOTE_POLL_SECONDS
-            source = FileSource(_poll_interval(every, default), conn_id)
+            source = assets.FileSource(_poll_interval(every, default), conn_id)
         elif conn_id and sql.strip():
-            source = QuerySource(_poll_interval(every, REMOTE_POLL_SECONDS), conn_id, sql)
+            source = assets.QuerySource(_poll_interval(every, REMOTE_POLL_SECONDS), conn_id, sql)
         else:
             raise ValueError(
                 "A watched query needs both, as in watched(sql='SELECT max(id) FROM orders', conn_id='shop')."
@@ -183,7 +170,7 @@ class Asset(BaseAsset, os.PathLike[str]):
         """Also receive this URI's events from the Windward or Airflow 3 instance that an HTTP connection points to."""
         if not isinstance(conn_id, str) or not conn_id or "://" in conn_id:
             raise ValueError("from_instance() takes the id of an HTTP connection, which has the address and the login.")
-        source = RemoteInstance(_poll_interval(every, INSTANCE_POLL_SECONDS), conn_id)
+        source = assets.RemoteInstance(_poll_interval(every, INSTANCE_POLL_SECONDS), conn_id)
         return self._with(sources=(*self.sources, source))
 
     def _with(self, **changes: object) -> Self:
@@ -196,7 +183,7 @@ class Asset(BaseAsset, os.PathLike[str]):
         """Refer by name or URI to an asset that is defined elsewhere."""
         if (name is None) == (uri is None):
             raise TypeError("Asset.ref() takes either name= or uri=.")
-        return AssetRef(name_key(name) if name is not None else uri_key(normalize_uri(uri)))
+        return AssetRef(assets.name_key(name) if name is not None else assets.uri_key(normalize_uri(uri)))
 
     @property
     def normalized_uri(self) -> str:
@@ -207,7 +194,7 @@ class Asset(BaseAsset, os.PathLike[str]):
         return AssetSpec(self.uri, self.name)
 
     def condition(self) -> AssetExpression:
-        return AssetUpdated(uri_key(self.uri))
+        return AssetUpdated(assets.uri_key(self.uri))
 
     def iter_assets(self) -> Iterator[Asset]:
         yield self
@@ -262,7 +249,7 @@ class AssetAlias(BaseAsset):
     group: str = field(default="asset", compare=False)
 
     def condition(self) -> AssetExpression:
-        return AssetUpdated(alias_key(self.name))
+        return AssetUpdated(assets.alias_key(self.name))
 
 
 class _Combination(BaseAsset):
@@ -283,14 +270,14 @@ class AssetAll(_Combination):
     """A condition that is met when all of its assets have been updated: `a & b`."""
 
     def condition(self) -> AssetExpression:
-        return AllOf(tuple(part.condition() for part in self.objects))
+        return assets.AllOf(tuple(part.condition() for part in self.objects))
 
 
 class AssetAny(_Combination):
     """A condition that is met when any of its assets has been updated: `a | b`."""
 
     def condition(self) -> AssetExpression:
-        return AnyOf(tuple(part.condition() for part in self.objects))
+        return assets.AnyOf(tuple(part.condition() for part in self.objects))
 
 
 @dataclass

@@ -17,12 +17,7 @@ from windward.model.dialects import Dialect
 from windward.model.errors import WindwardError
 from windward.model.nodes import ExecutorName
 from windward.model.states import CALLBACK_FOR_STATE
-from windward.sdk import parse_context, runtime
-from windward.sdk.exceptions import (
-    AirflowClusterPolicySkipDag,
-    AirflowClusterPolicyViolation,
-    AirflowOptionalProviderFeatureException,
-)
+from windward.sdk import exceptions, parse_context, runtime
 from windward.settings.schema import LOCAL_SETTINGS
 
 NO_UI_PLUGINS = "Windward has no UI plugins. Serve the page from an app of your own"
@@ -181,7 +176,7 @@ def apply_policies(dag: Any, dialect: Dialect) -> bool:
         for task in dag.tasks:
             subject, place = f"Task {task.task_id!r} of DAG {dag.dag_id!r}", task.defined_at
             _call_policies("task_policy", task)
-    except AirflowClusterPolicySkipDag:
+    except exceptions.AirflowClusterPolicySkipDag:
         dag.policies_applied = False
         return False
     except Exception as error:
@@ -216,7 +211,7 @@ def import_required(name: str, needed_by: str, package: str | None = None) -> An
     """Return a module, or raise an error that says how to install it for the feature `needed_by`."""
     if module := import_if_installed(name):
         return module
-    raise AirflowOptionalProviderFeatureException(
+    raise exceptions.AirflowOptionalProviderFeatureException(
         f"{needed_by} needs {name}, which is not installed. Run `pip install '{package or name}'` beside Windward."
     )
 
@@ -263,7 +258,7 @@ def _call_policies(name: str, subject: object) -> list[Any]:
 
 
 def _policy_error_message(subject: str, error: Exception) -> str:
-    if isinstance(error, AirflowClusterPolicyViolation):
+    if isinstance(error, exceptions.AirflowClusterPolicyViolation):
         return f"{subject} breaks a cluster policy: {error}"
     frames = traceback.extract_tb(error.__traceback__)
     frame = next((frame for frame in frames if frame.filename != __file__), frames[-1])

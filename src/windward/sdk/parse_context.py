@@ -170,12 +170,5 @@ def search_path(dag_file: str) -> list[str]:
     folder = str(settings.dags_folder)
     project = os.path.dirname(folder) if os.path.basename(folder) == "dags" else folder
     beside = (os.path.join(project, name) for name in ("dags", "config"))
-    places = (
-        folder,
-        str(settings.plugins_folder),
-        str(settings.config_folder),
-        *beside,
-        project,
-        os.path.dirname(dag_file),
-    )
-    return list(filter(os.path.isdir, dict.fromkeys(places)))
+    places = (folder, str(settings.plugins_folder), str(settings.config_folder), *beside, project)
+    return list(filter(os.path.isdir, dict.fromkeys([*places, os.path.dirname(dag_file)])))

@@ -39,8 +39,6 @@ class Clock:
 
 
 _runtimes: list[Runtime] = []
-
-
 _clocks = [Clock()]
 
 

@@ -14,14 +14,8 @@ import msgspec
 from msgspec.structs import replace
 
 from windward import timetables
-from windward.model.assets import (
-    AssetSource,
-    EventFilter,
-    QuerySource,
-    RemoteInstance,
-    describe_source,
-    format_expression,
-)
+from windward.model import assets
+from windward.model.assets import AssetSource, EventFilter, describe_source, format_expression
 from windward.model.errors import suggestion
 from windward.model.ids import digest
 from windward.model.nodes import ExecutorName
@@ -369,7 +363,7 @@ def _polled_watchers(dag: DAG) -> list[WatcherSpec]:
     watchers = []
     for asset in dag.schedule_assets:
         for source in asset.sources:
-            if isinstance(source, RemoteInstance):
+            if isinstance(source, assets.RemoteInstance):
                 source = replace(source, after_run=asset.event_filter.after_run)
             watchers.append(WatcherSpec(asset.spec, str(describe_source(source)), _source_version(source), source))
     return list(dict.fromkeys(watchers))
@@ -382,9 +376,9 @@ def _source_version(source: AssetSource) -> str:
     a user can change that.
     """
     fields = f"every=datetime.timedelta(0), conn_id={source.conn_id!r}"
-    if isinstance(source, QuerySource):
+    if isinstance(source, assets.QuerySource):
         return digest(f"Rows({fields}, sql={source.sql!r})")
-    if isinstance(source, RemoteInstance):
+    if isinstance(source, assets.RemoteInstance):
         return digest(f"Peer({fields}, after_run={source.after_run!r})")
     return digest(f"Files({fields})")
 

@@ -12,26 +12,12 @@ from msgspec.structs import replace
 from pendulum import DateTime
 
 from windward import timetables
+from windward.model import schedules
 from windward.model.assets import expression_keys
 from windward.model.dialects import Dialect
 from windward.model.errors import ScheduleError
 from windward.model.ids import digest
-from windward.model.schedules import (
-    Continuous,
-    CronIntervals,
-    CronTriggers,
-    Custom,
-    DeltaIntervals,
-    DeltaTriggers,
-    Events,
-    Interval,
-    Never,
-    Once,
-    Schedule,
-    Span,
-    Timing,
-    Zone,
-)
+from windward.model.schedules import CronTriggers, Interval, Schedule, Span, Timing, Zone
 from windward.sdk import dates
 from windward.sdk.arguments import plain_str
 from windward.sdk.assets import AssetAll, BaseAsset
@@ -164,12 +150,8 @@ class BuiltInTimetable(Timetable):
         self, *, last_automated_data_interval: DataInterval | None, restriction: TimeRestriction
     ) -> DagRunInfo | None:
         earliest, latest, catchup = restriction
-        timing = Timing(
-            schedule=self._schedule,
-            start=earliest and _to_utc(earliest),
-            end=latest and _to_utc(latest),
-            catchup=catchup,
-        )
+        start, end = earliest and _to_utc(earliest), latest and _to_utc(latest)
+        timing = Timing(schedule=self._schedule, start=start, end=end, catchup=catchup)
         covered = last_automated_data_interval
         last = Interval(_to_utc(covered[0]), _to_utc(covered[1])) if covered else None
         run = timetables.next_run(timing, last, datetime.now(UTC))
@@ -195,7 +177,7 @@ class NullTimetable(BuiltInTimetable):
     can_be_scheduled = False
 
     def to_schedule(self, dialect: Dialect) -> Schedule:
-        return Never()
+        return schedules.Never()
 
 
 class OnceTimetable(BuiltInTimetable):
@@ -204,7 +186,7 @@ class OnceTimetable(BuiltInTimetable):
     periodic = False
 
     def to_schedule(self, dialect: Dialect) -> Schedule:
-        return Once()
+        return schedules.Once()
 
 
 class ContinuousTimetable(BuiltInTimetable):
@@ -214,7 +196,7 @@ class ContinuousTimetable(BuiltInTimetable):
     active_runs_limit = 1
 
     def to_schedule(self, dialect: Dialect) -> Schedule:
-        return Continuous()
+        return schedules.Continuous()
 
 
 class _CronTimetable(BuiltInTimetable):
@@ -238,7 +220,7 @@ class CronDataIntervalTimetable(_CronTimetable):
     """Schedules a run at each cron tick, covering the time since the previous tick."""
 
     def to_schedule(self, dialect: Dialect) -> Schedule:
-        return CronIntervals(self.expression, _to_zone(self.timezone), rewinds=dialect.rules.cron_rewinds)
+        return schedules.CronIntervals(self.expression, _to_zone(self.timezone), rewinds=dialect.rules.cron_rewinds)
 
 
 class CronTriggerTimetable(_CronTimetable):
@@ -297,7 +279,7 @@ class DeltaDataIntervalTimetable(_DeltaTimetable):
     """Schedules consecutive runs that each cover `delta`."""
 
     def to_schedule(self, dialect: Dialect) -> Schedule:
-        return DeltaIntervals(_to_span(self.delta), months_from_start=dialect.rules.months_from_start)
+        return schedules.DeltaIntervals(_to_span(self.delta), months_from_start=dialect.rules.months_from_start)
 
 
 class DeltaTriggerTimetable(_DeltaTimetable):
@@ -308,7 +290,7 @@ class DeltaTriggerTimetable(_DeltaTimetable):
         self.interval = interval
 
     def to_schedule(self, dialect: Dialect) -> Schedule:
-        return DeltaTriggers(_to_span(self.delta), interval=_to_span(self.interval))
+        return schedules.DeltaTriggers(_to_span(self.delta), interval=_to_span(self.interval))
 
 
 class EventsTimetable(BuiltInTimetable):
@@ -326,7 +308,7 @@ class EventsTimetable(BuiltInTimetable):
         self._label = description
 
     def to_schedule(self, dialect: Dialect) -> Schedule:
-        return Events(tuple(map(_to_utc, self.event_dates)), bool(self.restrict_to_events), self._label)
+        return schedules.Events(tuple(map(_to_utc, self.event_dates)), bool(self.restrict_to_events), self._label)
 
 
 class CronPartitionTimetable(CronTriggerTimetable):
@@ -460,7 +442,7 @@ def to_schedule_data(timetable: Timetable, dialect: Dialect) -> Schedule:
         return timetable.to_schedule(dialect)
     timetable.validate()
     arguments = f"{type(timetable).__qualname__}{timetable.serialize()}"
-    return Custom(str(timetable.summary), str(timetable.description or ""), digest(arguments))
+    return schedules.Custom(str(timetable.summary), str(timetable.description or ""), digest(arguments))
 
 
 def to_dagrun_info(run: Interval) -> DagRunInfo:

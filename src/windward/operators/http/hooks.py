@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any
 from windward.model.connections import HTTP_OPTION_ALIASES, HTTP_OPTIONS
 from windward.model.errors import suggestion
 from windward.sdk.exceptions import AirflowException, InvalidArgumentError
-from windward.sdk.execution.variables_and_connections import BaseHook, Connection
+from windward.sdk.execution.variables_and_connections import BaseHook, Connection, try_connecting
 from windward.sdk.extensions import import_required
 
 if TYPE_CHECKING:
     import requests
+
 MAX_LOGGED_BODY = 10_000
 _ASYNC_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 
@@ -230,11 +231,7 @@ class HttpHook(BaseHook):
         return url_of(self.base_url, endpoint, self.http_conn_id)
 
     def test_connection(self) -> tuple[bool, str]:
-        try:
-            self.run()
-        except Exception as error:
-            return False, str(error)
-        return True, "The connection works."
+        return try_connecting(self.run)
 
     def _connection(self) -> Connection:
         return self.get_connection(self.http_conn_id) if self.http_conn_id else Connection()
@@ -292,10 +289,8 @@ class HttpAsyncHook(BaseHook):
         request |= {"params" if self.method in ("GET", "HEAD") else "data": data, "json": json}
         request["headers"] = {**connection_headers, **(headers or {})}
         if connection_headers:
-            request["middlewares"] = [
-                _drop_headers_on_redirect(list(connection_headers)),
-                *request.get("middlewares", ()),
-            ]
+            drop_headers = _drop_headers_on_redirect(list(connection_headers))
+            request["middlewares"] = [drop_headers, *request.get("middlewares", ())]
         if connection.login:
             request["auth"] = (self.auth_type or aiohttp.BasicAuth)(connection.login, connection.password or "")
         if session:

@@ -22,9 +22,7 @@ from windward.sdk.execution.context import Context
 from windward.sdk.triggers import BaseEventTrigger, BaseTrigger, TriggerEvent
 
 if TYPE_CHECKING:
-    import requests
     from requests import Response
-
 
 _RESPONSE_FIELDS = ("status_code", "reason", "url", "encoding", "elapsed")
 _PAGE_FIELDS = ("endpoint", "data", "headers", "extra_options", "request_kwargs")
@@ -61,15 +59,13 @@ class HttpTrigger(BaseTrigger):
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         try:
-            event = {
-                "status": "success",
-                "response": await to_daemon_thread(lambda: serialize_response(self._request())),
-            }
+            response = await to_daemon_thread(lambda: serialize_response(self._request()))
+            event = {"status": "success", "response": response}
         except Exception as error:
             event = {"status": "error", "message": str(error)}
         yield TriggerEvent(event)
 
-    def _request(self) -> requests.Response:
+    def _request(self) -> Response:
         auth_type = self.auth_type and pkgutil.resolve_name(self.auth_type)
         hook = HttpHook(self.method, self.http_conn_id, auth_type, **(self.hook_params or {}))
         return hook.run(self.endpoint, self.data, self.headers, self.extra_options, **(self.request_kwargs or {}))
@@ -149,13 +145,13 @@ class HttpEventTrigger(HttpTrigger, BaseEventTrigger):
         yield TriggerEvent({"status": "success", "response": serialize_response(response)})
 
 
-def serialize_response(response: requests.Response) -> dict[str, Any]:
+def serialize_response(response: Response) -> dict[str, Any]:
     """Convert a response to plain data that a trigger's event can hold."""
     fields = {name: getattr(response, name) for name in (*_RESPONSE_FIELDS, "content")}
     return fields | {"headers": dict(response.headers), "cookies": response.cookies.get_dict()}
 
 
-def deserialize_response(fields: Mapping[str, Any]) -> requests.Response:
+def deserialize_response(fields: Mapping[str, Any]) -> Response:
     """Rebuild a response from the result of `serialize_response`."""
     import requests
 
@@ -168,7 +164,39 @@ def deserialize_response(fields: Mapping[str, Any]) -> requests.Response:
     return response
 
 
-class HttpOperator(BaseOperator):
+class _BaseHttpOperator(BaseOperator):
+    """The arguments that HttpOperator and HttpSensor share."""
+
+    def __init__(
+        self,
+        *,
+        http_conn_id: str | None = "http_default",
+        headers: Mapping[str, Any] | None = None,
+        extra_options: Mapping[str, Any] | None = None,
+        request_kwargs: Mapping[str, Any] | None = None,
+        response_check: Callable[..., Any] | None = None,
+        tcp_keep_alive: bool = True,
+        tcp_keep_alive_idle: int = 120,
+        tcp_keep_alive_count: int = 20,
+        tcp_keep_alive_interval: int = 30,
+        deferrable: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        checked_options(extra_options)
+        self.http_conn_id = http_conn_id
+        self.headers = headers or {}
+        self.extra_options = extra_options or {}
+        self.request_kwargs = request_kwargs or {}
+        self.response_check = response_check
+        self.tcp_keep_alive = tcp_keep_alive
+        self.tcp_keep_alive_idle = tcp_keep_alive_idle
+        self.tcp_keep_alive_count = tcp_keep_alive_count
+        self.tcp_keep_alive_interval = tcp_keep_alive_interval
+        self.deferrable = is_deferrable(deferrable)
+
+
+class HttpOperator(_BaseHttpOperator):
     """Sends an HTTP request. The result is the response's text, or what `response_filter` returns for the response.
 
     `pagination_function` returns the next page's changes to the first request, or None after the last page. With it,
@@ -186,43 +214,22 @@ class HttpOperator(BaseOperator):
         endpoint: str | None = None,
         method: str = "POST",
         data: Any = None,
-        headers: Mapping[str, Any] | None = None,
         pagination_function: Callable[[Response], Mapping[str, Any] | None] | None = None,
-        response_check: Callable[..., object] | None = None,
         response_filter: Callable[..., Any] | None = None,
-        extra_options: Mapping[str, Any] | None = None,
-        request_kwargs: Mapping[str, Any] | None = None,
-        http_conn_id: str | None = "http_default",
         log_response: bool = False,
         auth_type: Any = None,
-        tcp_keep_alive: bool = True,
-        tcp_keep_alive_idle: int = 120,
-        tcp_keep_alive_count: int = 20,
-        tcp_keep_alive_interval: int = 30,
-        deferrable: bool | None = None,
         warn_on_non_idempotent: bool = True,
         retry_args: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        checked_options(extra_options)
         self.endpoint = endpoint
         self.method = method
         self.data = data or {}
-        self.headers = headers or {}
         self.pagination_function = pagination_function
-        self.response_check = response_check
         self.response_filter = response_filter
-        self.extra_options = extra_options or {}
-        self.request_kwargs = request_kwargs or {}
-        self.http_conn_id = http_conn_id
         self.log_response = log_response
         self.auth_type = auth_type
-        self.tcp_keep_alive = tcp_keep_alive
-        self.tcp_keep_alive_idle = tcp_keep_alive_idle
-        self.tcp_keep_alive_count = tcp_keep_alive_count
-        self.tcp_keep_alive_interval = tcp_keep_alive_interval
-        self.deferrable = is_deferrable(deferrable)
         self.warn_on_non_idempotent = warn_on_non_idempotent
         self.retry_args = retry_args
 
@@ -297,7 +304,7 @@ class HttpOperator(BaseOperator):
         self.defer(trigger=trigger, method_name="execute_complete", kwargs={"earlier": earlier})
 
 
-class HttpSensor(BaseSensorOperator):
+class HttpSensor(_BaseHttpOperator, BaseSensorOperator):
     """Waits until a request succeeds and passes `response_check`.
 
     The statuses in `response_error_codes_allowlist`, by default 404, mean to keep waiting. Other errors fail the task.
@@ -309,38 +316,17 @@ class HttpSensor(BaseSensorOperator):
         self,
         *,
         endpoint: str,
-        http_conn_id: str | None = "http_default",
         method: str = "GET",
         request_params: Any = None,
-        request_kwargs: Mapping[str, Any] | None = None,
-        headers: Mapping[str, Any] | None = None,
         response_error_codes_allowlist: Collection[str | int] | None = None,
-        response_check: Callable[..., Any] | None = None,
-        extra_options: Mapping[str, Any] | None = None,
-        tcp_keep_alive: bool = True,
-        tcp_keep_alive_idle: int = 120,
-        tcp_keep_alive_count: int = 20,
-        tcp_keep_alive_interval: int = 30,
-        deferrable: bool | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        checked_options(extra_options)
         statuses = ["404"] if response_error_codes_allowlist is None else response_error_codes_allowlist
         self.endpoint = endpoint
-        self.http_conn_id = http_conn_id
         self.method = method
         self.request_params = request_params or {}
-        self.request_kwargs = request_kwargs or {}
-        self.headers = headers or {}
         self.response_error_codes_allowlist = [str(status) for status in as_list(statuses)]
-        self.response_check = response_check
-        self.extra_options = extra_options or {}
-        self.tcp_keep_alive = tcp_keep_alive
-        self.tcp_keep_alive_idle = tcp_keep_alive_idle
-        self.tcp_keep_alive_count = tcp_keep_alive_count
-        self.tcp_keep_alive_interval = tcp_keep_alive_interval
-        self.deferrable = is_deferrable(deferrable)
 
     def poke(self, context: Context) -> Any:
         hook = HttpHook(self.method, self.http_conn_id, **_keep_alive_arguments(self))

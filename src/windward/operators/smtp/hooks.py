@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from windward.sdk.configuration import conf
 from windward.sdk.exceptions import AirflowConfigException, AirflowException, AirflowNotFoundException
-from windward.sdk.execution.variables_and_connections import BaseHook, Connection
+from windward.sdk.execution.variables_and_connections import BaseHook, Connection, try_connecting
 from windward.sdk.logs import mask_secret
 
 if TYPE_CHECKING:
@@ -204,11 +204,7 @@ class SmtpHook(BaseHook):
         return self
 
     def test_connection(self) -> tuple[bool, str]:
-        try:
-            _disconnect(self._connect())
-        except Exception as error:
-            return False, str(error)
-        return True, "The connection works."
+        return try_connecting(lambda: _disconnect(self._connect()))
 
     def send_email_smtp(
         self,
@@ -441,7 +437,6 @@ def _raise_no_server(conn_id: str) -> NoReturn:
 
 
 def _default_sender(server: MailServer | None) -> str:
-    """Return the default From address for a server."""
     login = server.user if server and "@" in (server.user or "") else None
     return (server and server.sender) or _sender_in_settings() or login or f"windward@{socket.gethostname()}"
 

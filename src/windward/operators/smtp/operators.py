@@ -78,7 +78,7 @@ class EmailOperator(BaseOperator):
     def execute(self, context: Context) -> None:
         email = {name: getattr(self, name) for name in _EMAIL_FIELDS if getattr(self, name) is not None}
         if hooks.custom_backend():
-            hooks.send_email(conn_id=self.conn_id, **email)
+            send_email(conn_id=self.conn_id, **email)
             return
         hook = SmtpHook(self.conn_id or default_conn_id())
         for name in ("subject", "html_content"):

@@ -278,14 +278,11 @@ class PostgresHook(DbApiHook):
         connection = self.connection
         extra = connection.extra_dejson
         reject_iam_login(self.get_conn_id(), extra, "postgres")
-        own = {
+        parameters = {
             "host": connection.host,
             "port": connection.port,
             "user": connection.login,
             "password": connection.password,
-        }
-        parameters = {
-            **own,
             "dbname": database,
             **{key: extra[key] for key in extra if key not in _POSTGRES_HOOK_EXTRAS},
         }
@@ -294,14 +291,11 @@ class PostgresHook(DbApiHook):
 
     def _url(self, scheme: str, more: Mapping[str, Any]) -> str:
         query = self._parameters(self._database()) | dict(more)
-        login = quote(query.pop("user", ""), safe="")
-        login += f":{quote(query.pop('password'), safe='')}" if "password" in query else ""
+        login, password, database = query.pop("user", None), query.pop("password", None), query.pop("dbname", None)
         # A socket's folder can be given only in the query.
         host = "" if query.get("host", "/").startswith("/") else query.pop("host")
-        address = f"[{host}]" if ":" in host else host
-        address += f":{query.pop('port')}" if host and "port" in query else ""
-        netloc = f"{login}@{address}" if login else address
-        url = f"{scheme}://{netloc}/{quote(query.pop('dbname', ''))}"
+        port = query.pop("port", None) if host else None
+        url = _database_url(scheme, login, password, host, port, database)
         return f"{url}?{urlencode(query, doseq=True, quote_via=quote)}" if query else url
 
     def _configured_scheme(self) -> str | None:
@@ -350,13 +344,8 @@ class MySqlHook(DbApiHook):
     def get_uri(self) -> str:
         connection, extra = self.connection, self.connection.extra_dejson
         scheme = "mysql+pymysql" if self._driver().__name__ == "pymysql" else "mysql"
-        login = quote(connection.login or "", safe="") + (
-            f":{quote(connection.password, safe='')}" if connection.password else ""
-        )
-        host = f"[{connection.host}]" if ":" in (connection.host or "") else connection.host or "localhost"
-        address = f"{host}:{connection.port}" if connection.port else host
-        netloc = f"{login}@{address}" if login else address
-        url = f"{scheme}://{netloc}/{quote(self.schema or connection.schema or '')}"
+        host, database = connection.host or "localhost", self.schema or connection.schema
+        url = _database_url(scheme, connection.login, connection.password, host, connection.port, database)
         query = urlencode({key: extra[key] for key in _MYSQL_DRIVER_EXTRAS if key in extra})
         return f"{url}?{query}" if query else url
 
@@ -404,26 +393,21 @@ class MySqlHook(DbApiHook):
 
     def _driver(self) -> Any:
         client = _check_extra(self, "client", self.connection.extra_dejson.get("client"), ["mysqlclient", "pymysql"])
-        return (client != "pymysql" and import_if_installed("MySQLdb")) or import_required(
-            "pymysql", "MySQL", "windward[mysql]"
-        )
+        mysqlclient = None if client == "pymysql" else import_if_installed("MySQLdb")
+        return mysqlclient or import_required("pymysql", "MySQL", "windward[mysql]")
 
     def _parameters(self, driver: Any) -> dict[str, Any]:
         connection = self.connection
         extra = connection.extra_dejson
         reject_iam_login(self.get_conn_id(), extra, "mysql")
         parameters = {key: kind(extra[key]) for key, kind in _MYSQL_DRIVER_EXTRAS.items() if key in extra}
-        # PyMySQL would encode a password as Latin-1.
-        password = (
-            connection.password.encode()
-            if connection.password and driver.__name__ == "pymysql"
-            else connection.password
-        )
+        password = connection.password or ""
         given = {
             "host": connection.host or "localhost",
             "port": connection.port and int(connection.port),
             "user": connection.login,
-            "password": password,
+            # PyMySQL would encode text as Latin-1.
+            "password": password.encode() if driver.__name__ == "pymysql" else password,
             "database": self.schema or connection.schema,
             "local_infile": self.local_infile,
             "init_command": self.init_command,
@@ -521,6 +505,19 @@ def _postgres_driver() -> Any:
 
 def _is_numpy(cell: object) -> bool:
     return type(cell).__module__ == "numpy" and type(cell).__name__.startswith(("int", "uint", "float", "bool"))
+
+
+def _database_url(
+    scheme: str, user: str | None, password: str | None, host: str, port: int | None, database: str | None
+) -> str:
+    login = quote(user or "", safe="")
+    if password:
+        login += f":{quote(password, safe='')}"
+    address = f"[{host}]" if ":" in host else host
+    if port:
+        address += f":{port}"
+    netloc = f"{login}@{address}" if login else address
+    return f"{scheme}://{netloc}/{quote(database or '')}"
 
 
 def _check_extra(hook: DbApiHook, name: str, given: Any, known: Collection[str]) -> Any:

@@ -1,6 +1,5 @@
 """DbApiHook, the base of the hooks for databases that have a DB-API driver."""
 
-import contextlib
 import copy
 import itertools
 import pkgutil
@@ -15,7 +14,7 @@ from typing import Any
 from windward.model.errors import suggestion
 from windward.sdk.definitions.operator import argument_names
 from windward.sdk.exceptions import AirflowException, InvalidArgumentError
-from windward.sdk.execution.variables_and_connections import BaseHook, Connection
+from windward.sdk.execution.variables_and_connections import BaseHook, Connection, try_connecting
 from windward.sdk.extensions import import_required
 
 _WORD = re.compile(r"[^\W\d][\w$]*")
@@ -161,11 +160,7 @@ class DbApiHook(BaseHook):
         """Log the notices that the database sent while statements ran."""
 
     def test_connection(self) -> tuple[bool, str]:
-        try:
-            self.get_first(self._test_connection_sql)
-        except Exception as error:
-            return False, str(error)
-        return True, "The connection works."
+        return try_connecting(lambda: self.get_first(self._test_connection_sql))
 
     # SQLAlchemy is imported by name, so that only the tasks that use it pay for its import.
 
@@ -262,8 +257,9 @@ class DbApiHook(BaseHook):
     def get_df_by_chunks(
         self, sql: str, parameters: Parameters = None, *, chunksize: int, df_type: str = "pandas", **kwargs: Any
     ) -> Iterator[Any]:
-        with closing(self.get_conn()) as conn:
-            yield from _read_frames(df_type, conn, sql, parameters, chunksize, kwargs)
+        kwargs |= {"iter_batches": True, "batch_size": chunksize} if df_type == "polars" else {"chunksize": chunksize}
+        with closing(self.get_conn()) as conn, closing(_read_frame(df_type, conn, sql, parameters, kwargs)) as frames:
+            yield from frames
 
     def get_pandas_df(self, sql: str, parameters: Parameters = None, **kwargs: Any) -> Any:
         return self.get_df(sql, parameters, **kwargs)
@@ -435,15 +431,6 @@ def _read_frame(kind: str, connection: Any, sql: str, parameters: Any, options: 
         # It warns of every driver but sqlite3, and reads from them all the same.
         warnings.filterwarnings("ignore", "pandas only supports SQLAlchemy")
         return pandas.read_sql(sql, connection, params=parameters, **options)
-
-
-def _read_frames(
-    kind: str, connection: Any, sql: str, parameters: Any, size: int, options: dict[str, Any]
-) -> Iterator[Any]:
-    """Run a query, and yield data frames of up to `size` rows."""
-    chunked = {"iter_batches": True, "batch_size": size} if kind == "polars" else {"chunksize": size}
-    with contextlib.closing(_read_frame(kind, connection, sql, parameters, options | chunked)) as frames:
-        yield from frames
 
 
 def _polars_parameters(connection: Any, parameters: Any) -> dict[str, Any]:

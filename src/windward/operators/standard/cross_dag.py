@@ -15,17 +15,11 @@ from windward.operators.standard.control_flow import EmptyOperator
 from windward.protocol.commands import ClearTaskInstances, TriggerDagRun
 from windward.protocol.jobs import RunInfo
 from windward.protocol.task_api import GetDagOutline, GetExternalState, GetIntervalProgress
-from windward.sdk import dates, parse_context, runtime
+from windward.sdk import dates, exceptions, parse_context, runtime
 from windward.sdk.arguments import is_deferrable, iterable_to_list
 from windward.sdk.definitions.operator import BaseOperator
 from windward.sdk.definitions.sensors import BaseSensorOperator
-from windward.sdk.exceptions import (
-    AirflowException,
-    AirflowSkipException,
-    DagNotFound,
-    DagRunAlreadyExists,
-    InvalidArgumentError,
-)
+from windward.sdk.exceptions import AirflowException, AirflowSkipException, InvalidArgumentError
 from windward.sdk.execution import history
 from windward.sdk.execution.callables import determine_kwargs
 from windward.sdk.execution.context import Context
@@ -499,7 +493,8 @@ class TriggerDagRunOperator(BaseOperator):
         try:
             return runtime.ask(command)
         except WindwardError as error:
-            raise (DagNotFound if isinstance(error, NotFoundError) else AirflowException)(str(error)) from None
+            kind = exceptions.DagNotFound if isinstance(error, NotFoundError) else AirflowException
+            raise kind(str(error)) from None
 
     def _handle_existing_run(self, run: RunInfo) -> RunInfo:
         if self.reset_dag_run:
@@ -508,7 +503,7 @@ class TriggerDagRunOperator(BaseOperator):
         message = f"DAG {run.dag_id!r} already has the run {run.run_id}."
         if _is_true(self.skip_when_already_exists):
             raise AirflowSkipException(message)
-        raise DagRunAlreadyExists(f"{message} Set reset_dag_run=True to run it again.")
+        raise exceptions.DagRunAlreadyExists(f"{message} Set reset_dag_run=True to run it again.")
 
     def _encode_conf(self) -> bytes:
         try:

@@ -7,21 +7,11 @@ from windward.model.errors import suggestion
 from windward.operators.standard.bash import BashOperator
 from windward.operators.standard.python import BranchPythonOperator, PythonOperator, ShortCircuitOperator
 from windward.operators.standard.sensors import PythonSensor
-from windward.operators.virtualenv.operators import (
-    BranchExternalPythonOperator,
-    BranchPythonVirtualenvOperator,
-    ExternalPythonOperator,
-    PythonVirtualenvOperator,
-)
+from windward.operators.virtualenv import operators
+from windward.operators.virtualenv.operators import ExternalPythonOperator, PythonVirtualenvOperator
 from windward.sdk import extensions
-from windward.sdk.definitions.decorators import (
-    DecoratedCallableOperator,
-    DecoratedOperator,
-    TaskDecorator,
-    TaskFactory,
-    TaskGroupFactory,
-    task_decorator_factory,
-)
+from windward.sdk.definitions import decorators
+from windward.sdk.definitions.decorators import DecoratedCallableOperator, DecoratedOperator, TaskDecorator, TaskFactory
 from windward.sdk.definitions.operator import BaseOperator
 from windward.sdk.exceptions import AirflowException, AirflowSkipException
 from windward.sdk.execution.callables import call_with_context
@@ -45,7 +35,7 @@ class PythonVirtualenvDecoratedOperator(DecoratedCallableOperator, PythonVirtual
     template_fields: Collection[str] = PythonVirtualenvOperator.template_fields
 
 
-class BranchPythonVirtualenvDecoratedOperator(DecoratedCallableOperator, BranchPythonVirtualenvOperator):
+class BranchPythonVirtualenvDecoratedOperator(DecoratedCallableOperator, operators.BranchPythonVirtualenvOperator):
     custom_operator_name = "@task.branch_virtualenv"
     template_fields: Collection[str] = PythonVirtualenvOperator.template_fields
 
@@ -55,7 +45,7 @@ class ExternalPythonDecoratedOperator(DecoratedCallableOperator, ExternalPythonO
     template_fields: Collection[str] = ExternalPythonOperator.template_fields
 
 
-class BranchExternalPythonDecoratedOperator(DecoratedCallableOperator, BranchExternalPythonOperator):
+class BranchExternalPythonDecoratedOperator(DecoratedCallableOperator, operators.BranchExternalPythonOperator):
     custom_operator_name = "@task.branch_external_python"
     template_fields: Collection[str] = ExternalPythonOperator.template_fields
 
@@ -109,7 +99,8 @@ class OperatorDecorator:
     @overload
     def __call__(self, python_callable: None = None, **options: Any) -> TaskDecorator: ...
     def __call__(self, python_callable: Callable[..., Any] | None = None, **options: Any) -> Any:
-        return task_decorator_factory(python_callable, decorated_operator_class=self._operator_class, **options)
+        kind = self._operator_class
+        return decorators.task_decorator_factory(python_callable, decorated_operator_class=kind, **options)
 
 
 class TaskDecoratorCollection(OperatorDecorator):
@@ -192,6 +183,6 @@ def teardown(func: Callable[..., Any] | None = None, *, on_failure_fail_dagrun: 
 
 
 def _as_task(function: Callable[..., Any]) -> TaskFactory:
-    if isinstance(function, TaskGroupFactory):
+    if isinstance(function, decorators.TaskGroupFactory):
         raise AirflowException("A task group cannot be a setup or a teardown. Mark the tasks inside it.")
     return function.override() if isinstance(function, TaskFactory) else task(function)

@@ -181,11 +181,6 @@ def cached_venv(spec: VenvSpec, cache: Path, scratch: Path) -> Path:
     return link.resolve()
 
 
-def _without_logins(text: str) -> str:
-    """Remove the user and password from each URL in a string."""
-    return re.sub(_LOGIN, "", text)
-
-
 def _configured_uv() -> str | None:
     method = conf.get("standard", "venv_install_method", fallback="auto")
     if method not in ("auto", "pip", "uv"):
@@ -227,7 +222,8 @@ def _run_step(what: str, command: Sequence[str], environment: Mapping[str, str],
 
 def _cache_key(spec: VenvSpec) -> str:
     """Return the cache key of a spec. It leaves out index passwords, which do not affect what is installed."""
-    return digest(_without_logins(" ".join(map(repr, (*spec, sys.prefix, sys.version)))))[:16]
+    text = " ".join(map(repr, (*spec, sys.prefix, sys.version)))
+    return digest(re.sub(_LOGIN, "", text))[:16]
 
 
 def _build_and_link(link: Path, spec: VenvSpec, scratch: Path) -> None:

@@ -53,6 +53,7 @@ if TYPE_CHECKING:
     from windward.sdk.definitions.operator import BaseOperator, Callbacks
 
 MAX_TAG_LENGTH = 100
+_NO_RESTRICTION = TimeRestriction(earliest=None, latest=None, catchup=True)
 
 #: Arguments that Airflow 3 removed, and what it has instead.
 REMOVED_ARGUMENTS = {
@@ -172,9 +173,7 @@ class ScheduleMixin:
         self, last_automated_dagrun: DataInterval | None, *, restricted: bool = True
     ) -> DagRunInfo | None:
         start = self.start_date or self.default_args.get("start_date")
-        limits = (
-            TimeRestriction(start, self.end_date, self.catchup) if restricted else TimeRestriction(None, None, True)
-        )
+        limits = TimeRestriction(start, self.end_date, self.catchup) if restricted else _NO_RESTRICTION
         return self.timetable.next_dagrun_info(last_automated_data_interval=last_automated_dagrun, restriction=limits)
 
     @property

@@ -11,17 +11,12 @@ from typing import Any, Generic, ParamSpec, overload
 from windward.model.errors import suggestion
 from windward.sdk import parse_context
 from windward.sdk.assets import Asset, AssetAll, BaseAsset
+from windward.sdk.definitions import mapping
 from windward.sdk.definitions.dag import DAG
 from windward.sdk.definitions.edges import DependencyMixin
-from windward.sdk.definitions.mapping import (
-    ExpandInput,
-    KwargsExpandInput,
-    MappedArgument,
-    OperatorPartial,
-    ProductExpandInput,
-)
+from windward.sdk.definitions.mapping import ExpandInput, MappedArgument, OperatorPartial
 from windward.sdk.definitions.operator import NAMED_PARAMETER_KINDS, BaseOperator, argument_names
-from windward.sdk.definitions.task_group import TaskGroup, current_group
+from windward.sdk.definitions.task_group import TaskGroup, get_unique_task_id
 from windward.sdk.definitions.xcom_arg import PlainXComArg
 from windward.sdk.exceptions import InvalidArgumentError
 from windward.sdk.execution import callables, context
@@ -97,12 +92,12 @@ class DecoratedFunction:
     def expand(self, **mapped: Any) -> Any:
         """Map the function over a list. With several arguments, map it over every combination."""
         self._check_names("expand", mapped)
-        return self._expand(ProductExpandInput(mapped), list(mapped), strict=False)
+        return self._expand(mapping.ProductExpandInput(mapped), list(mapped), strict=False)
 
     def expand_kwargs(self, kwargs: Any, *, strict: bool = True) -> Any:
         """Map the function over a list of dicts of arguments."""
         names = [name for name in inspect.signature(self.function).parameters if name not in self._partial_kwargs]
-        return self._expand(KwargsExpandInput(kwargs), names, strict=strict)
+        return self._expand(mapping.KwargsExpandInput(kwargs), names, strict=strict)
 
     def _expand(self, expansion: ExpandInput, names: list[str], *, strict: bool) -> Any:
         raise NotImplementedError
@@ -190,8 +185,7 @@ class DecoratedOperator(BaseOperator):
         **kwargs: Any,
     ) -> None:
         """`kwargs_to_upstream` is passed to the other base class, which may need the function too."""
-        if group := kwargs.get("task_group") or current_group(kwargs.get("dag")):
-            task_id = group.dag.names.unique_id(group.child_id(""), task_id)
+        task_id = get_unique_task_id(task_id, kwargs.get("dag"), kwargs.get("task_group"))
         self.python_callable = python_callable
         self.op_args = op_args or ()
         self.op_kwargs = op_kwargs or {}
@@ -240,9 +234,8 @@ class TaskFactory(DecoratedFunction):
 
     def _expand(self, expansion: ExpandInput, names: list[str], *, strict: bool) -> PlainXComArg:
         arguments = self._operator_arguments(op_args=(), op_kwargs=self._partial_kwargs)
-        if group := arguments.get("task_group") or current_group(arguments.get("dag")):
-            arguments["task_id"] = group.dag.names.unique_id(group.child_id(""), arguments["task_id"])
-        partial = OperatorPartial(self.operator_class, arguments)
+        task_id = get_unique_task_id(arguments["task_id"], arguments.get("dag"), arguments.get("task_group"))
+        partial = OperatorPartial(self.operator_class, arguments | {"task_id": task_id})
         return self._finish_task(partial.to_mapped_operator(expansion, strict=strict, into="op_kwargs"))
 
     def with_pre_execute(self, guard: Callable[[Any], None]) -> TaskFactory:

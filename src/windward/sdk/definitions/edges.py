@@ -60,11 +60,9 @@ class DependencyMixin:
         return self
 
     def __enter__(self) -> Any:
-
         return SetupTeardownScope([self]).__enter__()
 
     def __exit__(self, *_: object) -> None:
-
         open_scopes.leave()
 
     def __rshift__(self, other: S) -> S:

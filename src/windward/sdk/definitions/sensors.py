@@ -8,19 +8,10 @@ from typing import Any, TypeVar
 from windward.model.errors import suggestion
 from windward.model.states import TaskState
 from windward.model.waits import TimeWait, WaitCondition
-from windward.sdk import dates, runtime
+from windward.sdk import dates, exceptions, runtime
 from windward.sdk.definitions.branching import SkipMixin
 from windward.sdk.definitions.operator import BaseOperator
-from windward.sdk.exceptions import (
-    AirflowException,
-    AirflowFailException,
-    AirflowRescheduleException,
-    AirflowSensorTimeout,
-    AirflowSkipException,
-    AirflowTaskTimeout,
-    InvalidArgumentError,
-    TaskDeferralTimeout,
-)
+from windward.sdk.exceptions import AirflowException, AirflowSensorTimeout, AirflowSkipException, InvalidArgumentError
 from windward.sdk.execution.context import Context
 from windward.sdk.execution.instances import TaskInstance
 from windward.sdk.triggers import TaskSuspended
@@ -120,9 +111,9 @@ class BaseSensorOperator(BaseOperator, SkipMixin):
         try:
             return super().resume_execution(next_method, next_kwargs, context)
         except AirflowException as error:
-            if (self.soft_fail or self.never_fail) and not isinstance(error, AirflowRescheduleException):
+            if (self.soft_fail or self.never_fail) and not isinstance(error, exceptions.AirflowRescheduleException):
                 raise AirflowSkipException(f"{error} {_SKIP_NOTE}") from error
-            if isinstance(error, TaskDeferralTimeout):
+            if isinstance(error, exceptions.TaskDeferralTimeout):
                 raise AirflowSensorTimeout(str(error)) from None
             raise
 
@@ -140,7 +131,7 @@ class BaseSensorOperator(BaseOperator, SkipMixin):
     def _poke_once(self, context: Context) -> bool | PokeReturnValue:
         try:
             return self.poke(context)
-        except (AirflowSensorTimeout, AirflowTaskTimeout, AirflowFailException) as error:
+        except (AirflowSensorTimeout, exceptions.AirflowTaskTimeout, exceptions.AirflowFailException) as error:
             if self.soft_fail or self.never_fail:
                 raise AirflowSkipException(f"{error} {_SKIP_NOTE}") from error
             raise
@@ -169,7 +160,7 @@ class BaseSensorOperator(BaseOperator, SkipMixin):
             state = TaskState.UP_FOR_RESCHEDULE if self.reschedule else TaskState.DEFERRED
             raise TaskSuspended(condition, state, last_poke, holds_slots=self.is_poke_sensor)
         if self.reschedule:
-            raise AirflowRescheduleException(dates.utcnow() + timedelta(seconds=interval))
+            raise exceptions.AirflowRescheduleException(dates.utcnow() + timedelta(seconds=interval))
 
     def _seconds_to_next_poke(self, pokes: int, seed: str) -> float:
         if not self.exponential_backoff:

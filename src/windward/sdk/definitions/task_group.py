@@ -219,3 +219,9 @@ def current_group(dag: DAG | None) -> TaskGroup | None:
     if not isinstance(getattr(dag, "task_group", None), TaskGroup):
         raise AirflowException(f"dag= is {dag!r}, which is not a DAG. Leave it out inside `with DAG(...)` or @dag.")
     return dag.task_group
+
+
+def get_unique_task_id(task_id: str, dag: DAG | None = None, task_group: TaskGroup | None = None) -> str:
+    """Return `task_id`, with a numeric suffix if it is already in use."""
+    group = task_group or current_group(dag)
+    return group.dag.names.unique_id(group.child_id(""), task_id) if group else task_id

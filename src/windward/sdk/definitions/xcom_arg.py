@@ -56,9 +56,8 @@ class XComArg(DependencyMixin, Resolvable):
             sizes = [len(part) for part in parts]
 
             def item(index: int) -> tuple[Any, ...]:
-                return tuple(
-                    part[index] if index < size else fillvalue for part, size in zip(parts, sizes, strict=True)
-                )
+                sized = zip(parts, sizes, strict=True)
+                return tuple(part[index] if index < size else fillvalue for part, size in sized)
 
             return LazyItems(lambda: min(sizes) if how == "min" else max(sizes), item)
 

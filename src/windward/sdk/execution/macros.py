@@ -44,9 +44,8 @@ def ds_format_locale(ds: str, input_format: str, output_format: str, locale: str
     """Convert a date string to a localized Unicode date pattern, such as "EEEE d MMMM"."""
     import babel.dates  # Slow to import, and rarely used.
 
-    return babel.dates.format_datetime(
-        datetime.strptime(str(ds), input_format), output_format, locale=locale or "en_US"
-    )
+    moment = datetime.strptime(str(ds), input_format)
+    return babel.dates.format_datetime(moment, output_format, locale=locale or "en_US")
 
 
 def datetime_diff_for_humans(dt: datetime, since: datetime | None = None) -> str:

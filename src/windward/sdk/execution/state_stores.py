@@ -11,15 +11,8 @@ from functools import cached_property
 from typing import Any
 
 from windward.model.assets import AssetSpec, alias_key
-from windward.protocol.task_api import (
-    MAX_STATE_BYTES,
-    MAX_STATE_KEY_LENGTH,
-    AssetScope,
-    FindAssets,
-    GetState,
-    SetState,
-    TaskScope,
-)
+from windward.protocol import task_api
+from windward.protocol.task_api import MAX_STATE_KEY_LENGTH, AssetScope, FindAssets, GetState, SetState, TaskScope
 from windward.sdk import runtime
 from windward.sdk.assets import Asset, AssetAlias, AssetRef
 from windward.sdk.execution.context import Context
@@ -36,14 +29,12 @@ class _StateStore:
     #: Its name in the context, for error messages.
     _name: str
 
-    def __init__(self, launch: str) -> None:
+    def __init__(self, launch: str, scope: TaskScope | AssetScope) -> None:
         self._launch = launch
-
-    def _scope(self) -> TaskScope | AssetScope:
-        raise NotImplementedError
+        self._scope = scope
 
     def get(self, key: str, default: Any = None) -> Any:
-        stored = runtime.ask(GetState(self._scope(), self._check_key(key)))
+        stored = runtime.ask(GetState(self._scope, self._check_key(key)))
         if not stored:
             return default
         register_secrets(stored.secrets)
@@ -53,10 +44,10 @@ class _StateStore:
         self._put(key, value, None)
 
     def delete(self, key: str) -> None:
-        runtime.ask(SetState(self._launch, self._scope(), self._check_key(key), None))
+        runtime.ask(SetState(self._launch, self._scope, self._check_key(key), None))
 
     def clear(self) -> None:
-        runtime.ask(SetState(self._launch, self._scope(), None, None))
+        runtime.ask(SetState(self._launch, self._scope, None, None))
 
     async def aget(self, key: str, default: Any = None) -> Any:
         return await asyncio.to_thread(self.get, key, default)
@@ -80,9 +71,9 @@ class _StateStore:
             text = json.dumps(value).encode()
         except RecursionError:
             raise ValueError(f"{where} contains itself, or is nested too deeply. Flatten it.") from None
-        if len(text) > MAX_STATE_BYTES:
+        if len(text) > task_api.MAX_STATE_BYTES:
             raise ValueError(f"{where} has {len(text):,} bytes, and the limit is 16 MiB. Keep a file's path instead.")
-        runtime.ask(SetState(self._launch, self._scope(), key, text, retention))
+        runtime.ask(SetState(self._launch, self._scope, key, text, retention))
 
     def _check_key(self, key: object) -> str:
         if not isinstance(key, str) or not 0 < len(key) <= MAX_STATE_KEY_LENGTH or "\0" in key:
@@ -96,13 +87,6 @@ class TaskStateStore(_StateStore):
     """`task_state_store`: values of one task instance, which survive its retries and a clear."""
 
     _name = "task_state_store"
-
-    def __init__(self, launch: str, task: TaskScope) -> None:
-        super().__init__(launch)
-        self._task = task
-
-    def _scope(self) -> TaskScope:
-        return self._task
 
     def set(self, key: str, value: Any, *, retention: timedelta | None = None) -> None:
         if retention is None:
@@ -118,13 +102,6 @@ class AssetStateStore(_StateStore):
 
     _name = "asset_state_store"
 
-    def __init__(self, launch: str, uri: str) -> None:
-        super().__init__(launch)
-        self._uri = uri
-
-    def _scope(self) -> AssetScope:
-        return AssetScope(self._uri)
-
 
 class AssetStateStores(_StateStore):
     """`asset_state_store`: the store of each of the task's assets. With only one asset, it is that asset's store."""
@@ -132,7 +109,7 @@ class AssetStateStores(_StateStore):
     _name = "asset_state_store"
 
     def __init__(self, launch: str, inlets: Iterable[Any], outlets: Iterable[Any]) -> None:
-        super().__init__(launch)
+        self._launch = launch
         # The assets of an outlet alias are not known until the task has finished.
         self._declared = [*inlets, *(outlet for outlet in outlets if not isinstance(outlet, AssetAlias))]
 
@@ -143,10 +120,11 @@ class AssetStateStores(_StateStore):
         for key in keys:
             for spec in self._assets:
                 if key in spec.keys:
-                    return AssetStateStore(self._launch, spec.uri)
+                    return AssetStateStore(self._launch, AssetScope(spec.uri))
         raise KeyError(f"asset_state_store has nothing for {asset!r}. Add it to the task's inlets or outlets.")
 
-    def _scope(self) -> AssetScope:
+    @property
+    def _scope(self) -> AssetScope:  # type: ignore[override]
         uris = {asset.uri for asset in self._assets}
         if len(uris) != 1:
             fix = "Choose one, as in asset_state_store[my_asset]." if uris else "Add one to its inlets or outlets."

@@ -127,9 +127,8 @@ class Templated:
         """Replace each templated field with its rendered value."""
         # In a new process, creating an environment takes longer than most tasks' rendering.
         if not all(_is_empty(getattr(self, name)) for name in field_names(self.template_fields)):
-            self._do_render_template_fields(
-                self, self.template_fields, context, jinja_env or self.get_template_env(), set()
-            )
+            env = jinja_env or self.get_template_env()
+            self._do_render_template_fields(self, self.template_fields, context, env, set())
 
     def render_template(
         self,

@@ -8,7 +8,7 @@ import functools
 import json
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, TypeVar
@@ -18,13 +18,8 @@ import msgspec
 from windward.model.connections import ConnectionSpec, connection_uri, parse_connection, parse_extra
 from windward.model.errors import suggestion
 from windward.protocol.task_api import GetConnection, GetVariable, ListNames, SetVariable
-from windward.sdk import extensions, parse_context, runtime
-from windward.sdk.exceptions import (
-    AirflowConfigException,
-    AirflowException,
-    AirflowNotFoundException,
-    AirflowRuntimeError,
-)
+from windward.sdk import exceptions, extensions, parse_context, runtime
+from windward.sdk.exceptions import AirflowConfigException, AirflowException, AirflowNotFoundException
 from windward.sdk.extensions import import_string
 from windward.sdk.logs import LoggingMixin, mask_secret, register_secrets, sensitive_names
 from windward.sdk.parse_context import NOTSET
@@ -260,7 +255,6 @@ class BaseSecretsBackend:
         return older(conn_id) if older else None
 
     def deserialize_connection(self, conn_id: str, value: str) -> Connection:
-
         return Connection.from_json(value.strip(), conn_id)
 
     def get_connection(self, conn_id: str, team_name: str | None = None) -> Connection | None:
@@ -293,6 +287,15 @@ class LocalFilesystemBackend(BaseSecretsBackend, LoggingMixin):
 
         found = files.read_variables(Path(self.variables_file)).get(key) if self.variables_file else None
         return found.value if found else None
+
+
+def try_connecting(connect: Callable[[], object]) -> tuple[bool, str]:
+    """Call `connect`, and return the result for a hook's `test_connection`: whether it worked, and a message."""
+    try:
+        connect()
+    except Exception as error:
+        return False, str(error)
+    return True, "The connection works."
 
 
 @contextlib.contextmanager
@@ -367,7 +370,7 @@ def _stored_variable(key: str) -> str | None:
 
 
 def _missing_variable_error(key: str) -> Exception:
-    kind = KeyError if parse_context.dialect().rules.missing_variable_is_key_error else AirflowRuntimeError
+    kind = KeyError if parse_context.dialect().rules.missing_variable_is_key_error else exceptions.AirflowRuntimeError
     error = kind(f"Variable {key} does not exist")
     fix = f"Create it with `windward variables set`, or set AIRFLOW_VAR_{key.upper()}."
     error.add_note(suggestion(key, Variable.keys(), fix))
@@ -387,14 +390,11 @@ def _missing_connection_error(conn_id: str) -> AirflowNotFoundException:
 
 def _hook_path(connection: Connection) -> str:
     conn_type = connection.conn_type or ""
-    if path := _BUILT_IN_HOOKS.get(conn_type):
+    if path := _BUILT_IN_HOOKS.get(conn_type) or extensions.hook_paths().get(conn_type):
         return path
-    installed = extensions.hook_paths()
-    if path := installed.get(conn_type):
-        return path
-    known = ", ".join(sorted({*_BUILT_IN_HOOKS, *installed}))
-    fix = f"Install its provider with `windward providers add NAME`, or use one of: {known}."
-    near = suggestion(conn_type, [*_BUILT_IN_HOOKS, *installed])
+    known = sorted({*_BUILT_IN_HOOKS, *extensions.hook_paths()})
+    fix = f"Install its provider with `windward providers add NAME`, or use one of: {', '.join(known)}."
+    near = suggestion(conn_type, known)
     message = f"Connection {connection.conn_id!r} is of type {conn_type!r}, for which there is no hook."
     raise AirflowException(" ".join(filter(None, [message, near, fix, *extensions.provider_errors()])))
 

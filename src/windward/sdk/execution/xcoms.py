@@ -12,18 +12,9 @@ from msgspec.structs import replace
 
 from windward.model.errors import WindwardError
 from windward.model.records import UNMAPPED
-from windward.protocol import values
+from windward.protocol import task_api, values
 from windward.protocol.jobs import RunInfo
-from windward.protocol.task_api import (
-    MAX_XCOM_BATCH_BYTES,
-    MAX_XCOM_BYTES,
-    MAX_XCOM_KEY_LENGTH,
-    CountXComs,
-    GetXComs,
-    ListXComs,
-    PushXCom,
-    XComRow,
-)
+from windward.protocol.task_api import MAX_XCOM_KEY_LENGTH, CountXComs, GetXComs, ListXComs, PushXCom, XComRow
 from windward.sdk import parse_context, runtime
 from windward.sdk.arguments import iterable_to_list
 from windward.sdk.execution.context import get_current_context
@@ -278,7 +269,7 @@ def encode_xcom(run: RunInfo, task_id: str, key: object, value: object) -> bytes
         data = values.encode(value, keep_nested_tuples=run.dialect.rules.keeps_nested_tuples)
     except values.UnencodableError as error:
         raise TypeError(f"XCom {key!r} of task {task_id!r}: {error}.") from None
-    if len(data) > MAX_XCOM_BYTES:
+    if len(data) > task_api.MAX_XCOM_BYTES:
         raise ValueError(
             f"XCom {key!r} of task {task_id!r} has {len(data):,} bytes, and the limit is 256 MiB. "
             "Write it to a file in `scratch`, and pass on the path."
@@ -365,7 +356,7 @@ def _fetch_batch(pending: deque[XComRow]) -> dict[int, bytes]:
     size = 0
     while pending and pending[0].omitted:
         size += pending[0].omitted.size
-        if indexes and size > MAX_XCOM_BATCH_BYTES:
+        if indexes and size > task_api.MAX_XCOM_BATCH_BYTES:
             break
         indexes.append(pending.popleft().map_index)
     query = GetXComs(dag_id=dag_id, run_id=run_id, task_ids=[task_id], key=key, map_indexes=indexes)
@@ -383,7 +374,7 @@ def _fetch_batch(pending: deque[XComRow]) -> dict[int, bytes]:
 
 
 def _to_id_list(given: Any) -> list[Any]:
-    items = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
+    items = iterable_to_list(given)
     for item in items:
         if not isinstance(item, str | int):
             raise TypeError(f"xcom_pull takes task ids and map indexes, not {item!r}. For a task, pass its task_id.")
