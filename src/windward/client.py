@@ -80,7 +80,7 @@ def send(store: Store, settings: Settings, command: Request[T], actor: str | Non
                 reply = inbox.withdraw(tx, row) or reply
         except StoreUnavailableError as error:
             if reply is None:
-                message = f"{error} The change may yet be made: check before you repeat it."
+                message = f"{error} The change may still be applied: check before you repeat it."
                 raise StoreUnavailableError(message) from None
     if reply is None:
         raise commit_error or WindwardError(

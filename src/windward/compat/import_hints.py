@@ -177,7 +177,7 @@ _PACKAGES = {
     "snowflake.sqlalchemy": "snowflake-sqlalchemy",
     "telegram": "python-telegram-bot",
 }
-_NOT_SERVED = "It is not among the parts of Airflow that Windward has, which its page on compatibility lists."
+_NOT_SERVED = "Windward does not have this part of Airflow. Its page on compatibility lists what it has."
 _WANTED_NAME = re.compile(r"cannot import name '(\w+)'")
 _WEB_FRAMEWORKS = ("flask", "flask_admin", "flask_appbuilder", "fastapi")
 

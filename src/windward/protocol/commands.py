@@ -237,7 +237,7 @@ class SetPool(Request[None], frozen=True, tag="SetPool"):
     description: str = ""
     expect: Precondition = None
     include_deferred: bool = False
-    #: As in `SetNote`.
+    #: The ETag of the version being edited, as in `SetNote`.
     etag: str | None = None
 
 
@@ -248,7 +248,7 @@ class SetConnection(Request[None], frozen=True, tag="SetConnection"):
     #: None deletes the connection.
     connection: ConnectionSpec | None
     expect: Precondition = None
-    #: As in `SetNote`.
+    #: The ETag of the version being edited, as in `SetNote`.
     etag: str | None = None
 
 

@@ -445,7 +445,7 @@ class FanOutMapper(PartitionMapper):
         max_downstream_keys: int | None = None,
     ) -> None:
         super().__init__(max_downstream_keys=max_downstream_keys)
-        # Segments do not depend on the key, so any mapper will do for them.
+        # Segments do not depend on the key, so they work with any mapper.
         if not isinstance(window, SegmentWindow):
             _check_window_matches(upstream_mapper, window)
         if downstream_mapper is None:

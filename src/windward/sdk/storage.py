@@ -547,7 +547,7 @@ def _split_connection(text: str, conn_id: str | None) -> tuple[str, str | None]:
         raise ValueError(
             f"{protocol}://***@{rest} holds a password. Put that in a connection, and write its id before the @."
         )
-    # Given both, Airflow 2 goes by the argument and Airflow 3 by the URL.
+    # If both name a connection, Airflow 2 uses the argument and Airflow 3 uses the URL.
     if conn_id and (not named or named == conn_id or parse_context.dialect() is Dialect.TWO):
         return f"{protocol}://{rest}", conn_id
     return f"{protocol}://{rest}", named or None

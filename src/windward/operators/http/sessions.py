@@ -26,7 +26,7 @@ class KeepAliveAdapter(HTTPAdapter):
     """Enables TCP keep-alive, so that a gateway does not drop a connection whose response is slow."""
 
     def __init__(self, idle: int, count: int, interval: int) -> None:
-        # macOS calls the first one TCP_KEEPALIVE.
+        # On macOS, TCP_KEEPIDLE is called TCP_KEEPALIVE.
         timing = {"TCP_KEEPIDLE": idle, "TCP_KEEPALIVE": idle, "TCP_KEEPCNT": count, "TCP_KEEPINTVL": interval}
         known = {getattr(socket, name): value for name, value in timing.items() if hasattr(socket, name)}
         self._socket_options = [

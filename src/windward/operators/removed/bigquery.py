@@ -86,7 +86,7 @@ class BigQueryExecuteQueryOperator(BigQueryInsertJobOperator):
         query = self._query_options | {"query": statement, "queryParameters": self.query_params}
         if table := self.destination_dataset_table:
             hook = BigQueryHook(gcp_conn_id=self.gcp_conn_id, impersonation_chain=self.impersonation_chain)
-            has_project = table.replace(":", ".").count(".") > 1  # Asking the hook for one costs a login.
+            has_project = table.replace(":", ".").count(".") > 1  # Asking the hook needs a login.
             parts = hook.split_tablename(table, "-" if has_project else self.project_id or hook.project_id)
             query |= self._destination_options
             query["destinationTable"] = dict(zip(("projectId", "datasetId", "tableId"), parts, strict=True))

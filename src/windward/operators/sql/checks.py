@@ -35,7 +35,7 @@ class _QueryCheckOperator(BaseSQLOperator):
     ui_color = "#fff7e6"
 
     def _first_row(self, sql: str, parameters: Parameters = None) -> list[Any]:
-        # Hooks of users' own may take nothing but the statement.
+        # A custom hook may accept only the statement.
         row = self.get_db_hook().get_first(sql, *([parameters] if parameters else []))
         if not row:
             self._raise_exception(f"The query gave no row to check: {sql}")
@@ -207,7 +207,7 @@ class _TableCheckOperator(BaseSQLOperator):
     def _report(self, problems: list[str]) -> None:
         if problems:
             self._raise_exception(f"The check of {self.table} failed: {'; '.join(problems)}.")
-        self.log.info("Every check of %s holds.", self.table)
+        self.log.info("All checks of %s passed.", self.table)
 
 
 class SQLColumnCheckOperator(_TableCheckOperator):

@@ -105,7 +105,7 @@ class DbApiHook(BaseHook):
             raise InvalidArgumentError(f"{type(self).__name__} takes only {name} by position. Name the others.")
         setattr(self, name, args[0] if args else kwargs.pop(name, self.default_conn_name))
         self._connection = kwargs.pop("connection", None)
-        # A user's subclass commonly passes everything up, and picks out its own arguments afterwards.
+        # A user's subclass often passes all arguments to `super()`, and picks out its own arguments afterwards.
         if kwargs and type(self).__module__.startswith("windward."):
             unknown = next(iter(kwargs))
             known = argument_names(type(self)) | {name}
@@ -321,7 +321,7 @@ class DbApiHook(BaseHook):
     def _run_command(self, cur: Any, sql_statement: str, parameters: Parameters) -> None:
         if self.log_sql:
             self.log.info("Running: %s%s", sql_statement, f"\nParameters: {parameters}" if parameters else "")
-        # With no parameters a driver leaves % alone, but not with an empty list of them.
+        # Pass no empty parameter list, or the driver would treat % as a placeholder.
         cur.execute(sql_statement, *([parameters] if parameters else []))
         if cur.description is None and (count := getattr(cur, "rowcount", -1)) > 0:
             self.log.info("Rows affected: %d", count)
@@ -428,13 +428,13 @@ def _read_frame(kind: str, connection: Any, sql: str, parameters: Any, options: 
         raise ValueError(f"df_type is {kind!r}. Use 'pandas' or 'polars'.")
     pandas = import_required("pandas", "A pandas data frame")
     with warnings.catch_warnings():
-        # It warns of every driver but sqlite3, and reads from them all the same.
+        # pandas warns about every driver except sqlite3, but works with them anyway.
         warnings.filterwarnings("ignore", "pandas only supports SQLAlchemy")
         return pandas.read_sql(sql, connection, params=parameters, **options)
 
 
 def _polars_parameters(connection: Any, parameters: Any) -> dict[str, Any]:
-    # polars passes them on by name, and the drivers do not agree on it.
+    # polars passes the parameters as a keyword argument, whose name differs between drivers.
     names = {"psycopg2": "vars", "psycopg": "params", "pymysql": "args", "MySQLdb": "args"}
     name = names.get(type(connection).__module__.partition(".")[0], "parameters")
     return {} if parameters is None else {"execute_options": {name: parameters}}

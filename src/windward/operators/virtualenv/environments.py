@@ -207,11 +207,11 @@ def _base_python(version: str | None, *, can_search: bool) -> str:
 
 def _share_our_packages(folder: Path) -> None:
     """Expose the packages of Windward's own virtual environment, which --system-site-packages would miss."""
-    # A folder of this name exists only if the version is ours, and only then would our packages load.
+    # This folder exists only if the Python version is the same as ours, which our packages need.
     site_packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
     if site_packages.is_dir() and sys.prefix != sys.base_prefix:
         lines = (f"import site; site.addsitedir({path!a})\n" for path in site.getsitepackages([sys.prefix]))
-        # Such files are read in order of name, and what the requirements add must come first.
+        # .pth files are read in name order, and those of the requirements must come first.
         (site_packages / "zz_windward.pth").write_text("".join(lines))
 
 

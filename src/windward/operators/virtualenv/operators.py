@@ -175,7 +175,7 @@ class IsolatedOperator(PythonOperator):
         return AirflowException(f"{ended}." + (f" Its last line was: {last_line}" if last_line else ""))
 
     def _result(self, file: Path, serializer: ModuleType) -> Any:
-        if not file.exists():  # It called sys.exit(0).
+        if not file.exists():  # The function called sys.exit(0).
             return None
         try:
             return serializer.loads(file.read_bytes())
@@ -238,7 +238,7 @@ class PythonVirtualenvOperator(IsolatedOperator):
         urls = _to_strings(self.index_urls)
         urls += map(environments.index_url, _to_strings(self.index_urls_from_connection_ids))
         return environments.VenvSpec(
-            # Sorted, since a set of them comes in another order in every process.
+            # Sorted, since the order of a set differs between processes.
             requirements=sorted(_to_strings(self.requirements)),
             python_version=self.python_version,
             system_site_packages=bool(self.system_site_packages),
@@ -314,7 +314,7 @@ def _serialize_arguments(
     """
     withheld = (_LOCAL_KEYS if expect_airflow else _LOCAL_KEYS | _WINDWARD_KEYS).difference(kwargs)
     if SCRATCH_KEY not in {*inspect.signature(function).parameters, *kwargs}:
-        withheld |= {SCRATCH_KEY}  # Sending it creates the folder, so `**kwargs` alone does not get it.
+        withheld |= {SCRATCH_KEY}  # Sending `scratch` creates its folder, so `**kwargs` does not get it.
     needed = _required_names(function, len(args))
     if blocked := withheld.intersection(needed):
         name = min(blocked)
@@ -392,7 +392,7 @@ def _pickle_by_value(function: FunctionType, serializer: ModuleType) -> Iterator
     if serializer is pickle or name == "__main__" or "." in name or name not in sys.modules:
         yield
         return
-    # None also stops dill from importing it a second time.
+    # None in sys.modules also stops dill from importing the module again.
     hidden, sys.modules[name] = sys.modules[name], None  # type: ignore[assignment]
     try:
         yield

@@ -182,7 +182,7 @@ class DeadlineAlert:
         start, interval = self.reference, self.resolved_interval
         if isinstance(start, Reference):
             return [DeadlineSpec(name=name, since=start.since, after=interval, moment=start.moment, runs=start.runs)]
-        # A custom reference is user code. A helper deadline that fires at once gets it a runner, even after a crash.
+        # A custom reference is user code. A helper deadline fires at once to evaluate it, even after a crash.
         return [
             DeadlineSpec(name=helper_name, since="queued_at", after=timedelta()),
             DeadlineSpec(name=name, since="told", after=interval),

@@ -73,7 +73,7 @@ class ProductExpandInput(ExpandInput):
         found = {}
         for position, (name, value) in reversed(list(enumerate(self.given.items()))):
             items = value.items_in(context) if isinstance(value, XComArg) else as_items(value)
-            # The first argument needs no length, which may cost a request.
+            # Skip the first argument's length: it is not needed, and may cost a request.
             remaining, index = divmod(remaining, len(items)) if position else (0, remaining)
             found[name] = items[index]
         return dict(reversed(found.items())), {name for name in found if isinstance(self.given[name], XComArg)}

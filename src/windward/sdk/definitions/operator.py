@@ -305,7 +305,7 @@ class BaseOperator(TaskNode, templates.Templated, LoggingMixin):
     @classmethod
     def partial(cls, **kwargs: Any) -> OperatorPartial:
         """Start a mapped task with the arguments that all its instances share. `.expand(...)` gives the others."""
-        from windward.sdk.definitions.mapping import OperatorPartial  # It imports this module.
+        from windward.sdk.definitions.mapping import OperatorPartial  # Avoids an import cycle.
 
         return OperatorPartial(cls, kwargs)
 

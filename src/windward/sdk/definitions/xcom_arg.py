@@ -143,7 +143,7 @@ class PlainXComArg(XComArg):
         if self.operator.is_mapped:
             return LazyItems(*pull.lazy_values(task_id))
         if self.key != RETURN_KEY:
-            self.resolve(context)  # It raises if there is no such key.
+            self.resolve(context)  # Raises if there is no such key.
         return pull.items(task_id)
 
     def resolve(self, context: Context) -> Any:

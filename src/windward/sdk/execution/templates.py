@@ -260,7 +260,7 @@ def _renders_unchanged(text: str, env: jinja2.Environment) -> bool:
 def _error_hint(error: jinja2.TemplateError, context: Context, env: jinja2.Environment) -> str:
     if isinstance(error, jinja2.TemplateNotFound):
         folders = ", ".join(map(os.fspath, getattr(env.loader, "searchpath", ())))
-        return f"It was taken for a file, and looked for in {folders}. If it is a command, add a space at its end."
+        return f"It was read as a file name, and looked for in {folders}. If it is a command, add a space at its end."
     if isinstance(error, jinja2.UndefinedError) and (error.message or "").endswith("' is undefined"):
         name = str(error.message).split("'")[1]
         if "logical_date" not in context and name.startswith(DATE_KEY_PREFIXES):
