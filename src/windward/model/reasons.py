@@ -47,7 +47,7 @@ class ReasonCode(StrEnum):
         "the disk of {subject} has under {limit} MiB free; make room, or lower [storage] min_free_mib",
     )
     PARALLELISM = "parallelism", "all {limit} slots of [core] parallelism are in use"
-    POOL_FULL = "pool_full", "pool {subject} is full ({limit} slots)"
+    POOL_FULL = "pool_full", "pool {subject} is full ({limit:slot})"
     POOL_RESERVED = "pool_reserved", "the free slots of pool {subject} are reserved for a task ahead of this backfill"
     POOL_MISSING = "pool_missing", "pool {subject} does not exist"
     POOL_TOO_SMALL = "pool_too_small", "needs {detail} slots, but pool {subject} has only {limit}"

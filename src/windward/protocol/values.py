@@ -218,8 +218,8 @@ def _read_pandas_timedelta(_shown: str, count: int, unit: str) -> object:
 def _tagged_frame(write: Callable[[bool], bytes], has_text: bool, **details: object) -> Tagged:
     """Return a data frame as tagged base64. `write(compress)` returns the frame's bytes.
 
-    A frame with text is left uncompressed, so that it can be searched for secrets. A frame that is not marked
-    `searchable` is served only to tasks: it was too large to leave uncompressed, or 0.1.0 or Airflow compressed it.
+    A frame with text is left uncompressed, so that it can be searched for secrets. One that is too large for
+    that is marked as not `searchable`, and is served only to tasks.
     """
     data, searchable = write(True), not has_text
     if has_text and len(data) <= MAX_SEARCHABLE_FRAME_BYTES:
@@ -227,6 +227,33 @@ def _tagged_frame(write: Callable[[bool], bytes], has_text: bool, **details: obj
         if len(plain) <= MAX_SEARCHABLE_FRAME_BYTES:
             data, searchable = plain, True
     return tagged("dataframe", base64.b64encode(data).decode(), searchable=searchable, **details)
+
+
+def searchable_frame_content(frame: dict[str, Any]) -> bytes | None:
+    """Return a tagged data frame's bytes with its text uncompressed, or None if that is too large or not possible."""
+    data = base64.b64decode(frame["value"])
+    if "searchable" in frame:
+        return data if frame["searchable"] else None
+    # 0.1.0 and Airflow compress every frame.
+    try:
+        from pyarrow import ArrowException, ipc, parquet
+    except ImportError:
+        return None
+    content = io.BytesIO()
+    try:
+        if "polars" in frame:
+            file = ipc.open_file(data)
+            batches = map(file.get_batch, range(file.num_record_batches))
+        else:
+            batches = parquet.ParquetFile(io.BytesIO(data)).iter_batches(batch_size=1024)
+        for batch in batches:
+            with ipc.new_stream(content, batch.schema) as writer:
+                writer.write_batch(batch)
+            if content.tell() > MAX_SEARCHABLE_FRAME_BYTES:
+                return None
+    except (ArrowException, OSError):
+        return None
+    return data + content.getvalue()
 
 
 def _write_pandas_frame(frame: Any) -> Tagged:

@@ -22,6 +22,7 @@ from windward.model.records import TaskKey, stored_secrets
 from windward.protocol import values
 from windward.protocol.reports import Rendering
 from windward.protocol.task_api import XComRow
+from windward.protocol.values import searchable_frame_content
 from windward.queries.formatting import json_safe
 from windward.queries.listings import XComEntry
 from windward.queries.lookups import unknown_name_error
@@ -97,6 +98,10 @@ def mask_xcom(reader: Reader, row: XComRow, key: str) -> Any:
     """Return an XCom's value as masked plain JSON, without importing any class that it names."""
     masker = Masker(row.secrets, parent=reader.masker)
 
+    def holds_secret(content: bytes) -> bool:
+        text = content.decode(errors="replace")
+        return masker.mask(text) != text
+
     def untag(fields: dict[str, Any]) -> Any:
         content: Any = fields.get("value")
         match fields.get(values.TAG), content:
@@ -108,11 +113,11 @@ def mask_xcom(reader: Reader, row: XComRow, key: str) -> Any:
                 return moment
             case "timedelta", parts:
                 return str(timedelta(*parts))
-            case "dataframe", _ if not fields.get("searchable"):
-                return MASK
-            case "bytes" | "dataframe", encoded:
-                text = base64.b64decode(encoded).decode(errors="replace")
-                return encoded if masker.mask(text) == text else MASK
+            case "dataframe", encoded:
+                content = searchable_frame_content(fields)
+                return MASK if content is None or holds_secret(content) else encoded
+            case "bytes", encoded:
+                return MASK if holds_secret(base64.b64decode(encoded)) else encoded
             case "serialized" | "model" | "fields" | "object", [_, state, *_]:
                 return state
             case str(), plain:

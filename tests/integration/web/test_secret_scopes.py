@@ -5,9 +5,10 @@ import json
 from urllib.parse import quote
 
 import pandas
+import polars
+import pytest
 import yaml
 
-from windward.airflow_import.xcom_conversion import convert_value
 from windward.model.records import TaskKey
 from windward.store import xcoms
 
@@ -277,19 +278,31 @@ def test_a_short_secret_is_masked_as_a_word_in_the_tasks_that_got_it(windward, a
     assert admin.get(f"{run}/taskInstances/got/xcomEntries/return_value")["value"] == "***"
 
 
-def test_a_compressed_frame_from_an_earlier_release_or_from_airflow_is_not_served(windward, admin, finish):
-    entries = finish("bystander", "frames") + "/taskInstances/count/xcomEntries"
-    [run] = [run for run in windward.runs("bystander") if run.run_id == "frames"]
-    with windward.store.write() as tx:
-        for key, rows in (("small", 1), ("large", 30_000)):
-            parquet = pandas.DataFrame({"note": "fr4me-pass" * 2, "n": range(rows)}).to_parquet(compression="gzip")
-            stored = convert_value({"__classname__": "pandas.core.frame.DataFrame", "__data__": parquet.hex()}).value
-            xcoms.put(tx, TaskKey(run.id, "count", -1), key, stored + b" " * rows * 3, rows, run.queued_at)
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+@pytest.mark.parametrize("rows", [1, 30_000])
+def test_a_compressed_frame_from_an_earlier_release_is_served_unless_it_holds_a_secret(
+    windward, admin, finish, library, rows
+):
+    run_id = f"frames-{library}-{rows}"
+    entries = finish("bystander", run_id) + "/taskInstances/count/xcomEntries"
+    admin.post("variables", {"key": f"{run_id}_password", "value": "fr4me-pass"})
+    [run] = [run for run in windward.runs("bystander") if run.run_id == run_id]
+    encoded, pages = {}, {}
+    for key, note in (("with", "fr4me-pass" * 2), ("without", "nothing to hide")):
+        with windward.store.write() as tx:
+            columns = {"note": [note] * rows, "n": [number**3 for number in range(rows)]}
+            if library == "pandas":
+                data, details = pandas.DataFrame(columns).to_parquet(compression="gzip"), {}
+            else:
+                data = polars.DataFrame(columns).write_ipc(None, compression="lz4").getvalue()
+                details = {"polars": "frame"}
+            encoded[key] = base64.b64encode(data).decode()
+            stored = json.dumps({"__type__": "dataframe", "value": encoded[key], **details}, separators=",:").encode()
+            xcoms.put(tx, TaskKey(run.id, "count", -1), key, stored, len(encoded), run.queued_at)
+        pages[key] = admin.send("GET", f"/dags/bystander/grid?run={run_id}&task=count&tab=xcom").text
 
-    page = admin.send("GET", "/dags/bystander/grid?run=frames&task=count&tab=xcom").text
-
-    assert [admin.get(f"{entries}/{key}")["value"] for key in ("small", "large")] == ["***", "***"]
-    assert (page.count("dataframe<"), base64.b64encode(b"PAR").decode() in page) == (2, False)
+    assert [admin.get(f"{entries}/{key}")["value"] for key in ("with", "without")] == ["***", encoded["without"]]
+    assert (pages["with"].count("dataframe<"), encoded["with"][:8] in pages["with"]) == (1, False)
 
 
 def test_a_task_keeps_its_own_tokens_and_the_server_only_the_latest(windward, finish):

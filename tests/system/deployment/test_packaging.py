@@ -51,8 +51,8 @@ ON_THE_LOWEST = [
 
 #: Modules that need an extra, pytest or a provider, or that run when they are imported.
 NOT_ON_A_PLAIN_INSTALL = (
-    r"windward\.(executors\.(celery|kubernetes|remote|worker)|store\.backends\.(mysql|postgres)"
-    r"|store\.migrations\.env|testing\.plugin|operators\.removed|_shim|__main__)"
+    r"windward\.(executors\.(celery_executor|kubernetes)|worker\.(celery_|http_client|worker)"
+    r"|store\.(db\.(mysql|postgres)|migrations\.env)|testing\.plugin|operators\.removed|_shim|__main__)"
 )
 IMPORT_ALL = f"""
 import importlib, pkgutil, re, windward

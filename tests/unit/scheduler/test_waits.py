@@ -65,7 +65,7 @@ def test_a_wait_that_gave_up_its_slot_of_the_default_pool_needs_one_to_go_on(sim
 
     sim.wait(hours=1)
 
-    assert (sim.launched, sim.why(dag, "d_task")) == (["other_task"], "pool default_pool is full (1 slots)")
+    assert (sim.launched, sim.why(dag, "d_task")) == (["other_task"], "pool default_pool is full (1 slot)")
 
 
 def test_a_wait_resumes_in_the_same_attempt_and_may_end_after_2038(sim):

@@ -148,6 +148,11 @@ class Sqlite(Backend):
         # Subclasses such as IntegrityError are the statement's fault; a damaged file raises the base class.
         return type(error) in (sqlite3.OperationalError, sqlite3.DatabaseError)
 
+    def cause(self, error: Any) -> str:
+        if getattr(error, "sqlite_errorcode", None) in (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT):
+            return f"{error}. The file is damaged, so restore it from a backup"
+        return super().cause(error)
+
 
 def backend_from_settings(settings: Settings) -> Backend:
     """Return the backend of the configured database, which is the home's SQLite file by default."""
