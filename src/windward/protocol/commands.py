@@ -17,7 +17,7 @@ from windward.model.schedules import Interval
 from windward.model.states import RunState, TaskState
 from windward.protocol import task_api
 from windward.protocol.jobs import RunInfo
-from windward.protocol.task_api import OffloadedValue, Precondition, Reply, Request, SetVariable
+from windward.protocol.task_api import ClaimScratch, Precondition, PushXCom, Reply, Request, SetState, SetVariable
 from windward.protocol.wire import NO_SECRETS, Secrets
 
 MAX_CONF_BYTES = 1 << 20
@@ -134,7 +134,7 @@ class SetXCom(Request[None], frozen=True, kw_only=True, tag="SetXCom"):
     #: The secrets of the value being replaced, which the new value may still contain.
     secrets: Secrets = NO_SECRETS
     #: Set if the value is stored in a file. `value` then has only its first bytes.
-    offloaded: OffloadedValue | None = None
+    offloaded: task_api.OffloadedValue | None = None
 
 
 class RespondToApproval(Request[None], frozen=True, kw_only=True, tag="Respond"):
@@ -298,16 +298,9 @@ class Batch(Request[list[Reply]], frozen=True, tag="Together"):
 
 
 Command = BatchableCommand | Batch | DeleteDag | PruneRuns | DropExpiredState | RotateKey | RepairRows
-#: The changes that user code may request from the scheduler.
-WriteRequest = (
-    SetVariable
-    | task_api.PushXCom
-    | task_api.ClaimScratch
-    | task_api.SetState
-    | AdvanceCursor
-    | EmitAssetEvent
-    | TriggerDagRun
-    | ClearTaskInstances
-    | MarkTaskInstances
-    | MarkRuns
+#: The changes that a task may request from the scheduler.
+TaskCommand = (
+    SetVariable | PushXCom | ClaimScratch | SetState | TriggerDagRun | ClearTaskInstances | MarkTaskInstances | MarkRuns
 )
+#: The changes that any user code may request, including an asset watcher.
+WriteRequest = TaskCommand | AdvanceCursor | EmitAssetEvent

@@ -12,9 +12,10 @@ from windward.model.nodes import ExecutorName, Node
 from windward.model.records import DagFile
 from windward.model.spec import DagSpec
 from windward.protocol import reports
-from windward.protocol.commands import ClearTaskInstances, MarkRuns, MarkTaskInstances, TriggerDagRun
+from windward.protocol.commands import TaskCommand
 from windward.protocol.jobs import RunTask
-from windward.protocol.task_api import ClaimScratch, PushXCom, Query, Request, SetState, SetVariable
+from windward.protocol.reports import CallbacksDone, Finished, Interrupted, NotStarted, Suspended
+from windward.protocol.task_api import Query, Request
 
 #: Every request of a worker goes below this path, and gives its Windward version in this header.
 PATH, VERSION_HEADER = "/workers", "Windward-Version"
@@ -24,21 +25,7 @@ LAUNCH_HEADER = "Windward-Launch"
 LAST_SERIAL = 2**62
 
 #: The messages by which a launch changes stored state.
-TaskWrite = (
-    reports.Finished
-    | reports.Suspended
-    | reports.NotStarted
-    | reports.Interrupted
-    | reports.CallbacksDone
-    | SetVariable
-    | PushXCom
-    | ClaimScratch
-    | SetState
-    | TriggerDagRun
-    | ClearTaskInstances
-    | MarkTaskInstances
-    | MarkRuns
-)
+TaskWrite = Finished | Suspended | NotStarted | Interrupted | CallbacksDone | TaskCommand
 #: The reports that need no reply.
 Progress = reports.Started | reports.Rendered | reports.SensorSleeping
 
