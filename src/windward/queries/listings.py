@@ -292,7 +292,7 @@ def search_task_instances(tx: Transaction, search: Search) -> Page[tuple[Run, Ta
 def xcoms(tx: Transaction, search: Search) -> Page[XComEntry]:
     """Return a page of XComs, without their values."""
     query = select(Run).add_columns(*xcom.primary_key, xcom.c.created_at, xcom.c.size).select_from(xcom.join(run))
-    fields = _RUN_FIELDS | {name: xcom.c[name] for name in ("task_id", "map_index", "key")}
+    fields = _RUN_FIELDS | {name: xcom.c[name] for name in ("task_id", "map_index", "key", "sealed")}
     fields["timestamp"] = xcom.c.created_at
     found = _paginate(tx, query, fields, list(xcom.primary_key), search)
     return found.map(lambda row: XComEntry(build(Run, row[:_RUN_WIDTH]), TaskKey(*row[-6:-3]), *row[-3:]))

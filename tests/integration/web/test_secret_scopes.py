@@ -244,6 +244,7 @@ def test_a_secret_in_an_xcoms_key_is_masked_and_the_masked_key_finds_the_xcom(wi
     assert [key[:8] for key in keys] == ["for ***~", "for ***~"]
     assert [admin.get(path)["value"] for path in (left, right)] == ["left", "right"]
     assert (keys[0] in page, "k3y" in page) == (True, False)
+    assert admin.get(f"{entries}?xcom_key_pattern=k3y&limit=0")["total_entries"] == 0
     assert (download.text, "k3y" in download.headers["content-disposition"]) == ('"right"', False)
 
     assert admin.patch(left, {"value": "new"})["key"] == keys[0]

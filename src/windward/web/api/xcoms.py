@@ -80,7 +80,7 @@ def get_xcom_entries(ctx: Ctx, dag_id: str, dag_run_id: str, task_id: str, searc
     for field, wanted in (("run_id", dag_run_id), ("task_id", task_id)):
         if wanted != ANY:
             search = search.where(field, Op.EQUAL, wanted)
-    page = listings.xcoms(ctx.tx, search)
+    page = listings.xcoms(ctx.tx, _without_secret_keys(ctx, search))
     keys = masking.xcom_keys(ctx, page.rows)
     entries = [_entry_response(ctx, row, key) for row, key in zip(page.rows, keys, strict=True)]
     return XComEntries(xcom_entries=entries, total_entries=page.total)
@@ -131,6 +131,17 @@ def delete_xcom_entry(
     ctx: Ctx, dag_id: str, dag_run_id: str, task_id: str, xcom_key: str, map_index: Int32 = UNMAPPED
 ) -> None:
     ctx.send(_delete_command(ctx, dag_id, dag_run_id, task_id, map_index, xcom_key))
+
+
+def _without_secret_keys(ctx: Ctx, search: Search) -> Search:
+    """Keep a search by key from matching keys that hold a secret, which it could reveal letter by letter."""
+    if all(criterion.field != "key" for criterion in search.criteria):
+        return search
+    matches = listings.xcoms(ctx.tx, Search(search.where("sealed", Op.EQUAL, True).criteria, limit=2**31 - 1)).rows
+    encrypted = list({entry.key: entry for entry in matches}.values())
+    shown = masking.xcom_keys(ctx, encrypted)
+    secret = {entry.key for entry, key in zip(encrypted, shown, strict=True) if key != entry.key}
+    return search.where("key", Op.NOT_AMONG, secret) if secret else search
 
 
 def _resolve_display_names(ctx: RequestContext, search: Search) -> Search:
