@@ -6,16 +6,10 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import NamedTuple
 
-from windward.airflow_import import columns, xcom_conversion
+from windward.airflow_import import columns, run_conversion, xcom_conversion
 from windward.airflow_import.airflow_db import Row
 from windward.airflow_import.job import ImportJob
-from windward.airflow_import.run_conversion import (
-    HistoricGraphs,
-    IncomingRun,
-    local_state_digest,
-    run_digest,
-    run_title,
-)
+from windward.airflow_import.run_conversion import IncomingRun, local_state_digest, run_digest, run_title
 from windward.airflow_import.schedules import RunIndex, run_outline
 from windward.model.assets import AssetSpec, expression_keys
 from windward.model.ids import digest
@@ -54,7 +48,7 @@ class RunImporter:
 
     def __init__(self, job: ImportJob, index: RunIndex) -> None:
         self._job, self._index, self._step = job, index, job.step
-        self._graphs = HistoricGraphs(job.step.unflushed_tx)
+        self._graphs = run_conversion.HistoricGraphs(job.step.unflushed_tx)
         self._log_root, self._log_templates = job.home.log_root(), job.source.log_templates()
 
     def run(self) -> None:

@@ -14,20 +14,14 @@ from windward.airflow_import.job import ImportJob
 from windward.engine import run_creation
 from windward.engine.graph import Graph
 from windward.logs import airflow
+from windward.model import states
 from windward.model.dialects import Dialect
 from windward.model.ids import digest
 from windward.model.reasons import STOPPED, Failure, Reason, ReasonCode
 from windward.model.records import UNMAPPED, Attempt, Dag, Run, TaskInstance
 from windward.model.schedules import Never, Timing
 from windward.model.spec import DagSpec, GraphSpec, TaskSpec, length_sources
-from windward.model.states import (
-    ACTIVE_RUN_STATES,
-    FAILED_STATES,
-    SUSPENDED_STATES,
-    TERMINAL_STATES,
-    RunState,
-    TaskState,
-)
+from windward.model.states import ACTIVE_RUN_STATES, TERMINAL_STATES, RunState, TaskState
 from windward.queries import lookups
 from windward.store import dags
 from windward.store.db.database import Transaction
@@ -38,7 +32,7 @@ MAX_TRIES = 1000
 _STATES: dict[str | None, TaskState] = {str(state): state for state in TaskState}
 _STATES |= {None: TaskState.NONE, "shutdown": TaskState.RESTARTING, "sensing": TaskState.DEFERRED}
 _NOT_STARTED = (TaskState.SCHEDULED, TaskState.QUEUED)
-_STARTED = (TaskState.RUNNING, TaskState.RESTARTING, *SUSPENDED_STATES)
+_STARTED = (TaskState.RUNNING, TaskState.RESTARTING, *states.SUSPENDED_STATES)
 _ENDED_TRY = (TaskState.SUCCESS, TaskState.FAILED, TaskState.SKIPPED, TaskState.UP_FOR_RETRY)
 _FAILED = Failure("Failed", "in Airflow; its log has the cause")
 _INTERRUPTED = Failure(STOPPED, "Airflow had not finished this try")
@@ -135,7 +129,7 @@ class IncomingRun:
         skipped_by = {(name, task.map_index): task.task_id for task in self.tasks for name in task.ruled_out}
         causes = {
             TaskState.SKIPPED: {task.task_id for task in self.tasks if task.state is TaskState.SKIPPED},
-            TaskState.UPSTREAM_FAILED: {task.task_id for task in self.tasks if task.state in FAILED_STATES},
+            TaskState.UPSTREAM_FAILED: {task.task_id for task in self.tasks if task.state in states.FAILED_STATES},
         }
         for task in self.tasks:
             if task.state not in causes or task.task_id not in graph.tasks:
@@ -227,8 +221,8 @@ def run_title(run: Run) -> str:
 
 def local_state_digest(run: Run, instances: Iterable[TaskInstance], serials: Iterable[int]) -> str:
     """Return a digest of a run's state in Windward. It changes with states, tries, notes and XComs, not reasons."""
-    states = sorted((task.task_id, task.map_index, str(task.state), task.try_number, task.note) for task in instances)
-    return digest(repr((str(run.state), run.note, states, sorted(serials))))
+    tasks = sorted((task.task_id, task.map_index, str(task.state), task.try_number, task.note) for task in instances)
+    return digest(repr((str(run.state), run.note, tasks, sorted(serials))))
 
 
 def _matches(graph: Graph, name: str, mapped: bool | None) -> bool:

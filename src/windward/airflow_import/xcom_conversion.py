@@ -55,9 +55,8 @@ def convert_value(document: Any) -> ConvertedValue:
     unknown_classes: list[str] = []
     try:
         converted = _convert(document, unknown_classes)
-        return ConvertedValue(
-            json.dumps(converted, separators=(",", ":")).encode(), _map_length(converted), not unknown_classes
-        )
+        encoded = json.dumps(converted, separators=(",", ":")).encode()
+        return ConvertedValue(encoded, _map_length(converted), not unknown_classes)
     except RecursionError:
         raise UnreadableRowError("its value is nested too deeply") from None
 

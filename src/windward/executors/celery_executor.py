@@ -58,9 +58,8 @@ class CeleryExecutor:
         elif pending := self._pending.get(offer.id):
             pending.offer = offer  # After a key rotation, only the new token is valid.
         else:
-            self._pending[offer.id] = _PendingOffer(
-                offer, time.monotonic(), reported=Reason(ReasonCode.OFFERED, offer.queue)
-            )
+            reason = Reason(ReasonCode.OFFERED, offer.queue)
+            self._pending[offer.id] = _PendingOffer(offer, time.monotonic(), reported=reason)
             self._outbox.put(offer)
 
     def release(self, launch: str) -> None:

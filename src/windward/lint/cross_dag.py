@@ -71,9 +71,8 @@ class CrossDagLinter:
         """Yield findings about a task that triggers or waits for another DAG."""
 
         def finding(rule: LintRule, problem: str, is_error: bool = False) -> Finding:
-            return Finding(
-                reference.path, reference.line, rule, f"Task {reference.task_id!r} {problem}".strip(), is_error
-            )
+            message = f"Task {reference.task_id!r} {problem}".strip()
+            return Finding(reference.path, reference.line, rule, message, is_error)
 
         other = self._dags.get(reference.name)
         if not other:
@@ -90,11 +89,8 @@ class CrossDagLinter:
             if name not in known and "{" not in name:
                 problem = f"waits for {name!r}, which DAG {reference.name!r} does not have. {suggestion(name, known)}"
                 yield finding(LintRule.SENSOR_NEVER_MET, problem, is_error=True)
-        if (
-            reference.kind != "watches"
-            or reference.delta is None
-            or not timetables.is_periodic(dag.spec.timing.schedule)
-        ):
+        is_periodic = timetables.is_periodic(dag.spec.timing.schedule)
+        if reference.kind != "watches" or reference.delta is None or not is_periodic:
             return
         timing, is_triggered = other.spec.timing, reference.name in self._triggered
         if not is_triggered and (mismatch := wait_for.schedule_mismatch(dag, other, reference.delta)):
@@ -164,10 +160,8 @@ def _produced_by(producers: Iterable[Dag]) -> set[str]:
     specs = [dag.spec for dag in producers]
     written = [use.asset for spec in specs for use in spec.assets if use.role == "outlet"]
     watched = [watcher.asset for spec in specs for watcher in spec.watchers]
-    aliases = {
-        alias_key(reference.name) for spec in specs for reference in spec.references if reference.kind == "alias"
-    }
-    return {key for asset in (*written, *watched) for key in asset.keys} | aliases
+    aliases = [reference.name for spec in specs for reference in spec.references if reference.kind == "alias"]
+    return {key for asset in (*written, *watched) for key in asset.keys} | set(map(alias_key, aliases))
 
 
 def is_silenced(line: str) -> bool:

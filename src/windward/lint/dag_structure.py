@@ -63,10 +63,8 @@ def _skipped_tasks(branch: BaseOperator, downstream: list[BaseOperator], chosen:
             followed.add(task.task_id)
         count = len(parents & skipped)
         is_left_out = branch.task_id in parents and task.task_id not in followed
-        if (
-            is_left_out
-            or evaluate_rule(task.trigger_rule, StateCounts(success=len(parents) - count, skipped=count)) is SKIP
-        ):
+        upstream = StateCounts(success=len(parents) - count, skipped=count)
+        if is_left_out or evaluate_rule(task.trigger_rule, upstream) is SKIP:
             skipped.add(task.task_id)
     return skipped
 
@@ -207,9 +205,8 @@ def _dag_calls(path: str, line: int) -> list[_Expression]:
     functions = [function for function in syntax.functions_in(path).values() if function.name in called]
     decorators = [decorator for function in functions for decorator in function.decorator_list]
     constructors = [call for call in calls if syntax.last_name(call.func).endswith("DAG")]
-    return [
-        _Expression(path, node) for node in constructors or decorators if syntax.last_name(node).lower().endswith("dag")
-    ]
+    candidates = constructors or decorators
+    return [_Expression(path, node) for node in candidates if syntax.last_name(node).lower().endswith("dag")]
 
 
 class _ValueTracer:
@@ -225,9 +222,8 @@ class _ValueTracer:
         for value in filter(None, (*set_later, entries.get("start_date"))):
             yield _Expression(code.path, value)
         if depth < _MAX_DEPTH:
-            nested = [
-                _Expression(code.path, node) for node in (*_merged(code.node), entries.get("default_args")) if node
-            ]
+            nodes = (*_merged(code.node), entries.get("default_args"))
+            nested = [_Expression(code.path, node) for node in nodes if node]
             for source in (*nested, *self._resolve(code)):
                 yield from self.starts_in(source, depth + 1)
 
@@ -236,9 +232,8 @@ class _ValueTracer:
         node = code.node
         if isinstance(node, ast.Attribute) and node.attr in ("tzinfo", "tz", "timezone"):
             return None
-        if isinstance(node, ast.Call) and (
-            syntax.last_name(node) in _CLOCKS or syntax.dotted_name(node) == "time.time"
-        ):
+        reads_clock = syntax.last_name(node) in _CLOCKS or syntax.dotted_name(node) == "time.time"
+        if isinstance(node, ast.Call) and reads_clock:
             return syntax.last_name(node)
         if isinstance(node, ast.Subscript):
             key = node.slice.value if isinstance(node.slice, ast.Constant) else None
@@ -272,9 +267,8 @@ class _ValueTracer:
 def _entries(node: ast.AST) -> dict[object, ast.expr]:
     """Return a dict's items with constant keys, or a call's keyword arguments."""
     if isinstance(node, ast.Dict):
-        return {
-            key.value: value for key, value in zip(node.keys, node.values, strict=True) if isinstance(key, ast.Constant)
-        }
+        items = zip(node.keys, node.values, strict=True)
+        return {key.value: value for key, value in items if isinstance(key, ast.Constant)}
     return {keyword.arg: keyword.value for keyword in node.keywords} if isinstance(node, ast.Call) else {}
 
 

@@ -171,9 +171,7 @@ class Stopwatch(contextlib.AbstractContextManager["Stopwatch"]):
 
     def findings(self, preloaded: Collection[str]) -> Iterator[Finding]:
         """Yield a finding at the slowest line if the file is slow, not counting imports of preloaded libraries."""
-        spent = {
-            line_key: seconds for line_key, seconds in self._spent.items() if not _imports_any(*line_key, preloaded)
-        }
+        spent = {place: seconds for place, seconds in self._spent.items() if not _imports_any(*place, preloaded)}
         total = sum(spent.values())
         if total >= SLOW_SECONDS:
             message = (
@@ -186,9 +184,8 @@ class Stopwatch(contextlib.AbstractContextManager["Stopwatch"]):
         before = _clock()
         while not self._stopped.wait(_SAMPLE_SECONDS):
             stack = traceback.walk_stack(sys._current_frames()[self._thread])
-            user_lines = (
-                (frame.f_code.co_filename, line) for frame, line in stack if is_user_file(frame.f_code.co_filename)
-            )
+            lines = ((frame.f_code.co_filename, line) for frame, line in stack)
+            user_lines = ((path, line) for path, line in lines if is_user_file(path))
             now = _clock()
             if line_key := next(user_lines, None):
                 self._spent[line_key] = self._spent.get(line_key, 0) + now - before

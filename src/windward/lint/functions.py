@@ -106,7 +106,7 @@ def _called_in(
     scope: ast.Module | syntax.Function, outer: _Names, tasks: list[syntax.Function]
 ) -> Iterator[syntax.Function]:
     """Yield the functions that a scope, or one inside it, may call as the file loads."""
-    nodes = list(_scope_nodes(scope))
+    nodes = list(syntax.scope_nodes(scope))
     inner_functions = [node for node in nodes if isinstance(node, syntax.Function)]
     local: dict[str, list[syntax.Function]] = {node.arg: [] for node in nodes if isinstance(node, ast.arg)}
     for function in inner_functions:
@@ -119,16 +119,6 @@ def _called_in(
             yield from visible.get(node.id, ())
     for function in inner_functions:
         yield from _called_in(function, visible, tasks)
-
-
-def _scope_nodes(scope: ast.Module | syntax.Function) -> Iterator[ast.AST]:
-    """Yield a scope's nodes, including the functions inside it but not their contents."""
-    stack = list(ast.iter_child_nodes(scope))
-    while stack:
-        node = stack.pop()
-        yield node
-        if not isinstance(node, syntax.Function):
-            stack += ast.iter_child_nodes(node)
 
 
 def _non_calls(node: ast.AST, visible: _Names, tasks: list[syntax.Function], *, is_in_a_task: bool) -> list[ast.expr]:
@@ -163,9 +153,8 @@ def _looked_up_by(call: ast.Call, caller: object) -> Iterator[tuple[Literal["con
         ids: list[ast.expr | None] = [value for key, value in keywords.items() if key and key.endswith("conn_id")]
         if not name.endswith("Hook") or _takes_conn_id_first(syntax.outer_value(caller, name)):
             ids.append(first)
-        yield from (
-            ("connection", conn_id) for conn_id in _string_values(ids, caller) if not conn_id.endswith("_default")
-        )
+        conn_ids = _string_values(ids, caller)
+        yield from (("connection", conn_id) for conn_id in conn_ids if not conn_id.endswith("_default"))
 
 
 def _takes_conn_id_first(hook: object) -> bool:

@@ -152,15 +152,17 @@ def results_of_callable(function: object) -> list[ast.expr | None]:
 
 def returned_by(function: Function) -> list[ast.expr | None]:
     """Return the values of a function's `return` statements, without those of functions inside it."""
-    results = []
-    stack: list[ast.AST] = list(function.body)
+    return [node.value for node in scope_nodes(function) if isinstance(node, ast.Return)]
+
+
+def scope_nodes(scope: ast.Module | Function) -> Iterator[ast.AST]:
+    """Yield a scope's nodes, including the functions inside it but not their contents."""
+    stack = list(ast.iter_child_nodes(scope))
     while stack:
         node = stack.pop()
-        if isinstance(node, ast.Return):
-            results.append(node.value)
-        elif not isinstance(node, Function):
+        yield node
+        if not isinstance(node, Function):
             stack += ast.iter_child_nodes(node)
-    return results
 
 
 def outer_value(function: object, name: str) -> object:

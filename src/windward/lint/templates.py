@@ -126,9 +126,8 @@ class TemplateLinter:
             for text, name in rendered.items():
                 yield from self._field_findings(task, name, text, tuple(templates.field_names(own.template_ext)))
             for name in _own_arguments(kind).difference(fields):
-                yield from _untemplated_findings(
-                    task, name, arguments.get(name, arguments.get(f"_{name}")), fields, rendered
-                )
+                value = arguments.get(name, arguments.get(f"_{name}"))
+                yield from _untemplated_findings(task, name, value, fields, rendered)
             yield from _untemplated_findings(task, "params", task._own_params, fields, rendered)
 
     @functools.cached_property
@@ -160,9 +159,8 @@ class TemplateLinter:
             return SourceLine(file, text.count("\n", 0, match.end() if match else 0) + 1)
 
         for problem in self._cached_problems(text, task):
-            yield Finding(
-                *line_of(problem.word), LintRule.BAD_TEMPLATE, f"{start} {problem.description}", problem.is_certain
-            )
+            message = f"{start} {problem.description}"
+            yield Finding(*line_of(problem.word), LintRule.BAD_TEMPLATE, message, problem.is_certain)
         if not file and (remains := _F_STRING_REMAINS.search(text)):
             message = f"{start} has {_excerpt(remains)}, which is not a template. In an f-string, double the braces."
             yield Finding(*line_of(remains[0]), LintRule.NOT_TEMPLATED, message)

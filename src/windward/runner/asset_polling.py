@@ -124,9 +124,8 @@ async def _poll_once(poller: Poller, position: str | None, since: datetime) -> P
     limit = runtime.settings().scheduler.asset_check_timeout
     polling = asyncio.ensure_future(asyncio.to_thread(poller, position, since))
     if not (await asyncio.wait([polling], timeout=limit))[0]:
-        return PollResult(
-            position, problem=f"It gave no answer in {limit:g} s, which is [scheduler] asset_check_timeout."
-        )
+        problem = f"It gave no answer in {limit:g} s, which is [scheduler] asset_check_timeout."
+        return PollResult(position, problem=problem)
     if error := polling.exception():
         return PollResult(position, problem=str(failure_from_exception(error)).removeprefix("WindwardError: "))
     return polling.result()
@@ -164,10 +163,9 @@ def query_fingerprint(source: QuerySource) -> str:
             f"Connection {source.conn_id!r} is not a SQL database: its hook is a {type(hook).__name__}."
         )
     hook.log_sql = False
+    records = hook.get_records(source.sql) or ()
     # Sorted, since without ORDER BY the same rows can come in any order.
-    rows = sorted(
-        ascii([_comparable(value) for value in _row_values(row)]) for row in hook.get_records(source.sql) or ()
-    )
+    rows = sorted(ascii([_comparable(value) for value in _row_values(row)]) for row in records)
     return hashlib.sha256("\n".join(rows).encode()).hexdigest()
 
 
@@ -221,14 +219,12 @@ class FileLocation:
             return []
         if len(found) > MAX_FILES:
             raise WindwardError(f"It has {len(found):,} files, and the limit is {MAX_FILES:,}. Name a smaller folder.")
-        named = (
-            (path, path.removeprefix(root).lstrip("/"), self._link_target(info)) for path, info in sorted(found.items())
-        )
-        return [
-            _file_from_info(path, name, info)
-            for path, name, info in named
-            if info["type"] == "file" and not _is_draft(name)
-        ]
+        files = []
+        for path, listed in sorted(found.items()):
+            name, info = path.removeprefix(root).lstrip("/"), self._link_target(listed)
+            if info["type"] == "file" and not _is_draft(name):
+                files.append(_file_from_info(path, name, info))
+        return files
 
     def digest_of(self, file: File) -> str:
         """Return a hash of the file's content."""
@@ -297,9 +293,8 @@ class FilePoller:
         overdue = now - min(self._first_seen.values()) >= MAX_BATCH_SECONDS
         if finished and (overdue or finished == self._first_seen.keys()):
             names = sorted(files[key].name or files[key].path.rpartition("/")[2] for key in finished)
-            return PollResult(
-                _file_position(known | finished), [Update({"files": list(map(sendable_text, names[:MAX_NAMED]))})]
-            )
+            update = Update({"files": list(map(sendable_text, names[:MAX_NAMED]))})
+            return PollResult(_file_position(known | finished), [update])
         problems = (
             f"{sendable_text(path)} has changed, but process {pid} keeps it open for writing"
             for path, pid in writers.items()
@@ -403,9 +398,9 @@ class RemoteInstancePoller:
     ) -> list[tuple[_Key, _Run]]:
         """Return the events whose runs have failed and may yet succeed."""
         kept = [(key, run) for key, run in before if self._ended.get(run, "failed") == "failed"]
-        kept += [
-            (key, event.run) for key, event in fresh.items() if event.run and self._ended.get(event.run) == "failed"
-        ]
+        for key, event in fresh.items():
+            if event.run and self._ended.get(event.run) == "failed":
+                kept.append((key, event.run))
         return kept[-MAX_BLOCKED:]
 
     def _due_for_recheck(self, blocked: list[tuple[_Key, _Run]]) -> list[_Run]:
@@ -462,16 +457,9 @@ class RemoteInstancePoller:
 
     def _events(self, asset_id: int, start: datetime) -> Iterator[_RemoteEvent]:
         """Yield the events from `start` on. Pages go by time, so that deletions over there cannot hide an event."""
-        offset = 0
+        query, offset = {"asset_id": asset_id, "order_by": "timestamp", "limit": PAGE_SIZE}, 0
         while True:
-            found = self._api.get(
-                "assets/events",
-                asset_id=asset_id,
-                timestamp_gte=start.isoformat(),
-                order_by="timestamp",
-                limit=PAGE_SIZE,
-                offset=offset,
-            )
+            found = self._api.get("assets/events", timestamp_gte=start.isoformat(), offset=offset, **query)
             page = msgspec.convert(found["asset_events"], list[_RemoteEvent])
             yield from page
             if not page or offset + len(page) >= found["total_entries"]:

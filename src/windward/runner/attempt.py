@@ -13,42 +13,21 @@ from msgspec.structs import replace
 
 from windward.model.reasons import Failure
 from windward.model.states import CALLBACK_FOR_STATE, TaskState
+from windward.protocol import reports
 from windward.protocol.jobs import CALLBACK_TIMEOUT, LaunchJob, RunTask, SetTimeout
-from windward.protocol.reports import (
-    MAX_FIELD_SENT,
-    MIN_POKE_REPORTED,
-    CallbacksDone,
-    EmittedEvent,
-    Finished,
-    Outcome,
-    Rendered,
-    RenderedField,
-    Rendering,
-    SensorSleeping,
-    Suspended,
-)
+from windward.protocol.reports import CallbacksDone, Finished, Outcome, Rendered, RenderedField, Rendering, Suspended
 from windward.protocol.task_api import MAX_XCOM_IN_ROW
 from windward.runner import callbacks, interrupts
 from windward.runner.channel import Reporter
 from windward.runner.deferral import SUSPENSIONS, Continuation, suspension_report
 from windward.runner.failures import log_failure, sendable_text
-from windward.sdk import dates, runtime
+from windward.sdk import dates, exceptions, runtime
 from windward.sdk.arguments import as_list
 from windward.sdk.definitions.dag import DAG
 from windward.sdk.definitions.mapping import MappedOperator
 from windward.sdk.definitions.operator import BaseOperator
 from windward.sdk.definitions.strategies import RetryAction, RetryDecision
-from windward.sdk.exceptions import (
-    AirflowException,
-    AirflowFailException,
-    AirflowSensorTimeout,
-    AirflowSkipException,
-    AirflowTaskTerminated,
-    AirflowTaskTimeout,
-    UnmappableXComLengthPushed,
-    UnmappableXComTypePushed,
-    XComForMappingNotPushed,
-)
+from windward.sdk.exceptions import AirflowFailException, AirflowTaskTerminated, AirflowTaskTimeout
 from windward.sdk.execution import xcoms
 from windward.sdk.execution.asset_events import OutletEvents, added_outlets
 from windward.sdk.execution.callables import run_to_completion
@@ -108,7 +87,7 @@ class TaskAttempt:
         self._job, self._reporter = job, reporter
         self._declared_outlets = task.outlets
         self._outlet_events: OutletEvents = self.context["outlet_events"]
-        self._events: list[EmittedEvent] = []
+        self._events: list[reports.EmittedEvent] = []
         self._xcoms: dict[str, bytes] = {}
         self._result_length: int | None = None
         self._is_sleeping = self._called_exit = False
@@ -120,7 +99,7 @@ class TaskAttempt:
         try:
             if suspended := self._execute_with_timeout():
                 return suspended
-        except AirflowSkipException as skip:
+        except exceptions.AirflowSkipException as skip:
             result = replace(result, outcome=Outcome.SKIPPED, skip_message=sendable_text(str(skip)))
             log.info("Skipped: %s", str(skip) or "the task asked for it")
         except KeyboardInterrupt:
@@ -249,7 +228,8 @@ class TaskAttempt:
             error.add_note(NO_LOGICAL_DATE_HINT)
         failure = log_failure("Failed", error)
         self.context["exception"] = error
-        decision = RetryDecision.fail() if isinstance(error, AirflowFailException | AirflowSensorTimeout) else None
+        is_final = isinstance(error, AirflowFailException | exceptions.AirflowSensorTimeout)
+        decision = RetryDecision.fail() if is_final else None
         try:
             if isinstance(error, AirflowTaskTimeout | AirflowTaskTerminated):
                 self.task.on_kill()
@@ -288,9 +268,9 @@ class TaskAttempt:
     def _report_sleep(self, interval: timedelta | None) -> None:
         """Report that a sensor sleeps for `interval`, or with None that it has stopped poking."""
         is_sleeping = interval is not None
-        if is_sleeping != self._is_sleeping or (interval and interval >= MIN_POKE_REPORTED):
+        if is_sleeping != self._is_sleeping or (interval and interval >= reports.MIN_POKE_REPORTED):
             self._is_sleeping = is_sleeping
-            self._reporter.tell(SensorSleeping(self._job.id, interval))
+            self._reporter.tell(reports.SensorSleeping(self._job.id, interval))
 
 
 def template_values(task: BaseOperator) -> dict[str, Any]:
@@ -325,7 +305,7 @@ def _masked_json(name: str, value: Any) -> str:
             text = json.dumps(Masker().mask_value(json.loads(text), name, sensitive_names()), ensure_ascii=False)
     except Exception:
         text = json.dumps(f"<{type(value).__name__}>")
-    return text[:MAX_FIELD_SENT].encode(errors="backslashreplace").decode()
+    return text[: reports.MAX_FIELD_SENT].encode(errors="backslashreplace").decode()
 
 
 def _xcom_values(task: BaseOperator, result: Any) -> dict[str, Any]:
@@ -335,7 +315,7 @@ def _xcom_values(task: BaseOperator, result: Any) -> dict[str, Any]:
     if not task.multiple_outputs:
         return {RETURN_KEY: result}
     if not isinstance(result, Mapping) or not all(isinstance(key, str) for key in result):
-        raise AirflowException(
+        raise exceptions.AirflowException(
             f"With multiple_outputs a task must return a dict with text keys, not this {type(result).__name__}. "
             "Return one, or set multiple_outputs=False."
         )
@@ -348,16 +328,16 @@ def _can_be_mapped(result: object) -> bool:
 
 def _check_can_be_mapped(result: Any) -> None:
     if result is None:
-        raise XComForMappingNotPushed(
+        raise exceptions.XComForMappingNotPushed(
             "Other tasks are mapped over its result, and it has none. Return a list, even an empty one."
         )
     if not _can_be_mapped(result):
-        raise UnmappableXComTypePushed(
+        raise exceptions.UnmappableXComTypePushed(
             f"Other tasks are mapped over its result, which is a {type(result).__name__}. Return a list or a dict."
         )
     limit = runtime.settings().core.max_map_length
     if len(result) > limit:
-        raise UnmappableXComLengthPushed(
+        raise exceptions.UnmappableXComLengthPushed(
             f"Other tasks are mapped over its result, which has {len(result):,} items, and [core] max_map_length is "
             f"{limit}. Return batches, or raise that limit."
         )

@@ -20,15 +20,7 @@ from windward.model.errors import WindwardError
 from windward.model.states import TaskState
 from windward.protocol import wire
 from windward.protocol.commands import ClearTaskInstances, MarkRuns, MarkTaskInstances, TriggerDagRun
-from windward.protocol.jobs import (
-    EvaluateTimetable,
-    Job,
-    LaunchJob,
-    ParseFile,
-    SetTimeout,
-    Stop,
-    TriggerJob,
-)
+from windward.protocol.jobs import EvaluateTimetable, Job, LaunchJob, ParseFile, SetTimeout, Stop, TriggerJob
 from windward.protocol.reports import Finished, Rendered, SensorSleeping, Started
 from windward.protocol.task_api import GetConnection, GetVariable, MaskSecrets, Reply, Request, SetVariable
 from windward.runner import interrupts, spawned_processes

@@ -16,12 +16,7 @@ from windward.runner.failures import sendable_text
 from windward.sdk import dates, logs
 from windward.sdk.arguments import as_list
 from windward.sdk.definitions.operator import DEFERRAL_FAILED, BaseOperator
-from windward.sdk.exceptions import (
-    AirflowFailException,
-    AirflowRescheduleException,
-    AirflowSkipException,
-    TaskDeferred,
-)
+from windward.sdk.exceptions import AirflowFailException, AirflowRescheduleException, AirflowSkipException, TaskDeferred
 from windward.sdk.execution.context import Context
 from windward.sdk.triggers import BaseTaskEndEvent, TaskSuspended, TriggerEvent
 
@@ -47,9 +42,8 @@ def suspension_report(
     """
     notes: dict[str, Any] = {}
     if isinstance(suspension, AirflowRescheduleException):
-        suspension = TaskSuspended(
-            TimeWait(dates.to_stdlib_utc(suspension.reschedule_date)), TaskState.UP_FOR_RESCHEDULE
-        )
+        wait = TimeWait(dates.to_stdlib_utc(suspension.reschedule_date))
+        suspension = TaskSuspended(wait, TaskState.UP_FOR_RESCHEDULE)
     elif isinstance(suspension, TaskDeferred):
         suspension, notes = _from_deferral(suspension)
     notes |= {
@@ -148,9 +142,8 @@ def _from_deferral(deferred: TaskDeferred) -> tuple[TaskSuspended, dict[str, Any
         classpath, arguments = deferred.trigger.serialize()
         awaited = TriggerWait(classpath, _describe_arguments(arguments))
         notes = {"trigger": classpath, "arguments": arguments}
-    suspension = TaskSuspended(
-        awaited, timeout_at=timeout_at, method=deferred.method_name or "", kwargs=deferred.kwargs or {}
-    )
+    method, kwargs = deferred.method_name or "", deferred.kwargs or {}
+    suspension = TaskSuspended(awaited, timeout_at=timeout_at, method=method, kwargs=kwargs)
     return suspension, notes | {"deferral": True}
 
 

@@ -40,9 +40,8 @@ def failure_from_exception(error: BaseException) -> Failure:
     if template_line > 1:
         message += f" (line {template_line} of the template)"
     fix = " ".join(map(str, getattr(error, "__notes__", ()))) or _suggested_fix(error)
-    return Failure(
-        type(error).__name__, _escaped(message), tuple(frames[:MAX_FRAMES]), _escaped(fix), _missing_secret(error)
-    )
+    innermost = tuple(frames[:MAX_FRAMES])
+    return Failure(type(error).__name__, _escaped(message), innermost, _escaped(fix), _missing_secret(error))
 
 
 def log_failure(heading: str, error: BaseException) -> Failure:

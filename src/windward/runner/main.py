@@ -13,33 +13,10 @@ from msgspec.structs import asdict, replace
 
 from windward.lint import syntax
 from windward.model.dialects import Dialect
+from windward.protocol import jobs
 from windward.protocol.fork_server import JOB_VARIABLE
-from windward.protocol.jobs import (
-    CALLBACK_TIMEOUT,
-    FILE_STABLE_SECONDS,
-    CheckPolicies,
-    DetectDialects,
-    DetectedDialects,
-    EvaluateTimetable,
-    FilterEvents,
-    FilterResult,
-    LaunchJob,
-    ParseFile,
-    PolicyCheckResult,
-    RenderTemplates,
-    RunTask,
-    SetTimeout,
-    StartTriggerer,
-    TimetableResult,
-    TryConnection,
-)
-from windward.protocol.reports import (
-    ConnectionTestResult,
-    NotStarted,
-    Rendering,
-    RenderResult,
-    Started,
-)
+from windward.protocol.jobs import EvaluateTimetable, FilterEvents, FilterResult, LaunchJob, RunTask, TimetableResult
+from windward.protocol.reports import ConnectionTestResult, NotStarted, Rendering, RenderResult, Started
 from windward.runner import dag_files, interrupts, spawned_processes, triggers
 from windward.runner.attempt import TaskAttempt, run_task, task_not_found
 from windward.runner.callbacks import run_callback
@@ -90,19 +67,19 @@ def _run_job(channel: Channel) -> object:
     """Do the channel's job, and return its last report."""
     job = channel.job
     match job:
-        case DetectDialects(paths):
-            return DetectedDialects({path: syntax.dialect_evidence_if_consistent(path) for path in paths})
-        case CheckPolicies():
+        case jobs.DetectDialects(paths):
+            return jobs.DetectedDialects({path: syntax.dialect_evidence_if_consistent(path) for path in paths})
+        case jobs.CheckPolicies():
             return _check_policies()
-        case ParseFile():
+        case jobs.ParseFile():
             return replace(parse_file(job), reads_secrets=channel.read_secrets)
         case EvaluateTimetable() | FilterEvents():
             return _evaluate_schedule(job)
-        case RenderTemplates(launch):
+        case jobs.RenderTemplates(launch):
             return _render_templates(launch)
-        case TryConnection():
+        case jobs.TryConnection():
             return _test_connection(job)
-        case StartTriggerer():
+        case jobs.StartTriggerer():
             _run_triggerer(job, channel)
     return _run_launch(job, channel)
 
@@ -118,22 +95,21 @@ def _run_launch(job: LaunchJob, channel: Channel) -> object:
         if job.task.task_id and job.task.task_id not in dag.task_dict and _may_be_half_written(job.code.path):
             return NotStarted(job.id, task_not_found(job))
         if not isinstance(job, RunTask):
-            channel.tell(SetTimeout(CALLBACK_TIMEOUT))
+            channel.tell(jobs.SetTimeout(jobs.CALLBACK_TIMEOUT))
             return run_callback(job, dag)
         code = dag_files.snapshot()
         new_code = code if code.version != job.code.version else None
-        channel.tell(
-            Started(launch=job.id, hostname=socket.gethostname(), code_version=code.version, snapshot=new_code)
-        )
+        hostname = socket.gethostname()
+        channel.tell(Started(launch=job.id, hostname=hostname, code_version=code.version, snapshot=new_code))
         return run_task(job, dag, channel)
 
 
-def _check_policies() -> PolicyCheckResult:
+def _check_policies() -> jobs.PolicyCheckResult:
     try:
         _prepare_dags_folder()
     except BaseException as error:
-        return PolicyCheckResult(failure_from_exception(error))
-    return PolicyCheckResult()
+        return jobs.PolicyCheckResult(failure_from_exception(error))
+    return jobs.PolicyCheckResult()
 
 
 def _evaluate_schedule(job: EvaluateTimetable | FilterEvents) -> TimetableResult | FilterResult:
@@ -148,7 +124,7 @@ def _evaluate_schedule(job: EvaluateTimetable | FilterEvents) -> TimetableResult
             return TimetableResult(job=job, error=failure_from_exception(error))
 
 
-def _run_triggerer(job: StartTriggerer, channel: Channel) -> NoReturn:
+def _run_triggerer(job: jobs.StartTriggerer, channel: Channel) -> NoReturn:
     with _parsing(job.code.path, job.dialect, job.dag_id) as context:
         find_trigger = None
         if job.dag_id:
@@ -176,7 +152,7 @@ def _render_templates(launch: RunTask) -> RenderResult:
     return RenderResult(attempt.rendering)
 
 
-def _test_connection(job: TryConnection) -> ConnectionTestResult:
+def _test_connection(job: jobs.TryConnection) -> ConnectionTestResult:
     # Hooks look a connection up by its id, and this one need not be stored.
     os.environ[f"AIRFLOW_CONN_{_TEST_CONN_ID.upper()}"] = json.dumps(asdict(job.connection))
     try:
@@ -199,6 +175,6 @@ def _prepare_dags_folder() -> None:
 
 def _may_be_half_written(path: str) -> bool:
     try:
-        return abs(time.time() - os.stat(path).st_ctime) < FILE_STABLE_SECONDS
+        return abs(time.time() - os.stat(path).st_ctime) < jobs.FILE_STABLE_SECONDS
     except OSError:
         return True

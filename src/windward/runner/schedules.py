@@ -14,44 +14,23 @@ from typing import Any
 
 import msgspec
 
-from windward.model.assets import (
-    FileSource,
-    KeyedEvent,
-    MappedEvent,
-    PartitionTarget,
-    QuerySource,
-    RequiredKeys,
-    partition_key_problem,
-)
+from windward.model import assets
+from windward.model.assets import FileSource, KeyedEvent, MappedEvent, PartitionTarget, QuerySource, RequiredKeys
 from windward.model.errors import WindwardError
 from windward.model.ids import run_id_problem
 from windward.model.reasons import Failure
 from windward.model.records import DeliveryStatus
 from windward.model.schedules import Backlog, Interval, ParseDelay
-from windward.protocol.jobs import (
-    CountDue,
-    DueRuns,
-    EvaluateTimetable,
-    EventDecision,
-    FilterEvents,
-    FilterResult,
-    TimetableResult,
-)
+from windward.protocol import jobs
+from windward.protocol.jobs import CountDue, DueRuns, EventDecision, FilterEvents, FilterResult, TimetableResult
 from windward.runner.failures import failure_from_exception, sendable_text
-from windward.sdk import assets, dates, runtime
-from windward.sdk.assets import Asset
+from windward.sdk import dates, runtime, timetables
+from windward.sdk.assets import Asset, storage_path_of
 from windward.sdk.definitions.dag import DAG
 from windward.sdk.execution.instances import DagRunType
 from windward.sdk.partition_mappers import PartitionMapper, WaitForAll, downstream_keys
 from windward.sdk.serialization import serialize_timing
-from windward.sdk.timetables import (
-    DagRunInfo,
-    DataInterval,
-    PartitionedAssetTimetable,
-    TimeRestriction,
-    Timetable,
-    to_dagrun_info,
-)
+from windward.sdk.timetables import DagRunInfo, DataInterval, TimeRestriction
 
 #: The most runs in a backfill. One more is listed, so that the scheduler can tell that there are too many.
 MAX_SPAN = 10_000
@@ -64,12 +43,12 @@ Fingerprint = tuple[str | None, str | None]
 _LAST_WRITE = "last write "
 
 
-def evaluate_timetable(job: EvaluateTimetable, dag: DAG) -> TimetableResult:
+def evaluate_timetable(job: jobs.EvaluateTimetable, dag: DAG) -> TimetableResult:
     """Answer all of the job's questions with the DAG's timetable and partition mappers."""
     try:
         manual = [_manual_interval(dag, moment) for moment in job.manual]
         timetable = dag.timetable
-        mappers = timetable.mappers() if isinstance(timetable, PartitionedAssetTimetable) else {}
+        mappers = timetable.mappers() if isinstance(timetable, timetables.PartitionedAssetTimetable) else {}
         mapped_events = map_events(job.events, mappers)
         return TimetableResult(
             job=job,
@@ -170,15 +149,14 @@ def _runs_between(dag: DAG, span: tuple[datetime, datetime] | None) -> list[Inte
 
 def next_run(dag: DAG, last: Interval | None, restriction: TimeRestriction) -> Interval | None:
     """Return the timetable's run after `last`, or None if there is none."""
-    info = dag.timetable.next_dagrun_info_v2(
-        last_dagrun_info=to_dagrun_info(last) if last else None, restriction=restriction
-    )
+    last_info = timetables.to_dagrun_info(last) if last else None
+    info = dag.timetable.next_dagrun_info_v2(last_dagrun_info=last_info, restriction=restriction)
     return None if info is None else _to_interval(dag, info)
 
 
 def _to_interval(dag: DAG, info: DagRunInfo) -> Interval:
     data_interval, key = info.data_interval or DataInterval.exact(info.run_after), info.partition_key
-    if key is not None and (problem := partition_key_problem(key)):
+    if key is not None and (problem := assets.partition_key_problem(key)):
         raise ValueError(f"The partition key {key!r:.60} {problem}.")
     return Interval(
         dates.to_stdlib_utc(data_interval.start),
@@ -194,7 +172,7 @@ def _to_interval(dag: DAG, info: DagRunInfo) -> Interval:
 def _run_id(dag: DAG, info: DagRunInfo, data_interval: DataInterval) -> str | None:
     """Return the id that the timetable gives a run, or None to leave it to the scheduler."""
     timetable = dag.timetable
-    if info.partition_key and type(timetable).generate_run_id is Timetable.generate_run_id:
+    if info.partition_key and type(timetable).generate_run_id is timetables.Timetable.generate_run_id:
         return None  # The scheduler puts the key in it.
     arguments: dict[str, object] = {"run_after": info.run_after}
     if dag.dialect.rules.names_runs_by_logical_date:
@@ -252,7 +230,7 @@ def _targets(event: KeyedEvent, asset: str, mapper: PartitionMapper) -> list[Par
     if len(keys) > limit:
         raise ValueError(f"It maps to {len(keys):,} keys, and the limit is {limit:,}. Raise max_downstream_keys.")
     for key in keys:
-        if problem := partition_key_problem(key):
+        if problem := assets.partition_key_problem(key):
             raise ValueError(f"The key {key!r:.60} from {type(mapper).__name__} {problem}.")
     carried_date = dates.to_stdlib_utc(mapper.carry_partition_date(dates.convert_to_utc(event.date)))
     targets = []
@@ -353,7 +331,7 @@ def _data_version(asset: Asset) -> str | None:
         if isinstance(source, QuerySource):
             parts.append(asset_polling.query_fingerprint(source))
         elif isinstance(source, FileSource):
-            location = asset_polling.FileLocation(assets.storage_path_of(asset.uri) or asset.uri, source.conn_id)
+            location = asset_polling.FileLocation(storage_path_of(asset.uri) or asset.uri, source.conn_id)
             parts += [(file.name, file.version or location.digest_of(file)) for file in location.files()]
     return hashlib.sha256(ascii(parts).encode()).hexdigest() if parts else None
 
@@ -370,13 +348,11 @@ def _content_fingerprint(asset: Asset) -> Fingerprint:
 
     if queries := [source for source in asset.sources if isinstance(source, QuerySource)]:
         return " ".join(map(asset_polling.query_fingerprint, queries)), None
-    location = assets.storage_path_of(asset.uri)
+    location = storage_path_of(asset.uri)
     if not location:
         return None, 'treated as changed: its URI names no files, and the event has no extra["fingerprint"]'
-    conn_ids = (
-        asset.event_filter.conn_id,
-        *(source.conn_id for source in asset.sources if isinstance(source, FileSource)),
-    )
+    conn_ids = [asset.event_filter.conn_id]
+    conn_ids += [source.conn_id for source in asset.sources if isinstance(source, FileSource)]
     fingerprint = asset_polling.FileLocation(location, next(filter(None, conn_ids), None)).fingerprint()
     return fingerprint, None if fingerprint else f"treated as changed: there is no file at {location} to compare"
 

@@ -76,9 +76,8 @@ class TriggerHost:
                 if trigger.is_newly_blocked():
                     job = trigger.job
                     name = job.watcher.name if isinstance(job, RunWatcher) else values.decode(job.notes).get("trigger")
-                    self._send(
-                        TriggerOutput(job.id, f"WARNING - {name} is blocking its event loop. {advice}\n".encode())
-                    )
+                    warning = f"WARNING - {name} is blocking its event loop. {advice}\n"
+                    self._send(TriggerOutput(job.id, warning.encode()))
 
 
 class RunningTrigger:

@@ -10,38 +10,24 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from windward.model import records
 from windward.model.assets import AssetSpec
 from windward.model.ids import digest
-from windward.model.records import (
-    HELD_BY_FILTER,
-    AssetCursor,
-    AssetEvent,
-    Delivery,
-    DeliveryStatus,
-    Partition,
-    PartitionEvent,
-    Run,
-)
+from windward.model.records import AssetCursor, AssetEvent, Delivery, DeliveryStatus, Partition, PartitionEvent, Run
 from windward.model.states import ACTIVE_RUN_STATES, RunState
+from windward.store.db import schema
 from windward.store.db.columns import among
 from windward.store.db.database import Transaction
 from windward.store.db.records import build, fetch, fetch_one, select
-from windward.store.db.schema import (
-    asset_event,
-    asset_event_key,
-    asset_partition,
-    delivery,
-    observation,
-    partition_share,
-    run,
-    task_instance,
-)
+from windward.store.db.schema import asset_event, asset_event_key, asset_partition, delivery, partition_share, run
 
 #: An event, and the run that produced it.
 EventWithRun = tuple[AssetEvent, Run | None]
 
 #: A delivery, its event, and the run that produced the event.
 DeliveryWithEvent = tuple[Delivery, AssetEvent, Run | None]
+#: A partition, and the events that count for it.
+PartitionWithEvents = tuple[Partition, list[PartitionEvent]]
 
 _DELIVERIES_WITH_EVENTS = (
     select(Delivery)
@@ -51,10 +37,6 @@ _DELIVERIES_WITH_EVENTS = (
 _PENDING = delivery.c.fate == DeliveryStatus.PENDING
 _WAITING = delivery.c.fate.in_([DeliveryStatus.PENDING, DeliveryStatus.IN_PARTITION])
 _PARTITION_EVENTS = partition_share.join(asset_partition)
-
-#: A partition, and the events that count for it.
-PartitionWithEvents = tuple[Partition, list[PartitionEvent]]
-
 _NO_RUN = asset_partition.c.run.is_(None)
 
 
@@ -76,7 +58,7 @@ def pending_events(tx: Transaction, dag_id: str) -> list[EventWithRun]:
 
 def queued_events(tx: Transaction, dag_id: str) -> list[AssetEvent]:
     """Return the events that wait for a consumer's next run, including those that an event filter still holds."""
-    query = select(AssetEvent).join(delivery).where(_WAITING | delivery.c.fate.in_(HELD_BY_FILTER))
+    query = select(AssetEvent).join(delivery).where(_WAITING | delivery.c.fate.in_(records.HELD_BY_FILTER))
     return fetch(tx, AssetEvent, query.where(delivery.c.dag_id == dag_id).order_by(asset_event.c.id))
 
 
@@ -89,8 +71,9 @@ def runs_active_between(tx: Transaction, dag_ids: Collection[str], start: dateti
 
 def producer_start_times(tx: Transaction, events: Collection[int]) -> dict[int, datetime]:
     """Return, for each of the events that a task emitted, when that task last started."""
-    same_task = [asset_event.c[name] == task_instance.c[name] for name in ("run", "task_id", "map_index")]
-    query = sa.select(asset_event.c.id, task_instance.c.started_at).where(*same_task, asset_event.c.id.in_(events))
+    task = schema.task_instance
+    same_task = [asset_event.c[name] == task.c[name] for name in ("run", "task_id", "map_index")]
+    query = sa.select(asset_event.c.id, task.c.started_at).where(*same_task, asset_event.c.id.in_(events))
     return {event: started_at for event, started_at in tx.execute(query) if started_at}
 
 
@@ -127,14 +110,15 @@ def latest_deliveries(tx: Transaction, dag_id: str, limit: int) -> list[Delivery
 
 def get_cursor(tx: Transaction, key: str) -> AssetCursor | None:
     """Return the stored position and status of a watcher or an event filter, by its id."""
-    return fetch_one(tx, AssetCursor, select(AssetCursor).where(observation.c.id == key))
+    return fetch_one(tx, AssetCursor, select(AssetCursor).where(schema.observation.c.id == key))
 
 
 def failing_cursors(tx: Transaction) -> list[AssetCursor]:
     """Return the cursors that have a problem, without their positions, which can be long."""
-    columns = [sa.null() if col is observation.c.position else col for col in select(AssetCursor).selected_columns]
-    query = sa.select(*columns).where(observation.c.problem.is_not(None))
-    return fetch(tx, AssetCursor, query.order_by(observation.c.since, observation.c.id))
+    cursor = schema.observation.c
+    columns = [sa.null() if column is cursor.position else column for column in select(AssetCursor).selected_columns]
+    query = sa.select(*columns).where(cursor.problem.is_not(None))
+    return fetch(tx, AssetCursor, query.order_by(cursor.since, cursor.id))
 
 
 def triggering_events(tx: Transaction, run_key: int) -> list[EventWithRun]:

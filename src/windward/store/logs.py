@@ -13,18 +13,10 @@ import sqlalchemy as sa
 
 from windward.model.ids import digest
 from windward.model.states import SUSPENDED_STATES
+from windward.store.db import schema
 from windward.store.db.columns import Now
 from windward.store.db.database import Store, Transaction
-from windward.store.db.schema import (
-    attempt,
-    callback,
-    launch,
-    log_folder,
-    log_object,
-    log_piece,
-    stale_log,
-    task_instance,
-)
+from windward.store.db.schema import attempt, log_folder, log_object, log_piece, stale_log
 from windward.store.objects import blobs
 
 
@@ -91,9 +83,10 @@ def read_chunks(tx: Transaction, log: str, start: int, end: int) -> bytes:
 
 def finished_logs(tx: Transaction) -> list[str]:
     """Return the logs that have chunks and that no task, trigger or callback is about to append to."""
-    waiting = sa.select(task_instance).where(task_instance.c.state.in_(sorted(SUSPENDED_STATES))).subquery()
-    in_use = set(tx.scalars(sa.select(callback.c.log)))
-    for tasks in (launch, waiting):
+    task = schema.task_instance
+    waiting = sa.select(task).where(task.c.state.in_(sorted(SUSPENDED_STATES))).subquery()
+    in_use = set(tx.scalars(sa.select(schema.callback.c.log)))
+    for tasks in (schema.launch, waiting):
         same = [attempt.c[column.name] == tasks.c[column.name] for column in attempt.primary_key]
         in_use.update(tx.scalars(sa.select(attempt.c.log).where(*same)))
     return [log for log in tx.scalars(sa.select(log_piece.c.log).distinct()) if log not in in_use]

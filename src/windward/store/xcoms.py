@@ -15,16 +15,8 @@ import sqlalchemy as sa
 
 from windward.model.errors import WindwardError
 from windward.model.records import TaskKey
-from windward.protocol import values
-from windward.protocol.task_api import (
-    MAX_XCOM_BATCH_BYTES,
-    GetXComs,
-    ListedXCom,
-    ListXComs,
-    OffloadedValue,
-    OmittedValue,
-    XComRow,
-)
+from windward.protocol import task_api, values
+from windward.protocol.task_api import GetXComs, ListedXCom, ListXComs, OffloadedValue, OmittedValue, XComRow
 from windward.store import runs
 from windward.store.db.columns import among, cipher_of, ordered
 from windward.store.db.database import Transaction
@@ -37,12 +29,8 @@ _CLEAR, _DELETE, _INSERT = xcom.delete().where(*_TASK), xcom.delete().where(*_KE
 _CONTENT = xcom.c.value, xcom.c.sealed, xcom.c.blob
 #: A search reads only small values, since it cannot know beforehand how many it will find.
 _SMALL_BYTES = 1 << 10
-_CONTENT_IF_SMALL = (
-    sa.case((xcom.c.size <= _SMALL_BYTES, xcom.c.value)).label("value"),
-    xcom.c.sealed,
-    xcom.c.blob,
-    xcom.c.size,
-)
+_VALUE_IF_SMALL = sa.case((xcom.c.size <= _SMALL_BYTES, xcom.c.value)).label("value")
+_CONTENT_IF_SMALL = _VALUE_IF_SMALL, xcom.c.sealed, xcom.c.blob, xcom.c.size
 _VALUE = sa.select(xcom.c.task_id, xcom.c.map_index, xcom.c.key, *_CONTENT).where(*_KEY)
 
 
@@ -227,7 +215,7 @@ def _matching(wanted: GetXComs) -> sa.Select[Any]:
 def _with_values(tx: Transaction, rows: Sequence[Any], read_files: bool) -> list[XComRow]:
     """Add the larger values to the rows of a search. If together they would not fit one reply, all are omitted."""
     larger = [row for row in rows if row.value is None]
-    fits = len(larger) == 1 or sum(row.size for row in larger) <= MAX_XCOM_BATCH_BYTES
+    fits = len(larger) == 1 or sum(row.size for row in larger) <= task_api.MAX_XCOM_BATCH_BYTES
     contents = _read_contents(tx, larger) if fits else {}
     found = []
     for row in rows:

@@ -20,37 +20,11 @@ from windward.model.records import Attempt, Run, TaskInstance, TaskKey
 from windward.model.spec import TaskSpec
 from windward.model.states import TERMINAL_STATES, TaskState
 from windward.model.waits import ExternalTaskWait, IntervalWait, TimeWait
+from windward.protocol import jobs, task_api
 from windward.protocol.commands import RespondToApproval, SetPaused, SetPool, TriggerDagRun
-from windward.protocol.jobs import (
-    EvaluateTimetable,
-    LaunchJob,
-    ParsedDag,
-    ParseResult,
-    RunInfo,
-    RunTask,
-    SerializedDag,
-    SetTimeout,
-    TriggerJob,
-)
+from windward.protocol.jobs import LaunchJob, RunInfo, RunTask, SerializedDag, SetTimeout, TriggerJob
 from windward.protocol.reports import Finished, Rendered, SensorSleeping, Started, Suspended, TriggerFired
-from windward.protocol.task_api import (
-    FindAssets,
-    FindRuns,
-    FindTasks,
-    GetAssetEvents,
-    GetDagOutline,
-    GetExternalState,
-    GetIntervalProgress,
-    GetTriggeringEvents,
-    GetXComs,
-    ListXComs,
-    MaskSecrets,
-    MaskText,
-    Query,
-    Reply,
-    Request,
-    XComRow,
-)
+from windward.protocol.task_api import GetXComs, ListXComs, Query, Reply, Request, XComRow
 from windward.queries import lookups
 from windward.queries.formatting import duration, task_name
 from windward.queries.task_api import answer, run_info
@@ -118,11 +92,11 @@ class OriginalRun:
     def reply_to(self, request: object, scratch: Store, tested_dags: Collection[str]) -> Reply | None:
         """Answer a query that only the home can answer, such as one about other runs. Return None for any other."""
         match request:
-            case GetTriggeringEvents() | GetAssetEvents() | FindAssets():
+            case task_api.GetTriggeringEvents() | task_api.GetAssetEvents() | task_api.FindAssets():
                 return answer(self.home, request)
             case ListXComs(runs=search) if search.run_ids == [self.run.run_id]:
                 return None
-            case (FindRuns() as search) | FindTasks(runs=search) | ListXComs(runs=search):
+            case (task_api.FindRuns() as search) | task_api.FindTasks(runs=search) | ListXComs(runs=search):
                 started_here = set(tested_dags) - {self.run.dag_id}
                 return answer(self.home, request) if started_here.isdisjoint(search.dag_ids) else None
             case GetXComs(dag_id=self.run.dag_id) if request.run_id != self.run.run_id:
@@ -171,8 +145,8 @@ class Sandbox:
         path = self._paths.setdefault(dag.dag_id, f"{dag.fileloc} ({dag.dag_id})" if self.dags else dag.fileloc)
         self.dags[dag.dag_id] = dag
         evidence = DialectEvidence(DialectSign(spec.dialect, "a test", path, 1))
-        parsed = ParsedDag(dag_id=spec.dag_id, by_dialect={spec.dialect: adapted})
-        self.send(FileParsed(ParseResult(path=path, marks=evidence, dags=[parsed])))
+        parsed = jobs.ParsedDag(dag_id=spec.dag_id, by_dialect={spec.dialect: adapted})
+        self.send(FileParsed(jobs.ParseResult(path=path, marks=evidence, dags=[parsed])))
         self.ask(SetPaused([spec.dag_id], paused=False))
         for pool in {task.pool for task in tasks}:
             self.ask(SetPool(pool, slots=-1))
@@ -268,7 +242,7 @@ class Sandbox:
                 if trigger := self._triggers.pop(stop.launch, None):
                     trigger.stop(task_ended=stop.task_ended)
             for call in actions.runner_calls:
-                if isinstance(call, EvaluateTimetable):
+                if isinstance(call, jobs.EvaluateTimetable):
                     self._scheduler.submit(evaluate_timetable(call, self.dags[call.dag_id]))
             for notice in actions.notices:
                 self.on_notice(notice)
@@ -310,12 +284,12 @@ class Sandbox:
         if from_home is not None:
             return from_home
         match request:
-            case MaskSecrets() | MaskText():
+            case task_api.MaskSecrets() | task_api.MaskText():
                 return in_process.answer_mask_request(request, self.masker)
             case (
-                GetExternalState(ExternalTaskWait(dag_id=dag_id))
-                | GetIntervalProgress(IntervalWait(dag_id=dag_id))
-                | GetDagOutline(dag_id)
+                task_api.GetExternalState(ExternalTaskWait(dag_id=dag_id))
+                | task_api.GetIntervalProgress(IntervalWait(dag_id=dag_id))
+                | task_api.GetDagOutline(dag_id)
                 | GetXComs(dag_id=dag_id)
             ):
                 if dag_id not in self.dags and Store.exists(self._settings):

@@ -6,24 +6,11 @@ from functools import lru_cache
 
 from msgspec.structs import asdict
 
+from windward.model import schedules
 from windward.model.assets import partition_key_problem
 from windward.model.errors import ScheduleError, suggestion
 from windward.model.i18n import Phrase
-from windward.model.schedules import (
-    CalendarDelta,
-    Continuous,
-    CronIntervals,
-    CronTriggers,
-    Custom,
-    DeltaIntervals,
-    DeltaTriggers,
-    Events,
-    Never,
-    Once,
-    Schedule,
-    Span,
-    Zone,
-)
+from windward.model.schedules import CalendarDelta, Schedule, Span, Zone
 from windward.timetables.datetimes import plus, tzinfo_of
 from windward.timetables.ticks import ALL_PRESETS, cron_fields, parse_cron
 
@@ -46,49 +33,49 @@ _ANY_DATE = datetime(2001, 1, 1, tzinfo=UTC)
 def summary(schedule: Schedule) -> str:
     """Return a short label for a schedule, such as its cron expression."""
     match schedule:
-        case Never():
+        case schedules.Never():
             return ""
-        case Once():
+        case schedules.Once():
             return "@once"
-        case Continuous():
+        case schedules.Continuous():
             return "@continuous"
-        case CronIntervals(cron):
+        case schedules.CronIntervals(cron):
             return cron
-        case CronTriggers(crons):
+        case schedules.CronTriggers(crons):
             return ", ".join(crons)
-        case DeltaIntervals(delta) | DeltaTriggers(delta):
+        case schedules.DeltaIntervals(delta) | schedules.DeltaTriggers(delta):
             return describe_span(delta)
-        case Custom():
+        case schedules.Custom():
             return schedule.summary
-        case Events(dates):
+        case schedules.Events(dates):
             return schedule.description or _pluralize(len(dates), "events")
 
 
 def cron_of(schedule: Schedule) -> str:
     """Return the schedule's cron expressions, or an empty string if it has none."""
-    return summary(schedule) if isinstance(schedule, CronIntervals | CronTriggers) else ""
+    return summary(schedule) if isinstance(schedule, schedules.CronIntervals | schedules.CronTriggers) else ""
 
 
 def describe(schedule: Schedule, locale: str = "en_US") -> str:
     """Describe a schedule for someone who does not read cron. Times are in the schedule's own zone."""
     match schedule:
-        case Never():
+        case schedules.Never():
             return Phrase("Only when triggered")
-        case Once():
+        case schedules.Once():
             return Phrase("A single run")
-        case Continuous():
+        case schedules.Continuous():
             return Phrase("Again as soon as the previous run ends")
-        case CronIntervals(cron):
+        case schedules.CronIntervals(cron):
             return _describe_cron(cron, locale)
-        case CronTriggers(crons):
+        case schedules.CronTriggers(crons):
             return "; ".join(_describe_cron(cron, locale) for cron in crons)
-        case DeltaIntervals(delta) | DeltaTriggers(delta):
+        case schedules.DeltaIntervals(delta) | schedules.DeltaTriggers(delta):
             return "Every " + re.sub(r"^1 (?=[a-z]+(?: \(|$))", "", describe_span(delta))
-        case Custom():
+        case schedules.Custom():
             return schedule.description or schedule.summary
-        case Events(dates) if dates and not schedule.description:
+        case schedules.Events(dates) if dates and not schedule.description:
             return f"{summary(schedule)}, from {dates[0]:%Y-%m-%d} to {dates[-1]:%Y-%m-%d}"
-        case Events():
+        case schedules.Events():
             return summary(schedule)
 
 
@@ -108,15 +95,15 @@ def describe_span(span: Span) -> str:
 def validate(schedule: Schedule) -> None:
     """Raise ScheduleError if `schedule` is malformed. One that is well formed but never fires is allowed."""
     match schedule:
-        case CronIntervals(cron, zone):
+        case schedules.CronIntervals(cron, zone):
             _check_crons((cron,), zone)
-        case CronTriggers(crons, zone):
+        case schedules.CronTriggers(crons, zone):
             _check_crons(crons, zone)
             if schedule.key_format is not None and (
                 problem := partition_key_problem(_ANY_DATE.strftime(schedule.key_format))
             ):
                 raise ScheduleError(f"The keys from the key_format {schedule.key_format!r:.60} {problem}.")
-        case DeltaIntervals(delta) | DeltaTriggers(delta):
+        case schedules.DeltaIntervals(delta) | schedules.DeltaTriggers(delta):
             _check_delta(delta)
 
 

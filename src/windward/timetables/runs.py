@@ -25,15 +25,8 @@ from windward.model.schedules import (
     Span,
     Timing,
 )
-from windward.timetables.datetimes import (
-    MICROSECOND,
-    clock_change_near,
-    minus,
-    months_in,
-    nominal_length,
-    plus,
-    tzinfo_of,
-)
+from windward.timetables import datetimes
+from windward.timetables.datetimes import MICROSECOND, minus, months_in, plus, tzinfo_of
 from windward.timetables.ticks import (
     GRACE,
     DeltaTicks,
@@ -294,7 +287,7 @@ def _next_interval_run(
 
 def _interval_before(schedule: IntervalSchedule, at: datetime) -> Interval | None:
     """Return the last interval that has ended at `at`. As in Airflow, it can be empty after a skipped hour."""
-    if isinstance(schedule, CronIntervals) and clock_change_near(tzinfo_of(schedule.zone), at) > timedelta(0):
+    if isinstance(schedule, CronIntervals) and datetimes.clock_change_near(tzinfo_of(schedule.zone), at) > timedelta(0):
         return _latest_interval(wall_clock_ticks(schedule, at), at)
     return _latest_interval(ticks_of(schedule), at)
 
@@ -334,7 +327,7 @@ def _skip_missed_intervals(schedule: IntervalSchedule, origin: datetime | None, 
     delta = schedule.delta
     if schedule.months_from_start and months_in(delta):
         return _step_to_latest(origin, delta, now) if origin else minus(now, delta)
-    length = nominal_length(delta)
+    length = datetimes.nominal_length(delta)
     return minus(now - (now - _EPOCH) % length if length else now, delta)
 
 

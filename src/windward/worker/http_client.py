@@ -16,19 +16,9 @@ import tenacity
 from windward.model.errors import WindwardError
 from windward.model.nodes import Node
 from windward.model.version import VERSION
-from windward.protocol import wire
+from windward.protocol import wire, worker_api
 from windward.protocol.task_api import Reply
-from windward.protocol.worker_api import (
-    LAUNCH_HEADER,
-    PATH,
-    VERSION_HEADER,
-    Claim,
-    ClaimResponse,
-    HeartbeatResponse,
-    SyncRequest,
-    SyncResponse,
-    TaskMessage,
-)
+from windward.protocol.worker_api import Claim, ClaimResponse, HeartbeatResponse, SyncRequest, SyncResponse, TaskMessage
 from windward.worker.lease_holder import HEARTBEAT_TIMEOUT
 
 log = logging.getLogger(__name__)
@@ -63,7 +53,7 @@ class HttpClient:
         self._last_listed: dict[str, float] = {}
         self._requests: set[asyncio.Task[bytes]] = set()
         self._session = aiohttp.ClientSession(
-            headers={"Authorization": f"Bearer {secret}", VERSION_HEADER: VERSION},
+            headers={"Authorization": f"Bearer {secret}", worker_api.VERSION_HEADER: VERSION},
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=HEARTBEAT_TIMEOUT),
             # The server closes a connection that has been idle for 5 s.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
@@ -161,9 +151,7 @@ class HttpClient:
         others = [url for url in servers if self._may_use(url)]
         if others:
             now = time.monotonic()
-            recent = {
-                url: listed_at for url, listed_at in self._last_listed.items() if now - listed_at < REMEMBER_SECONDS
-            }
+            recent = {url: listed for url, listed in self._last_listed.items() if now - listed < REMEMBER_SECONDS}
             self._last_listed = recent | dict.fromkeys(others, now)
             self._servers = list(dict.fromkeys([self._servers[0], *others, *recent, self._base_url]))
 
@@ -181,7 +169,8 @@ class HttpClient:
                 request.cancel()
 
     async def _request(self, endpoint: str, body: object) -> bytes:
-        url, headers = f"{self._servers[0]}{PATH}/{endpoint}", {LAUNCH_HEADER: getattr(body, "launch", "")}
+        url = f"{self._servers[0]}{worker_api.PATH}/{endpoint}"
+        headers = {worker_api.LAUNCH_HEADER: getattr(body, "launch", "")}
         content = wire.encode(body)
         data = io.BytesIO(content) if len(content) > 1 << 20 else content
         try:
@@ -197,7 +186,7 @@ class HttpClient:
             ) from None
         except (aiohttp.ClientError, TimeoutError) as error:
             raise UnreachableError(str(error) or type(error).__name__) from None
-        is_ours = VERSION_HEADER in response.headers
+        is_ours = worker_api.VERSION_HEADER in response.headers
         if is_ours and response.status == 200:
             return content
         if is_ours and response.status in (400, 403):

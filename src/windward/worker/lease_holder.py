@@ -270,16 +270,15 @@ class LaunchReporter:
             # A log that grows faster than it can be sent must not keep a request waiting for ever.
             end = self._log.stat().st_size if self._log.exists() else 0
             while (lines := self._read_log(end)) and self._log_offset < end:
-                await self._send(
-                    TaskMessage(launch=self._launch, serial=next(self._serials), log=lines, progress=progress)
-                )
+                await self._send(self._next_message(lines, progress, None))
                 progress = []
             if not (lines or progress or request):
                 return Reply()
-            serial = next(self._serials)
-            return await self._send(
-                TaskMessage(launch=self._launch, serial=serial, log=lines, progress=progress, request=request)
-            )
+            return await self._send(self._next_message(lines, progress, request))
+
+    def _next_message(self, lines: bytes, progress: list[Progress], request: TaskWrite | None) -> TaskMessage:
+        serial = next(self._serials)
+        return TaskMessage(launch=self._launch, serial=serial, log=lines, progress=progress, request=request)
 
     def _read_log(self, end: int) -> bytes:
         """Return the next part of the log, as whole lines, since the server masks them too."""

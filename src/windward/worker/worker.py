@@ -17,20 +17,12 @@ from windward.async_utils import service_group
 from windward.model.errors import WindwardError
 from windward.model.nodes import Node, NodeKind
 from windward.model.reasons import Failure
+from windward.protocol import worker_api
 from windward.protocol.fork_server import CODE_CACHE_VARIABLE
 from windward.protocol.jobs import RunTask
 from windward.protocol.reports import CallbacksDone, Finished, NotStarted, SensorSleeping
 from windward.protocol.task_api import Reply
-from windward.protocol.worker_api import (
-    LAST_SERIAL,
-    Claim,
-    ClaimResponse,
-    HeartbeatResponse,
-    Progress,
-    SyncRequest,
-    SyncResponse,
-    TaskMessage,
-)
+from windward.protocol.worker_api import Claim, ClaimResponse, Progress, SyncRequest, SyncResponse, TaskMessage
 from windward.settings import Settings, load_settings
 from windward.worker.http_client import HttpClient
 from windward.worker.lease_holder import LeaseHolder, NodeDir, acquire_node_dir, watchdog_env
@@ -80,16 +72,15 @@ class Worker:
         """Send a launch's message, with paths in the code cache changed back to the server's."""
         report = post.request
         if isinstance(report, Finished | NotStarted | CallbacksDone) and (failure := report.failure):
-            frames = tuple(
-                replace(frame, path=frame.path.removeprefix(str(self._code.root))) for frame in failure.frames
-            )
+            root = str(self._code.root)
+            frames = tuple(replace(frame, path=frame.path.removeprefix(root)) for frame in failure.frames)
             post = replace(post, request=replace(report, failure=replace(failure, frames=frames)))
         reply = await self._client.post(post)
         if job := self._jobs.get(post.launch):
             self.on_result(job, post.request)
         return reply
 
-    async def heartbeat(self) -> HeartbeatResponse | None:
+    async def heartbeat(self) -> worker_api.HeartbeatResponse | None:
         response = await self._client.heartbeat(self.node)
         self.on_change()
         return response
@@ -109,10 +100,8 @@ class Worker:
                     return
                 job = self._jobs[launch] = claim.job
                 job = replace(job, code=replace(job.code, path=str(self._code.path_of(job.code.path))))
-                supervisor = self._supervisor_for(claim)
-                running = self.lease_holder.launch(
-                    job, supervisor, since, claim.lease_seconds, partial(self._on_progress, launch)
-                )
+                supervisor, on_progress = self._supervisor_for(claim), partial(self._on_progress, launch)
+                running = self.lease_holder.launch(job, supervisor, since, claim.lease_seconds, on_progress)
             await running
         finally:
             del self._launches[launch]
@@ -127,7 +116,7 @@ class Worker:
             await self._code.sync(launch, claim.files, self._client.files)
         except WindwardError as error:
             report = NotStarted(launch, Failure("NoCode", str(error)))
-            await self.post(TaskMessage(launch=launch, serial=LAST_SERIAL, request=report))
+            await self.post(TaskMessage(launch=launch, serial=worker_api.LAST_SERIAL, request=report))
             return False
         return True
 
@@ -139,9 +128,8 @@ class Worker:
             settings = load_settings(environ={**claim.environment, **os.environ})
             core = replace(settings.core, **{name: str(self._code.path_of(path)) for name, path in folders.items()})
             settings = replace(settings, api=self._settings.api, core=core)
-            environment = (
-                claim.environment | watchdog_env(claim.lease_seconds) | {CODE_CACHE_VARIABLE: str(self._code.root)}
-            )
+            environment = claim.environment | watchdog_env(claim.lease_seconds)
+            environment[CODE_CACHE_VARIABLE] = str(self._code.root)
             self._supervisors[key] = Supervisor(settings, owner=str(self._node_dir.folder), environment=environment)
         return self._supervisors[key]
 

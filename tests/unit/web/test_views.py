@@ -10,8 +10,9 @@ from windward.model.spec import GraphSpec, GroupSpec, TaskSpec
 from windward.queries.assets import STATUS_TEXT
 from windward.web.ui.components.drawing import MAX_BOXES, Box, Drawing, Frame
 from windward.web.ui.components.forms import Form
-from windward.web.ui.dags import page
 from windward.web.ui.dags.gantt import Timescale
+from windward.web.ui.dags.grid import rows_by_dependency
+from windward.web.ui.dags.page import CollapsedGroups
 
 START = datetime(2024, 1, 1, tzinfo=UTC)
 DIAMOND = Graph(
@@ -38,13 +39,13 @@ def sketch(lines):
 
 
 def test_a_tree_branches_once_and_either_way():
-    assert sketch(page.rows_by_dependency(DIAMOND, upwards=False)) == ["a", " g.b", "  g.d", " c", "  g.d ^2"]
-    assert sketch(page.rows_by_dependency(DIAMOND, upwards=True)) == ["g.d", " g.b", "  a", " c", "  a ^2"]
+    assert sketch(rows_by_dependency(DIAMOND, upwards=False)) == ["a", " g.b", "  g.d", " c", "  g.d ^2"]
+    assert sketch(rows_by_dependency(DIAMOND, upwards=True)) == ["g.d", " g.b", "  a", " c", "  a ^2"]
 
 
 def test_a_folded_group_opens_for_the_selected_task():
-    assert sketch(page.rows_by_group(page.CollapsedGroups(DIAMOND, form(flip="g"), None))) == ["a", "g", "c"]
-    assert sketch(page.rows_by_group(page.CollapsedGroups(DIAMOND, form(flip="g"), "g.d"))) == [
+    assert sketch(CollapsedGroups(DIAMOND, form(flip="g"), None).rows()) == ["a", "g", "c"]
+    assert sketch(CollapsedGroups(DIAMOND, form(flip="g"), "g.d").rows()) == [
         "a",
         "g",
         " b",

@@ -67,9 +67,8 @@ class Cluster:
     def is_allowed(self, verb: str) -> bool:
         """Return whether our account may use this verb on pods."""
         review = {"spec": {"resourceAttributes": {"namespace": self.namespace, "resource": "pods", "verb": verb}}}
-        return bool(
-            self._call("POST", "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review)["status"]["allowed"]
-        )
+        answer = self._call("POST", "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review)
+        return bool(answer["status"]["allowed"])
 
     def create(self, pod: Manifest, *, dry_run: bool = False) -> None:
         """Create the pod, unless it exists already."""

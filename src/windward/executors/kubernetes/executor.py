@@ -216,10 +216,8 @@ class KubernetesExecutor:
         if not pod or pod.is_terminating or pod.epoch > self._listener.epoch or name in self._launches:
             return
         options = self._options
-        is_unwanted = options.delete_worker_pods and (
-            options.delete_worker_pods_on_failure or pod.stage is PodStage.EXITED
-        )
-        if pod.is_idle and not is_unwanted:
+        may_be_deleted = options.delete_worker_pods_on_failure or pod.stage is PodStage.EXITED
+        if pod.is_idle and not (options.delete_worker_pods and may_be_deleted):
             return
         self._orphans[name] = until
         is_due = pod.is_idle or pod.is_dead or self._is_overdue(pod, until)

@@ -256,10 +256,8 @@ def _stage(pod: Manifest, status: Manifest, base: Manifest) -> tuple[PodStage, s
     if status.get("phase") in ("Failed", "Succeeded"):
         for container in init_containers:
             if container["state"].get("terminated", {}).get("exitCode"):
-                return (
-                    PodStage.FAILED,
-                    f"init container {container['name']}: {_exit_detail(container['state']['terminated'])}",
-                )
+                detail = _exit_detail(container["state"]["terminated"])
+                return PodStage.FAILED, f"init container {container['name']}: {detail}"
         return PodStage.FAILED, _reason_and_message(status) or status["phase"]
     if status.get("phase") == "Unknown" or "NodeLost" in status.get("reason", ""):
         return PodStage.WAITING, f"its node {pod['spec'].get('nodeName')} does not answer"
@@ -276,16 +274,12 @@ def _stage(pod: Manifest, status: Manifest, base: Manifest) -> tuple[PodStage, s
 
 
 def _exit_detail(ended: Manifest) -> str:
-    return ": ".join(filter(None, (f"exit status {ended.get('exitCode')}", _tail(ended.get("message")))))
+    log_end = " ".join(str(ended.get("message") or "").split())[-_MAX_DETAIL:]  # The cause is usually at the end.
+    return ": ".join(filter(None, (f"exit status {ended.get('exitCode')}", log_end)))
 
 
 def _reason_and_message(status: Manifest) -> str:
     return ": ".join(filter(None, (status.get("reason"), " ".join(status.get("message", "").split())[:_MAX_DETAIL])))
-
-
-def _tail(text: Any) -> str:
-    """Return the end of a log, where the cause usually is."""
-    return " ".join(str(text or "").split())[-_MAX_DETAIL:]
 
 
 def failed_report(launch: str, failure: Failure) -> Finished:
@@ -312,17 +306,15 @@ def reports_for_claimed(launch: str, pod: PodStatus) -> list[ExecutorReport]:
     # A pod that exited with status 0 has sent its result, or is a duplicate that found the launch already claimed.
     if not pod.is_dead or pod.stage is PodStage.EXITED:
         return []
-    lost = Interrupted(
-        launch, f"its pod {pod.name} {'was removed' if pod.stage is PodStage.REMOVED else 'died'} ({pod.detail})"
-    )
+    fate = "was removed" if pod.stage is PodStage.REMOVED else "died"
+    lost = Interrupted(launch, f"its pod {pod.name} {fate} ({pod.detail})")
     # After an OOM kill, `lost` matters only if the task already had a result and its callbacks were interrupted.
     return [_out_of_memory(launch, pod), lost] if pod.stage is PodStage.OUT_OF_MEMORY else [lost]
 
 
 def _out_of_memory(launch: str, pod: PodStatus) -> Finished:
-    return failed_report(
-        launch, Failure("OutOfMemory", f"its pod {pod.name} was killed: {pod.detail}", fix=_MORE_MEMORY)
-    )
+    failure = Failure("OutOfMemory", f"its pod {pod.name} was killed: {pod.detail}", fix=_MORE_MEMORY)
+    return failed_report(launch, failure)
 
 
 class PodInformer:

@@ -19,19 +19,9 @@ from windward.model.nodes import ExecutorName
 from windward.model.reasons import Reason, ReasonCode
 from windward.model.records import DeliveryStatus, Reprocess
 from windward.model.states import ACTIVE_RUN_STATES, TERMINAL_STATES, RunState, RunType, TaskState
-from windward.store.db import schema
+from windward.store.db import columns, schema
 from windward.store.db.backends import Backend
-from windward.store.db.columns import (
-    ENCRYPTED_PREFIX,
-    EnumText,
-    StructJson,
-    UnreadableValueError,
-    UserJson,
-    UserText,
-    UtcDateTime,
-    cipher_of,
-    decoder_of,
-)
+from windward.store.db.columns import ENCRYPTED_PREFIX, EnumText, StructJson, UserJson, UserText, UtcDateTime, cipher_of
 from windward.store.db.database import Store, Transaction
 from windward.store.objects import blobs, object_storage
 
@@ -147,7 +137,7 @@ def find_unreadable(tx: sa.Connection, decoder: object = None) -> list[Cell]:
     cells = []
     for table in schema.metadata.sorted_tables:
         for column in table.c:
-            column_decoder = decoder_of(column.type)
+            column_decoder = columns.decoder_of(column.type)
             if column_decoder and decoder in (None, column_decoder):
                 cells += [(column, key) for key in _unreadable_keys(tx, column)]
     return cells
@@ -282,7 +272,7 @@ def _unreadable_keys(
         for value, *key in rows:
             try:
                 decode(value)
-            except UnreadableValueError:
+            except columns.UnreadableValueError:
                 yield tuple(key)
 
 

@@ -24,20 +24,10 @@ from windward.model.states import RunState
 from windward.model.waits import TimeWait
 from windward.operators.sql.operators import BranchSQLOperator
 from windward.operators.standard.python import ShortCircuitOperator
-from windward.protocol import values
+from windward.protocol import reports, values
 from windward.protocol.commands import MarkRuns, TriggerDagRun
 from windward.protocol.jobs import RunInfo, RunTask, RunTrigger, SetTimeout, TriggerJob
-from windward.protocol.reports import (
-    CallbacksDone,
-    EmittedEvent,
-    Finished,
-    Outcome,
-    Rendered,
-    SensorSleeping,
-    Started,
-    Suspended,
-    TriggerFired,
-)
+from windward.protocol.reports import Finished, Outcome, Suspended, TriggerFired
 from windward.protocol.task_api import Reply
 from windward.runner.attempt import TaskAttempt, run_attempt, template_values
 from windward.runner.channel import Reporter
@@ -189,7 +179,7 @@ class Captured:
     log: list[str] = field(default_factory=list)
     rendered: dict[str, Any] = field(default_factory=dict)
     error: BaseException | None = None
-    events: list[EmittedEvent] = field(default_factory=list)
+    events: list[reports.EmittedEvent] = field(default_factory=list)
 
 
 @dataclass
@@ -271,7 +261,7 @@ class KitSandbox(Sandbox):
                     self.captured[_key(job)].events = message.events
         return self._submit(message)
 
-    def tell(self, report: Started | Rendered | SetTimeout | SensorSleeping) -> None:
+    def tell(self, report: reports.Started | reports.Rendered | SetTimeout | reports.SensorSleeping) -> None:
         if isinstance(report, SetTimeout):
             self._deadline = None if report.timeout is None else self.clock.now() + report.timeout
 
@@ -301,7 +291,7 @@ class KitSandbox(Sandbox):
         for run in unfinished:
             self.ask(MarkRuns(Selection(dag_id=run.dag_id, run_ids=[run.run_id]), RunState.FAILED))
         while self._jobs:
-            self.send(CallbacksDone(self._jobs.popleft().id))
+            self.send(reports.CallbacksDone(self._jobs.popleft().id))
 
     def _trigger_from_task(self, trigger: TriggerDagRun, job: RunTask) -> Reply:
         """Create the run that a task triggers, unless the chain of triggered runs is too long."""

@@ -129,13 +129,10 @@ def list_connections(view: CurrentView) -> Response:
     stored = lookups.connection_ids(view.ctx.tx)
     in_environment = _names_in_environment(_CONNECTION_PREFIX)
     page = _page_of_names(view, sorted({*stored, *in_environment}))
+    masked = {name: masking.masked_connection(view.ctx, name) for name in page.rows if name in stored}
+    undefined = _undefined_names(view, "connection", stored, _CONNECTION_PREFIX)
     return _render_section(
-        view,
-        "connections",
-        page=page,
-        stored={name: masking.masked_connection(view.ctx, name) for name in page.rows if name in stored},
-        in_environment=in_environment,
-        undefined=_undefined_names(view, "connection", stored, _CONNECTION_PREFIX),
+        view, "connections", page=page, stored=masked, in_environment=in_environment, undefined=undefined
     )
 
 
@@ -240,9 +237,8 @@ def import_connections(view: CurrentView) -> Response:
             found = _read_upload(view, files.read_connections)
             plan = exports.plan_import(view.ctx.tx, found, overwrite=form.flag("overwrite"))
             view.ctx.send(SetMany([*plan.changes]))
-            done = Phrase(
-                "Imported {count:connection}. Unchanged: {kept}.", count=len(plan.changes), kept=len(plan.kept)
-            )
+            count, kept = len(plan.changes), len(plan.kept)
+            done = Phrase("Imported {count:connection}. Unchanged: {kept}.", count=count, kept=kept)
             if plan.incomplete:
                 names = ", ".join(plan.incomplete[:_MAX_NAMES_LISTED])
                 if len(plan.incomplete) > _MAX_NAMES_LISTED:
@@ -388,11 +384,7 @@ def list_workers(view: CurrentView) -> Response:
     nodes = lookups.list_nodes(tx)
     if not app.store.backend.is_shared:  # On SQLite the only server is not in the node table.
         local_server = Node(
-            id="",
-            kind=NodeKind.SERVER,
-            name=socket.gethostname(),
-            started_at=app.started_at,
-            url=app.settings.base_url,
+            id="", kind=NodeKind.SERVER, name=socket.gethostname(), started_at=app.started_at, url=app.settings.base_url
         )
         nodes.insert(0, lookups.NodeStatus(local_server, view.ctx.now, app.heartbeat_age, is_leader=True, proof=None))
     names, holders = {status.node.id: status.node.name for status in nodes}, lookups.lease_holders(tx)
@@ -426,14 +418,9 @@ def _describe_node(view: View, status: lookups.NodeStatus) -> tuple[str, str]:
 def list_users(view: CurrentView) -> Response:
     tx, dags = view.ctx.tx, view.ctx.current_dags()
     users = {user.username: user for user in lookups.list_users(tx)}
-    return _render_section(
-        view,
-        "users",
-        page=_page_of_names(view, users),
-        users=users,
-        roles={role: [dag.dag_id for dag in dags if role in dag.spec.access_control] for role in auth.list_roles(tx)},
-        tokens=[token for token in lookups.list_tokens(tx, view.ctx.now) if token.kind is TokenKind.API],
-    )
+    roles = {role: [dag.dag_id for dag in dags if role in dag.spec.access_control] for role in auth.list_roles(tx)}
+    tokens = [token for token in lookups.list_tokens(tx, view.ctx.now) if token.kind is TokenKind.API]
+    return _render_section(view, "users", page=_page_of_names(view, users), users=users, roles=roles, tokens=tokens)
 
 
 @router.action("/admin/users/edit", Permission.ADMINISTER)

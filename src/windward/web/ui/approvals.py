@@ -61,14 +61,8 @@ def answer(view: CurrentView, dag_id: str) -> Response:
             )
             ctx.send(command)
             return view.redirect(Phrase("The answer is recorded."))
-    return view.render(
-        "dialogs/answer.html",
-        question_id=lookups.question_id(wait),
-        request=request,
-        param_fields=fields,
-        run=run,
-        is_paused=_is_paused(ctx, run),
-    )
+    question = {"question_id": lookups.question_id(wait), "request": request, "param_fields": fields}
+    return view.render("dialogs/answer.html", run=run, is_paused=_is_paused(ctx, run), **question)
 
 
 def _is_paused(ctx: RequestContext, run: Run) -> bool:

@@ -150,6 +150,5 @@ def _dag_link(
     index = map or form.text("map_index")
     panel_tab = _PANEL_TABS.get(tab or "") if task else None
     url = links.dag(dag, "grid" if panel_tab else _TABS.get(tab or "", "grid"))
-    return links.to(
-        url, run=run, task=task, map=None if index == "-1" else index, try_=form.text("try_number"), tab=panel_tab
-    )
+    map_index = None if index == "-1" else index
+    return links.to(url, run=run, task=task, map=map_index, try_=form.text("try_number"), tab=panel_tab)

@@ -280,9 +280,8 @@ def _count_failed_before(view: View) -> int:
     start, _ = view.form.date_range()
     if not start or view.form.text("matching") or view.form.get_all("run"):
         return 0
-    search = (
-        Search.of(state=RunState.FAILED).where("dag_id", Op.AMONG, view.form.get_all("dag")).where("date", Op.LT, start)
-    )
+    search = Search.of(state=RunState.FAILED).where("dag_id", Op.AMONG, view.form.get_all("dag"))
+    search = search.where("date", Op.LT, start)
     count = listings.runs(view.ctx.tx, Search(search.criteria, limit=0)).total
     if view.form.flag("ran"):
         ran = [*search.criteria, *run_search(view, ANY, date_field="end_date").criteria]

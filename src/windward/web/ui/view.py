@@ -116,9 +116,8 @@ class PublicView:
         """Redirect to `to`, or else back to where the action was opened, and show a notice there."""
         response = RedirectResponse(to or self.back, 303)
         if notice:
-            response.set_cookie(
-                _NOTICE_COOKIE, quote(self.i18n.to_text(notice)[:300], safe=""), max_age=30, httponly=True
-            )
+            text = quote(self.i18n.to_text(notice)[:300], safe="")
+            response.set_cookie(_NOTICE_COOKIE, text, max_age=30, httponly=True)
         return response
 
 
@@ -131,16 +130,8 @@ class View(PublicView):
 
     def render(self, template: str, status: int = 200, **context: Any) -> HTMLResponse:
         """Render a template. The change position is read in the same transaction, so live updates miss nothing."""
-        tx = self.ctx.tx
-        open_approvals = sum(runs.counts_by_dag(tx, TaskState.AWAITING_INPUT).values())
-        return super().render(
-            template,
-            status,
-            ctx=self.ctx,
-            position=self.ctx.change_position(),
-            open_approvals=open_approvals,
-            **context,
-        )
+        context["open_approvals"] = sum(runs.counts_by_dag(self.ctx.tx, TaskState.AWAITING_INPUT).values())
+        return super().render(template, status, ctx=self.ctx, position=self.ctx.change_position(), **context)
 
     def mask(self, value: Any, name: str = "") -> Any:
         """Return a value with its secrets masked. A sensitive `name` masks all of it."""

@@ -18,35 +18,11 @@ import psutil
 from windward.logs.writer import LineSplitter, LogFile
 from windward.model.errors import WindwardError
 from windward.model.reasons import Failure, StackFrame
-from windward.protocol import wire
+from windward.protocol import jobs, reports, wire
 from windward.protocol.commands import WriteRequest
 from windward.protocol.fork_server import ProcessTags
-from windward.protocol.jobs import (
-    SLOW_REPLY_SECONDS,
-    DetectedDialects,
-    FilterResult,
-    ParseResult,
-    PolicyCheckResult,
-    SetTimeout,
-    TimetableResult,
-)
-from windward.protocol.reports import (
-    MAX_FIELD_KEPT,
-    MAX_FIELD_SENT,
-    CallbacksDone,
-    ConnectionTestResult,
-    Finished,
-    NotStarted,
-    Rendered,
-    RenderedField,
-    Rendering,
-    RenderResult,
-    SensorSleeping,
-    Started,
-    Suspended,
-    TriggerFired,
-    TriggerOutput,
-)
+from windward.protocol.jobs import SetTimeout
+from windward.protocol.reports import CallbacksDone, Finished, NotStarted, Rendered, SensorSleeping, Started, Suspended
 from windward.protocol.task_api import MaskSecrets, MaskText, Query
 from windward.secrets.masking import Masker
 from windward.worker.supervisor import process_tree
@@ -54,16 +30,17 @@ from windward.worker.supervisor.fork_servers import MAX_REPLACEMENTS, Child, For
 
 #: The result of a job that is neither a launch nor a triggerer.
 JobResult = (
-    DetectedDialects
-    | PolicyCheckResult
-    | ParseResult
-    | TimetableResult
-    | FilterResult
-    | RenderResult
-    | ConnectionTestResult
+    jobs.DetectedDialects
+    | jobs.PolicyCheckResult
+    | jobs.ParseResult
+    | jobs.TimetableResult
+    | jobs.FilterResult
+    | reports.RenderResult
+    | reports.ConnectionTestResult
 )
 RunnerReport = Started | Rendered | SetTimeout | SensorSleeping | Finished | Suspended | NotStarted | CallbacksDone
-FromRunner = JobResult | RunnerReport | TriggerFired | TriggerOutput | MaskSecrets | MaskText | Query | WriteRequest
+TriggerReport = reports.TriggerFired | reports.TriggerOutput
+FromRunner = JobResult | RunnerReport | TriggerReport | MaskSecrets | MaskText | Query | WriteRequest
 
 #: A timeout is counted in steps of this length. If this process stalls, the late step still counts as only one.
 STEP_SECONDS = 0.5
@@ -210,7 +187,7 @@ class RunnerProcess:
         os.close(self._output)
 
     def _awaits_slow_reply(self) -> bool:
-        return self._handling_since is not None and time.monotonic() - self._handling_since > SLOW_REPLY_SECONDS
+        return self._handling_since is not None and time.monotonic() - self._handling_since > jobs.SLOW_REPLY_SECONDS
 
     def _kill(self) -> bool:
         """Send SIGKILL to the process tree. Return whether any of it was alive."""
@@ -315,12 +292,12 @@ class ProcessOutput:
         masked = f"{self.masker.mask_start(text)[0]} ..." if was_truncated else self.masker.mask(text)
         return masked if len(masked) <= limit else f"{masked[: limit - 4]} ..."
 
-    def masked_rendering(self, rendering: Rendering) -> Rendering:
+    def masked_rendering(self, rendering: reports.Rendering) -> reports.Rendering:
         """Return the rendered fields and links with secrets masked and long texts truncated."""
-        mask = functools.partial(self.masked_text, limit=MAX_FIELD_KEPT, sent_limit=MAX_FIELD_SENT)
-        return Rendering(
+        mask = functools.partial(self.masked_text, limit=reports.MAX_FIELD_KEPT, sent_limit=reports.MAX_FIELD_SENT)
+        return reports.Rendering(
             {
-                name: RenderedField(mask(field.template), mask(field.rendered))
+                name: reports.RenderedField(mask(field.template), mask(field.rendered))
                 for name, field in rendering.fields.items()
             },
             {mask(name): mask(url) for name, url in rendering.links.items()},

@@ -12,24 +12,10 @@ from windward.logs.writer import LogFile, LogFolder
 from windward.model.dialects import DialectEvidence
 from windward.model.errors import WindwardError
 from windward.model.reasons import Failure
+from windward.protocol import jobs
 from windward.protocol.commands import AdvanceCursor, TriggerDagRun, WriteRequest
 from windward.protocol.fork_server import OWNER_VARIABLE
-from windward.protocol.jobs import (
-    CheckPolicies,
-    DetectDialects,
-    DetectedDialects,
-    EvaluateTimetable,
-    FilterEvents,
-    FilterResult,
-    Job,
-    LaunchJob,
-    ParseFile,
-    ParseResult,
-    PolicyCheckResult,
-    RenderTemplates,
-    TimetableResult,
-    TryConnection,
-)
+from windward.protocol.jobs import FilterEvents, FilterResult, Job, ParseResult, PolicyCheckResult, TimetableResult
 from windward.protocol.reports import MAX_FIELD_KEPT, ConnectionTestResult, Finished, RenderResult, Report, Suspended
 from windward.protocol.task_api import MaskSecrets, MaskText, PushXCom, Query, Reply, SetState, SetVariable
 from windward.protocol.wire import Secrets
@@ -104,7 +90,7 @@ class Supervisor:
     @contextlib.asynccontextmanager
     async def runner(self, job: Job, libraries: Sequence[str], output: ProcessOutput) -> AsyncIterator[RunnerProcess]:
         """Start a runner and send it the job. Kill it when the block ends."""
-        launch = job.id if isinstance(job, LaunchJob) else ""
+        launch = job.id if isinstance(job, jobs.LaunchJob) else ""
         process = await RunnerProcess.start(self.fork_servers, libraries, launch, output.feed)
         with contextlib.closing(process):
             await process.send(job)
@@ -130,16 +116,16 @@ class Supervisor:
 
     async def detect_dialects(self, paths: list[str]) -> dict[str, DialectEvidence]:
         """Return the dialect signs of files without running them. On an error return none: their parses show it."""
-        result = await self._run_job(DetectDialects(paths), DetectedDialects, self.new_output(None))
+        result = await self._run_job(jobs.DetectDialects(paths), jobs.DetectedDialects, self.new_output(None))
         return {} if isinstance(result, Failure) else result.marks
 
     async def check_policies(self) -> None:
         """Raise if the cluster policies do not load. If the check itself fails, each file's parse shows why."""
-        result = await self._run_job(CheckPolicies(), PolicyCheckResult, self.new_output(None))
+        result = await self._run_job(jobs.CheckPolicies(), PolicyCheckResult, self.new_output(None))
         if isinstance(result, PolicyCheckResult) and result.error:
             raise WindwardError(f"The cluster policies do not load. {result.error.with_location}")
 
-    async def parse_file(self, job: ParseFile) -> ParseResult:
+    async def parse_file(self, job: jobs.ParseFile) -> ParseResult:
         """Parse a DAG file in a runner."""
         output = self.new_output(None)
         result = await self._run_job(job, ParseResult, output)
@@ -147,7 +133,7 @@ class Supervisor:
         self.masker.set_source(f"file {job.path}", output.masker.own_secrets)
         return ParseResult(path=job.path, error=result) if isinstance(result, Failure) else result
 
-    async def evaluate_timetable(self, job: EvaluateTimetable) -> TimetableResult:
+    async def evaluate_timetable(self, job: jobs.EvaluateTimetable) -> TimetableResult:
         """Evaluate a custom timetable or partition mappers in a runner."""
         result = await self._run_job(job, TimetableResult, self.new_output(None), job.code.libraries)
         return TimetableResult(job=job, error=result) if isinstance(result, Failure) else result
@@ -164,7 +150,7 @@ class Supervisor:
         ]
         return replace(result, decisions=decisions)
 
-    async def render_templates(self, job: RenderTemplates) -> RenderResult:
+    async def render_templates(self, job: jobs.RenderTemplates) -> RenderResult:
         """Render a task's templates in a runner, without executing the task."""
         output = self.new_output(None, job.launch.run.secrets)
         result = await self._run_job(job, RenderResult, output, job.launch.code.libraries)
@@ -172,7 +158,7 @@ class Supervisor:
             return RenderResult(error=result)
         return RenderResult(output.masked_rendering(result.rendering), result.error)
 
-    async def try_connection(self, job: TryConnection) -> ConnectionTestResult:
+    async def try_connection(self, job: jobs.TryConnection) -> ConnectionTestResult:
         """Test a connection in a runner."""
         secrets = secrets_of_connection(job.connection, self.settings.core.sensitive_var_conn_names)
         output = self.new_output(None, secrets)
@@ -215,7 +201,7 @@ class Supervisor:
             return output.failure_with_stack(
                 "Timeout", f"its event filters were still running after {timeout:g} s", fix
             )
-        if isinstance(job, RenderTemplates | TryConnection):
+        if isinstance(job, jobs.RenderTemplates | jobs.TryConnection):
             return output.failure_with_stack("Timeout", f"there was no answer in {timeout:g} s")
         fix = "Move slow or endless work into a task, or raise [core] dagbag_import_timeout."
         return output.failure_with_stack(IMPORT_TIMEOUT, f"the file was still running after {timeout:g} s", fix)

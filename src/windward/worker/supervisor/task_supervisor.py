@@ -11,21 +11,9 @@ from windward.model.errors import WindwardError
 from windward.model.ids import MAX_ID_LENGTH
 from windward.model.reasons import Failure
 from windward.model.waits import InputWait, TriggerWait
+from windward.protocol import reports
 from windward.protocol.jobs import CALLBACK_TIMEOUT, LaunchJob, RunCallback, RunTask, SetTimeout, Stop
-from windward.protocol.reports import (
-    MAX_FIELD_SENT,
-    MAX_IN_REASON,
-    CallbacksDone,
-    Finished,
-    Interrupted,
-    NotStarted,
-    Outcome,
-    Rendered,
-    Report,
-    SensorSleeping,
-    Started,
-    Suspended,
-)
+from windward.protocol.reports import CallbacksDone, Finished, Interrupted, NotStarted, Outcome, Report, Suspended
 from windward.protocol.task_api import Reply
 from windward.worker.supervisor.process import FromRunner, ProcessOutput, RunnerProcess
 from windward.worker.supervisor.supervisor import Supervisor
@@ -115,10 +103,10 @@ class TaskSupervisor:
             match report:
                 case SetTimeout(timeout):
                     self._set_timeout(timeout)
-                case Started():
+                case reports.Started():
                     self._started = True
                     self._link.tell(replace(report, at=datetime.now(UTC)))
-                case Rendered() | SensorSleeping():
+                case reports.Rendered() | reports.SensorSleeping():
                     self._link.tell(report)
                 case Suspended():
                     output.write_line(f"Waiting without a process, as {report.state}.")
@@ -224,14 +212,14 @@ def _masked(report: FromRunner, output: ProcessOutput) -> FromRunner:
         report = replace(report, failure=output.masked(report.failure))
     match report:
         case Finished(label=label, skip_message=message) if label or message:
-            message = output.masked_text(message, MAX_IN_REASON, MAX_FIELD_SENT)
+            message = output.masked_text(message, reports.MAX_IN_REASON, reports.MAX_FIELD_SENT)
             return replace(report, label=label and output.masked_text(label, MAX_ID_LENGTH), skip_message=message)
-        case Rendered(launch, content):
-            return Rendered(launch, output.masked_rendering(content))
+        case reports.Rendered(launch, content):
+            return reports.Rendered(launch, output.masked_rendering(content))
         case Suspended(awaited=InputWait() as wait):
             texts = {name: output.masked_text(getattr(wait, name), 1 << 16) for name in ("subject", "body")}
             return replace(report, awaited=replace(wait, **texts))
         case Suspended(awaited=TriggerWait() as wait):
-            about = output.masked_text(wait.about, MAX_IN_REASON, MAX_FIELD_SENT)
+            about = output.masked_text(wait.about, reports.MAX_IN_REASON, reports.MAX_FIELD_SENT)
             return replace(report, awaited=TriggerWait(wait.classpath, about))
     return report

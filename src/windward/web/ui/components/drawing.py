@@ -189,14 +189,9 @@ def shorten(text: str) -> str:
 def _run_graphviz(boxes: tuple[Shape, ...], frames: tuple[Shape, ...], edges: tuple[Edge, ...]) -> Layout | None:
     """Return the layout, or None if Graphviz fails or times out. A frame must come after its enclosing frame."""
     source = "\n".join(_dot_source(boxes, frames, edges)).encode()
+    command = [sys.executable, "-P", "-c", _GRAPHVIZ_SCRIPT]
     try:
-        done = subprocess.run(
-            [sys.executable, "-P", "-c", _GRAPHVIZ_SCRIPT],
-            input=source,
-            stdout=subprocess.PIPE,
-            timeout=LAYOUT_TIMEOUT_SECONDS,
-            check=True,
-        )
+        done = subprocess.run(command, input=source, stdout=subprocess.PIPE, timeout=LAYOUT_TIMEOUT_SECONDS, check=True)
     except subprocess.SubprocessError:
         return None
     drawn = json.loads(done.stdout)

@@ -201,11 +201,8 @@ def failed_run_status(ctx: RequestContext, run: Run, first: FailedTask | None) -
 
 def succeeded_run_status(ctx: RequestContext, run: Run, first: FailedTask) -> Status:
     """Return the status of a run that succeeded although a task failed, as under an `all_done` last task."""
-    text = Phrase(
-        "The run succeeded, but {count:task} failed. {error}",
-        count=first.failed_count,
-        error=describe_failure(ctx, first),
-    )
+    error = describe_failure(ctx, first)
+    text = Phrase("The run succeeded, but {count:task} failed. {error}", count=first.failed_count, error=error)
     return Status(Severity.WARNING, text, links.run(run, first.task_id, first.map_index))
 
 

@@ -52,9 +52,8 @@ def code(view: CurrentView, dag_id: str) -> Response:
         run_version = max(dag_code.versions_of_run(ctx, selection.run), default=None)
     version, base, files, changes = None, None, dict[str, str](), {}
     with form.catch_errors():
-        version = dag_code.get_version(
-            ctx, dag, form.number("version") or (run_version.number if run_version else None)
-        )
+        number = form.number("version") or (run_version.number if run_version else None)
+        version = dag_code.get_version(ctx, dag, number)
         files = dag_code.source_files(ctx, dag, version)
         if form.number("base"):
             base = dag_code.get_version(ctx, dag, form.number("base"))

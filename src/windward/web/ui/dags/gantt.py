@@ -21,7 +21,7 @@ from windward.queries.dag_code import RunGraphs
 from windward.web.core.context import RequestContext
 from windward.web.ui.components.forms import paginate
 from windward.web.ui.components.status import WORST_FIRST
-from windward.web.ui.dags.page import PageSelection, nearby_runs, render_dag_tab
+from windward.web.ui.dags.page import PageSelection, render_dag_tab
 from windward.web.ui.view import CurrentView, UiRouter
 
 router = UiRouter()
@@ -62,9 +62,8 @@ class Timescale:
         fold_length = self._unfolded_seconds * min(_FOLDED_SHARE, 0.4 / max(len(self.folds), 1))
         self._positions = [0.0]
         for index, (begin, finish) in enumerate(pairwise(self._moments)):
-            self._positions.append(
-                self._positions[-1] + (fold_length if index % 2 else (finish - begin).total_seconds())
-            )
+            length = fold_length if index % 2 else (finish - begin).total_seconds()
+            self._positions.append(self._positions[-1] + length)
 
     def x(self, moment: datetime) -> float:
         """Return the position of a time, as a percentage of the chart's width."""
@@ -221,7 +220,7 @@ class _ChartBuilder:
 @router.page("/dags/{dag_id}/gantt", Permission.READ)
 def gantt(view: CurrentView, dag_id: str) -> Response:
     selection, tx, now = PageSelection.of(view, dag_id, with_panel=True), view.ctx.tx, view.ctx.now
-    nearby = nearby_runs(view, selection)
+    nearby = selection.nearby_runs(view)
     if not (run := selection.run):
         return render_dag_tab(view, selection, "gantt", page=None, nearby_runs=nearby)
     rows = _ChartBuilder(view.ctx, run).rows()

@@ -15,15 +15,7 @@ from windward.queries.assets import DagDependency
 from windward.web.ui import assets, links, navigation
 from windward.web.ui.components.drawing import Box, Drawing, Frame, shorten
 from windward.web.ui.components.status import sorted_counts, stacked_bar
-from windward.web.ui.dags.page import (
-    CollapsedGroups,
-    PageSelection,
-    nearby_runs,
-    render_dag_tab,
-    rows_by_group,
-    selection_link,
-    task_title,
-)
+from windward.web.ui.dags.page import CollapsedGroups, PageSelection, render_dag_tab, selection_link, task_title
 from windward.web.ui.view import CurrentView, UiRouter, View
 
 router = UiRouter()
@@ -121,19 +113,13 @@ class _TaskGraph:
         self._related: set[str] = set()
         selected = selection.task_id
         if selected and selected in selection.graph.tasks:
-            self._related = {
-                selected,
-                *selection.graph.upstream_of([selected]),
-                *selection.graph.downstream_of([selected]),
-            }
+            self._related = {selected, *self._graph.upstream_of([selected]), *self._graph.downstream_of([selected])}
         self.drawing = Drawing()
         self._add_tasks()
         self._add_arrows()
         _ExternalNodes(view, self.drawing, selection.graph, self._key).add(selection.dag)
         found = [key for key, box in self.drawing.boxes.items() if "found" in box.styles]
-        self.drawing.trim(
-            self._key(selection.task_id) if selection.task_id in self._graph.tasks else next(iter(found), None)
-        )
+        self.drawing.trim(self._key(selected) if selected in self._graph.tasks else next(iter(found), None))
         for key, box in self.drawing.boxes.items():
             box.link = box.link or selection_link(view, task=key.removeprefix("task:"))
 
@@ -144,15 +130,13 @@ class _TaskGraph:
 
     def _add_tasks(self) -> None:
         graph, selected, wanted = self._graph, self._selection.task_id, self._view.form.text("q").casefold()
-        for row in rows_by_group(self._collapsed_groups):
+        for row in self._collapsed_groups.rows():
             members = [row.name] if row.spec else row.members
             if row.spec:
                 key, box = f"task:{row.name}", self._task_box(row.spec)
             else:
-                toggle, parent = (
-                    self._view.link(**self._collapsed_groups.toggled(row.name)),
-                    graph.groups[row.name].parent,
-                )
+                toggle = self._view.link(**self._collapsed_groups.toggled(row.name))
+                parent = graph.groups[row.name].parent
                 if not row.collapsed:
                     self.drawing.frames[row.name] = Frame(row.title, toggle, parent)
                     continue
@@ -214,5 +198,5 @@ def graph(view: CurrentView, dag_id: str) -> Response:
     view.ctx.close()  # Do not hold a transaction open while Graphviz runs.
     with view.form.catch_errors():
         drawing.lay_out()
-    nearby = nearby_runs(view, selection)
+    nearby = selection.nearby_runs(view)
     return render_dag_tab(view, selection, "graph", drawing=drawing, nearby_runs=nearby, without_run=without_run)

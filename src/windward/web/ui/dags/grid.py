@@ -1,7 +1,7 @@
 """The Grid and Tree tabs, which have a row for each task and a column for each run."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from typing import NamedTuple
 from urllib.parse import quote
@@ -23,16 +23,7 @@ from windward.web.ui import navigation
 from windward.web.ui.components import status
 from windward.web.ui.components.forms import paginate
 from windward.web.ui.components.status import WORST_FIRST, describe_counts, sorted_counts, stacked_bar
-from windward.web.ui.dags.page import (
-    CollapsedGroups,
-    PageSelection,
-    TaskRow,
-    flat_rows,
-    render_dag_tab,
-    rows_by_dependency,
-    rows_by_group,
-    selection_link,
-)
+from windward.web.ui.dags.page import CollapsedGroups, PageSelection, TaskRow, render_dag_tab, selection_link
 from windward.web.ui.i18n import STATE_LABELS
 from windward.web.ui.view import CurrentView, UiRouter, View, first_line
 
@@ -93,11 +84,11 @@ class Cells:
         self,
         view: View,
         selection: PageSelection,
-        collapsed_groups: CollapsedGroups,
+        groups: CollapsedGroups,
         columns: Sequence[Column],
         rows: Sequence[TaskRow],
     ) -> None:
-        self._view, self._selection, self._collapsed_groups = view, selection, collapsed_groups
+        self._view, self._selection, self._groups = view, selection, groups
         has_selection = selection.run_is_explicit or selection.task_id
         self._selected = selection.run.id if selection.run and has_selection else None
         self._columns = {column.run.id: self._column_parts(column) for column in columns}
@@ -105,14 +96,13 @@ class Cells:
         for cell in runs.grid_cells(view.ctx.tx, self._columns.keys(), {row.name for row in rows if row.spec}):
             self._stored_cells[cell.run, cell.task_id].append(cell)
         self._stuck = runs.stuck_tasks(view.ctx.tx, [column.run.id for column in columns if not column.run.ended_at])
-        self._plain_cells = {
-            state: _CellContent(f"s-{state}", str(escape(view.i18n.state(state)))) for state in STATE_LABELS
-        }
+        labels = {state: str(escape(view.i18n.state(state))) for state in STATE_LABELS}
+        self._plain_cells = {state: _CellContent(f"s-{state}", label) for state, label in labels.items()}
 
     def render(self, row: TaskRow) -> Markup:
         """Return the `<td>` elements of one row."""
         by_run = self._row_cells(row)
-        changes = {"task": row.name} if row.spec else {"task": None, **self._collapsed_groups.toggled(row.name)}
+        changes = {"task": row.name} if row.spec else {"task": None, **self._groups.toggled(row.name)}
         url = selection_link(self._view, run=None, **changes)
         url, name = str(escape(url + ("&" if "?" in url else "?"))), str(escape(row.name))
         stuck = {key for key, task_id in self._stuck if task_id == row.name or task_id in row.members}
@@ -172,9 +162,8 @@ class Cells:
             # A task that has not run may not be expanded yet, so its count would mislead.
             return _CellContent(f"alike {styles}", label, "" if worst in _NOT_RUN else count, has_tooltip=True)
         share = _FAILED_SHARE if worst is TaskState.FAILED else _WORST_SHARE
-        return _CellContent(
-            f"many {styles}", label, f"{stacked_bar(counts, worst_share=share)}{count}", has_tooltip=True
-        )
+        bar = stacked_bar(counts, worst_share=share)
+        return _CellContent(f"many {styles}", label, f"{bar}{count}", has_tooltip=True)
 
 
 @router.page("/dags/{dag_id}/grid", Permission.READ)
@@ -183,20 +172,42 @@ def grid(view: CurrentView, dag_id: str) -> Response:
         return redirect
     selection = PageSelection.of(view, dag_id, with_panel=True)
     # The rows come from the DAG's current graph, so that they do not change with the selected run.
-    collapsed_groups = CollapsedGroups(view.ctx.graph(selection.dag), view.form, selection.task_id)
-    rows = flat_rows(collapsed_groups.graph.spec.tasks) if _is_filtered(view) else rows_by_group(collapsed_groups)
-    return _render(view, selection, "grid", collapsed_groups, rows)
+    groups = CollapsedGroups(view.ctx.graph(selection.dag), view.form, selection.task_id)
+    rows = _flat_rows(groups.graph.spec.tasks) if _is_filtered(view) else groups.rows()
+    return _render(view, selection, "grid", groups, rows)
 
 
 @router.page("/dags/{dag_id}/tree", Permission.READ)
 def tree(view: CurrentView, dag_id: str) -> Response:
     selection = PageSelection.of(view, dag_id, with_panel=True)
     graph, upwards = selection.graph, view.form.text("direction", view.preference("direction")) == "up"
-    rows = flat_rows(graph.spec.tasks) if _is_filtered(view) else rows_by_dependency(graph, upwards=upwards)
+    rows = _flat_rows(graph.spec.tasks) if _is_filtered(view) else rows_by_dependency(graph, upwards=upwards)
     response = _render(view, selection, "tree", CollapsedGroups(graph, view.form, None), rows, upwards=upwards)
     if view.form.text("direction"):
         view.set_preference(response, "direction", "up" if upwards else "down")
     return response
+
+
+def rows_by_dependency(graph: Graph, *, upwards: bool) -> list[TaskRow]:
+    """Return the rows of the tree, from the roots down or from the leaves up. A task branches only once."""
+    incoming, outgoing = (graph.children, graph.parents) if upwards else (graph.parents, graph.children)
+    found: list[TaskRow] = []
+    first: dict[str, int] = {}
+    pending = [(task_id, 0) for task_id in reversed(graph.tasks) if not incoming[task_id]]
+    while pending:
+        task_id, depth = pending.pop()
+        spec = graph.tasks[task_id]
+        found.append(TaskRow(task_id, spec.display_name or task_id, depth, spec, first_index=first.get(task_id)))
+        if task_id not in first:
+            first[task_id] = len(found) - 1
+            branches = sorted(outgoing[task_id], key=graph.position.__getitem__, reverse=True)
+            pending += [(branch, depth + 1) for branch in branches]
+    return found
+
+
+def _flat_rows(specs: Iterable[TaskSpec]) -> list[TaskRow]:
+    """Return a row for each task, ignoring groups."""
+    return [TaskRow(spec.task_id, spec.display_name or spec.task_id, spec=spec) for spec in specs]
 
 
 def _run_window(view: View, selection: PageSelection) -> RunWindow:
@@ -274,15 +285,10 @@ def _tasks_outside_graph(view: View, selection: PageSelection, shown: Graph, win
 
 
 def _render(
-    view: View,
-    selection: PageSelection,
-    tab: str,
-    collapsed_groups: CollapsedGroups,
-    rows: list[TaskRow],
-    **extra: object,
+    view: View, selection: PageSelection, tab: str, groups: CollapsedGroups, rows: list[TaskRow], **extra: object
 ) -> Response:
     window = _run_window(view, selection)
-    rows = rows + flat_rows(_tasks_outside_graph(view, selection, collapsed_groups.graph, window))
+    rows = rows + _flat_rows(_tasks_outside_graph(view, selection, groups.graph, window))
     wanted = view.form.text("q").casefold()
     if wanted:
         rows = [row for row in rows if wanted in f"{row.name} {row.title}".casefold()]
@@ -300,9 +306,9 @@ def _render(
         tab,
         page=page,
         window=window,
-        collapsed_groups=collapsed_groups,
+        collapsed_groups=groups,
         current_tasks=view.ctx.graph(selection.dag).tasks,
-        cells=Cells(view, selection, collapsed_groups, window.columns, page.rows),
+        cells=Cells(view, selection, groups, window.columns, page.rows),
         summaries=_task_summaries(view, latest, page.rows) if latest else {},
         **extra,
     )

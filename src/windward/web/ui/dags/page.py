@@ -1,7 +1,7 @@
 """What all tabs of a DAG share: the URL's selection, the rows of tasks, the header and the side panel."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property, partial
@@ -100,6 +100,13 @@ class PageSelection:
         """Return the same selection on the DAG's current graph, with no run's states."""
         return replace(self, run=None, run_is_explicit=False, graph=view.ctx.graph(self.dag))
 
+    def nearby_runs(self, view: View) -> list[Run]:
+        """Return the runs around the selected one, newest first, for the run picker."""
+        if not self.run:
+            return []
+        before = runs.runs_before(view.ctx.tx, self.dag.dag_id, self.run, 15)
+        return [*before, *runs.runs_after(view.ctx.tx, self.run, 10)][::-1]
+
     def link(self, tab: str, /, **changes: Any) -> str:
         """Return the URL of a tab with this selection."""
         selection: dict[str, Any] = {"run": self.run.run_id if self.run and self.run_is_explicit else None}
@@ -158,6 +165,27 @@ class CollapsedGroups:
                 found[group.group_id].append(task_id)
         return found
 
+    def rows(self) -> list[TaskRow]:
+        """Return a row for each visible task and group, nested by group. A group is where its first task is."""
+        graph = self.graph
+        children: dict[str | None, list[tuple[int, str, bool]]] = defaultdict(list)
+        for spec in graph.spec.tasks:
+            children[spec.group].append((graph.position[spec.task_id], spec.task_id, False))
+        for group_id, members in self.members.items():
+            children[graph.groups[group_id].parent].append((graph.position[members[0]], group_id, True))
+
+        def rows_in(parent: str | None, depth: int) -> Iterator[TaskRow]:
+            for _, name, is_group in sorted(children[parent]):
+                if not is_group:
+                    yield TaskRow(name, task_title(graph.tasks[name]), depth, graph.tasks[name])
+                    continue
+                collapsed = self.is_collapsed(name)
+                yield TaskRow(name, graph.groups[name].label, depth, members=self.members[name], collapsed=collapsed)
+                if not collapsed:
+                    yield from rows_in(name, depth + 1)
+
+        return list(rows_in(None, 0))
+
 
 def selection_link(view: View, **changes: Any) -> str:
     """Return this page's URL with a new selection, dropping the parameters that belonged to the old one."""
@@ -168,52 +196,6 @@ def selection_link(view: View, **changes: Any) -> str:
 def task_title(spec: TaskSpec) -> str:
     """Return a task's display name, or its id without its group's prefix."""
     return spec.display_name or (spec.task_id.removeprefix(f"{spec.group}.") if spec.group else spec.task_id)
-
-
-def flat_rows(specs: Iterable[TaskSpec]) -> list[TaskRow]:
-    """Return a row for each task, ignoring groups."""
-    return [TaskRow(spec.task_id, spec.display_name or spec.task_id, spec=spec) for spec in specs]
-
-
-def rows_by_group(collapsed_groups: CollapsedGroups) -> list[TaskRow]:
-    """Return the rows of the grid, nested by group. A group takes the position of its first task."""
-    graph = collapsed_groups.graph
-    children: dict[str | None, list[tuple[int, str, bool]]] = defaultdict(list)
-    for spec in graph.spec.tasks:
-        children[spec.group].append((graph.position[spec.task_id], spec.task_id, False))
-    for group_id, members in collapsed_groups.members.items():
-        children[graph.groups[group_id].parent].append((graph.position[members[0]], group_id, True))
-
-    def rows(parent: str | None, depth: int) -> Iterator[TaskRow]:
-        for _, name, is_group in sorted(children[parent]):
-            if not is_group:
-                yield TaskRow(name, task_title(graph.tasks[name]), depth, graph.tasks[name])
-                continue
-            collapsed = collapsed_groups.is_collapsed(name)
-            yield TaskRow(
-                name, graph.groups[name].label, depth, members=collapsed_groups.members[name], collapsed=collapsed
-            )
-            if not collapsed:
-                yield from rows(name, depth + 1)
-
-    return list(rows(None, 0))
-
-
-def rows_by_dependency(graph: Graph, *, upwards: bool) -> list[TaskRow]:
-    """Return the rows of the tree, from the roots down or from the leaves up. A task branches only once."""
-    incoming, outgoing = (graph.children, graph.parents) if upwards else (graph.parents, graph.children)
-    found: list[TaskRow] = []
-    first: dict[str, int] = {}
-    pending = [(task_id, 0) for task_id in reversed(graph.tasks) if not incoming[task_id]]
-    while pending:
-        task_id, depth = pending.pop()
-        spec = graph.tasks[task_id]
-        found.append(TaskRow(task_id, spec.display_name or task_id, depth, spec, first_index=first.get(task_id)))
-        if task_id not in first:
-            first[task_id] = len(found) - 1
-            branches = sorted(outgoing[task_id], key=graph.position.__getitem__, reverse=True)
-            pending += [(branch, depth + 1) for branch in branches]
-    return found
 
 
 def _selected_run(view: View, dag: Dag, task_id: str | None) -> Run | None:
@@ -293,15 +275,6 @@ def render_dag_tab(view: View, selection: PageSelection, tab: str, **context: An
         selection_link=partial(selection_link, view),
         **context,
     )
-
-
-def nearby_runs(view: View, selection: PageSelection) -> list[Run]:
-    """Return the runs around the selected one, newest first, for the run picker."""
-    if not selection.run:
-        return []
-    before = runs.runs_before(view.ctx.tx, selection.dag.dag_id, selection.run, 15)
-    after = runs.runs_after(view.ctx.tx, selection.run, 10)
-    return [*before, *after][::-1]
 
 
 def _run_panel(view: View, run: Run) -> RunPanel:

@@ -172,13 +172,11 @@ def xcom_page(view: View, task: TaskInstance) -> Pagination[XComRow]:
     returned = listings.xcoms(tx, search.where("key", Op.EQUAL, RETURN_KEY)).rows
     first = [] if start else returned
     others = search.where("key", Op.NOT_AMONG, [RETURN_KEY])
-    found = listings.xcoms(
-        tx, Search(others.criteria, ["timestamp"], XCOMS - len(first), max(start - len(returned), 0))
-    )
+    limit, offset = XCOMS - len(first), max(start - len(returned), 0)
+    found = listings.xcoms(tx, Search(others.criteria, ["timestamp"], limit, offset))
     entries = [*first, *found.rows]
-    rows = [
-        _xcom_row(view, entry, key) for entry, key in zip(entries, masking.xcom_keys(view.ctx, entries), strict=True)
-    ]
+    shown_keys = masking.xcom_keys(view.ctx, entries)
+    rows = [_xcom_row(view, entry, key) for entry, key in zip(entries, shown_keys, strict=True)]
     return Pagination(rows, start, found.total + len(returned), XCOMS, parameter="keys")
 
 
