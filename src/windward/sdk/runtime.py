@@ -96,5 +96,5 @@ def using_clock(clock: Clock) -> Iterator[None]:
 @functools.cache
 def _for_scripts() -> Runtime:
     # Imported by name: it opens the database, which the SDK and runners must not depend on.
-    runtime: Runtime = pkgutil.resolve_name("windward.testing.script:ScriptRuntime")()
+    runtime: Runtime = pkgutil.resolve_name("windward.testing.dag_test:ScriptRuntime")()
     return runtime

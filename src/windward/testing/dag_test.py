@@ -1,28 +1,30 @@
-"""Run one DAG or task in a sandbox: `dags test`, `tasks test`, `connections test` and `dag.test()`."""
+"""Run one DAG or task in a sandbox: `dags test`, `tasks test`, `connections test`, and `dag.test()` in a script."""
 
 import contextlib
+import functools
 import json
 import pdb
 import re
 import sys
 from collections.abc import Mapping
-from datetime import UTC, datetime
+from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from windward import client
+from windward.model.dialects import Dialect
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.records import Dag, Run
-from windward.model.schedules import Timing
 from windward.model.spec import GraphSpec
 from windward.model.states import RunState
 from windward.protocol.commands import SetConnection, TriggerDagRun
 from windward.protocol.jobs import RunInfo, RunTask, SerializedDag
 from windward.protocol.reports import Finished, Outcome, RenderedField
-from windward.protocol.task_api import SetVariable
+from windward.protocol.task_api import MaskSecrets, MaskText, Query, Reply, Request, SetVariable
 from windward.queries import lookups
-from windward.queries.task_api import run_info
+from windward.queries.task_api import answer, run_info
 from windward.runner import attempt
 from windward.runner.dag_files import find_dag
 from windward.runner.failures import log_failure
@@ -35,11 +37,51 @@ from windward.sdk.serialization import serialize_dag
 from windward.secrets import files
 from windward.secrets.masking import Masker
 from windward.store.db.database import Store
-from windward.testing.in_process import Exited, fail_if_exited
-from windward.testing.sandbox import OriginalRun, Sandbox, console_sandbox, show_progress, show_summary
+from windward.testing import in_process
+from windward.testing.in_process import Exited, dialect_of, fail_if_exited
+from windward.testing.sandbox import (
+    OriginalRun,
+    Sandbox,
+    console_sandbox,
+    show_progress,
+    show_summary,
+    with_logical_date,
+)
 
+T = TypeVar("T")
 #: Matches the ids of the tasks that succeed without running.
 TaskPattern = str | re.Pattern[str] | None
+
+
+class ScriptRuntime:
+    """The SDK's runtime in a process that Windward did not start: a script, a notebook or a test.
+
+    It reads from the home's database, sends changes to its scheduler as the CLI does, and runs `dag.test()`.
+    """
+
+    def __init__(self) -> None:
+        self._masker = in_process.new_masker()
+
+    @functools.cached_property
+    def _store(self) -> Store:
+        return Store.open(runtime.settings())
+
+    def ask(self, request: Request[T]) -> T:
+        value: T = self._reply_to(request).unwrap(request.reply_type)
+        return value
+
+    def _reply_to(self, request: Any) -> Reply:
+        if isinstance(request, MaskSecrets | MaskText):
+            return in_process.answer_mask_request(request, self._masker)
+        if isinstance(request, Query):
+            return answer(self._store, request)
+        return Reply.of(client.send(self._store, runtime.settings(), request))
+
+    def dialect_of(self, path: str) -> Dialect:
+        return dialect_of(path)
+
+    def test(self, dag: DAG, **options: Any) -> DagRun:
+        return run_dag(dag, **options)
 
 
 def run_dag(
@@ -128,20 +170,6 @@ def run_connection_test(conn_id: str) -> tuple[bool, str]:
         except exceptions.AirflowNotFoundException as error:
             raise NotFoundError(str(error)) from None
         return works, sandbox.masker.mask(message)
-
-
-def with_logical_date(trigger: TriggerDagRun, timing: Timing) -> TriggerDagRun:
-    """Return the trigger with a logical date within the DAG's start and end dates, by default the closest to now."""
-    date = trigger.logical_date
-    if date is None:
-        now = datetime.now(UTC)
-        date = min(now, timing.end or now)
-        date = max(date, timing.start or date)
-    if (timing.start and date < timing.start) or (timing.end and date > timing.end):
-        span = f"from {timing.start or 'the start'} to {timing.end or 'any time'}"
-        raise WindwardError(f"No task would run: {date} is outside the DAG's dates, {span}. Give another date.")
-    exact = bool(date.microsecond and date == timing.start)
-    return replace(trigger, logical_date=date, backdated=True, keep_microseconds=exact)
 
 
 def _parse_dag(stored: Dag) -> DAG:

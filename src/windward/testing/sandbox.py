@@ -7,7 +7,7 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -17,6 +17,7 @@ from windward.engine.state import Changes
 from windward.model.dialects import Dialect, DialectEvidence, DialectSign
 from windward.model.errors import WindwardError
 from windward.model.records import Attempt, Run, TaskInstance, TaskKey
+from windward.model.schedules import Timing
 from windward.model.spec import TaskSpec
 from windward.model.states import TERMINAL_STATES, TaskState
 from windward.model.waits import ExternalTaskWait, IntervalWait, TimeWait
@@ -330,6 +331,20 @@ def console_sandbox() -> Iterator[Sandbox]:
         sandbox = Sandbox(store, settings, masker)
         with runtime.using(sandbox), _removing_scratch_folders(store), in_process.intercept_os_exit():
             yield sandbox
+
+
+def with_logical_date(trigger: TriggerDagRun, timing: Timing) -> TriggerDagRun:
+    """Return the trigger with a logical date within the DAG's start and end dates, by default the closest to now."""
+    date = trigger.logical_date
+    if date is None:
+        now = datetime.now(UTC)
+        date = min(now, timing.end or now)
+        date = max(date, timing.start or date)
+    if (timing.start and date < timing.start) or (timing.end and date > timing.end):
+        span = f"from {timing.start or 'the start'} to {timing.end or 'any time'}"
+        raise WindwardError(f"No task would run: {date} is outside the DAG's dates, {span}. Give another date.")
+    exact = bool(date.microsecond and date == timing.start)
+    return replace(trigger, logical_date=date, backdated=True, keep_microseconds=exact)
 
 
 def show_progress(notice: Notice) -> None:

@@ -32,11 +32,10 @@ from windward.secrets.masking import secrets_of_connection
 from windward.store import runs, xcoms
 from windward.store.db.database import Store
 from windward.testing import in_process
-from windward.testing.dag_test import with_logical_date
 from windward.testing.in_process import dialect_of, isolated_imports, parse_dags
 from windward.testing.kit.results import Event, RunResult, TaskName, TaskResult, check_task_exists, parse_task_name
 from windward.testing.kit.sandbox import Captured, Fail, KitSandbox, Return, Skip
-from windward.testing.sandbox import show_summary
+from windward.testing.sandbox import show_summary, with_logical_date
 from windward.timetables.datetimes import parse_datetime
 
 __all__ = ["Event", "Fail", "Kit", "Return", "RunResult", "Skip", "TaskResult"]
