@@ -61,8 +61,14 @@ def answer(view: CurrentView, dag_id: str) -> Response:
             )
             ctx.send(command)
             return view.redirect(Phrase("The answer is recorded."))
-    question = {"question_id": lookups.question_id(wait), "request": request, "param_fields": fields}
-    return view.render("dialogs/answer.html", run=run, is_paused=_is_paused(ctx, run), **question)
+    return view.render(
+        "dialogs/answer.html",
+        question_id=lookups.question_id(wait),
+        request=request,
+        param_fields=fields,
+        run=run,
+        is_paused=_is_paused(ctx, run),
+    )
 
 
 def _is_paused(ctx: RequestContext, run: Run) -> bool:
