@@ -13,51 +13,55 @@ __version__ = VERSION
 if TYPE_CHECKING:
     from windward.model.states import TriggerRule as TriggerRule
     from windward.operators.standard.bash import BashOperator as BashOperator
-    from windward.operators.standard.control_flow import EmptyOperator as EmptyOperator
-    from windward.operators.standard.control_flow import LatestOnlyOperator as LatestOnlyOperator
-    from windward.operators.standard.cross_dag import ExternalTaskSensor as ExternalTaskSensor
-    from windward.operators.standard.cross_dag import TriggerDagRunOperator as TriggerDagRunOperator
-    from windward.operators.standard.cross_dag import WaitFor as WaitFor
-    from windward.operators.standard.decorators import setup as setup
-    from windward.operators.standard.decorators import task as task
-    from windward.operators.standard.decorators import teardown as teardown
-    from windward.operators.standard.python import BranchPythonOperator as BranchPythonOperator
-    from windward.operators.standard.python import PythonOperator as PythonOperator
-    from windward.operators.standard.python import ShortCircuitOperator as ShortCircuitOperator
-    from windward.operators.standard.sensors import FileSensor as FileSensor
-    from windward.operators.standard.sensors import PythonSensor as PythonSensor
-    from windward.sdk.assets import Asset as Asset
-    from windward.sdk.assets import AssetAlias as AssetAlias
-    from windward.sdk.assets import Dataset as Dataset
-    from windward.sdk.assets import Metadata as Metadata
+    from windward.operators.standard.control_flow import (
+        EmptyOperator as EmptyOperator,
+        LatestOnlyOperator as LatestOnlyOperator,
+    )
+    from windward.operators.standard.cross_dag import (
+        ExternalTaskSensor as ExternalTaskSensor,
+        TriggerDagRunOperator as TriggerDagRunOperator,
+        WaitFor as WaitFor,
+    )
+    from windward.operators.standard.decorators import setup as setup, task as task, teardown as teardown
+    from windward.operators.standard.python import (
+        BranchPythonOperator as BranchPythonOperator,
+        PythonOperator as PythonOperator,
+        ShortCircuitOperator as ShortCircuitOperator,
+    )
+    from windward.operators.standard.sensors import FileSensor as FileSensor, PythonSensor as PythonSensor
+    from windward.sdk.assets import Asset as Asset, AssetAlias as AssetAlias, Dataset as Dataset, Metadata as Metadata
     from windward.sdk.definitions.callbacks import BaseNotifier as BaseNotifier
     from windward.sdk.definitions.dag import DAG as DAG
-    from windward.sdk.definitions.decorators import asset as asset
-    from windward.sdk.definitions.decorators import dag as dag
-    from windward.sdk.definitions.decorators import task_group as task_group
-    from windward.sdk.definitions.edges import Label as Label
-    from windward.sdk.definitions.edges import chain as chain
-    from windward.sdk.definitions.edges import chain_linear as chain_linear
-    from windward.sdk.definitions.edges import cross_downstream as cross_downstream
+    from windward.sdk.definitions.decorators import asset as asset, dag as dag, task_group as task_group
+    from windward.sdk.definitions.edges import (
+        Label as Label,
+        chain as chain,
+        chain_linear as chain_linear,
+        cross_downstream as cross_downstream,
+    )
     from windward.sdk.definitions.operator import BaseOperator as BaseOperator
     from windward.sdk.definitions.params import Param as Param
-    from windward.sdk.definitions.sensors import BaseSensorOperator as BaseSensorOperator
-    from windward.sdk.definitions.sensors import PokeReturnValue as PokeReturnValue
+    from windward.sdk.definitions.sensors import (
+        BaseSensorOperator as BaseSensorOperator,
+        PokeReturnValue as PokeReturnValue,
+    )
     from windward.sdk.definitions.task_group import TaskGroup as TaskGroup
     from windward.sdk.definitions.xcom_arg import XComArg as XComArg
-    from windward.sdk.exceptions import AirflowException as AirflowException
-    from windward.sdk.exceptions import AirflowFailException as AirflowFailException
-    from windward.sdk.exceptions import AirflowSkipException as AirflowSkipException
-    from windward.sdk.execution.context import Context as Context
-    from windward.sdk.execution.context import get_current_context as get_current_context
+    from windward.sdk.exceptions import (
+        AirflowException as AirflowException,
+        AirflowFailException as AirflowFailException,
+        AirflowSkipException as AirflowSkipException,
+    )
+    from windward.sdk.execution.context import Context as Context, get_current_context as get_current_context
     from windward.sdk.execution.templates import literal as literal
-    from windward.sdk.execution.variables_and_connections import BaseHook as BaseHook
-    from windward.sdk.execution.variables_and_connections import Connection as Connection
-    from windward.sdk.execution.variables_and_connections import Variable as Variable
+    from windward.sdk.execution.variables_and_connections import (
+        BaseHook as BaseHook,
+        Connection as Connection,
+        Variable as Variable,
+    )
     from windward.sdk.logs import Secret as Secret
     from windward.sdk.storage import ObjectStoragePath as ObjectStoragePath
-    from windward.sdk.triggers import BaseTrigger as BaseTrigger
-    from windward.sdk.triggers import TriggerEvent as TriggerEvent
+    from windward.sdk.triggers import BaseTrigger as BaseTrigger, TriggerEvent as TriggerEvent
 else:
 
     def __getattr__(name: str) -> object:

@@ -137,7 +137,7 @@ async def parse_dag_folder(
 
     def found() -> bool:
         results = (message.result for message in messages if isinstance(message, FileParsed))
-        return any(dag.dag_id == dag_id and not dag.borrowed for result in results for dag in result.dags)
+        return any(dag.dag_id == dag_id and not dag.imported_from_module for result in results for dag in result.dags)
 
     supervisor = _offline_supervisor(store, settings)
     with store.read() as tx:

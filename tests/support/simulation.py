@@ -59,7 +59,7 @@ class Simulation:
     def load(self, *made, path="/dags/a.py", noticed_at=None):
         found = [ParsedDag(dag_id=dag.dag_id, by_dialect={dag.dialect: serialize_dag(dag)}) for dag in made]
         marks = DialectEvidence(DialectSign(made[0].dialect, "a test", path, 1)) if made else DialectEvidence()
-        self._files[path] = FileParsed(ParseResult(path=path, marks=marks, dags=found), noticed_at=noticed_at)
+        self._files[path] = FileParsed(ParseResult(path=path, evidence=marks, dags=found), noticed_at=noticed_at)
         self.send(self._files[path])
 
     def trigger(self, dag, conf=None, **options):

@@ -279,9 +279,9 @@ class EventImporter:
                 delivery, run = existing.get((event.id, dag_id)), run_keys.get(name)
                 if not delivery and run:
                     keys = self._consumed_keys(event, dag_id) or event.keys[:1]
-                    step.changes.add(Delivery(event=event.id, dag_id=dag_id, keys=keys, fate=status, run=run))
-                elif delivery and delivery.fate is not status:
-                    step.changes.update(delivery, fate=status, run=run)
+                    step.changes.add(Delivery(event=event.id, dag_id=dag_id, keys=keys, status=status, run=run))
+                elif delivery and delivery.status is not status:
+                    step.changes.update(delivery, status=status, run=run)
         step.flush()
 
     def _track_if_queued(self, row: Row, created_at: datetime, consumers: dict[str, str]) -> None:
@@ -343,13 +343,13 @@ class EventImporter:
                 if any(delivery.dag_id == dag_id for delivery in airflow_imports.deliveries(step.tx, [event.id])):
                     continue
                 if keys := self._consumed_keys(event, dag_id):
-                    step.changes.add(Delivery(event=event.id, dag_id=dag_id, keys=keys, fate=DeliveryStatus.PENDING))
+                    step.changes.add(Delivery(event=event.id, dag_id=dag_id, keys=keys, status=DeliveryStatus.PENDING))
                     job.report.count("queued events").new += 1
                 else:
                     job.report.skip("queued events that no DAG here waits for")
         for delivery in airflow_imports.pending_deliveries(step.tx):
             if job.is_same_source and (delivery.event, delivery.dag_id) not in still_queued:
-                step.changes.update(delivery, fate=DeliveryStatus.DROPPED, detail="Airflow took it out of its queue")
+                step.changes.update(delivery, status=DeliveryStatus.DROPPED, detail="Airflow took it out of its queue")
                 job.report.count("queued events").removed += 1
 
     def _consumed_keys(self, event: AssetEvent, dag_id: str) -> list[str]:

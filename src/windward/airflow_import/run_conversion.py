@@ -126,7 +126,7 @@ class IncomingRun:
 
     def infer_reasons(self, graph: Graph) -> None:
         """Set the reasons that follow from the states. Airflow records none."""
-        skipped_by = {(name, task.map_index): task.task_id for task in self.tasks for name in task.ruled_out}
+        skipped_by = {(name, task.map_index): task.task_id for task in self.tasks for name in task.skipped_task_ids}
         causes = {
             TaskState.SKIPPED: {task.task_id for task in self.tasks if task.state is TaskState.SKIPPED},
             TaskState.UPSTREAM_FAILED: {task.task_id for task in self.tasks if task.state in states.FAILED_STATES},
@@ -204,9 +204,9 @@ def apply_branch_choice(task: TaskInstance, graph: Graph, choice: object) -> Non
     """Record which downstream tasks a branch or a short-circuit skipped, from the `choice` in its XCom."""
     match choice:
         case {"followed": list(followed)}:
-            task.ruled_out = sorted(graph.unchosen_children(task.task_id, followed))
+            task.skipped_task_ids = sorted(graph.unchosen_children(task.task_id, followed))
         case {"skipped": list(skipped)}:
-            task.ruled_out = [name for name in skipped if isinstance(name, str)]
+            task.skipped_task_ids = [name for name in skipped if isinstance(name, str)]
 
 
 def run_digest(dag_id: object, run_id: object) -> str:

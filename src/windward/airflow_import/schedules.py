@@ -14,7 +14,7 @@ from windward.airflow_import.run_conversion import run_title
 from windward.engine import run_creation
 from windward.model.reasons import AWAITS_CUT_OVER, Reason, ReasonCode
 from windward.model.records import Dag, Run
-from windward.model.schedules import CronIntervals, Custom, DeltaIntervals, Interval, Once
+from windward.model.schedules import CronIntervalSchedule, Custom, DeltaIntervalSchedule, Interval, Once
 from windward.model.states import ACTIVE_RUN_STATES, RunState, RunType
 from windward.queries import plans
 from windward.scheduler.runs import plan_next_run
@@ -222,7 +222,7 @@ def _interval_of(run: Run) -> Interval:
 
 def _interval_end(dag: Dag | None, date: datetime) -> datetime:
     """Return the end of the data interval of a run that is older than Airflow's data intervals."""
-    if dag and isinstance(dag.spec.timing.schedule, CronIntervals | DeltaIntervals):
+    if dag and isinstance(dag.spec.timing.schedule, CronIntervalSchedule | DeltaIntervalSchedule):
         return timetables.next_logical_date(dag.spec.timing.schedule, date) or date
     return date
 

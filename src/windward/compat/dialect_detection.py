@@ -16,7 +16,7 @@ _AIRFLOW2_KEY_IN_TEMPLATE = re.compile(rf"\{{\{{[^{{}}]{{0,200}}?(?<![\w.])({_AI
 _VERSION_TEST = re.compile(r"version|airflow_?v?_?[23]|TYPE_CHECKING", re.IGNORECASE)
 
 #: A sign of a dialect, and whether it is decisive and not just a hint.
-Clue = tuple[DialectSign, bool]
+WeightedSign = tuple[DialectSign, bool]
 
 
 class MixedDialectsError(Exception):
@@ -27,7 +27,7 @@ class MixedDialectsError(Exception):
         self.mark = two
 
 
-def find_clues(tree: ast.AST, path: str) -> Iterator[Clue]:
+def find_signs(tree: ast.AST, path: str) -> Iterator[WeightedSign]:
     """Yield each sign of a dialect in a file's syntax tree."""
     for node in walk_unguarded(tree):
         for dialect, what, is_decisive in _signs_in_node(node):
@@ -35,7 +35,7 @@ def find_clues(tree: ast.AST, path: str) -> Iterator[Clue]:
             yield DialectSign(dialect, what, path, getattr(node, "lineno", 1), from_airflow), is_decisive
 
 
-def combine_clues(clues: Iterable[Clue]) -> DialectEvidence:
+def combine_clues(clues: Iterable[WeightedSign]) -> DialectEvidence:
     """Reduce clues to the first decisive sign and the first hint. Raise if decisive signs disagree."""
     first: dict[tuple[Dialect, bool], DialectSign] = {}
     for mark, is_decisive in clues:

@@ -247,8 +247,8 @@ class DagProcessor:
             self._fingerprints[dependency] = discovery.fingerprint(dependency)
             if not discovery.is_watched(dependency, self._settings):
                 self._unwatched.add(dependency)
-        if result.snapshot and result.marks != file.evidence:
-            file.evidence = result.marks
+        if result.snapshot and result.evidence != file.evidence:
+            file.evidence = result.evidence
             self._update_folder_dialects()
         file.error, file.parsed_at = result.error, time.monotonic()
         file.failures = file.failures + 1 if result.error else 0

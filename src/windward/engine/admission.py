@@ -44,10 +44,10 @@ class Activity(Enum):
     NO_WORKER = auto()
 
 
-def activity_of(task: TaskInstance, *, has_launch: bool, keeps_place: bool) -> Activity | None:
+def activity_of(task: TaskInstance, *, has_launch: bool, holds_slots: bool) -> Activity | None:
     """Return what the task instance is doing, or None if it counts against no limit."""
     if not has_launch:
-        return Activity.SUSPENDED if keeps_place else None
+        return Activity.SUSPENDED if holds_slots else None
     code = task.reason.code if task.reason else None
     if code is ReasonCode.SENSOR_SLEEPING:
         return Activity.SLEEPING
@@ -130,8 +130,8 @@ class Limits:
 
     def update(self, task: ActiveInstance) -> None:
         """Reserve or release the task's slots to match what it is doing now."""
-        keeps_place = task.wait is not None and task.wait.keeps_place
-        if activity := activity_of(task.record, has_launch=task.launch is not None, keeps_place=keeps_place):
+        holds_slots = task.wait is not None and task.wait.holds_slots
+        if activity := activity_of(task.record, has_launch=task.launch is not None, holds_slots=holds_slots):
             self.acquire(task, activity)
         else:
             self._release(task)

@@ -40,7 +40,7 @@ def new_delivery(dag: Dag, event: AssetEvent, consumers: ConsumerIndex, now: dat
     """Return the record of an event's arrival at one consumer, with its initial status."""
     keys = [key for key in event.keys if dag.dag_id in consumers.get(key, ())]
     status = initial_status(dag, now, event.partition_key, event.watcher)
-    return Delivery(event=event.id, dag_id=dag.dag_id, keys=keys, fate=status)
+    return Delivery(event=event.id, dag_id=dag.dag_id, keys=keys, status=status)
 
 
 def initial_status(dag: Dag, now: datetime, partition_key: str | None, watcher: str | None = None) -> DeliveryStatus:
@@ -77,7 +77,7 @@ class PendingDeliveries:
 
     def prune(self) -> None:
         """Forget the deliveries whose status is no longer `PENDING`."""
-        self.deliveries = [delivery for delivery in self.deliveries if delivery.fate is DeliveryStatus.PENDING]
+        self.deliveries = [delivery for delivery in self.deliveries if delivery.status is DeliveryStatus.PENDING]
         self.keys = {key for delivery in self.deliveries for key in delivery.keys}
 
     def satisfy(self, dag: Dag) -> bool:
@@ -90,11 +90,11 @@ class PendingDeliveries:
     def consume(self, changes: Changes, run: Run) -> None:
         """Record that they have all triggered `run`."""
         for delivery in self.deliveries:
-            changes.update(delivery, fate=DeliveryStatus.TRIGGERED, run=run.id)
+            changes.update(delivery, status=DeliveryStatus.TRIGGERED, run=run.id)
         self.prune()
 
 
-def producer_hold(event: AssetEvent, producer: Run | None) -> Hold | None:
+def check_producer_run(event: AssetEvent, producer: Run | None) -> Hold | None:
     """Apply `after_run()` to an event from a task or the API. Return None if it passes."""
     if not event.task_id or (producer and producer.state is RunState.SUCCESS):
         return None
@@ -103,7 +103,7 @@ def producer_hold(event: AssetEvent, producer: Run | None) -> Hold | None:
     return DeliveryStatus.AWAITS_RUN if producer.state in ACTIVE_RUN_STATES else DeliveryStatus.RUN_FAILED, None
 
 
-def possible_writers_hold(writers: Sequence[Run]) -> Hold | None:
+def check_possible_writers(writers: Sequence[Run]) -> Hold | None:
     """Apply `after_run()` to a watcher's event, given the runs that may have made the change. None if it passes."""
     for states, status in (
         (ACTIVE_RUN_STATES, DeliveryStatus.AWAITS_RUN),

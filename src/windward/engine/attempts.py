@@ -5,19 +5,11 @@ from datetime import timedelta
 
 from windward.engine.run import finish_task, try_schedule
 from windward.engine.state import ActiveInstance, Effects, transition_attempt
+from windward.model import waits
 from windward.model.reasons import Failure, Reason, ReasonCode
 from windward.model.records import Attempt, Launch, TaskKey, Wait
 from windward.model.spec import TaskSpec
 from windward.model.states import CALLBACK_FOR_STATE, SUSPENDED_STATES, TaskState
-from windward.model.waits import (
-    ExternalTaskWait,
-    InputWait,
-    IntervalProgress,
-    IntervalWait,
-    TimeWait,
-    TriggerWait,
-    WaitCondition,
-)
 from windward.protocol.reports import Finished, Interrupted, NotStarted, Outcome, Started, Suspended
 
 #: A task that crashes its worker or the server must not be started again for ever.
@@ -102,7 +94,7 @@ def finish(effects: Effects, task: ActiveInstance, report: Finished) -> TaskStat
         task.transition(effects, state)
         try_schedule(effects, task)
     else:
-        record.result_length, record.ruled_out = report.result_length, report.skip
+        record.result_length, record.skipped_task_ids = report.result_length, report.skip
         reason = Reason(ReasonCode.SKIPPED_ITSELF, detail=report.skip_message) if report.skip_message else None
         finish_task(effects, task, state, reason)
     return state
@@ -152,8 +144,8 @@ def suspend(effects: Effects, task: ActiveInstance, report: Suspended) -> None:
         awaited=report.awaited,
         created_at=effects.now,
         timeout_at=report.timeout_at,
-        keeps_place=report.keeps_place,
-        notes=report.notes,
+        holds_slots=report.holds_slots,
+        resume_state=report.resume_state,
     )
     effects.changes.add(task.wait)
     record.waiting_since = record.waiting_since or record.started_at
@@ -166,12 +158,14 @@ def suspend(effects: Effects, task: ActiveInstance, report: Suspended) -> None:
 def resume(effects: Effects, task: ActiveInstance, event: bytes | None = None) -> None:
     """Schedule a suspended task instance whose wait is over. Its next process receives `event`."""
     if task.wait and task.state in SUSPENDED_STATES:  # A trigger can fire twice.
-        effects.changes.update(task.wait, news=event)
+        effects.changes.update(task.wait, event=event)
         task.transition(effects, TaskState.SCHEDULED)
         try_schedule(effects, task)
 
 
-def report_progress(effects: Effects, task: ActiveInstance, wait: IntervalWait, progress: IntervalProgress) -> None:
+def report_progress(
+    effects: Effects, task: ActiveInstance, wait: waits.IntervalWait, progress: waits.IntervalProgress
+) -> None:
     """Resume a `WaitFor` task if it has nothing left to wait for, and otherwise put its progress in its reason."""
     if progress.is_complete or progress.problem:
         resume(effects, task)
@@ -196,17 +190,17 @@ def retry_delay(spec: TaskSpec, key: TaskKey, try_number: int) -> timedelta:
     return timedelta(seconds=min(seconds * (1 + jitter), longest.total_seconds()))
 
 
-def _wait_reason(awaited: WaitCondition, state: TaskState) -> Reason:
+def _wait_reason(awaited: waits.WaitCondition, state: TaskState) -> Reason:
     match awaited:
-        case TimeWait(moment):
+        case waits.TimeWait(moment):
             code = ReasonCode.NEXT_POKE if state is TaskState.UP_FOR_RESCHEDULE else ReasonCode.UNTIL
             return Reason(code, until=moment)
-        case ExternalTaskWait() | IntervalWait():
+        case waits.ExternalTaskWait() | waits.IntervalWait():
             return Reason(ReasonCode.EXTERNAL_TASK, awaited.dag_id, str(awaited))
-        case TriggerWait(classpath, arguments):
+        case waits.TriggerWait(classpath, arguments):
             name = classpath.rpartition(".")[2]
             return Reason(ReasonCode.TRIGGER, f"{name}({arguments})" if arguments else name)
-        case InputWait():
+        case waits.InputWait():
             return Reason(ReasonCode.AWAITING_INPUT, detail=awaited.subject[:200])
 
 

@@ -39,7 +39,7 @@ def clear(effects: Effects, run: ActiveRun, tasks: Iterable[ActiveInstance]) -> 
             max_tries=task.record.try_number + task.spec.retries,
             relaunches=0,
             suspensions=0,
-            ruled_out=[],
+            skipped_task_ids=[],
             **dict.fromkeys(("not_before", "waiting_since", "result_length", "started_at", "ended_at")),
         )
     _continue_run(effects, run)

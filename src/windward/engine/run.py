@@ -386,7 +386,7 @@ def _end_undecided(effects: Effects, tasks: Iterable[ActiveInstance], state: Tas
 def _skip_unchosen(effects: Effects, branch: ActiveInstance) -> None:
     """Skip the tasks that a branch or a short circuit did not choose. A mapped one skips only its own index."""
     map_index = branch.record.map_index
-    for task in branch.run.tasks_named(branch.record.ruled_out):
+    for task in branch.run.tasks_named(branch.record.skipped_task_ids):
         reason = Reason(ReasonCode.SKIPPED_BY, branch.spec.task_id)
         if map_index == UNMAPPED:
             _end_undecided(effects, task.instances.values(), TaskState.SKIPPED, reason)
@@ -397,7 +397,7 @@ def _skip_unchosen(effects: Effects, branch: ActiveInstance) -> None:
 def _skip_upstream_failed(effects: Effects, branch: ActiveInstance) -> list[str]:
     """Skip the unchosen tasks that are already `upstream_failed` because of another parent, and return their ids."""
     run, skipped = branch.run, []
-    for task_id in branch.record.ruled_out:
+    for task_id in branch.record.skipped_task_ids:
         task = run.find(task_id, branch.record.map_index)
         if not task or task.state is not TaskState.UPSTREAM_FAILED:
             continue

@@ -21,7 +21,7 @@ from windward.model.ids import digest, run_id_problem
 from windward.model.params import params_problem
 from windward.model.reasons import Reason, ReasonCode
 from windward.model.records import UNMAPPED, Backfill, Dag, Run, TaskInstance
-from windward.model.schedules import Continuous, CronTriggers, Custom, Interval, ParseDelay
+from windward.model.schedules import Continuous, CronTriggerSchedule, Custom, Interval, ParseDelay
 from windward.model.spec import TaskSpec, evaluate_length, length_sources
 from windward.model.states import RunState, RunType
 from windward.protocol.commands import MAX_CONF_BYTES, TriggerDagRun
@@ -283,7 +283,7 @@ def blocking_reason(run: Run, dag: Dag, backfill: Backfill | None, running: int,
     if due_at(run) > now:
         return Reason(ReasonCode.NOT_DUE, until=due_at(run))
     needs_interval = run.logical_date and not run.interval_start and has_custom_timetable(dag)
-    if needs_interval or run.key_unread:  # A runner must evaluate the timetable first.
+    if needs_interval or run.partition_date_pending:  # A runner must evaluate the timetable first.
         if dag.problem:
             return Reason(ReasonCode.DAG_BROKEN, detail=dag.problem)
         return Reason(ReasonCode.TIMETABLE if needs_interval else ReasonCode.PARTITION_DATE)
@@ -430,8 +430,8 @@ def _set_partition_key(run: Run, dag: Dag, key: str) -> None:
             "Leave the key out, or give it schedule=PartitionedAtRuntime()."
         )
     run.partition_key = key
-    run.key_unread = bool(timing.mappers) or has_custom_timetable(dag)
-    if isinstance(timing.schedule, CronTriggers):
+    run.partition_date_pending = bool(timing.mappers) or has_custom_timetable(dag)
+    if isinstance(timing.schedule, CronTriggerSchedule):
         run.partition_date = timetables.partition_date(timing.schedule, key)
 
 

@@ -179,7 +179,7 @@ def _skipping_branch(task: ActiveInstance) -> str | None:
         return None
     for task_id in task.spec.upstream:
         parent = task.run.find(task_id, task.record.map_index)
-        if parent and parent.state is TaskState.SUCCESS and task.spec.task_id in parent.record.ruled_out:
+        if parent and parent.state is TaskState.SUCCESS and task.spec.task_id in parent.record.skipped_task_ids:
             return task_id
     return None
 

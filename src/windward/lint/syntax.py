@@ -11,7 +11,7 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator
 
-from windward.compat.dialect_detection import Clue, MixedDialectsError, combine_clues, find_clues
+from windward.compat.dialect_detection import MixedDialectsError, WeightedSign, combine_clues, find_signs
 from windward.model.dialects import DialectEvidence
 from windward.sdk.parse_context import SourceLine, is_user_file, search_path
 
@@ -42,8 +42,8 @@ def dialect_evidence_if_consistent(path: str) -> DialectEvidence:
 
 
 @functools.cache
-def _clues(path: str) -> list[Clue]:
-    return list(find_clues(syntax_tree(path), path))
+def _clues(path: str) -> list[WeightedSign]:
+    return list(find_signs(syntax_tree(path), path))
 
 
 def file_and_local_imports(path: str, also: Iterable[str] = ()) -> list[str]:

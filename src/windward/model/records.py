@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from windward.model.assets import AssetSpec, RequiredKeys, alias_key
 from windward.model.dialects import Dialect
@@ -79,7 +79,7 @@ class Dag(Record, kw_only=True):
     #: When its file was deleted or stopped defining it. Its history is kept.
     removed_at: datetime | None = None
     #: True if its file only imports it from another module.
-    borrowed: bool = False
+    imported_from_module: bool = field(default=False, name="borrowed")
     last_interval: Interval | None = None
     next_interval: Interval | None = None
     #: For a paused DAG with a custom timetable, the runs that were due when its file was last parsed.
@@ -104,7 +104,7 @@ class Run(Record, kw_only=True):
     partition_key: str | None = None
     partition_date: datetime | None = None
     #: True if it was triggered with a partition key whose date the timetable has yet to compute.
-    key_unread: bool = False
+    partition_date_pending: bool = field(default=False, name="key_unread")
     conf: dict[str, Any] = {}
     note: str | None = None
     #: Who triggered it, as the audit log names them.
@@ -158,7 +158,7 @@ class TaskInstance(Record, kw_only=True):
     #: The length of its return value, for the tasks that are mapped over it. None if it has no return value.
     result_length: int | None = None
     #: The tasks that it skipped as a branch. They stay skipped if they are cleared and it is not.
-    ruled_out: list[str] = []
+    skipped_task_ids: list[str] = field(default_factory=list, name="ruled_out")
     #: Its rendered `map_index_template`.
     label: str | None = None
     note: str | None = None
@@ -225,11 +225,11 @@ class Wait(Record, kw_only=True):
     created_at: datetime
     timeout_at: datetime | None = None
     #: True if it replaces a sleeping sensor's process, and so keeps its named pool and counts towards the DAG's limits.
-    keeps_place: bool = False
+    holds_slots: bool = field(default=False, name="keeps_place")
     #: The state that the runner needs to resume. It is encrypted, since it can contain a trigger's credentials.
-    notes: bytes
+    resume_state: bytes = field(name="notes")
     #: The event that ended the wait, also encrypted.
-    news: bytes | None = None
+    event: bytes | None = field(default=None, name="news")
     timed_out: bool = False
 
 
@@ -306,13 +306,13 @@ HELD_BY_FILTER = (DeliveryStatus.AWAITS_RUN, DeliveryStatus.AWAITS_FILTER)
 
 
 class Delivery(Record, kw_only=True):
-    """One asset event for one consumer DAG. `fate` is its status, and `run` is the run that it triggered."""
+    """One asset event for one consumer DAG. `run` is the run that it triggered."""
 
     event: int
     dag_id: str
     #: The keys in the consumer's asset expression that the event matches.
     keys: list[str]
-    fate: DeliveryStatus
+    status: DeliveryStatus = field(name="fate")
     run: int | None = None
     #: An explanation from the partition mapper or the event filter.
     detail: str | None = None
@@ -419,7 +419,7 @@ class BackfillItem(Record, kw_only=True):
     interval: Interval
     run: int | None = None
     #: Why the date was skipped.
-    left_alone: str | None = None
+    skip_reason: str | None = field(default=None, name="left_alone")
     #: The date's result. It is kept while a retry is pending, and after a later backfill or catch-up takes over the
     #: run.
     result: RunState | None = None

@@ -85,7 +85,7 @@ class Continuous(Struct, frozen=True, tag="continuous"):
     """A new run as soon as the previous one ends, covering the time since then: `@continuous`."""
 
 
-class CronIntervals(Struct, frozen=True, tag="cron_intervals"):
+class CronIntervalSchedule(Struct, frozen=True, tag="cron_intervals"):
     """A run at each tick of a cron, covering the time since the previous tick."""
 
     #: A cron expression or a preset, as the user wrote it.
@@ -95,7 +95,7 @@ class CronIntervals(Struct, frozen=True, tag="cron_intervals"):
     rewinds: bool = False
 
 
-class DeltaIntervals(Struct, frozen=True, tag="delta_intervals"):
+class DeltaIntervalSchedule(Struct, frozen=True, tag="delta_intervals"):
     """Consecutive runs that each cover `delta`."""
 
     delta: Span
@@ -103,7 +103,7 @@ class DeltaIntervals(Struct, frozen=True, tag="delta_intervals"):
     months_from_start: bool = False
 
 
-class CronTriggers(Struct, frozen=True, tag="cron_triggers"):
+class CronTriggerSchedule(Struct, frozen=True, tag="cron_triggers"):
     """A run at each tick of any of the crons, as with `CronTriggerTimetable`."""
 
     crons: tuple[str, ...]
@@ -118,7 +118,7 @@ class CronTriggers(Struct, frozen=True, tag="cron_triggers"):
     partition_offset: int = 0
 
 
-class DeltaTriggers(Struct, frozen=True, tag="delta_triggers"):
+class DeltaTriggerSchedule(Struct, frozen=True, tag="delta_triggers"):
     """A run every `delta`."""
 
     delta: Span
@@ -145,7 +145,17 @@ class Custom(Struct, frozen=True, tag="custom"):
     fingerprint: str
 
 
-Schedule = Never | Once | Continuous | CronIntervals | DeltaIntervals | CronTriggers | DeltaTriggers | Events | Custom
+Schedule = (
+    Never
+    | Once
+    | Continuous
+    | CronIntervalSchedule
+    | DeltaIntervalSchedule
+    | CronTriggerSchedule
+    | DeltaTriggerSchedule
+    | Events
+    | Custom
+)
 
 
 class Timing(Struct, frozen=True, kw_only=True):

@@ -77,11 +77,11 @@ class Resume(Struct, frozen=True, kw_only=True):
     """What a suspended attempt needs to resume. Only runners decode its two encoded values."""
 
     #: What the attempt stored when it began to wait.
-    notes: bytes
+    resume_state: bytes = field(name="notes")
     #: The secrets that the attempt had read before it began to wait.
     secrets: list[str] = []
     #: The event that ended the wait.
-    news: bytes | None = None
+    event: bytes | None = field(default=None, name="news")
     timed_out: bool = False
 
 
@@ -94,7 +94,7 @@ class DetectDialects(Struct, frozen=True, tag="Survey"):
 class DetectedDialects(Struct, frozen=True, tag="Surveyed"):
     """The result of `DetectDialects`, by path."""
 
-    marks: dict[str, DialectEvidence]
+    evidence: dict[str, DialectEvidence] = field(name="marks")
 
 
 class CheckPolicies(Struct, frozen=True, tag="Vet"):
@@ -127,7 +127,7 @@ class ParsedDag(Struct, frozen=True, kw_only=True):
 
     dag_id: str
     #: The DAG was created while another module was being imported.
-    borrowed: bool = False
+    imported_from_module: bool = field(default=False, name="borrowed")
     #: The DAG or its errors, in each dialect that its file allows. The server chooses one.
     by_dialect: dict[Dialect, SerializedDag | list[Failure]] = field(name="readings")
 
@@ -143,7 +143,7 @@ class ParseResult(Struct, frozen=True, kw_only=True, tag="Loaded"):
     """The result of `ParseFile`."""
 
     path: str
-    marks: DialectEvidence = DialectEvidence()
+    evidence: DialectEvidence = field(default=DialectEvidence(), name="marks")
     dags: list[ParsedDag] = []
     error: Failure | None = None
     snapshot: CodeSnapshot | None = None
@@ -188,7 +188,7 @@ class RunTrigger(_TaskJob, frozen=True, kw_only=True, tag="RunTrigger"):
     """Run a deferred task's trigger until its first event. The triggers of one file share a process."""
 
     #: What the attempt stored when it deferred, including the trigger's class and arguments.
-    notes: bytes
+    resume_state: bytes = field(name="notes")
     secrets: list[str] = []
 
 
@@ -297,7 +297,7 @@ class EventDecision(Struct, frozen=True):
     """Whether one event has passed the filters, and why not."""
 
     event: int
-    fate: DeliveryStatus
+    status: DeliveryStatus = field(name="fate")
     detail: str | None = None
 
 

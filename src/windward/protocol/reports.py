@@ -125,10 +125,10 @@ class Suspended(Struct, frozen=True, kw_only=True, tag="Suspended"):
     awaited: WaitCondition
     state: TaskState
     #: What the attempt needs to resume. Only runners decode it.
-    notes: bytes
+    resume_state: bytes = field(name="notes")
     timeout_at: datetime | None = None
     #: The task keeps its named pool and explicit limits while it waits.
-    keeps_place: bool = False
+    holds_slots: bool = field(default=False, name="keeps_place")
     #: The secrets that only its launch knows. The supervisor fills this in.
     secrets: Secrets = NO_SECRETS
 
@@ -146,7 +146,7 @@ class TriggerFired(Struct, frozen=True, tag="Fired"):
 
     wait: str
     #: The encoded event or error. Empty if the trigger was stopped.
-    news: bytes
+    event: bytes = field(name="news")
 
 
 class TriggerOutput(Struct, frozen=True, tag="Said"):

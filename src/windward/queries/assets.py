@@ -10,8 +10,7 @@ import sqlalchemy as sa
 
 from windward.engine import run_creation
 from windward.engine.assets import initial_status, received_keys, satisfied_assets
-from windward.model import assets as model
-from windward.model import records
+from windward.model import assets as model, records
 from windward.model.assets import AssetExpression, AssetSpec, FileSource, expression_keys, format_expression, is_met
 from windward.model.errors import ConflictError, NotFoundError, suggestion
 from windward.model.i18n import Phrase
@@ -22,17 +21,19 @@ from windward.model.states import ACTIVE_RUN_STATES, RunType
 from windward.queries import lookups, visibility
 from windward.queries.formatting import pluralize
 from windward.store import assets, backfills, dags, runs
-from windward.store.assets import EventWithRun as EventWithRun
-from windward.store.assets import count_triggering_events as count_triggering_events
-from windward.store.assets import count_waiting_partitions as count_waiting_partitions
-from windward.store.assets import delivery_details as delivery_details
-from windward.store.assets import delivery_statuses as delivery_statuses
-from windward.store.assets import events_by_id as events_by_id
-from windward.store.assets import failing_cursors as failing_cursors
-from windward.store.assets import latest_deliveries as latest_deliveries
-from windward.store.assets import latest_events as latest_events
-from windward.store.assets import triggering_events as triggering_events
-from windward.store.assets import updated_keys as updated_keys
+from windward.store.assets import (
+    EventWithRun as EventWithRun,
+    count_triggering_events as count_triggering_events,
+    count_waiting_partitions as count_waiting_partitions,
+    delivery_details as delivery_details,
+    delivery_statuses as delivery_statuses,
+    events_by_id as events_by_id,
+    failing_cursors as failing_cursors,
+    latest_deliveries as latest_deliveries,
+    latest_events as latest_events,
+    triggering_events as triggering_events,
+    updated_keys as updated_keys,
+)
 from windward.store.db.database import Transaction
 from windward.store.db.schema import delivery
 
@@ -276,7 +277,7 @@ def describe_held_events(tx: Transaction, dag: Dag) -> list[str]:
 def describe_ignored_events(tx: Transaction, dag: Dag) -> list[str]:
     """Return a line for each of a consumer's latest events that did not count towards a run."""
     latest = latest_deliveries(tx, dag.dag_id, MAX_EVENTS)
-    return [_describe_event(item) for item in latest if item[0].fate not in _NOT_IGNORED]
+    return [_describe_event(item) for item in latest if item[0].status not in _NOT_IGNORED]
 
 
 def describe_errors(failing: Iterable[AssetCursor], dag: Dag) -> list[tuple[AssetCursor, str]]:
@@ -342,7 +343,7 @@ def _describe_event(item: assets.DeliveryWithEvent) -> str:
     name = AssetSpec(event.uri, event.name).title
     if event.partition_key:
         name += f" [{event.partition_key}]"
-    status, source = with_detail(STATUS_TEXT[delivered.fate], delivered.detail), describe_source(event, run)
+    status, source = with_detail(STATUS_TEXT[delivered.status], delivered.detail), describe_source(event, run)
     return Phrase(
         "event {id} of {asset}, from {source}: {fate}", id=str(event.id), asset=name, source=source, fate=status
     )

@@ -9,8 +9,7 @@ from typing import Any, Literal
 from msgspec.structs import replace
 
 from windward import timetables
-from windward.engine import backfills as rules
-from windward.engine import clear_and_mark, run_creation
+from windward.engine import backfills as rules, clear_and_mark, run_creation
 from windward.engine.backfills import BackfillState
 from windward.model.errors import ConflictError, NotFoundError, WindwardError
 from windward.model.i18n import Phrase
@@ -24,12 +23,14 @@ from windward.protocol.jobs import CountDue, DueRuns
 from windward.queries import formatting, lookups, plans
 from windward.queries.runs import triggered_dates
 from windward.store import backfills, runs
-from windward.store.backfills import by_id as by_id
-from windward.store.backfills import dates_with_states as dates_with_states
-from windward.store.backfills import list_backfills as list_backfills
-from windward.store.backfills import progress as progress
-from windward.store.backfills import retryable_dates as retryable_dates
-from windward.store.backfills import run_keys as run_keys
+from windward.store.backfills import (
+    by_id as by_id,
+    dates_with_states as dates_with_states,
+    list_backfills as list_backfills,
+    progress as progress,
+    retryable_dates as retryable_dates,
+    run_keys as run_keys,
+)
 from windward.store.db.database import Transaction
 
 #: How many waiting task instances are checked, in search of one that blocks a backfill.

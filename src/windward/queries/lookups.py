@@ -19,23 +19,23 @@ from windward.model.waits import InputWait
 from windward.secrets.masking import SharedMasker, secrets_of_environment
 from windward.settings import Settings, environment_with_file
 from windward.store import dags, runs, variables_and_connections
-from windward.store.auth import list_tokens as list_tokens
-from windward.store.auth import list_users as list_users
-from windward.store.cluster import HEARTBEAT_TIMEOUT as HEARTBEAT_TIMEOUT
-from windward.store.cluster import NodeStatus as NodeStatus
-from windward.store.cluster import lease_holders as lease_holders
-from windward.store.cluster import list_nodes as list_nodes
-from windward.store.dags import DagVersion as DagVersion
-from windward.store.dags import broken_files as broken_files
-from windward.store.dags import get_file as get_file
+from windward.store.auth import list_tokens as list_tokens, list_users as list_users
+from windward.store.cluster import (
+    HEARTBEAT_TIMEOUT as HEARTBEAT_TIMEOUT,
+    NodeStatus as NodeStatus,
+    lease_holders as lease_holders,
+    list_nodes as list_nodes,
+)
+from windward.store.dags import DagVersion as DagVersion, broken_files as broken_files, get_file as get_file
 from windward.store.db import records
 from windward.store.db.columns import among
-from windward.store.db.database import StoreUnavailableError as StoreUnavailableError
-from windward.store.db.database import Transaction
+from windward.store.db.database import StoreUnavailableError as StoreUnavailableError, Transaction
 from windward.store.db.schema import dag_version
-from windward.store.variables_and_connections import connection_ids as connection_ids
-from windward.store.variables_and_connections import variable_descriptions as variable_descriptions
-from windward.store.variables_and_connections import variable_keys as variable_keys
+from windward.store.variables_and_connections import (
+    connection_ids as connection_ids,
+    variable_descriptions as variable_descriptions,
+    variable_keys as variable_keys,
+)
 
 #: The limit on the cached graphs' total size as JSON. In memory they take several times as much.
 MAX_CACHED_BYTES = 8 << 20

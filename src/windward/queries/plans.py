@@ -9,8 +9,7 @@ from itertools import takewhile
 from msgspec.structs import replace
 
 from windward import timetables
-from windward.engine import backfills as backfill_rules
-from windward.engine import clear_and_mark, run_creation
+from windward.engine import backfills as backfill_rules, clear_and_mark, run_creation
 from windward.engine.backfills import DatePlan
 from windward.engine.clear_and_mark import selected_indexes, selected_instances, with_setups_and_teardowns
 from windward.engine.graph import Graph
@@ -20,7 +19,7 @@ from windward.model.i18n import Phrase
 from windward.model.plans import Plan, PlannedRun, PlannedTask, Selection
 from windward.model.reasons import ReasonCode
 from windward.model.records import Dag, Reprocess, Run, TaskInstance, TaskKey
-from windward.model.schedules import CronTriggers, Custom, Interval
+from windward.model.schedules import CronTriggerSchedule, Custom, Interval
 from windward.model.states import ACTIVE_RUN_STATES, FAILED_STATES, TERMINAL_STATES, RunState, RunType, TaskState
 from windward.protocol.commands import BackfillRequest
 from windward.protocol.task_api import FindRuns, GetXComs
@@ -261,7 +260,7 @@ def backfill_intervals(
             Phrase("DAG {dag_id!r} has no time schedule. Trigger it with a logical date instead.", dag_id=dag.dag_id)
         )
     candidates: Iterable[Interval]
-    if isinstance(schedule, CronTriggers) and schedule.key_format is not None:
+    if isinstance(schedule, CronTriggerSchedule) and schedule.key_format is not None:
         candidates = timetables.partitions_between(schedule, start, end, now)
     elif isinstance(schedule, Custom):
         candidates = ask_timetable(dag, start, end)

@@ -47,7 +47,7 @@ def slot_holders(tx: Transaction, pools: Mapping[str, Pool]) -> list[SlotHolder]
             dags[run.dag_id] = lookups.get_dag(tx, run.dag_id)
         spec = lookups.get_graph(tx, run.graph).tasks[task.task_id]
         # An instance with no launch is here because it keeps its slots while it waits.
-        activity = admission.activity_of(task, has_launch=task.key in launched, keeps_place=True)
+        activity = admission.activity_of(task, has_launch=task.key in launched, holds_slots=True)
         assert activity
         claims = admission.usage_of(run, spec, activity, dags[run.dag_id], pools.get(spec.pool))
         found.append(SlotHolder(run, task, claims))

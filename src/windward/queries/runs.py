@@ -15,21 +15,24 @@ from windward.store.db.columns import SecondsBetween, among, ordered
 from windward.store.db.database import Transaction
 from windward.store.db.records import build, fetch, fetch_one, select
 from windward.store.db.schema import attempt, audit, backfill, dag, dag_file, owner, run, task_instance
-from windward.store.runs import DATE_OR_DUE, NEWEST_FIRST
-from windward.store.runs import attempts as attempts
-from windward.store.runs import by_logical_date as by_logical_date
-from windward.store.runs import by_run_id as by_run_id
-from windward.store.runs import count_by_state as count_by_state
-from windward.store.runs import get_rendering as get_rendering
-from windward.store.runs import instances_holding_slots as instances_holding_slots
-from windward.store.runs import instances_in_states as instances_in_states
-from windward.store.runs import last_attempts as last_attempts
-from windward.store.runs import latest_by_dag as latest_by_dag
-from windward.store.runs import list_runs as list_runs
-from windward.store.runs import live_runs as live_runs
-from windward.store.runs import task_instances as task_instances
-from windward.store.runs import waits as waits
-from windward.store.runs import worst_instance as worst_instance
+from windward.store.runs import (
+    DATE_OR_DUE,
+    NEWEST_FIRST,
+    attempts as attempts,
+    by_logical_date as by_logical_date,
+    by_run_id as by_run_id,
+    count_by_state as count_by_state,
+    get_rendering as get_rendering,
+    instances_holding_slots as instances_holding_slots,
+    instances_in_states as instances_in_states,
+    last_attempts as last_attempts,
+    latest_by_dag as latest_by_dag,
+    list_runs as list_runs,
+    live_runs as live_runs,
+    task_instances as task_instances,
+    waits as waits,
+    worst_instance as worst_instance,
+)
 
 RunKeys = Collection[int] | sa.Select[tuple[int]]
 Counts = Counter[TaskState]

@@ -175,7 +175,7 @@ class TaskAttempt:
         deadline = (began or runtime.now()) + timeout if timeout else None
         self._reporter.tell(SetTimeout(deadline - runtime.now() if deadline else None))
         try:
-            with interrupts.allowed(timeout, deadline):
+            with interrupts.interruptible(timeout, deadline):
                 self._execute(continuation)
         except SUSPENSIONS as suspension:
             return suspension_report(self._job.id, suspension, deadline, self._asset_changes())

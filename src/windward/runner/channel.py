@@ -130,7 +130,7 @@ class Channel:
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
         """Keep the task's other threads and processes off the socket."""
-        with interrupts.held(), self._thread_lock:
+        with interrupts.uninterruptible(), self._thread_lock:
             lock_file = self._lock_file
             if lock_file:
                 fcntl.lockf(lock_file, fcntl.LOCK_EX)

@@ -40,13 +40,13 @@ def suspension_report(
 
     `deadline` is when its `execution_timeout` ends. `assets` is what it has added to its outlets and their events.
     """
-    notes: dict[str, Any] = {}
+    state: dict[str, Any] = {}
     if isinstance(suspension, AirflowRescheduleException):
         wait = TimeWait(dates.to_stdlib_utc(suspension.reschedule_date))
         suspension = TaskSuspended(wait, TaskState.UP_FOR_RESCHEDULE)
     elif isinstance(suspension, TaskDeferred):
-        suspension, notes = _from_deferral(suspension)
-    notes |= {
+        suspension, state = _from_deferral(suspension)
+    state |= {
         "method": suspension.method,
         "kwargs": suspension.kwargs,
         "quiet": suspension.holds_slots,
@@ -54,9 +54,9 @@ def suspension_report(
     }
     # Otherwise the attempt starts from the beginning, and sets its outlets again.
     if suspension.method or suspension.holds_slots:
-        notes |= assets
+        state |= assets
     try:
-        encoded = values.encode(notes)
+        encoded = values.encode(state)
     except values.UnencodableError as error:
         raise TypeError(f"A deferral's trigger arguments, kwargs and outlet events are stored, but {error}.") from None
     # A sensor that is rescheduled gets its execution_timeout anew at each poke.
@@ -65,9 +65,9 @@ def suspension_report(
         launch=launch,
         awaited=suspension.wait_condition,
         state=suspension.state,
-        notes=encoded,
+        resume_state=encoded,
         timeout_at=min(filter(None, limits), default=None),
-        keeps_place=suspension.holds_slots,
+        holds_slots=suspension.holds_slots,
     )
 
 
@@ -83,37 +83,37 @@ class Continuation:
 
     def __init__(self, resume: Resume | None) -> None:
         self._resume = resume
-        self._notes: dict[str, Any] = values.decode(resume.notes) if resume else {}
+        self._state: dict[str, Any] = values.decode(resume.resume_state) if resume else {}
 
     @property
     def skips_hooks(self) -> bool:
         """Whether the hooks before `execute` are skipped, because Airflow would have waited in one process."""
-        return bool(self._notes.get("quiet"))
+        return bool(self._state.get("quiet"))
 
     @property
     def times_from_first_start(self) -> bool:
         """Whether `execution_timeout` counts from the first start. A deferral that timed out has its own error."""
-        timed_out = self._resume and self._resume.timed_out and self._notes.get("deferral")
-        return self.skips_hooks or bool(self._resume and not self._notes.get("rescheduled") and not timed_out)
+        timed_out = self._resume and self._resume.timed_out and self._state.get("deferral")
+        return self.skips_hooks or bool(self._resume and not self._state.get("rescheduled") and not timed_out)
 
     def restore_assets(self, task: BaseOperator, context: Context) -> None:
         """Put back the outlets and the outlet events that the attempt had when it began to wait."""
-        if "outlets" in self._notes:
-            task.outlets = [*as_list(task.outlets), *self._notes["outlets"]]
-        context["outlet_events"].restore(self._notes.get("outlet_events", ()))
+        if "outlets" in self._state:
+            task.outlets = [*as_list(task.outlets), *self._state["outlets"]]
+        context["outlet_events"].restore(self._state.get("outlet_events", ()))
 
     def call(self, task: BaseOperator, context: Context) -> Any:
         """Call `execute`, or resume the task with its trigger's event, and return the result."""
-        resume, notes = self._resume, self._notes
-        if not resume or (notes.get("method") is None and "error" not in notes):
+        resume, state = self._resume, self._state
+        if not resume or (state.get("method") is None and "error" not in state):
             return _execute_or_defer(task, context)
-        event = {} if resume.timed_out else notes.get("news", {})
-        if resume.news:
-            event = values.decode(resume.news)
-        if "error" in notes or "error" in event or (resume.timed_out and notes.get("deferral")):
-            return task.resume_execution(DEFERRAL_FAILED, {"error": notes.get("error") or event.get("error")}, context)
+        event = {} if resume.timed_out else state.get("news", {})
+        if resume.event:
+            event = values.decode(resume.event)
+        if "error" in state or "error" in event or (resume.timed_out and state.get("deferral")):
+            return task.resume_execution(DEFERRAL_FAILED, {"error": state.get("error") or event.get("error")}, context)
         if "ends" not in event:
-            return task.resume_execution(notes["method"], notes["kwargs"] | event, context)
+            return task.resume_execution(state["method"], state["kwargs"] | event, context)
         for key, value in event["xcoms"].items():
             context["ti"].xcom_push(key, value)
         if event["ends"] != TaskState.SUCCESS:
@@ -137,14 +137,14 @@ def _from_deferral(deferred: TaskDeferred) -> tuple[TaskSuspended, dict[str, Any
         timeout_at = dates.to_stdlib_utc(dates.utcnow() + dates.to_timedelta(deferred.timeout))
     if scheduler_wait := deferred.trigger.as_scheduler_wait():
         awaited, event = scheduler_wait
-        notes: dict[str, Any] = {"news": event_fields(event)}
+        state: dict[str, Any] = {"news": event_fields(event)}
     else:
         classpath, arguments = deferred.trigger.serialize()
         awaited = TriggerWait(classpath, _describe_arguments(arguments))
-        notes = {"trigger": classpath, "arguments": arguments}
+        state = {"trigger": classpath, "arguments": arguments}
     method, kwargs = deferred.method_name or "", deferred.kwargs or {}
     suspension = TaskSuspended(awaited, timeout_at=timeout_at, method=method, kwargs=kwargs)
-    return suspension, notes | {"deferral": True}
+    return suspension, state | {"deferral": True}
 
 
 def _describe_arguments(arguments: Mapping[str, Any]) -> str:

@@ -12,24 +12,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NoReturn
 
-from windward.protocol import wire
-from windward.protocol.fork_server import (
-    PING,
-    RENEWED,
-    SPAWN,
-    WATCHDOG_VARIABLE,
-    Exited,
-    FileStamp,
-    FromForkServer,
-    ImportInputs,
-    NotSpawned,
-    Outdated,
-    Pong,
-    ProcessTags,
-    Ready,
-    Spawned,
-    file_stamp,
-)
+from windward.protocol import fork_server, wire
 from windward.runner import main, preload, process_state
 from windward.sdk import runtime
 
@@ -48,13 +31,13 @@ class ForkServer:
 
     def __init__(self, control: socket.socket) -> None:
         self._control = control
-        self._runners: dict[int, ProcessTags] = {}
+        self._runners: dict[int, fork_server.ProcessTags] = {}
         self._generators: list[random.Random] = []
         #: The process id and socket of a runner that was forked ahead of its job.
         self._spare: tuple[int, socket.socket] | None = None
         self._has_libraries = self._needs_spare = self._told_to_stop = False
         self._signals, self._signal_writer = socket.socketpair()
-        self._watchdog_seconds = float(os.environ.get(WATCHDOG_VARIABLE, 0))
+        self._watchdog_seconds = float(os.environ.get(fork_server.WATCHDOG_VARIABLE, 0))
         self._renewed_at = time.monotonic()
 
     def serve(self, libraries: Sequence[str]) -> None:
@@ -69,7 +52,7 @@ class ForkServer:
 
     def _preload(self, libraries: Sequence[str]) -> bool:
         """Import the SDK and the libraries. Return whether the result can be shared between tasks."""
-        inputs = wire.receive_frame(self._control, wire.decoder(ImportInputs))
+        inputs = wire.receive_frame(self._control, wire.decoder(fork_server.ImportInputs))
         preload.import_sdk()
         if libraries:
             observer = preload.preload(libraries, inputs)
@@ -89,7 +72,7 @@ class ForkServer:
         signal.signal(signal.SIGTERM, self._on_sigterm)
         _filler = preload.fill_heap_gaps()
         gc.freeze()  # Otherwise each runner's first garbage collection would copy every shared memory page.
-        self._send(Ready())
+        self._send(fork_server.Ready())
         while self._handle_next_event():
             pass
 
@@ -118,31 +101,33 @@ class ForkServer:
 
     def _handle_request(self) -> bool:
         """Answer one request. Return False if the supervisor has closed the socket."""
-        request, descriptors, _, _ = socket.recv_fds(self._control, len(SPAWN), 2)
-        if request == PING:
-            self._send(Pong())
-        elif request == RENEWED or not self._runners:
+        request, descriptors, _, _ = socket.recv_fds(self._control, len(fork_server.SPAWN), 2)
+        if request == fork_server.PING:
+            self._send(fork_server.Pong())
+        elif request == fork_server.RENEWED or not self._runners:
             self._renewed_at = time.monotonic()
-        if request == SPAWN:
+        if request == fork_server.SPAWN:
             length = self._control.recv(1)[0]
             job = self._control.recv(length).decode() if length else ""
             self._send(self._spawn(job, descriptors))
         return bool(request)
 
-    def _spawn(self, job: str, descriptors: list[int]) -> Spawned | NotSpawned | Outdated:
+    def _spawn(
+        self, job: str, descriptors: list[int]
+    ) -> fork_server.Spawned | fork_server.NotSpawned | fork_server.Outdated:
         """Start a runner with the job's socket and output pipe."""
         try:
             if self._inputs.has_changed():
-                return Outdated()
+                return fork_server.Outdated()
             pid = self._wake_spare(descriptors) or self._fork(lambda: descriptors)
-            self._runners[pid] = ProcessTags(pid, job, os.fstat(descriptors[1]).st_ino)
+            self._runners[pid] = fork_server.ProcessTags(pid, job, os.fstat(descriptors[1]).st_ino)
         except OSError as error:
-            return NotSpawned(str(error))
+            return fork_server.NotSpawned(str(error))
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
         self._needs_spare = self._has_libraries
-        return Spawned(pid)
+        return fork_server.Spawned(pid)
 
     def _fork_spare(self) -> None:
         """Fork the next runner ahead of its job. With large libraries, a fork takes a fifth of a short task's time."""
@@ -150,7 +135,7 @@ class ForkServer:
         def receive_descriptors() -> list[int]:
             ours.close()
             with theirs:
-                return socket.recv_fds(theirs, len(SPAWN), 2)[1]
+                return socket.recv_fds(theirs, len(fork_server.SPAWN), 2)[1]
 
         self._needs_spare = False
         with contextlib.suppress(OSError):  # The next request forks again, and reports the error.
@@ -164,7 +149,7 @@ class ForkServer:
             return None
         (pid, connection), self._spare = self._spare, None
         with connection, contextlib.suppress(OSError):
-            socket.send_fds(connection, [SPAWN], descriptors)
+            socket.send_fds(connection, [fork_server.SPAWN], descriptors)
             return pid
         return None
 
@@ -194,7 +179,7 @@ class ForkServer:
         finally:
             os._exit(1)
 
-    def _reap(self) -> list[Exited]:
+    def _reap(self) -> list[fork_server.Exited]:
         """Collect the runners that have exited."""
         exits = []
         with contextlib.suppress(ChildProcessError):
@@ -203,7 +188,7 @@ class ForkServer:
                 if not pid:
                     break
                 if self._runners.pop(pid, None):
-                    exits.append(Exited(pid, os.waitstatus_to_exitcode(status)))
+                    exits.append(fork_server.Exited(pid, os.waitstatus_to_exitcode(status)))
         return exits
 
     def _kill_runners(self) -> None:
@@ -214,7 +199,7 @@ class ForkServer:
             process_tree.terminate_trees(self._runners.values(), ORPHAN_GRACE_SECONDS)
             self._reap()
 
-    def _send(self, message: FromForkServer) -> None:
+    def _send(self, message: fork_server.FromForkServer) -> None:
         self._control.sendall(wire.pack_frame(message))
 
 
@@ -224,7 +209,7 @@ class InputMonitor:
     Data files are checked every time. Package files are too many for that, so inotify says when to check them.
     """
 
-    def __init__(self, inputs: ImportInputs) -> None:
+    def __init__(self, inputs: fork_server.ImportInputs) -> None:
         self._inputs = inputs
         self._changed = False
         self._next_package_check = 0.0
@@ -249,8 +234,8 @@ class InputMonitor:
             return False
 
 
-def _any_changed(files: Mapping[str, FileStamp]) -> bool:
-    return any(file_stamp(path, content=bool(stamp.changed_at)) != stamp for path, stamp in files.items())
+def _any_changed(files: Mapping[str, fork_server.FileStamp]) -> bool:
+    return any(fork_server.file_stamp(path, content=bool(stamp.changed_at)) != stamp for path, stamp in files.items())
 
 
 def _watch_folders_of(paths: Iterable[str]) -> int | None:

@@ -39,7 +39,7 @@ def install_handlers() -> None:
 
 
 @contextlib.contextmanager
-def allowed(timeout: timedelta | None, deadline: datetime | None) -> Iterator[None]:
+def interruptible(timeout: timedelta | None, deadline: datetime | None) -> Iterator[None]:
     """Let SIGTERM and the execution timeout interrupt the block. `timeout` ends at `deadline`."""
 
     def on_alarm(*_: object) -> None:
@@ -62,7 +62,7 @@ def allowed(timeout: timedelta | None, deadline: datetime | None) -> Iterator[No
 
 
 @contextlib.contextmanager
-def held() -> Iterator[None]:
+def uninterruptible() -> Iterator[None]:
     """Delay interruptions during the block, so that no message is left half sent or half read.
 
     If the server is slow to reply, that time is added to the task's execution_timeout.

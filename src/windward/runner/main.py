@@ -58,7 +58,7 @@ def run_job_and_exit(descriptor: int) -> NoReturn:
 
 def _run_exit_handlers() -> None:
     """Do what Python does at exit. SIGTERM interrupts this, so that the report is still sent."""
-    with contextlib.suppress(AirflowTaskTerminated), interrupts.allowed(None, None):
+    with contextlib.suppress(AirflowTaskTerminated), interrupts.interruptible(None, None):
         spawned_processes.shut_down_pools()
         atexit._run_exitfuncs()
 

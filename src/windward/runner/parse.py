@@ -56,7 +56,7 @@ def parse_file(job: ParseFile) -> ParseResult:
         findings += stopwatch.findings(libraries)
     return ParseResult(
         path=job.path,
-        marks=evidence,
+        evidence=evidence,
         dags=parsed,
         error=error,
         snapshot=snapshot,
@@ -80,7 +80,7 @@ def _serialize_all(dags: list[DAG], path: str, dialects: list[Dialect]) -> list[
             parsed[dag_id] = ParsedDag(dag_id=dag_id, by_dialect=dict.fromkeys(dialects, errors))
         else:
             is_imported = dag.importing_file not in (path, None)
-            parsed[dag_id] = ParsedDag(dag_id=dag_id, borrowed=is_imported, by_dialect=by_dialect)
+            parsed[dag_id] = ParsedDag(dag_id=dag_id, imported_from_module=is_imported, by_dialect=by_dialect)
         lines[dag_id] = dag.defined_at.line
     return list(parsed.values())
 

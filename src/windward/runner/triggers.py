@@ -75,7 +75,11 @@ class TriggerHost:
             for trigger in list(self._running.values()):
                 if trigger.is_newly_blocked():
                     job = trigger.job
-                    name = job.watcher.name if isinstance(job, RunWatcher) else values.decode(job.notes).get("trigger")
+                    name = (
+                        job.watcher.name
+                        if isinstance(job, RunWatcher)
+                        else values.decode(job.resume_state).get("trigger")
+                    )
                     warning = f"WARNING - {name} is blocking its event loop. {advice}\n"
                     self._send(TriggerOutput(job.id, warning.encode()))
 
@@ -202,15 +206,15 @@ async def _run_watcher(watcher: WatcherSpec, find_trigger: TriggerFinder) -> NoR
 
 
 def _deserialize_trigger(job: RunTrigger) -> BaseTrigger:
-    notes = values.decode(job.notes)
-    if "error" in notes:
-        raise RuntimeError(notes["error"])
+    state = values.decode(job.resume_state)
+    if "error" in state:
+        raise RuntimeError(state["error"])
     try:
-        trigger_class = import_stored_name(notes["trigger"])
+        trigger_class = import_stored_name(state["trigger"])
     except (ImportError, AttributeError, ValueError) as error:
-        error.add_note(f"serialize() must give a path by which its class can be imported, not {notes['trigger']!r}.")
+        error.add_note(f"serialize() must give a path by which its class can be imported, not {state['trigger']!r}.")
         raise
-    trigger: BaseTrigger = trigger_class(**notes["arguments"])
+    trigger: BaseTrigger = trigger_class(**state["arguments"])
     trigger.task_instance, trigger.trigger_id = TaskInstance(job.task, DagRun(job.run)), job.id
     return trigger
 

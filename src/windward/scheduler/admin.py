@@ -18,8 +18,7 @@ from windward.queries import etags, lookups
 from windward.scheduler import tasks
 from windward.scheduler.step import Step
 from windward.secrets.masking import secrets_of_connection, secrets_of_variable
-from windward.store import cluster, retention, runs, state_stores
-from windward.store import variables_and_connections as stored
+from windward.store import cluster, retention, runs, state_stores, variables_and_connections as stored
 from windward.store.db import maintenance, schema
 
 MAX_VALUE_BYTES = 16 << 20

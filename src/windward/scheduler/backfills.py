@@ -13,8 +13,7 @@ from windward.scheduler.clear_and_mark import check_plan_unchanged, rerun
 from windward.scheduler.messages import BackfillEnded
 from windward.scheduler.runs import create_run
 from windward.scheduler.step import Step
-from windward.store import backfills as stored
-from windward.store import runs
+from windward.store import backfills as stored, runs
 
 
 def create(step: Step, command: CreateBackfill) -> int:
@@ -98,7 +97,7 @@ def _start_date(step: Step, dag: Dag, backfill: Backfill, item: BackfillItem) ->
         else:
             _start_new_run(step, dag, backfill, item)
     except WindwardError as error:
-        step.changes.update(item, left_alone=str(error))
+        step.changes.update(item, skip_reason=str(error))
 
 
 def _start_new_run(step: Step, dag: Dag, backfill: Backfill, item: BackfillItem) -> None:
@@ -117,7 +116,7 @@ def _start_existing_run(step: Step, dag: Dag, backfill: Backfill, item: Backfill
     if not plan.skip_reason:
         rerun(step, dag, run, backfills.tasks_to_clear(run, plan, reprocess), backfill)
     elif not is_retry:
-        step.changes.update(item, left_alone=plan.skip_reason)
+        step.changes.update(item, skip_reason=plan.skip_reason)
         return
     step.changes.update(item, run=run.id, result=None)
 

@@ -144,7 +144,7 @@ def _keep_branch_choices(step: Step, run: ActiveRun, graph: Graph) -> None:
         choice = json.loads(xcom.value) if xcom else None
         if isinstance(choice, dict) and isinstance(choice.get(FOLLOWED), list):
             unchosen = added & graph.unchosen_children(task_id, choice[FOLLOWED])
-            step.changes.update(task.record, ruled_out=sorted({*task.record.ruled_out, *unchosen}))
+            step.changes.update(task.record, skipped_task_ids=sorted({*task.record.skipped_task_ids, *unchosen}))
 
 
 def _reactivate(step: Step, run: ActiveRun) -> None:
@@ -156,7 +156,7 @@ def _reactivate(step: Step, run: ActiveRun) -> None:
     filters.on_producer_changed(step, record)
     step.recheck_depends_on_past(record.dag_id)
     step.mark_dirty(record.dag_id)
-    if record.key_unread:
+    if record.partition_date_pending:
         step.evaluate_timetable(record.dag_id)
 
 

@@ -23,7 +23,7 @@ def build_call(step: Step, dag_id: str) -> EvaluateTimetable | None:
     is_custom = run_creation.has_custom_timetable(dag)
     events = partitions.unmapped_events(step, dag)
     queued = _queued_runs(step, dag)
-    keys = [run.partition_key or "" for run in queued if run.key_unread]
+    keys = [run.partition_key or "" for run in queued if run.partition_date_pending]
     if not (is_custom or events or keys):
         return None
     return EvaluateTimetable(
@@ -72,14 +72,14 @@ def _set_partition_dates(step: Step, dag: Dag, result: TimetableResult) -> None:
     dates = dict(zip(result.job.keys, result.dates, strict=True))
     for run in _queued_runs(step, dag):
         key = run.partition_key or ""
-        if not run.key_unread or key not in dates:
+        if not run.partition_date_pending or key not in dates:
             continue
         if isinstance(dates[key], Failure):
             clear_and_mark.mark_run(step.effects, step.state.runs.active[dag.dag_id][run.id], RunState.FAILED)
             detail = step.masker.mask(str(dates[key]))
             step.changes.update(run, reason=Reason(ReasonCode.BAD_PARTITION_KEY, detail=detail))
         else:
-            step.changes.update(run, partition_date=dates[key], key_unread=False)
+            step.changes.update(run, partition_date=dates[key], partition_date_pending=False)
 
 
 def _set_next_run(step: Step, dag: Dag, result: TimetableResult) -> None:

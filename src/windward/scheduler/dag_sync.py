@@ -77,9 +77,14 @@ def _sync_dag(step: Step, parsed: ParsedDag, message: FileParsed) -> Failure | N
     if not isinstance(serialized, SerializedDag):
         return serialized[0]
     # A file that defines a DAG takes it over from a file that only imports it.
-    if dag and dag.path != path and not dag.removed_at and (parsed.borrowed or not dag.borrowed):
+    if (
+        dag
+        and dag.path != path
+        and not dag.removed_at
+        and (parsed.imported_from_module or not dag.imported_from_module)
+    ):
         step.state.dag_index.duplicate_files[dag.dag_id].add(path)
-        return None if parsed.borrowed else _duplicate_id_error(dag, path, serialized.spec.line)
+        return None if parsed.imported_from_module else _duplicate_id_error(dag, path, serialized.spec.line)
     if failure := _unknown_executor_error(step, serialized, path):
         return failure
 
@@ -90,7 +95,7 @@ def _sync_dag(step: Step, parsed: ParsedDag, message: FileParsed) -> Failure | N
         _update_dag(step, dag, serialized.spec, graph, choice, message)
     else:
         dag = _create_dag(step, parsed, serialized.spec, graph, choice, message)
-    step.changes.update(dag, borrowed=parsed.borrowed)
+    step.changes.update(dag, imported_from_module=parsed.imported_from_module)
     step.mark_dirty(dag.dag_id)
     step.evaluate_timetable(dag.dag_id)  # A custom timetable's code or inputs may have changed.
     return None
@@ -98,7 +103,7 @@ def _sync_dag(step: Step, parsed: ParsedDag, message: FileParsed) -> Failure | N
 
 def _choose_dialect(step: Step, dag: Dag | None, message: FileParsed) -> DialectChoice:
     """Choose a DAG's dialect. Where its file does not show one, a stored DAG keeps the dialect that it has."""
-    evidence, setting = message.result.marks, step.settings.core.dialect
+    evidence, setting = message.result.evidence, step.settings.core.dialect
     choice = dialects.choose_dialect(evidence, setting, None, message.folder_dialects)
     if dag and dag.dialect_reason and (choice.dialect != dag.spec.dialect or choice.ambiguous):
         stored = DialectChoice(dag.spec.dialect, _KEPT_PREFIX + dag.dialect_reason.removeprefix(_KEPT_PREFIX))
@@ -208,7 +213,7 @@ def _describe_failure(result: ParseResult, failure: Failure) -> str:
 
 def _unknown_executor_error(step: Step, serialized: SerializedDag, path: str) -> Failure | None:
     """Return the import error for a task whose executor is not configured."""
-    if not step.policy.checks_deployment:
+    if not step.mode.checks_deployment:
         return None
     for task in serialized.graph.tasks:
         if task.executor and not step.settings.executors.named(task.executor):

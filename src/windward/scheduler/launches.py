@@ -16,7 +16,7 @@ _TOKEN_PREFIX = b"offer of "
 
 
 def executor_of(step: Step, task: ActiveInstance) -> ExecutorName:
-    if not step.policy.uses_executors:
+    if not step.mode.uses_executors:
         return ExecutorName.LOCAL
     return step.settings.executors.of_task(task.spec.executor, task.spec.queue)
 
@@ -70,7 +70,7 @@ def stop(step: Step, request: Stop) -> None:
     step.actions.stops.append(request)
     if lease := step.state.leases.get(request.launch):
         step.changes.update(lease, stop=request.why)
-        if not lease.holder and step.policy.runs_tasks:
+        if not lease.holder and step.mode.runs_tasks:
             step.effects.add(OfferWithdrawn(lease.id))
 
 

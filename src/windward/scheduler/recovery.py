@@ -29,10 +29,10 @@ def recover(step: Step) -> None:
     state = step.state
     for delivery in assets.pending_deliveries(step.tx):
         state.assets.pending[delivery.dag_id].add(delivery)
-    if not step.policy.runs_tasks:
+    if not step.mode.runs_tasks:
         return
     for record in runs.live_runs(step.tx):
-        if not step.policy.backfills_only or run_creation.backfill_of(record, state.backfills.by_id):
+        if not step.mode.backfills_only or run_creation.backfill_of(record, state.backfills.by_id):
             _recover_run(step, record)
     for lease in state.leases.values():
         _recover_lease(step, lease)
@@ -73,7 +73,7 @@ def _recover_lease(step: Step, lease: Lease) -> None:
     """Tell an executor about its launch again, or withdraw an offer that was stopped or has lost its task."""
     task = step.state.launches.get(lease.id)
     is_withdrawn = bool(lease.stop)
-    if step.policy.uses_executors:
+    if step.mode.uses_executors:
         if task and lease.executor is not ExecutorName.LOCAL:
             launches.send_offer(step, task, lease)
         else:

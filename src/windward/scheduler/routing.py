@@ -14,8 +14,8 @@ from windward.protocol.worker_api import Claim, TaskMessage
 from windward.scheduler import admin, audit, backfills, clear_and_mark, custom_timetables, dag_sync, runs, tasks, waits
 from windward.scheduler.assets import events, filters, watchers
 from windward.scheduler.messages import Barrier, FileParsed, FileRemoved, InboxMessage, Message, Stopping
+from windward.scheduler.scheduling_pass import apply_effects
 from windward.scheduler.step import Step
-from windward.scheduler.tick import apply_effects
 from windward.store import inbox
 from windward.store.objects import blobs
 

@@ -54,7 +54,7 @@ def trigger(step: Step, command: TriggerDagRun) -> RunInfo:
     tasks.check_sender(step, command.launch)
     dag = step.state.get_dag(command.dag_id)
     run = run_creation.unique_manual_run(dag, command, step.now, functools.partial(_has_run_at, step, dag))
-    if step.policy.checks_deployment:
+    if step.mode.checks_deployment:
         run_creation.check_allowed(dag, run)
     lookups.check_run_is_new(step.tx, dag.dag_id, run.run_id, run.logical_date)
     run.conf = step.encrypt_if_secret(run.conf, command.secrets)
@@ -72,7 +72,7 @@ def create_due_runs(step: Step, dag: Dag) -> list[datetime]:
     """Create the runs that the DAG's timetable and asset events call for, and return the times to check again."""
     if dag.paused:
         step.changes.update(dag, parse_delay=None)
-    if not step.policy.creates_runs or dag.paused or dag.problem or step.state.limits.stopping:
+    if not step.mode.creates_runs or dag.paused or dag.problem or step.state.limits.stopping:
         return []
     try:
         times = [_create_scheduled_and_asset_runs(step, dag), _create_partition_runs(step, dag)]
@@ -86,7 +86,7 @@ def create_due_runs(step: Step, dag: Dag) -> list[datetime]:
 def start_queued_runs(step: Step, dag: Dag) -> list[datetime]:
     """Start the DAG's queued runs that may start, and return the times at which others are due."""
     index = step.state.runs
-    now = step.now if step.policy.waits_until_due else _END_OF_TIME
+    now = step.now if step.mode.waits_until_due else _END_OF_TIME
     active = index.active[dag.dag_id].values()
     queued = run_creation.start_queued_runs(step.effects, dag, active, step.state.backfills.by_id, now)
     index.blockers.pop(dag.dag_id, None)

@@ -25,9 +25,9 @@ from windward.queries import lookups
 from windward.scheduler.messages import Actions, FileParsed, InboxMessage, Message, Stopping
 from windward.scheduler.recovery import recover
 from windward.scheduler.routing import PartialBatchError, handle
+from windward.scheduler.scheduling_pass import apply_effects, run_pass
 from windward.scheduler.state import State
-from windward.scheduler.step import Policy, Step
-from windward.scheduler.tick import apply_effects, tick
+from windward.scheduler.step import SchedulerMode, Step
 from windward.secrets.masking import SharedMasker
 from windward.settings import Settings
 from windward.store import cluster
@@ -57,7 +57,7 @@ class Scheduler:
         self,
         store: Store,
         settings: Settings,
-        policy: Policy,
+        mode: SchedulerMode,
         new_id: Callable[[], str] = lambda: uuid.uuid4().hex,
         *,
         server: str | None = None,
@@ -71,7 +71,7 @@ class Scheduler:
         self.parsed_at: dict[str, datetime] = {}
         self._store = store
         self._settings = settings
-        self._policy = policy
+        self._mode = mode
         self._new_id = new_id
         self._server = server
         self._stopping = False
@@ -96,14 +96,14 @@ class Scheduler:
 
     def has_work(self, now: datetime) -> bool:
         """Return whether `step` has anything to do."""
-        if self.state is None or self._messages or (self._policy.runs_tasks and self.state.dirty_dags):
+        if self.state is None or self._messages or (self._mode.runs_tasks and self.state.dirty_dags):
             return True
         timer = self.next_timer()
         return timer is not None and timer <= now
 
     def next_timer(self) -> datetime | None:
         """Return when the next step is needed even if no message arrives."""
-        if not self.state or not self._policy.runs_tasks:
+        if not self.state or not self._mode.runs_tasks:
             return None
         return min(filter(None, (self.state.timers.earliest(), self.state.queue.refresh_at)), default=None)
 
@@ -139,7 +139,7 @@ class Scheduler:
     def quarantine(self, error: DamagedRowError) -> None:
         """Move aside the stored values that cannot be decoded. An offline command raises `error` instead."""
         self.state = None
-        if not self._policy.runs_tasks:
+        if not self._mode.runs_tasks:
             raise error
         with self._store.read() as tx:
             cells = maintenance.find_unreadable(tx, error.decoder)
@@ -175,7 +175,7 @@ class Scheduler:
                 unflushed_tx=tx,
                 effects=Effects(now, self._new_id),
                 state=state,
-                policy=self._policy,
+                mode=self._mode,
                 settings=self._settings,
                 cipher=self._store.cipher,
                 masker=self.masker,
@@ -197,8 +197,8 @@ class Scheduler:
                 apply_effects(step)
                 if step.reload_state:  # The other messages wait for the next step.
                     break
-            if self._policy.runs_tasks and not step.reload_state:
-                tick(step)
+            if self._mode.runs_tasks and not step.reload_state:
+                run_pass(step)
             cluster.fence(step.tx, self.epoch, state.counters)
             self._unconfirmed_commit = replies, step
         self._unconfirmed_commit = None

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from windward.engine import deadlines
-from windward.engine import state as engine
+from windward.engine import deadlines, state as engine
 from windward.engine.run import try_schedule
 from windward.engine.trigger_rules import only_waits_for_other_runs
 from windward.model.records import AssetCursor
@@ -46,7 +45,7 @@ def apply_effects(step: Step) -> None:
         _EFFECT_HANDLERS[type(effect)](step, effect)
 
 
-def tick(step: Step) -> None:
+def run_pass(step: Step) -> None:
     """Do all that is due: fire timers, create and start runs, end waits, and launch tasks, callbacks and triggers."""
     state = step.state
     _fire_timers(step)

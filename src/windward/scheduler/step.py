@@ -21,7 +21,7 @@ from windward.store.db.database import Transaction
 
 
 @dataclass(frozen=True, kw_only=True)
-class Policy:
+class SchedulerMode:
     """Which of its jobs a scheduler does. The defaults are a server's; other callers turn some off."""
 
     #: If false, the scheduler only stores commands, for a server to act on later.
@@ -38,9 +38,9 @@ class Policy:
     checks_deployment: bool = True
 
 
-SERVER = Policy()
-#: The policy of a command that changes the store while no server is running.
-OFFLINE = Policy(runs_tasks=False, creates_runs=False, uses_executors=False)
+SERVER = SchedulerMode()
+#: The mode of a command that changes the store while no server is running.
+OFFLINE = SchedulerMode(runs_tasks=False, creates_runs=False, uses_executors=False)
 
 
 @dataclass
@@ -51,7 +51,7 @@ class Step:
     unflushed_tx: Transaction
     effects: Effects
     state: State
-    policy: Policy
+    mode: SchedulerMode
     settings: Settings
     cipher: Cipher
     #: Masks the server's secrets. The secrets in a conf or an XCom are stored with that value instead.

@@ -121,7 +121,7 @@ def on_suspended(step: Step, report: reports.Suspended) -> None:
     if task:
         pool = step.state.pools.get(task.spec.pool)
         if pool and pool.include_deferred and report.state is not TaskState.UP_FOR_RESCHEDULE:
-            report = replace(report, keeps_place=True)
+            report = replace(report, holds_slots=True)
         waits.suspend(step, task, report)
     close_launch(step, report.launch)
     if task:

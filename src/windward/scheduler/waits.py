@@ -30,8 +30,8 @@ from windward.store import runs
 
 def suspend(step: Step, task: ActiveInstance, report: Suspended) -> None:
     """Store what a task waits for. Its resume state is encrypted, since it can hold a trigger's credentials."""
-    encrypted = step.cipher.encrypt(msgspec.msgpack.encode((report.notes, list(report.secrets))))
-    attempts.suspend(step.effects, task, replace(report, notes=encrypted))
+    encrypted = step.cipher.encrypt(msgspec.msgpack.encode((report.resume_state, list(report.secrets))))
+    attempts.suspend(step.effects, task, replace(report, resume_state=encrypted))
     if isinstance(report.awaited, InputWait):
         assert task.wait
         question_id = lookups.question_id(task.wait)
@@ -120,7 +120,7 @@ def start_triggers(step: Step) -> None:
                 log=task.attempt.log,
                 run=run_info(run),
                 task=task_info(task.record),
-                notes=resume.notes,
+                resume_state=resume.resume_state,
                 secrets=resume.secrets,
             )
             step.actions.triggers.append(job)
@@ -129,7 +129,7 @@ def start_triggers(step: Step) -> None:
 def on_trigger_fired(step: Step, report: TriggerFired) -> None:
     """Resume the deferred task whose trigger has ended, or handle the end of an asset watcher."""
     if task := step.state.waits.tasks.get(report.wait):
-        attempts.resume(step.effects, task, step.cipher.encrypt(report.news))
+        attempts.resume(step.effects, task, step.cipher.encrypt(report.event))
     else:
         watchers.on_ended(step, report)
 
@@ -168,14 +168,14 @@ def resume_info(step: Step, wait: Wait) -> Resume:
     event = None
     try:
         state, secrets = msgspec.msgpack.decode(
-            step.cipher.decrypt(wait.notes, "The task's deferral"), type=tuple[bytes, list[str]]
+            step.cipher.decrypt(wait.resume_state, "The task's deferral"), type=tuple[bytes, list[str]]
         )
-        if wait.news:
-            event = step.cipher.decrypt(wait.news, "The task's deferral")
+        if wait.event:
+            event = step.cipher.decrypt(wait.event, "The task's deferral")
     except WindwardError as error:
         state, secrets = values.encode({"error": str(error)}), []
-        event = state if wait.news else None
-    return Resume(notes=state, secrets=secrets, news=event, timed_out=wait.timed_out)
+        event = state if wait.event else None
+    return Resume(resume_state=state, secrets=secrets, event=event, timed_out=wait.timed_out)
 
 
 def _unmasked_option(step: Step, request: InputWait, chosen: str) -> str:

@@ -17,7 +17,7 @@ from windward.model.assets import expression_keys
 from windward.model.dialects import Dialect
 from windward.model.errors import ScheduleError
 from windward.model.ids import digest
-from windward.model.schedules import CronTriggers, Interval, Schedule, Span, Timing, Zone
+from windward.model.schedules import CronTriggerSchedule, Interval, Schedule, Span, Timing, Zone
 from windward.sdk import dates
 from windward.sdk.arguments import plain_str
 from windward.sdk.assets import AssetAll, BaseAsset
@@ -220,7 +220,9 @@ class CronDataIntervalTimetable(_CronTimetable):
     """Schedules a run at each cron tick, covering the time since the previous tick."""
 
     def to_schedule(self, dialect: Dialect) -> Schedule:
-        return schedules.CronIntervals(self.expression, _to_zone(self.timezone), rewinds=dialect.rules.cron_rewinds)
+        return schedules.CronIntervalSchedule(
+            self.expression, _to_zone(self.timezone), rewinds=dialect.rules.cron_rewinds
+        )
 
 
 class CronTriggerTimetable(_CronTimetable):
@@ -239,7 +241,7 @@ class CronTriggerTimetable(_CronTimetable):
         self.interval = interval
         self.run_immediately = run_immediately
 
-    def to_schedule(self, dialect: Dialect) -> CronTriggers:
+    def to_schedule(self, dialect: Dialect) -> CronTriggerSchedule:
         return _cron_triggers([self.expression], self)
 
 
@@ -279,7 +281,7 @@ class DeltaDataIntervalTimetable(_DeltaTimetable):
     """Schedules consecutive runs that each cover `delta`."""
 
     def to_schedule(self, dialect: Dialect) -> Schedule:
-        return schedules.DeltaIntervals(_to_span(self.delta), months_from_start=dialect.rules.months_from_start)
+        return schedules.DeltaIntervalSchedule(_to_span(self.delta), months_from_start=dialect.rules.months_from_start)
 
 
 class DeltaTriggerTimetable(_DeltaTimetable):
@@ -290,7 +292,7 @@ class DeltaTriggerTimetable(_DeltaTimetable):
         self.interval = interval
 
     def to_schedule(self, dialect: Dialect) -> Schedule:
-        return schedules.DeltaTriggers(_to_span(self.delta), interval=_to_span(self.interval))
+        return schedules.DeltaTriggerSchedule(_to_span(self.delta), interval=_to_span(self.interval))
 
 
 class EventsTimetable(BuiltInTimetable):
@@ -332,7 +334,7 @@ class CronPartitionTimetable(CronTriggerTimetable):
             )
         self.run_offset, self.key_format = run_offset or 0, key_format
 
-    def to_schedule(self, dialect: Dialect) -> CronTriggers:
+    def to_schedule(self, dialect: Dialect) -> CronTriggerSchedule:
         return replace(super().to_schedule(dialect), key_format=self.key_format, partition_offset=self.run_offset)
 
     def iter_partition_dagrun_infos(self, *, earliest: datetime, latest: datetime) -> Iterator[DagRunInfo]:
@@ -451,10 +453,12 @@ def to_dagrun_info(run: Interval) -> DagRunInfo:
     return DagRunInfo(due, _data_interval(run) if run.dated else None, date, run.partition_key)
 
 
-def _cron_triggers(crons: list[str], options: CronTriggerTimetable | MultipleCronTriggerTimetable) -> CronTriggers:
+def _cron_triggers(
+    crons: list[str], options: CronTriggerTimetable | MultipleCronTriggerTimetable
+) -> CronTriggerSchedule:
     age = options.run_immediately
     run_immediately = timedelta(seconds=age.total_seconds()) if isinstance(age, timedelta) else bool(age)
-    return CronTriggers(tuple(crons), _to_zone(options.timezone), _to_span(options.interval), run_immediately)
+    return CronTriggerSchedule(tuple(crons), _to_zone(options.timezone), _to_span(options.interval), run_immediately)
 
 
 def _cron_text(cron: object) -> str:

@@ -13,7 +13,7 @@ from windward.dag_processor.processor import DagProcessor
 from windward.model.nodes import Node
 from windward.scheduler.messages import Stopping
 from windward.scheduler.scheduler import Scheduler
-from windward.scheduler.step import Policy
+from windward.scheduler.step import SchedulerMode
 from windward.server.leader_loop import LeaderLoop, ServerResources
 from windward.store import cluster
 from windward.store.cluster import LeadershipLostError
@@ -30,7 +30,7 @@ OnReady = Callable[[DagProcessor | None], None]
 class LeaderElection:
     """Makes this server the leader whenever there is none, and runs its leader loop until the leadership ends."""
 
-    def __init__(self, policy: Policy, on_elected: Callable[[], None]) -> None:
+    def __init__(self, policy: SchedulerMode, on_elected: Callable[[], None]) -> None:
         #: None while this server is a standby.
         self.leader: LeaderLoop | None = None
         #: When another server was last seen to be the leader, on the monotonic clock.

@@ -27,7 +27,7 @@ from windward.protocol.reports import Report
 from windward.protocol.task_api import ClaimScratch, PushXCom, Query, Reply, SetState, SetVariable
 from windward.queries import lookups
 from windward.scheduler.messages import Barrier, CallbackFailed, Notice, RunEnded, Stopping, TaskEnded, WorkerMessage
-from windward.scheduler.step import SERVER, Policy
+from windward.scheduler.step import SERVER, SchedulerMode
 from windward.server import heartbeats
 from windward.server.leader_election import LeaderElection, OnReady
 from windward.server.leader_loop import ServerResources
@@ -60,13 +60,13 @@ class Server:
     """A running server, whether leader or standby. On SQLite, the caller must hold the leader lock."""
 
     def __init__(
-        self, settings: Settings, store: Store, on_notice: Callable[[Notice], None], policy: Policy = SERVER
+        self, settings: Settings, store: Store, on_notice: Callable[[Notice], None], mode: SchedulerMode = SERVER
     ) -> None:
         self.metrics = Metrics()
         #: The event loop, once the server runs.
         self.loop: asyncio.AbstractEventLoop | None = None
-        self._settings, self._store, self._on_notice, self._policy = settings, store, on_notice, policy
-        self._executors = load_executors(settings) if policy.uses_executors else {}
+        self._settings, self._store, self._on_notice, self._mode = settings, store, on_notice, mode
+        self._executors = load_executors(settings) if mode.uses_executors else {}
         with store.read() as tx:
             #: Masks every secret that this server knows.
             self.masker = lookups.load_masker(tx, settings)
@@ -76,7 +76,7 @@ class Server:
         self._log_writer = LogWriter(store, settings, self.masker)
         self.worker_api = WorkerApi(settings, store, self.masker, self._xcom_storage, self._log_writer, self._submit)
         self.disks = DiskMonitor(settings, store)
-        self._election = LeaderElection(policy, on_elected=self._report_disk_shortage)
+        self._election = LeaderElection(mode, on_elected=self._report_disk_shortage)
         self._lease_holder: LeaseHolder | None = None
         self._loop_ran_at = time.monotonic()
 
@@ -119,7 +119,7 @@ class Server:
                 environment=watchdog_env(self._settings.scheduler.launch_lease_timeout) if directory else {},
             )
             stack.callback(self._supervisor.fork_servers.close)
-            if self._policy == SERVER:
+            if self._mode == SERVER:
                 await self._supervisor.with_link(client.OfflineLink(self._store, self._settings)).check_policies()
             group = await stack.enter_async_context(service_group())
             if node and directory:
@@ -146,7 +146,7 @@ class Server:
         directory = stack.enter_context(acquire_node_dir(self._settings.home, NodeKind.SERVER))
         name = f"{socket.gethostname()}:{os.getpid()}"
         node = Node(id=directory.node_id, kind=NodeKind.SERVER, name=name, started_at=datetime.now(UTC))
-        if self._policy == SERVER:
+        if self._mode == SERVER:
             node = replace(node, url=self._settings.base_url, dags_folder=str(self._settings.dags_folder))
         stack.enter_context(heartbeats.send_heartbeats(self._store, self._settings, node, lambda: self._loop_ran_at))
         return node, directory
@@ -273,7 +273,7 @@ class DiskMonitor:
 
 
 @dataclass
-class Total:
+class DurationTotals:
     """A count of finished runs or tasks, and the sum of their durations."""
 
     count: int = 0
@@ -290,8 +290,8 @@ class Metrics:
 
     def __init__(self) -> None:
         #: By DAG id and state.
-        self.runs = defaultdict[tuple[str, str], Total](Total)
-        self.tasks = defaultdict[tuple[str, str], Total](Total)
+        self.runs = defaultdict[tuple[str, str], DurationTotals](DurationTotals)
+        self.tasks = defaultdict[tuple[str, str], DurationTotals](DurationTotals)
         self.failed_callbacks = Counter[str]()
 
     def count(self, notice: Notice) -> None:

@@ -26,19 +26,9 @@ from windward.model.connections import parse_connection
 from windward.model.errors import ForbiddenError, WindwardError
 from windward.model.ids import digest
 from windward.model.nodes import Node, NodeKind
-from windward.protocol import wire
+from windward.protocol import wire, worker_api
 from windward.protocol.reports import STALE_LAUNCH, CallbacksDone, Finished, NotStarted, Rendered
 from windward.protocol.task_api import GetConnection, GetVariable, Query, Reply, VariableRow
-from windward.protocol.worker_api import (
-    Claim,
-    ClaimResponse,
-    HeartbeatResponse,
-    RequiredFiles,
-    SyncedFile,
-    SyncRequest,
-    SyncResponse,
-    TaskMessage,
-)
 from windward.scheduler import launches
 from windward.scheduler.messages import WorkerMessage
 from windward.secrets.masking import Masker
@@ -93,14 +83,18 @@ class WorkerApi:
         #: By launch and log: the serial of the last message written, so that a resent message is not written twice.
         self._last_serials: OrderedDict[tuple[str, str], int] = OrderedDict()
 
-    async def claim(self, holder: str, request: Claim) -> ClaimResponse | None:
+    async def claim(self, holder: str, request: worker_api.Claim) -> worker_api.ClaimResponse | None:
         """Give a node the lease on an offered launch and return its job, or None if it is no longer on offer."""
         if not launches.is_valid_offer_token(self._store.cipher, request.token, request.launch):
             raise ForbiddenError(_INVALID_TOKEN)
-        if not (granted := (await self._submit(Claim(request.launch, holder))).unwrap(Claim.reply_type)):
+        if not (
+            granted := (await self._submit(worker_api.Claim(request.launch, holder))).unwrap(
+                worker_api.Claim.reply_type
+            )
+        ):
             return None
         job, required = granted
-        return ClaimResponse(
+        return worker_api.ClaimResponse(
             job=job,
             lease_seconds=self._settings.scheduler.launch_lease_timeout,
             dags_folder=str(self._settings.dags_folder),
@@ -111,19 +105,19 @@ class WorkerApi:
             servers=self.servers,
         )
 
-    def renew(self, holder: str, node: Node) -> HeartbeatResponse:
+    def renew(self, holder: str, node: Node) -> worker_api.HeartbeatResponse:
         """Record a node's heartbeat, which renews its leases, and return the launches that it still holds."""
         with self._store.read() as tx:
             held = cluster.leases_of(tx, holder)
             if not held and not cluster.node_exists(tx, holder):
-                return HeartbeatResponse({})
+                return worker_api.HeartbeatResponse({})
         if held:
             with self._store.write_unlocked() as tx:
                 if not cluster.renew_leases(tx, holder) and node.kind is not NodeKind.SERVER:
                     cluster.put_node(tx, replace(node, id=holder))
-        return HeartbeatResponse(held, self.servers)
+        return worker_api.HeartbeatResponse(held, self.servers)
 
-    def sync_files(self, holder: str, request: SyncRequest) -> SyncResponse:
+    def sync_files(self, holder: str, request: worker_api.SyncRequest) -> worker_api.SyncResponse:
         """Return the code files for all of a worker's launches, as it deletes any others. Call `authorize` first."""
         with self._store.read() as tx:
             required = cluster.required_files(tx, holder)
@@ -136,7 +130,7 @@ class WorkerApi:
                 return log
         raise ForbiddenError(STALE_LAUNCH)
 
-    async def post(self, holder: str, log: str, message: TaskMessage) -> Reply:
+    async def post(self, holder: str, log: str, message: worker_api.TaskMessage) -> Reply:
         """Store a launch's log lines and progress, and answer its request. `log` comes from `authorize`."""
         launch, request = message.launch, message.request
         if any(getattr(part, "launch", launch) != launch for part in (*message.progress, request)):
@@ -153,7 +147,9 @@ class WorkerApi:
         progress = [self._mask(report) for report in message.progress]
 
         def commit(final: Any) -> Awaitable[Reply]:
-            masked = TaskMessage(launch=launch, serial=message.serial, progress=progress, request=final, holder=holder)
+            masked = worker_api.TaskMessage(
+                launch=launch, serial=message.serial, progress=progress, request=final, holder=holder
+            )
             return self._submit(masked)
 
         return await self._xcom_storage.deliver(self._mask(request), commit)
@@ -173,7 +169,7 @@ class InProcessClient:
     def __init__(self, api: WorkerApi, node: Node) -> None:
         self._api, self._node = api, node
 
-    async def post(self, message: TaskMessage) -> Reply:
+    async def post(self, message: worker_api.TaskMessage) -> Reply:
         while True:
             try:
                 log = self._api.authorize(self._node.id, message.launch)
@@ -183,7 +179,7 @@ class InProcessClient:
             except WindwardError as error:
                 return Reply.from_error(error)
 
-    async def heartbeat(self) -> HeartbeatResponse | None:
+    async def heartbeat(self) -> worker_api.HeartbeatResponse | None:
         with contextlib.suppress(StoreUnavailableError, TimeoutError):
             async with asyncio.timeout(HEARTBEAT_TIMEOUT):
                 return await asyncio.to_thread(self._api.renew, self._node.id, self._node)
@@ -269,7 +265,7 @@ class FileIndex:
         self._scanned_at = -RESCAN_SECONDS
         self._lock = threading.Lock()
 
-    def digest_for(self, required: RequiredFiles) -> str:
+    def digest_for(self, required: worker_api.RequiredFiles) -> str:
         """Return the digest of all files. It is empty if there are too many, so that the worker asks and learns why."""
         files = set(filter(os.path.isfile, self._allowed_paths(required.files)))
         folders = set(self._allowed_paths(required.folders))
@@ -281,7 +277,7 @@ class FileIndex:
                 self._scanned_at = time.monotonic()
             return self._digest
 
-    def sync(self, worker_digests: dict[str, str], required: RequiredFiles) -> SyncResponse:
+    def sync(self, worker_digests: dict[str, str], required: worker_api.RequiredFiles) -> worker_api.SyncResponse:
         """List all files, with the content of those that the worker lacks or has in another version."""
         self.digest_for(required)
         with self._lock:
@@ -291,12 +287,12 @@ class FileIndex:
         files = {}
         for path, entry in entries.items():
             if worker_digests.get(path) == entry.digest:
-                files[path] = SyncedFile(entry.digest, entry.executable, None)
+                files[path] = worker_api.SyncedFile(entry.digest, entry.executable, None)
                 continue
             with contextlib.suppress(OSError):  # The file was deleted after the scan.
                 content = Path(path).read_bytes()
-                files[path] = SyncedFile(_digest(content, entry.executable), entry.executable, content)
-        return SyncResponse(index_digest, files)
+                files[path] = worker_api.SyncedFile(_digest(content, entry.executable), entry.executable, content)
+        return worker_api.SyncResponse(index_digest, files)
 
     def _allowed_paths(self, paths: Iterable[str]) -> Iterator[str]:
         """Yield the paths under the DAG folder's parent, except hidden ones: it may be a home with credentials."""

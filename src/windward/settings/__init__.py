@@ -13,8 +13,7 @@ from typing import Any
 import msgspec
 
 from windward.model.errors import WindwardError
-from windward.settings.schema import Settings as Settings
-from windward.settings.schema import absolute_path
+from windward.settings.schema import Settings as Settings, absolute_path
 
 _SECTIONS = {field.name: field.type for field in msgspec.structs.fields(Settings) if field.name != "home"}
 

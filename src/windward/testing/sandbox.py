@@ -36,7 +36,7 @@ from windward.runner.schedules import evaluate_timetable
 from windward.runner.triggers import RunningTrigger
 from windward.scheduler.messages import FileParsed, Message, Notice, TaskEnded
 from windward.scheduler.scheduler import Scheduler
-from windward.scheduler.step import Policy
+from windward.scheduler.step import SchedulerMode
 from windward.sdk import parse_context, runtime
 from windward.sdk.definitions.dag import DAG
 from windward.sdk.parse_context import ParseContext
@@ -58,7 +58,7 @@ OUTSIDE_POKE_INTERVAL = timedelta(seconds=2)
 #: The fields that a test's run copies from an `OriginalRun`.
 _COPIED_FIELDS = (
     *("run_id", "run_type", "dialect", "logical_date", "interval_start", "interval_end", "run_after"),
-    *("partition_key", "partition_date", "key_unread"),
+    *("partition_key", "partition_date", "partition_date_pending"),
 )
 
 
@@ -147,7 +147,7 @@ class Sandbox:
         self.dags[dag.dag_id] = dag
         evidence = DialectEvidence(DialectSign(spec.dialect, "a test", path, 1))
         parsed = jobs.ParsedDag(dag_id=spec.dag_id, by_dialect={spec.dialect: adapted})
-        self.send(FileParsed(jobs.ParseResult(path=path, marks=evidence, dags=[parsed])))
+        self.send(FileParsed(jobs.ParseResult(path=path, evidence=evidence, dags=[parsed])))
         self.ask(SetPaused([spec.dag_id], paused=False))
         for pool in {task.pool for task in tasks}:
             self.ask(SetPool(pool, slots=-1))
@@ -218,7 +218,7 @@ class Sandbox:
     def _new_scheduler(self) -> Scheduler:
         one_at_a_time = replace(self._settings, core=replace(self._settings.core, parallelism=1))
         # This scheduler runs only what the test triggers, at once and in this process.
-        policy = Policy(creates_runs=False, uses_executors=False, waits_until_due=False, checks_deployment=False)
+        policy = SchedulerMode(creates_runs=False, uses_executors=False, waits_until_due=False, checks_deployment=False)
         return Scheduler(self.store, one_at_a_time, policy)
 
     def _adapt_task(self, dag: DAG, task: TaskSpec) -> TaskSpec:
@@ -227,7 +227,7 @@ class Sandbox:
 
     def _submit(self, message: Message) -> Reply:
         replies: list[Reply] = []
-        with self._lock, interrupts.held():
+        with self._lock, interrupts.uninterruptible():
             self._scheduler.submit(message, replies.append)
             self._step_scheduler()
         return replies[0]

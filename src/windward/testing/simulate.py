@@ -24,7 +24,7 @@ from windward.lint import syntax
 from windward.model.assets import AssetSpec, KeyedEvent, expression_keys
 from windward.model.errors import NotFoundError, WindwardError, suggestion
 from windward.model.records import AssetEvent, Dag, Delivery, DeliveryStatus, Run
-from windward.model.schedules import Continuous, Custom, DeltaTriggers, Interval, Timing
+from windward.model.schedules import Continuous, Custom, DeltaTriggerSchedule, Interval, Timing
 from windward.model.states import RunType
 from windward.protocol.jobs import DagCode, EvaluateTimetable
 from windward.runner import dag_files
@@ -171,8 +171,8 @@ class Simulator:
         consumers = [dag for dag in consumers if self._is_simulated(dag, RunType.ASSET_TRIGGERED)]
         for dag in consumers:
             delivery = assets.new_delivery(dag, event, self._links.consumers, producer.at)
-            if delivery.fate is not DeliveryStatus.PENDING:
-                self._note_ignored(dag, cause, _WHY_IGNORED[delivery.fate])
+            if delivery.status is not DeliveryStatus.PENDING:
+                self._note_ignored(dag, cause, _WHY_IGNORED[delivery.status])
             elif dag.spec.timing.mappers:
                 self._add_to_partitions(dag, event, delivery)
             else:
@@ -363,7 +363,7 @@ def _due_intervals(
     if isinstance(timing.schedule, Continuous):
         notes.add(dag_id, NoteKind.UNKNOWN, f"when {dag_id} runs, since each run begins as the last one ends.")
         return []
-    if isinstance(timing.schedule, DeltaTriggers) and not timing.catchup and (timing.start or start) <= start:
+    if isinstance(timing.schedule, DeltaTriggerSchedule) and not timing.catchup and (timing.start or start) <= start:
         text = f"{dag_id} counts its time from when a server first sees it, which is taken to be at --from."
         notes.add(dag_id, NoteKind.ASSUMED, text)
     is_custom = isinstance(timing.schedule, Custom)

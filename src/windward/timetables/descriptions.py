@@ -39,11 +39,11 @@ def summary(schedule: Schedule) -> str:
             return "@once"
         case schedules.Continuous():
             return "@continuous"
-        case schedules.CronIntervals(cron):
+        case schedules.CronIntervalSchedule(cron):
             return cron
-        case schedules.CronTriggers(crons):
+        case schedules.CronTriggerSchedule(crons):
             return ", ".join(crons)
-        case schedules.DeltaIntervals(delta) | schedules.DeltaTriggers(delta):
+        case schedules.DeltaIntervalSchedule(delta) | schedules.DeltaTriggerSchedule(delta):
             return describe_span(delta)
         case schedules.Custom():
             return schedule.summary
@@ -53,7 +53,11 @@ def summary(schedule: Schedule) -> str:
 
 def cron_of(schedule: Schedule) -> str:
     """Return the schedule's cron expressions, or an empty string if it has none."""
-    return summary(schedule) if isinstance(schedule, schedules.CronIntervals | schedules.CronTriggers) else ""
+    return (
+        summary(schedule)
+        if isinstance(schedule, schedules.CronIntervalSchedule | schedules.CronTriggerSchedule)
+        else ""
+    )
 
 
 def describe(schedule: Schedule, locale: str = "en_US") -> str:
@@ -65,11 +69,11 @@ def describe(schedule: Schedule, locale: str = "en_US") -> str:
             return Phrase("A single run")
         case schedules.Continuous():
             return Phrase("Again as soon as the previous run ends")
-        case schedules.CronIntervals(cron):
+        case schedules.CronIntervalSchedule(cron):
             return _describe_cron(cron, locale)
-        case schedules.CronTriggers(crons):
+        case schedules.CronTriggerSchedule(crons):
             return "; ".join(_describe_cron(cron, locale) for cron in crons)
-        case schedules.DeltaIntervals(delta) | schedules.DeltaTriggers(delta):
+        case schedules.DeltaIntervalSchedule(delta) | schedules.DeltaTriggerSchedule(delta):
             return "Every " + re.sub(r"^1 (?=[a-z]+(?: \(|$))", "", describe_span(delta))
         case schedules.Custom():
             return schedule.description or schedule.summary
@@ -95,15 +99,15 @@ def describe_span(span: Span) -> str:
 def validate(schedule: Schedule) -> None:
     """Raise ScheduleError if `schedule` is malformed. One that is well formed but never fires is allowed."""
     match schedule:
-        case schedules.CronIntervals(cron, zone):
+        case schedules.CronIntervalSchedule(cron, zone):
             _check_crons((cron,), zone)
-        case schedules.CronTriggers(crons, zone):
+        case schedules.CronTriggerSchedule(crons, zone):
             _check_crons(crons, zone)
             if schedule.key_format is not None and (
                 problem := partition_key_problem(_ANY_DATE.strftime(schedule.key_format))
             ):
                 raise ScheduleError(f"The keys from the key_format {schedule.key_format!r:.60} {problem}.")
-        case schedules.DeltaIntervals(delta) | schedules.DeltaTriggers(delta):
+        case schedules.DeltaIntervalSchedule(delta) | schedules.DeltaTriggerSchedule(delta):
             _check_delta(delta)
 
 

@@ -6,25 +6,9 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
+from windward.model import schedules
 from windward.model.errors import WindwardError
 from windward.model.i18n import Phrase
-from windward.model.schedules import (
-    Backlog,
-    CalendarDelta,
-    Continuous,
-    CronIntervals,
-    CronTriggers,
-    Custom,
-    DeltaIntervals,
-    DeltaTriggers,
-    Events,
-    Interval,
-    Never,
-    Once,
-    Schedule,
-    Span,
-    Timing,
-)
 from windward.timetables import datetimes
 from windward.timetables.datetimes import MICROSECOND, minus, months_in, plus, tzinfo_of
 from windward.timetables.ticks import (
@@ -38,13 +22,15 @@ from windward.timetables.ticks import (
     wall_clock_ticks,
 )
 
-TriggerSchedule = CronTriggers | DeltaTriggers | Events
-IntervalSchedule = CronIntervals | DeltaIntervals
+TriggerSchedule = schedules.CronTriggerSchedule | schedules.DeltaTriggerSchedule | schedules.Events
+IntervalSchedule = schedules.CronIntervalSchedule | schedules.DeltaIntervalSchedule
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
-def partitions_between(schedule: CronTriggers, start: datetime, end: datetime, now: datetime) -> Iterator[Interval]:
+def partitions_between(
+    schedule: schedules.CronTriggerSchedule, start: datetime, end: datetime, now: datetime
+) -> Iterator[schedules.Interval]:
     """Return the partitioned runs in a range that are due by `now`. The range is in wall-clock time, as keys are."""
     ticks, zone = ticks_of(schedule), tzinfo_of(schedule.zone)
     date = ticks.at_or_after(start.replace(tzinfo=zone).astimezone(UTC))
@@ -55,7 +41,7 @@ def partitions_between(schedule: CronTriggers, start: datetime, end: datetime, n
         date = ticks.after(date)
 
 
-def partition_date(schedule: CronTriggers, key: str) -> datetime:
+def partition_date(schedule: schedules.CronTriggerSchedule, key: str) -> datetime:
     """Return the date of a partition key, or raise if the key is not in the schedule's `key_format`."""
     try:
         date = datetime.strptime(key, schedule.key_format or "")
@@ -70,51 +56,51 @@ def partition_date(schedule: CronTriggers, key: str) -> datetime:
         ) from None
 
 
-def interval_ending_at(schedule: TriggerSchedule, tick: datetime) -> Interval:
+def interval_ending_at(schedule: TriggerSchedule, tick: datetime) -> schedules.Interval:
     """Return the data interval of the run at a tick."""
-    return Interval(minus(tick, interval_length(schedule)), tick)
+    return schedules.Interval(minus(tick, interval_length(schedule)), tick)
 
 
-def interval_length(schedule: TriggerSchedule) -> Span:
+def interval_length(schedule: TriggerSchedule) -> schedules.Span:
     """Return the length of a run's data interval, which is how far its logical date is before its tick."""
-    return timedelta(0) if isinstance(schedule, Events) else schedule.interval
+    return timedelta(0) if isinstance(schedule, schedules.Events) else schedule.interval
 
 
-def next_run(timing: Timing, last: Interval | None, now: datetime) -> Interval | None:
+def next_run(timing: schedules.Timing, last: schedules.Interval | None, now: datetime) -> schedules.Interval | None:
     """Return the scheduled run after `last`, the latest one so far, or None if the schedule has no more."""
     match schedule := timing.schedule:
-        case Never() | Custom():
+        case schedules.Never() | schedules.Custom():
             return None
-        case Once():
+        case schedules.Once():
             at = timing.start or now
-            return None if last else _unless_past_end(Interval(at, at), timing)
-        case Continuous():
+            return None if last else _unless_past_end(schedules.Interval(at, at), timing)
+        case schedules.Continuous():
             return _unless_past_end(_continuous_interval(timing, last, now), timing)
-        case CronIntervals() | DeltaIntervals():
+        case schedules.CronIntervalSchedule() | schedules.DeltaIntervalSchedule():
             return _next_interval_run(schedule, timing, last, now)
-        case CronTriggers() | DeltaTriggers() | Events():
+        case schedules.CronTriggerSchedule() | schedules.DeltaTriggerSchedule() | schedules.Events():
             return _next_trigger_run(schedule, timing, last, now)
 
 
-def manual_interval(schedule: Schedule, at: datetime) -> Interval:
+def manual_interval(schedule: schedules.Schedule, at: datetime) -> schedules.Interval:
     """Return the data interval of a run that is triggered manually at `at`."""
     match schedule:
-        case CronIntervals() | DeltaIntervals():
-            return _interval_before(schedule, at) or Interval(at, at)
-        case Events(dates, restrict_to_events=True) if dates:
+        case schedules.CronIntervalSchedule() | schedules.DeltaIntervalSchedule():
+            return _interval_before(schedule, at) or schedules.Interval(at, at)
+        case schedules.Events(dates, restrict_to_events=True) if dates:
             return interval_ending_at(schedule, ticks_of(schedule).at_or_before(at) or dates[0])
-        case CronTriggers() | DeltaTriggers():
+        case schedules.CronTriggerSchedule() | schedules.DeltaTriggerSchedule():
             return interval_ending_at(schedule, at)
         case _:
-            return Interval(at, at)
+            return schedules.Interval(at, at)
 
 
-def is_periodic(schedule: Schedule) -> bool:
+def is_periodic(schedule: schedules.Schedule) -> bool:
     """Return whether the schedule has ticks, and so a next and a previous date."""
     return isinstance(schedule, PeriodicSchedule)
 
 
-def next_logical_date(schedule: Schedule, moment: datetime) -> datetime | None:
+def next_logical_date(schedule: schedules.Schedule, moment: datetime) -> datetime | None:
     """Return the schedule's first logical date after `moment`, ignoring the DAG's start and end dates."""
     if not isinstance(schedule, PeriodicSchedule):
         return None
@@ -122,7 +108,7 @@ def next_logical_date(schedule: Schedule, moment: datetime) -> datetime | None:
     return tick and minus(tick, _logical_date_offset(schedule))
 
 
-def previous_logical_date(schedule: Schedule, moment: datetime) -> datetime | None:
+def previous_logical_date(schedule: schedules.Schedule, moment: datetime) -> datetime | None:
     """Return the schedule's last logical date before `moment`, ignoring the DAG's start and end dates."""
     if not isinstance(schedule, PeriodicSchedule):
         return None
@@ -130,23 +116,25 @@ def previous_logical_date(schedule: Schedule, moment: datetime) -> datetime | No
     return tick and minus(tick, _logical_date_offset(schedule))
 
 
-def runs_between(schedule: Schedule, start: datetime, end: datetime) -> Iterator[Interval]:
+def runs_between(schedule: schedules.Schedule, start: datetime, end: datetime) -> Iterator[schedules.Interval]:
     """Yield every run whose logical date is from `start` to `end`."""
     first = plus(start, _logical_date_offset(schedule)) if isinstance(schedule, PeriodicSchedule) else start
-    timing, run = Timing(schedule=schedule, start=first, catchup=True), None
+    timing, run = schedules.Timing(schedule=schedule, start=first, catchup=True), None
     while (run := next_run(timing, run, start)) and run.start <= end:
         yield run
 
 
-def latest_due(timing: Timing, last: Interval | None, now: datetime) -> Interval | None:
+def latest_due(timing: schedules.Timing, last: schedules.Interval | None, now: datetime) -> schedules.Interval | None:
     """Return the latest run after `last` that is due at `now`, if any."""
     latest = None
-    if isinstance(timing.schedule, CronIntervals | CronTriggers):  # Jump close to it where possible, then step.
+    if isinstance(
+        timing.schedule, schedules.CronIntervalSchedule | schedules.CronTriggerSchedule
+    ):  # Jump close to it where possible, then step.
         run = next_run(replace(timing, catchup=False), last, min(now, timing.end or now))
         latest = run if run and run.due <= now else None
     elif (delta := fixed_delta(timing.schedule)) and (run := next_run(timing, last, now)) and run.due <= now:
         jump = min(now - run.due, (timing.end or now) - run.start) // delta * delta
-        latest = Interval(run.start + jump, run.end + jump)
+        latest = schedules.Interval(run.start + jump, run.end + jump)
     while (run := next_run(timing, latest or last, now)) and run.due <= now and run != latest:
         latest = run
         if not isinstance(timing.schedule, PeriodicSchedule):
@@ -154,27 +142,33 @@ def latest_due(timing: Timing, last: Interval | None, now: datetime) -> Interval
     return latest
 
 
-def fixed_delta(schedule: Schedule) -> timedelta | None:
+def fixed_delta(schedule: schedules.Schedule) -> timedelta | None:
     """Return the time between runs if it is constant, or else None."""
-    delta = schedule.delta if isinstance(schedule, DeltaIntervals | DeltaTriggers) else None
+    delta = (
+        schedule.delta
+        if isinstance(schedule, schedules.DeltaIntervalSchedule | schedules.DeltaTriggerSchedule)
+        else None
+    )
     return delta if isinstance(delta, timedelta) else None
 
 
-def next_due_time(schedule: Schedule, moment: datetime) -> datetime | None:
+def next_due_time(schedule: schedules.Schedule, moment: datetime) -> datetime | None:
     """Return when the schedule next makes a run after `moment`, ignoring the DAG's start and end dates."""
     return ticks_of(schedule).after(moment) if isinstance(schedule, PeriodicSchedule) else None
 
 
-def backlog(timing: Timing, last: Interval | None, now: datetime) -> Backlog | None:
+def backlog(timing: schedules.Timing, last: schedules.Interval | None, now: datetime) -> schedules.Backlog | None:
     """Return the count, first and last of the due runs after `last`. It does not list them: there can be millions."""
     first = next_run(timing, last, now)
     if not first or first.due > now:
         return None
     final = latest_due(timing, last, now) or first
-    return Backlog(_count_runs(timing, first, final), first, final)
+    return schedules.Backlog(_count_runs(timing, first, final), first, final)
 
 
-def last_skipped(timing: Timing, last: Interval | None, now: datetime, *, keep_latest: bool) -> Interval | None:
+def last_skipped(
+    timing: schedules.Timing, last: schedules.Interval | None, now: datetime, *, keep_latest: bool
+) -> schedules.Interval | None:
     """Return the run to continue the schedule from, in order to skip all due runs or all but the latest."""
     latest = latest_due(timing, last, now)
     if latest and keep_latest:
@@ -182,18 +176,18 @@ def last_skipped(timing: Timing, last: Interval | None, now: datetime, *, keep_l
     return latest or last
 
 
-def _partition_at(schedule: CronTriggers, tick: datetime) -> Interval | None:
+def _partition_at(schedule: schedules.CronTriggerSchedule, tick: datetime) -> schedules.Interval | None:
     """Return the partitioned run that is due at a tick, or None if its partition is outside the cron's range."""
     date = _shift_ticks(schedule, tick, schedule.partition_offset)
     return _partition_run(schedule, tick, date) if date else None
 
 
-def _partition_run(schedule: CronTriggers, due: datetime, date: datetime) -> Interval:
+def _partition_run(schedule: schedules.CronTriggerSchedule, due: datetime, date: datetime) -> schedules.Interval:
     key = date.astimezone(tzinfo_of(schedule.zone)).strftime(schedule.key_format or "")
-    return Interval(due, due, partition_key=key, partition_date=date, dated=False)
+    return schedules.Interval(due, due, partition_key=key, partition_date=date, dated=False)
 
 
-def _shift_ticks(schedule: CronTriggers, tick: datetime, count: int) -> datetime | None:
+def _shift_ticks(schedule: schedules.CronTriggerSchedule, tick: datetime, count: int) -> datetime | None:
     """Move `count` ticks forward, or back if it is negative. Return None if the ticks run out."""
     ticks = ticks_of(schedule)
     step = ticks.after if count > 0 else ticks.before
@@ -204,18 +198,20 @@ def _shift_ticks(schedule: CronTriggers, tick: datetime, count: int) -> datetime
 
 
 def _next_trigger_run(
-    schedule: TriggerSchedule, timing: Timing, last: Interval | None, now: datetime
-) -> Interval | None:
+    schedule: TriggerSchedule, timing: schedules.Timing, last: schedules.Interval | None, now: datetime
+) -> schedules.Interval | None:
     """Return the next run of a schedule whose runs happen at a tick."""
     tick = _next_tick(schedule, timing, last, now)
     if tick is None or (timing.end and tick > timing.end):
         return None
-    if isinstance(schedule, CronTriggers) and schedule.key_format is not None:
+    if isinstance(schedule, schedules.CronTriggerSchedule) and schedule.key_format is not None:
         return _partition_at(schedule, tick)
     return interval_ending_at(schedule, tick)
 
 
-def _next_tick(schedule: TriggerSchedule, timing: Timing, last: Interval | None, now: datetime) -> datetime | None:
+def _next_tick(
+    schedule: TriggerSchedule, timing: schedules.Timing, last: schedules.Interval | None, now: datetime
+) -> datetime | None:
     ticks = ticks_of(schedule)
     if last:
         expected = ticks.after(last.end)
@@ -228,7 +224,7 @@ def _next_tick(schedule: TriggerSchedule, timing: Timing, last: Interval | None,
     if expected is None or expected >= now or timing.catchup:
         return expected
     tick = _skip_missed_ticks(schedule, expected, now)
-    if isinstance(schedule, CronTriggers) and not last and tick and expected < tick < now - GRACE:
+    if isinstance(schedule, schedules.CronTriggerSchedule) and not last and tick and expected < tick < now - GRACE:
         # Follow Airflow near a clock change only if the DAG missed its first run. Otherwise no tick may be skipped.
         return max(tick, wall_clock_ticks(schedule, now).at_or_before(now) or tick)
     return tick
@@ -238,26 +234,26 @@ def _skip_missed_ticks(schedule: TriggerSchedule, overdue: datetime, now: dateti
     """Return the tick to run next without catch-up, when the `overdue` tick has passed."""
     ticks = ticks_of(schedule)
     match schedule:
-        case CronTriggers():
+        case schedules.CronTriggerSchedule():
             return ticks.at_or_before(now)
-        case DeltaTriggers():
+        case schedules.DeltaTriggerSchedule():
             # Counting from `now` each time would add the scheduler's delay to every period.
             just_late = now < min(overdue + GRACE, ticks.after(overdue) or now)
             return overdue if just_late else now
-        case Events():
+        case schedules.Events():
             return ticks.at_or_after(max(overdue, now - GRACE))
 
 
 def _first_tick(schedule: TriggerSchedule, catchup: bool, now: datetime) -> datetime | None:
     """Return the first tick of a DAG that has neither a start date nor an earlier run."""
     match schedule:
-        case CronTriggers(crons, zone):
+        case schedules.CronTriggerSchedule(crons, zone):
             ticks = (_recent_tick(cron_ticks(cron, zone), schedule.run_immediately, now) for cron in crons)
             recent = max(filter(None, ticks), default=None)
             return recent or ticks_of(schedule).after(now)
-        case DeltaTriggers():
+        case schedules.DeltaTriggerSchedule():
             return now
-        case Events(dates):
+        case schedules.Events(dates):
             return next((date for date in dates if catchup or date >= now - GRACE), None)
 
 
@@ -275,30 +271,34 @@ def _recent_tick(ticks: Ticks, run_immediately: bool | timedelta, now: datetime)
 
 
 def _next_interval_run(
-    schedule: IntervalSchedule, timing: Timing, last: Interval | None, now: datetime
-) -> Interval | None:
+    schedule: IntervalSchedule, timing: schedules.Timing, last: schedules.Interval | None, now: datetime
+) -> schedules.Interval | None:
     """Return the next run of a schedule whose runs cover the time from one tick to the next."""
     start = _next_start(schedule, timing, last, now)
     if start is None or (timing.end and start > timing.end):
         return None
     end = ticks_of(schedule).after(start)
-    return Interval(start, end) if end else None
+    return schedules.Interval(start, end) if end else None
 
 
-def _interval_before(schedule: IntervalSchedule, at: datetime) -> Interval | None:
+def _interval_before(schedule: IntervalSchedule, at: datetime) -> schedules.Interval | None:
     """Return the last interval that has ended at `at`. As in Airflow, it can be empty after a skipped hour."""
-    if isinstance(schedule, CronIntervals) and datetimes.clock_change_near(tzinfo_of(schedule.zone), at) > timedelta(0):
+    if isinstance(schedule, schedules.CronIntervalSchedule) and datetimes.clock_change_near(
+        tzinfo_of(schedule.zone), at
+    ) > timedelta(0):
         return _latest_interval(wall_clock_ticks(schedule, at), at)
     return _latest_interval(ticks_of(schedule), at)
 
 
-def _latest_interval(ticks: Ticks, at: datetime) -> Interval | None:
+def _latest_interval(ticks: Ticks, at: datetime) -> schedules.Interval | None:
     end = ticks.at_or_before(at)
     start = end and ticks.before(end)
-    return Interval(start, end) if start and end else None
+    return schedules.Interval(start, end) if start and end else None
 
 
-def _next_start(schedule: IntervalSchedule, timing: Timing, last: Interval | None, now: datetime) -> datetime | None:
+def _next_start(
+    schedule: IntervalSchedule, timing: schedules.Timing, last: schedules.Interval | None, now: datetime
+) -> datetime | None:
     ticks = ticks_of(schedule)
     bounds = [timing.start] if timing.start else []
     if last:
@@ -306,22 +306,22 @@ def _next_start(schedule: IntervalSchedule, timing: Timing, last: Interval | Non
         bounds.append(ticks.at_or_before(last.end) or last.end)
     if not timing.catchup:
         bounds.append(_skip_missed_intervals(schedule, timing.start or (last.end if last else None), now))
-        if isinstance(schedule, CronIntervals) and not last:
+        if isinstance(schedule, schedules.CronIntervalSchedule) and not last:
             bounds.append(_first_start_after_miss(schedule, timing.start, bounds[-1], now))
     start = ticks.at_or_after(max(bounds)) if bounds else None
     return ticks.after(start) if start and last and not _may_follow(schedule, last, start) else start
 
 
-def _may_follow(schedule: IntervalSchedule, last: Interval, start: datetime) -> bool:
+def _may_follow(schedule: IntervalSchedule, last: schedules.Interval, start: datetime) -> bool:
     """Return whether the run after `last` may have `start` as its logical date. Two runs never share one."""
-    if isinstance(schedule, CronIntervals) and schedule.rewinds:
+    if isinstance(schedule, schedules.CronIntervalSchedule) and schedule.rewinds:
         return start != last.start
     return start > last.start
 
 
 def _skip_missed_intervals(schedule: IntervalSchedule, origin: datetime | None, now: datetime) -> datetime:
     """Return the start of the latest complete interval, which is the only one to run without catch-up."""
-    if isinstance(schedule, CronIntervals):
+    if isinstance(schedule, schedules.CronIntervalSchedule):
         latest = _latest_interval(ticks_of(schedule), now)
         return latest.start if latest else ticks_of(schedule).at_or_before(now) or now
     delta = schedule.delta
@@ -332,7 +332,7 @@ def _skip_missed_intervals(schedule: IntervalSchedule, origin: datetime | None, 
 
 
 def _first_start_after_miss(
-    schedule: CronIntervals, start: datetime | None, latest: datetime, now: datetime
+    schedule: schedules.CronIntervalSchedule, start: datetime | None, latest: datetime, now: datetime
 ) -> datetime:
     """Return the first interval's start. If the DAG missed its first run, follow Airflow near a clock change."""
     ticks = ticks_of(schedule)
@@ -342,7 +342,7 @@ def _first_start_after_miss(
     return wall_clock_interval.start if wall_clock_interval else latest
 
 
-def _step_to_latest(origin: datetime, delta: Span, now: datetime) -> datetime:
+def _step_to_latest(origin: datetime, delta: schedules.Span, now: datetime) -> datetime:
     """Step from `origin` by `delta`, and return the start of the last complete interval."""
     ticks = DeltaTicks(delta)
     start = end = origin
@@ -352,40 +352,42 @@ def _step_to_latest(origin: datetime, delta: Span, now: datetime) -> datetime:
     return min(start, minus(end, delta))
 
 
-def _skip_months(moment: datetime, delta: Span, now: datetime) -> datetime:
+def _skip_months(moment: datetime, delta: schedules.Span, now: datetime) -> datetime:
     """Advance many steps at once, if they are whole months and no short month can change the day."""
     months = months_in(delta)
-    if moment.day > 28 or delta != CalendarDelta(years=months // 12, months=months % 12):
+    if moment.day > 28 or delta != schedules.CalendarDelta(years=months // 12, months=months % 12):
         return moment
     whole_months_left = 12 * (now.year - moment.year) + now.month - moment.month - 1
     # Stop a step short, so that the caller still sees one whole interval.
-    return plus(moment, CalendarDelta(months=months * max(whole_months_left // months - 1, 0)))
+    return plus(moment, schedules.CalendarDelta(months=months * max(whole_months_left // months - 1, 0)))
 
 
-def _logical_date_offset(schedule: PeriodicSchedule) -> Span:
+def _logical_date_offset(schedule: PeriodicSchedule) -> schedules.Span:
     """Return how far a run's logical date is before its tick."""
     return interval_length(schedule) if isinstance(schedule, TriggerSchedule) else timedelta(0)
 
 
-def _continuous_interval(timing: Timing, last: Interval | None, now: datetime) -> Interval:
+def _continuous_interval(
+    timing: schedules.Timing, last: schedules.Interval | None, now: datetime
+) -> schedules.Interval:
     # After an empty interval, the next run still needs a new logical date.
     resumed = max(last.end, last.start + MICROSECOND) if last else None
     start = max(filter(None, (timing.start, resumed)), default=now)
-    return Interval(start, max(start, now))
+    return schedules.Interval(start, max(start, now))
 
 
-def _unless_past_end(interval: Interval, timing: Timing) -> Interval | None:
+def _unless_past_end(interval: schedules.Interval, timing: schedules.Timing) -> schedules.Interval | None:
     return None if timing.end and interval.end > timing.end else interval
 
 
 @lru_cache(maxsize=4096)
-def _count_runs(timing: Timing, first: Interval, final: Interval) -> int:
+def _count_runs(timing: schedules.Timing, first: schedules.Interval, final: schedules.Interval) -> int:
     if first.due >= final.due:
         return 1
     if delta := fixed_delta(timing.schedule):
         return (final.due - first.due) // delta + 1
     match schedule := timing.schedule:
-        case CronIntervals(cron, zone) | CronTriggers([cron], zone):
+        case schedules.CronIntervalSchedule(cron, zone) | schedules.CronTriggerSchedule([cron], zone):
             tz, count, tick = tzinfo_of(zone), 0, first.due
             while tick <= final.due:
                 # Count by the wall clock while the UTC offset is constant, and tick by tick across a clock change.

@@ -10,7 +10,15 @@ from datetime import UTC, datetime, time, timedelta, tzinfo
 from functools import lru_cache
 from itertools import product
 
-from windward.model.schedules import CronIntervals, CronTriggers, DeltaIntervals, DeltaTriggers, Events, Span, Zone
+from windward.model.schedules import (
+    CronIntervalSchedule,
+    CronTriggerSchedule,
+    DeltaIntervalSchedule,
+    DeltaTriggerSchedule,
+    Events,
+    Span,
+    Zone,
+)
 from windward.timetables.datetimes import MICROSECOND, clock_change_near, minus, offsets_near, plus, tzinfo_of
 
 PRESETS = {
@@ -30,7 +38,7 @@ _RANGE = re.compile(r"(?<![^,])(\w+)-(\w+)(?:/0*[1-9]\d*)?(?![^,#])")
 #: The year field runs from 1970 to 2099, so no two ticks lie further apart.
 _YEARS_TO_SEARCH = 130
 
-PeriodicSchedule = CronIntervals | CronTriggers | DeltaIntervals | DeltaTriggers | Events
+PeriodicSchedule = CronIntervalSchedule | CronTriggerSchedule | DeltaIntervalSchedule | DeltaTriggerSchedule | Events
 
 #: The scheduler always reaches a tick slightly late. A tick does not count as missed until this much later.
 GRACE = timedelta(minutes=1)
@@ -207,22 +215,22 @@ def parse_cron(text: str) -> Cron:
 def ticks_of(schedule: PeriodicSchedule) -> Ticks:
     """Return the ticks of a schedule."""
     match schedule:
-        case CronIntervals(cron, zone):
+        case CronIntervalSchedule(cron, zone):
             return cron_ticks(cron, zone)
-        case CronTriggers(crons, zone):
+        case CronTriggerSchedule(crons, zone):
             return MergedTicks([cron_ticks(cron, zone) for cron in crons])
-        case DeltaIntervals(delta) | DeltaTriggers(delta):
+        case DeltaIntervalSchedule(delta) | DeltaTriggerSchedule(delta):
             return DeltaTicks(delta)
         case Events(dates):
             return ListedTicks(dates)
 
 
-def wall_clock_ticks(schedule: CronIntervals | CronTriggers, now: datetime) -> Ticks:
+def wall_clock_ticks(schedule: CronIntervalSchedule | CronTriggerSchedule, now: datetime) -> Ticks:
     """Return the ticks as Airflow finds them when searching back from `now`. They differ only near a clock change."""
     tz = tzinfo_of(schedule.zone)
     if not clock_change_near(tz, now):
         return ticks_of(schedule)
-    crons = (schedule.cron,) if isinstance(schedule, CronIntervals) else schedule.crons
+    crons = (schedule.cron,) if isinstance(schedule, CronIntervalSchedule) else schedule.crons
     parts = []
     for cron in crons:
         parsed = parse_cron(cron)

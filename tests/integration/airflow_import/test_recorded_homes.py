@@ -119,7 +119,7 @@ def check_the_showcase(windward):
         (1, "failed"),
         (2, "failed"),
     ]
-    assert (tasks["numbers"].result_length, tasks["choose"].ruled_out) == (2, ["right"])
+    assert (tasks["numbers"].result_length, tasks["choose"].skipped_task_ids) == (2, ["right"])
 
     def pulled(key, task_id="numbers", index=-1):
         return values.decode(windward.query(xcoms.get, TaskKey(run.id, task_id, index), key).value)

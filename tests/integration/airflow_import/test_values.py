@@ -4,8 +4,7 @@ import pickle
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from windward.airflow_import import columns, xcom_conversion
 from windward.logs import airflow

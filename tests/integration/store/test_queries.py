@@ -8,8 +8,7 @@ import sqlalchemy as sa
 from windward.model.records import TaskKey
 from windward.model.states import RunState, TaskState
 from windward.protocol.task_api import GetXComs
-from windward.queries import listings
-from windward.queries import runs as summaries
+from windward.queries import listings, runs as summaries
 from windward.queries.listings import Op, Search
 from windward.store import auth, backfills, retention, runs, variables_and_connections, xcoms
 from windward.store.db import schema

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 
 from windward.model.assets import AllOf, expression_keys
-from windward.model.schedules import CronIntervals, CronTriggers, Once
+from windward.model.schedules import CronIntervalSchedule, CronTriggerSchedule, Once
 from windward.protocol import commands
 
 from system.chaos import reference_rules
@@ -168,11 +168,11 @@ class Commit:
                     is_due = not dag.paused and not any(
                         isinstance(command, commands.SetPaused) for command in self.commands
                     )
-                    require(not is_due or delivery.fate in ("pending", "triggered"), "no event is lost", delivery)
+                    require(not is_due or delivery.status in ("pending", "triggered"), "no event is lost", delivery)
         for key, delivery in before.deliveries.items():
             now = after.deliveries[key]
             require(
-                now == delivery or (delivery.fate, now.fate) == ("pending", "triggered"),
+                now == delivery or (delivery.status, now.status) == ("pending", "triggered"),
                 "an event is consumed once",
                 now,
             )
@@ -210,11 +210,11 @@ def check_final_state(stored, ledger, accepted):
         pending = [
             delivery
             for delivery in stored.deliveries.values()
-            if delivery.dag_id == dag_id and delivery.fate == "pending"
+            if delivery.dag_id == dag_id and delivery.status == "pending"
         ]
         require(not pending or not _is_met(stored, dag_id, pending), "each event reaches its consumer", pending)
         timing, runs = spec_of(dag).timing, [run for run in stored.runs.values() if run.dag_id == dag_id]
-        if isinstance(timing.schedule, CronIntervals | CronTriggers) and timing.catchup:
+        if isinstance(timing.schedule, CronIntervalSchedule | CronTriggerSchedule) and timing.catchup:
             wanted = {f"{FIRST_DATE + n * HOUR:%F %T.%f}" for n in range((LAST_DATE - FIRST_DATE) // HOUR + 1)}
             require(wanted <= {run.logical_date for run in runs}, "no interval is missed", dag_id, runs)
         elif isinstance(timing.schedule, Once):

@@ -30,9 +30,9 @@ def _check_launch(commit, core, task):
     require(len(awake) <= core.parallelism, "parallelism holds", awake)
     if spec.pool == DEFAULT_POOL:
         _check_pool(commit, spec.pool, core.default_pool_task_slot_count, awake)
-    if (wait := after.waits.get(key_of(task))) and wait.keeps_place:
+    if (wait := after.waits.get(key_of(task))) and wait.holds_slots:
         return  # It kept its other slots while it waited.
-    holding = {*with_process, *(after.tasks[key] for key, wait in after.waits.items() if wait.keeps_place)}
+    holding = {*with_process, *(after.tasks[key] for key, wait in after.waits.items() if wait.holds_slots)}
     if spec.pool != DEFAULT_POOL:
         _check_pool(commit, spec.pool, after.pools.get(spec.pool, 0), holding)
     if limit := spec_of(dag).max_active_tasks:

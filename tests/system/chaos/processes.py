@@ -101,9 +101,14 @@ class Process:
         awaited, state = self._rng.choice(
             [(TimeWait(soon), TaskState.UP_FOR_RESCHEDULE), (TriggerWait("a.Trigger"), TaskState.DEFERRED)]
         )
-        timeout_at, keeps_place = soon if self._rng.chance(0.3) else None, self._rng.chance(0.3)
+        timeout_at, holds_slots = soon if self._rng.chance(0.3) else None, self._rng.chance(0.3)
         return Suspended(
-            launch=self.job.id, awaited=awaited, state=state, notes=b"", timeout_at=timeout_at, keeps_place=keeps_place
+            launch=self.job.id,
+            awaited=awaited,
+            state=state,
+            resume_state=b"",
+            timeout_at=timeout_at,
+            holds_slots=holds_slots,
         )
 
     def _result(self, spec, graph):

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from windward.model.assets import AllOf, AnyOf, AssetSpec, AssetUpdated, uri_key
 from windward.model.dialects import Dialect
-from windward.model.schedules import CronIntervals, CronTriggers, Never, Once, Timing
+from windward.model.schedules import CronIntervalSchedule, CronTriggerSchedule, Never, Once, Timing
 from windward.model.spec import DEFAULT_POOL, DagSpec, GraphSpec, GroupSpec, TaskSpec
 from windward.model.states import CallbackEvent, TriggerRule
 
@@ -26,7 +26,9 @@ def assets_of(number):
 
 
 def dag(rng, number):
-    schedule = rng.choice([CronIntervals("0 * * * *", "UTC"), CronTriggers(("0 * * * *",), "UTC"), Once(), Never()])
+    schedule = rng.choice(
+        [CronIntervalSchedule("0 * * * *", "UTC"), CronTriggerSchedule(("0 * * * *",), "UTC"), Once(), Never()]
+    )
     timing = Timing(schedule=schedule, start=FIRST_DATE, end=LAST_DATE, catchup=rng.chance(0.7))
     if number and rng.chance(0.6):
         keys = [uri_key(asset.uri) for lower in range(number) for asset in assets_of(lower)]

@@ -31,7 +31,7 @@ class DagFolder:
         spec = self.specs[path]
         found = ParsedDag(dag_id=spec.dag_id, by_dialect={spec.dialect: SerializedDag(spec, self._graphs[path])})
         marks = DialectEvidence(DialectSign(spec.dialect, "a test", path, 1))
-        return self._broken.get(path) or FileParsed(ParseResult(path=path, marks=marks, dags=[found]))
+        return self._broken.get(path) or FileParsed(ParseResult(path=path, evidence=marks, dags=[found]))
 
     def edit(self):
         path, kind = self._rng.choice(self.paths), self._rng.choice(["tasks"] * 4 + ["limits", "break", "delete"])

@@ -15,8 +15,7 @@ from cryptography.fernet import Fernet
 
 from windward import client
 from windward.protocol.commands import SetPaused, TriggerDagRun
-from windward.store import assets, runs
-from windward.store import cluster as nodes
+from windward.store import assets, cluster as nodes, runs
 from windward.store.db.database import Store
 
 from support import servers
@@ -169,7 +168,7 @@ class Cluster(contextlib.ExitStack):
         def settled():
             with self.store.read() as tx:
                 found = assets.latest_deliveries(tx, "follower", 10_000)
-            return all(delivery.fate == "triggered" for delivery, *_ in found) and found
+            return all(delivery.status == "triggered" for delivery, *_ in found) and found
 
         events = Counter(source.run_id for *_, source in self.wait(settled, "for every event to have made a run"))
         assert {events[run.run_id] for run in ticks if run.ended_at} == {1}

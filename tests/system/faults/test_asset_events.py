@@ -91,7 +91,7 @@ with DAG("maker", schedule="@once", start_date=datetime(2024, 1, 1)):
 """
 
     def facts():
-        deliveries = [each.fate for each, *_ in windward.query(assets.latest_deliveries, "taker", 9)]
+        deliveries = [each.status for each, *_ in windward.query(assets.latest_deliveries, "taker", 9)]
         successes = int(windward.tasks("maker")["make"].state == "success")
         events = len(windward.query(assets.events_of_asset, name_key("made")))
         return {successes, events, len(deliveries)}, {deliveries.count("triggered"), len(windward.runs("taker"))}

@@ -42,7 +42,7 @@ def test_a_delivery_starts_with_the_status_that_its_consumer_gives_it(dag_fields
 
     delivery = assets.new_delivery(dag, event("a", **event_fields), CONSUMERS, NOW)
 
-    assert (delivery.fate, delivery.keys) == (status, ["uri:a"])
+    assert (delivery.status, delivery.keys) == (status, ["uri:a"])
 
 
 def test_pending_events_satisfy_a_condition_together_and_only_once():
@@ -57,7 +57,7 @@ def test_pending_events_satisfy_a_condition_together_and_only_once():
     pending.consume(Changes(), run)
 
     assert [*satisfied, pending.satisfy(dag)] == [False, False, True, False]
-    assert {(delivery.fate, delivery.run) for delivery in deliveries} == {(DeliveryStatus.TRIGGERED, run.id)}
+    assert {(delivery.status, delivery.run) for delivery in deliveries} == {(DeliveryStatus.TRIGGERED, run.id)}
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_after_run_follows_the_state_of_the_producer(state, hold):
     producer = new_run(new_dag(), new_graph()).record
     producer.state = state
 
-    assert assets.producer_hold(event("a", task_id="write"), producer) == hold
+    assert assets.check_producer_run(event("a", task_id="write"), producer) == hold
 
 
 def test_a_partition_is_complete_once_it_has_every_required_key_and_counts_an_event_once():

@@ -5,7 +5,7 @@ import pytest
 from windward.engine import run_creation
 from windward.engine.run import start_run
 from windward.model.reasons import ReasonCode
-from windward.model.schedules import DeltaIntervals, Interval, Timing
+from windward.model.schedules import DeltaIntervalSchedule, Interval, Timing
 from windward.model.states import RunState, RunType
 from windward.protocol.commands import TriggerDagRun
 
@@ -15,7 +15,7 @@ ONE_TASK = new_graph({"task_id": "a"})
 
 
 def daily(catchup, **spec):
-    timing = Timing(schedule=DeltaIntervals(timedelta(days=1)), start=day(1), catchup=catchup)
+    timing = Timing(schedule=DeltaIntervalSchedule(timedelta(days=1)), start=day(1), catchup=catchup)
     dag = new_dag(timing, **spec)
     dag.last_interval, dag.next_interval = Interval(day(1), day(2)), Interval(day(2), day(3))
     return dag

@@ -1,5 +1,4 @@
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from windward.logs.writer import MAX_LINE, LineSplitter
 from windward.secrets.masking import Masker

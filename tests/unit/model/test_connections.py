@@ -1,6 +1,5 @@
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from windward.model.connections import ConnectionSpec, connection_uri, parse_connection
 from windward.model.errors import WindwardError

@@ -20,8 +20,7 @@ import polars
 import pydantic
 import pytest
 import sqlalchemy
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
+from hypothesis import example, given, settings, strategies as st
 
 from windward.protocol import values
 from windward.protocol.task_api import XComRow

@@ -8,8 +8,7 @@ from windward.model.reasons import Failure
 from windward.protocol.commands import EmitAssetEvent, SetPaused
 from windward.protocol.jobs import ParseResult
 from windward.protocol.task_api import GetTriggeringEvents
-from windward.queries import assets as deliveries
-from windward.queries import why
+from windward.queries import assets as deliveries, why
 from windward.queries.task_api import answer
 from windward.scheduler.messages import FileParsed, FileRemoved
 from windward.store import assets

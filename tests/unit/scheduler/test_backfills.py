@@ -8,8 +8,7 @@ from windward.model.errors import ConflictError
 from windward.model.plans import Selection
 from windward.model.records import Reprocess
 from windward.protocol.commands import ClearTaskInstances, CreateBackfill, SetPaused, UpdateBackfill
-from windward.queries import backfills as queries
-from windward.queries import plans
+from windward.queries import backfills as queries, plans
 from windward.sdk.definitions.dag import DAG
 from windward.store import backfills
 

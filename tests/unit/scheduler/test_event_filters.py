@@ -52,7 +52,7 @@ def examine_all(sim, dag):
 
 def fates(sim, dag_id="consumer"):
     with sim.store.read() as tx:
-        return [delivery.fate for delivery, *_ in assets.latest_deliveries(tx, dag_id, 2000)][::-1]
+        return [delivery.status for delivery, *_ in assets.latest_deliveries(tx, dag_id, 2000)][::-1]
 
 
 def said(sim, dag_id="consumer"):

@@ -129,7 +129,9 @@ def test_the_usage_that_is_shown_is_what_the_scheduler_counts(airflow3, tmp_path
             sim.send(SensorSleeping(launch=sim.start("idle0").id, interval=timedelta(minutes=1)))
         else:
             later, job = TimeWait(sim.now + timedelta(hours=1)), sim.start("idle0")
-            sim.send(Suspended(launch=job.id, state=TaskState.DEFERRED, awaited=later, notes=b"", keeps_place=True))
+            sim.send(
+                Suspended(launch=job.id, state=TaskState.DEFERRED, awaited=later, resume_state=b"", holds_slots=True)
+            )
         shown = usage(sim, pool)
 
         sim.trigger(other := fan("other", 1, pool=pool))

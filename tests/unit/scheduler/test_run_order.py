@@ -121,7 +121,7 @@ def test_a_run_whose_sensor_waits_for_the_run_before_makes_way_too(sim):
     sim.finish("previous")
     sim.finish("load", "failed")
     awaited = ExternalTaskWait(dag_id="d", logical_dates=(START,), task_ids=("load",), allowed=("success",))
-    sim.send(Suspended(launch=sim.start("previous").id, state=TaskState.DEFERRED, awaited=awaited, notes=b""))
+    sim.send(Suspended(launch=sim.start("previous").id, state=TaskState.DEFERRED, awaited=awaited, resume_state=b""))
 
     sim.ask(ClearTaskInstances(on_days(0, only_failed=True)))
 

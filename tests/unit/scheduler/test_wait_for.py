@@ -50,7 +50,7 @@ def count(sim, start, end, **more):
 
 
 def wait(sim, awaited):
-    sim.send(Suspended(launch=sim.start("down_task").id, awaited=awaited, state=TaskState.DEFERRED, notes=b"{}"))
+    sim.send(Suspended(launch=sim.start("down_task").id, awaited=awaited, state=TaskState.DEFERRED, resume_state=b"{}"))
 
 
 @pytest.mark.parametrize("dialect", [TWO, THREE])

@@ -24,7 +24,7 @@ def single(dag_id="d", **options):
 
 
 def suspend(sim, name, awaited, state=TaskState.DEFERRED, **more):
-    sim.send(Suspended(launch=sim.start(name).id, awaited=awaited, state=state, notes=b'"hunter2"', **more))
+    sim.send(Suspended(launch=sim.start(name).id, awaited=awaited, state=state, resume_state=b'"hunter2"', **more))
 
 
 def test_sleeping_sensors_take_no_slot_even_after_a_restart(sim):
@@ -43,11 +43,11 @@ def test_sleeping_sensors_take_no_slot_even_after_a_restart(sim):
     assert sim.why(sensors, "s39") == "its condition is not met yet; it pokes every 10.0 s"
 
 
-@pytest.mark.parametrize(("keeps_place", "launched"), [(True, []), (False, ["other_task"])])
-def test_a_suspended_poke_sensor_keeps_its_slot_in_a_named_pool(sim, keeps_place, launched):
+@pytest.mark.parametrize(("holds_slots", "launched"), [(True, []), (False, ["other_task"])])
+def test_a_suspended_poke_sensor_keeps_its_slot_in_a_named_pool(sim, holds_slots, launched):
     sim.ask(SetPool("one", 1))
     sim.trigger(single(pool="one"))
-    suspend(sim, "d_task", TimeWait(sim.now + timedelta(hours=1)), keeps_place=keeps_place)
+    suspend(sim, "d_task", TimeWait(sim.now + timedelta(hours=1)), holds_slots=holds_slots)
     sim.restart()
 
     sim.trigger(single("other", pool="one"))
@@ -60,7 +60,7 @@ def test_a_suspended_poke_sensor_keeps_its_slot_in_a_named_pool(sim, keeps_place
 def test_a_wait_that_gave_up_its_slot_of_the_default_pool_needs_one_to_go_on(sim):
     sim.ask(SetPool("default_pool", 1))
     sim.trigger(dag := single())
-    suspend(sim, "d_task", TimeWait(sim.now + timedelta(hours=1)), keeps_place=True)
+    suspend(sim, "d_task", TimeWait(sim.now + timedelta(hours=1)), holds_slots=True)
     sim.trigger(single("other"))
 
     sim.wait(hours=1)
@@ -86,13 +86,13 @@ def test_a_trigger_is_started_again_after_a_restart_and_resumes_its_task_once(si
     suspend(sim, "d_task", TriggerWait("a.B"))
     sim.restart()
     first, again = sim.triggers
-    assert (again.id, again.notes) == (first.id, b'"hunter2"')
+    assert (again.id, again.resume_state) == (first.id, b'"hunter2"')
     assert b"hunter2" not in sim.store.backend.path.read_bytes()
 
     sim.send(TriggerFired(first.id, b"1"))
     sim.send(TriggerFired(first.id, b"2"))
 
-    assert [job.resume.news for job in sim.jobs] == [b"1"]
+    assert [job.resume.event for job in sim.jobs] == [b"1"]
 
 
 def test_a_trigger_that_runs_out_of_time_is_stopped_but_its_outside_job_is_not(sim):
@@ -160,7 +160,7 @@ def test_only_a_valid_answer_from_an_assigned_user_resumes_an_approval(sim):
             sim.ask(RespondToApproval(**where, **answer))
     sim.ask(RespondToApproval(**where, options=["No"], user="kim"))
 
-    event = values.decode(sim.start("d_task").resume.news)["event"]
+    event = values.decode(sim.start("d_task").resume.event)["event"]
     assert (event["chosen_options"], event["params_input"]) == (["No"], {"size": 1})
 
 

@@ -9,6 +9,7 @@ from windward import (
     Asset,
     BaseOperator,
     BashOperator,
+    EmptyOperator as Empty,
     Label,
     Param,
     PythonOperator,
@@ -17,7 +18,6 @@ from windward import (
     task,
     task_group,
 )
-from windward import EmptyOperator as Empty
 from windward.model.dialects import Dialect, DialectSign
 from windward.sdk.configuration import conf
 from windward.sdk.parse_context import InvalidDagError

@@ -1,8 +1,7 @@
 import inspect
 
 import pytest
-from kubernetes.client import ApiClient
-from kubernetes.client import models as k8s
+from kubernetes.client import ApiClient, models as k8s
 
 from windward import DAG, task
 from windward.sdk.parse_context import InvalidDagError

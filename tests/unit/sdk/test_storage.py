@@ -10,8 +10,7 @@ from datetime import datetime
 import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
-from fsspec.registry import _registry
-from fsspec.registry import get_filesystem_class as real_class
+from fsspec.registry import _registry, get_filesystem_class as real_class
 
 from windward import DAG, Asset, task
 from windward.protocol import values

@@ -8,7 +8,14 @@ from dateutil.relativedelta import FR, relativedelta
 
 from windward.model.dialects import Dialect
 from windward.model.errors import ScheduleError
-from windward.model.schedules import Continuous, CronIntervals, CronTriggers, Custom, DeltaTriggers, Schedule
+from windward.model.schedules import (
+    Continuous,
+    CronIntervalSchedule,
+    CronTriggerSchedule,
+    Custom,
+    DeltaTriggerSchedule,
+    Schedule,
+)
 from windward.sdk.timetables import (
     CronDataIntervalTimetable,
     CronTriggerTimetable,
@@ -44,14 +51,14 @@ def stored(value, *, data_intervals=False) -> Schedule:
     ("value", "schedule"),
     [
         ("@continuous", Continuous()),
-        (Crons.NIGHTLY, CronTriggers(("0 3 * * *",), "Asia/Seoul")),
-        (pendulum.duration(days=1, hours=2), DeltaTriggers(timedelta(hours=26))),
-        (CronTriggerTimetable("@daily", timezone=pendulum.timezone(3600)), CronTriggers(("@daily",), 3600)),
+        (Crons.NIGHTLY, CronTriggerSchedule(("0 3 * * *",), "Asia/Seoul")),
+        (pendulum.duration(days=1, hours=2), DeltaTriggerSchedule(timedelta(hours=26))),
+        (CronTriggerTimetable("@daily", timezone=pendulum.timezone(3600)), CronTriggerSchedule(("@daily",), 3600)),
         (
             MultipleCronTriggerTimetable(
                 "@daily", "@weekly", timezone="UTC", interval=timedelta(1), run_immediately=pendulum.duration(hours=1)
             ),
-            CronTriggers(("@daily", "@weekly"), "UTC", timedelta(1), timedelta(hours=1)),
+            CronTriggerSchedule(("@daily", "@weekly"), "UTC", timedelta(1), timedelta(hours=1)),
         ),
     ],
 )
@@ -60,7 +67,7 @@ def test_a_schedule_argument_becomes_data_that_can_be_stored(value, schedule):
 
 
 def test_the_setting_for_data_intervals_overrides_the_dialect():
-    assert stored("@daily", data_intervals=True) == CronIntervals("@daily", "Asia/Seoul")
+    assert stored("@daily", data_intervals=True) == CronIntervalSchedule("@daily", "Asia/Seoul")
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,7 @@ import itertools
 import re
 from unittest import mock
 
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
+from hypothesis import example, given, settings, strategies as st
 
 from windward.logs import writer
 from windward.secrets.masking import MASK, MAX_LENGTH, Masker, secrets_of_value

@@ -4,10 +4,10 @@ import pytest
 
 from windward.model.schedules import (
     CalendarDelta,
-    CronIntervals,
-    CronTriggers,
-    DeltaIntervals,
-    DeltaTriggers,
+    CronIntervalSchedule,
+    CronTriggerSchedule,
+    DeltaIntervalSchedule,
+    DeltaTriggerSchedule,
     Events,
     Never,
     Once,
@@ -24,11 +24,11 @@ DATES = (utc("2024-01-05"), utc("2024-03-01"))
     [
         (Never(), "", "Only when triggered"),
         (Once(), "@once", "A single run"),
-        (CronIntervals("@daily", "UTC"), "@daily", "At 00:00"),
-        (CronTriggers(("@daily", "0 17 * * *"), "UTC"), "@daily, 0 17 * * *", "At 00:00; At 17:00"),
-        (DeltaIntervals(timedelta(days=1)), "1 day", "Every day"),
-        (DeltaTriggers(timedelta(minutes=90)), "1 hour 30 minutes", "Every 1 hour 30 minutes"),
-        (DeltaTriggers(CalendarDelta(months=1, day=31)), "1 month (day 31)", "Every month (day 31)"),
+        (CronIntervalSchedule("@daily", "UTC"), "@daily", "At 00:00"),
+        (CronTriggerSchedule(("@daily", "0 17 * * *"), "UTC"), "@daily, 0 17 * * *", "At 00:00; At 17:00"),
+        (DeltaIntervalSchedule(timedelta(days=1)), "1 day", "Every day"),
+        (DeltaTriggerSchedule(timedelta(minutes=90)), "1 hour 30 minutes", "Every 1 hour 30 minutes"),
+        (DeltaTriggerSchedule(CalendarDelta(months=1, day=31)), "1 month (day 31)", "Every month (day 31)"),
         (Events(DATES), "2 events", "2 events, from 2024-01-05 to 2024-03-01"),
         (Events(DATES, description="Paydays"), "Paydays", "Paydays"),
     ],
@@ -47,8 +47,8 @@ def test_a_schedule_has_a_label_and_a_phrase(schedule, short, long):
     ],
 )
 def test_the_phrase_says_what_the_cron_really_does(cron, phrase):
-    assert phrase in describe(CronIntervals(cron, "UTC"))
+    assert phrase in describe(CronIntervalSchedule(cron, "UTC"))
 
 
 def test_a_cron_that_cannot_be_described_is_shown_as_written():
-    assert describe(CronIntervals("not a cron", "UTC")) == "not a cron"
+    assert describe(CronIntervalSchedule("not a cron", "UTC")) == "not a cron"

@@ -2,16 +2,15 @@ from datetime import timedelta
 from itertools import pairwise
 from zoneinfo import ZoneInfo
 
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from windward.model.schedules import (
     CalendarDelta,
     Continuous,
-    CronIntervals,
-    CronTriggers,
-    DeltaIntervals,
-    DeltaTriggers,
+    CronIntervalSchedule,
+    CronTriggerSchedule,
+    DeltaIntervalSchedule,
+    DeltaTriggerSchedule,
     Events,
     Interval,
     Once,
@@ -56,7 +55,8 @@ deltas = st.one_of(
 
 def tiled(zone):
     return st.one_of(
-        st.builds(CronIntervals, crons, st.just(zone), st.booleans()), st.builds(DeltaIntervals, deltas, st.booleans())
+        st.builds(CronIntervalSchedule, crons, st.just(zone), st.booleans()),
+        st.builds(DeltaIntervalSchedule, deltas, st.booleans()),
     )
 
 
@@ -64,8 +64,8 @@ def triggered(zone):
     several = st.lists(crons, min_size=1, max_size=3).map(tuple)
     run_immediately = st.sampled_from([True, False, timedelta(0)])
     return st.one_of(
-        st.builds(CronTriggers, several, st.just(zone), st.just(timedelta(hours=1)), run_immediately),
-        st.builds(DeltaTriggers, deltas, st.just(timedelta(0))),
+        st.builds(CronTriggerSchedule, several, st.just(zone), st.just(timedelta(hours=1)), run_immediately),
+        st.builds(DeltaTriggerSchedule, deltas, st.just(timedelta(0))),
     )
 
 
@@ -80,7 +80,7 @@ def test_no_tick_is_lost_or_doubled_when_the_clocks_change(cron, change, offset)
     start = at + offset
     expected = [tick for tick in reference_ticks(cron, zone, at) if tick >= start][:25]
 
-    runs = runs_of(Timing(schedule=CronTriggers((cron,), zone), start=start, catchup=True), at, len(expected))
+    runs = runs_of(Timing(schedule=CronTriggerSchedule((cron,), zone), start=start, catchup=True), at, len(expected))
 
     assert [run.end for run in runs] == expected
 
@@ -107,7 +107,7 @@ def test_intervals_run_from_tick_to_tick_through_the_odd_changes_of_other_zones_
     start = day - timedelta(hours=30)
     ticks = [tick for tick in reference_ticks(cron, zone, day) if start <= tick < day + timedelta(hours=30)]
 
-    runs = runs_of(Timing(schedule=CronIntervals(cron, zone), start=start, catchup=True), day, len(ticks) - 1)
+    runs = runs_of(Timing(schedule=CronIntervalSchedule(cron, zone), start=start, catchup=True), day, len(ticks) - 1)
 
     assert [(run.start, run.end) for run in runs] == list(pairwise(ticks))
 
@@ -116,7 +116,7 @@ def test_intervals_run_from_tick_to_tick_through_the_odd_changes_of_other_zones_
 @given(crons, changes, nearby)
 def test_following_and_preceding_are_the_nearest_ticks(cron, change, offset):
     zone, at = change
-    moment, ticks, schedule = at + offset, reference_ticks(cron, zone, at), CronIntervals(cron, zone)
+    moment, ticks, schedule = at + offset, reference_ticks(cron, zone, at), CronIntervalSchedule(cron, zone)
 
     assert next_logical_date(schedule, moment) == min(tick for tick in ticks if tick > moment)
     assert previous_logical_date(schedule, moment) == max(tick for tick in ticks if tick < moment)
@@ -167,7 +167,10 @@ def test_a_late_scheduler_always_finds_a_due_run_and_dates_strictly_advance(data
 @given(st.integers(0, 365), st.integers(1, 11), st.integers(400, 4000))
 def test_months_counted_from_the_start_end_where_catchup_would_have_got_to(day, months, age):
     start = utc("2000-01-01T06:00") + timedelta(days=day)
-    now, schedule = start + timedelta(days=age), DeltaIntervals(CalendarDelta(months=months), months_from_start=True)
+    now, schedule = (
+        start + timedelta(days=age),
+        DeltaIntervalSchedule(CalendarDelta(months=months), months_from_start=True),
+    )
     every = runs_of(Timing(schedule=schedule, start=start, catchup=True), now, 140)
 
     latest = next_run(Timing(schedule=schedule, start=start), None, now)
@@ -179,7 +182,7 @@ def test_months_counted_from_the_start_end_where_catchup_would_have_got_to(day, 
 @given(st.data(), crons, changes, st.timedeltas(timedelta(0), timedelta(minutes=6)))
 def test_a_dag_that_has_run_loses_no_tick_without_catchup(data, cron, change, delay):
     zone, at = change
-    schedule = data.draw(st.sampled_from([CronIntervals(cron, zone), CronTriggers((cron,), zone)]))
+    schedule = data.draw(st.sampled_from([CronIntervalSchedule(cron, zone), CronTriggerSchedule((cron,), zone)]))
     timing = Timing(schedule=schedule, start=at - timedelta(days=30))
     last = next_run(timing, None, at - timedelta(hours=3))
     ticks = [tick for tick in reference_ticks(cron, zone, at) if tick > last.end]

@@ -10,10 +10,10 @@ import pytest
 from windward.model.schedules import (
     CalendarDelta,
     Continuous,
-    CronIntervals,
-    CronTriggers,
-    DeltaIntervals,
-    DeltaTriggers,
+    CronIntervalSchedule,
+    CronTriggerSchedule,
+    DeltaIntervalSchedule,
+    DeltaTriggerSchedule,
     Events,
     Interval,
     Never,
@@ -45,45 +45,49 @@ def due_times(timing, count=6, last=None):
     ],
 )
 def test_without_a_start_date_the_latest_tick_runs_only_while_it_is_recent(cron, run_immediately, limit):
-    timing = Timing(schedule=CronTriggers((cron,), "UTC", run_immediately=run_immediately))
+    timing = Timing(schedule=CronTriggerSchedule((cron,), "UTC", run_immediately=run_immediately))
 
     assert next_run(timing, None, START + limit).end == START
     assert next_run(timing, None, START + limit + timedelta(seconds=1)).end > START
 
 
 def test_ticks_of_several_crons_merge_and_share_a_run_when_they_coincide():
-    timing = Timing(schedule=CronTriggers(("0 */12 * * *", "0 5,12 * * *"), "UTC"), start=START, catchup=True)
+    timing = Timing(schedule=CronTriggerSchedule(("0 */12 * * *", "0 5,12 * * *"), "UTC"), start=START, catchup=True)
 
     assert due_times(timing, 4) == [START + hours * HOUR for hours in (0, 5, 12, 24)]
 
 
 def test_without_catchup_several_crons_give_one_run_for_the_latest_tick_of_any():
-    timing = Timing(schedule=CronTriggers(("0 1 * * *", "0 5 * * *", "0 12 * * *"), "UTC"), start=START)
+    timing = Timing(schedule=CronTriggerSchedule(("0 1 * * *", "0 5 * * *", "0 12 * * *"), "UTC"), start=START)
 
     assert due_times(timing, 2) == [utc("2024-06-12T05:00"), utc("2024-06-12T12:00")]
 
 
 def test_a_delta_trigger_does_not_drift_by_the_schedulers_delay():
-    timing, last = Timing(schedule=DeltaTriggers(HOUR), start=START), Interval(NOW, NOW)
+    timing, last = Timing(schedule=DeltaTriggerSchedule(HOUR), start=START), Interval(NOW, NOW)
 
     assert next_run(timing, last, NOW + HOUR + timedelta(seconds=3)).end == NOW + HOUR
 
 
 @pytest.mark.parametrize(("delta", "delay"), [(HOUR, HOUR / 2), (timedelta(seconds=10), timedelta(seconds=25))])
 def test_a_delta_trigger_that_was_missed_starts_over(delta, delay):
-    timing, last = Timing(schedule=DeltaTriggers(delta), start=START), Interval(NOW, NOW)
+    timing, last = Timing(schedule=DeltaTriggerSchedule(delta), start=START), Interval(NOW, NOW)
 
     assert next_run(timing, last, NOW + delta + delay).end == NOW + delta + delay
 
 
-@pytest.mark.parametrize("schedule", [CronTriggers(("@hourly",), "UTC"), DeltaTriggers(HOUR), DeltaIntervals(HOUR)])
+@pytest.mark.parametrize(
+    "schedule", [CronTriggerSchedule(("@hourly",), "UTC"), DeltaTriggerSchedule(HOUR), DeltaIntervalSchedule(HOUR)]
+)
 def test_catchup_resumes_at_a_start_date_that_was_moved_forward(schedule):
     timing = Timing(schedule=schedule, start=utc("2024-05-01"), catchup=True)
 
     assert next_run(timing, Interval(START, START), NOW).start == timing.start
 
 
-@pytest.mark.parametrize("schedule", [CronIntervals("@hourly", "UTC", rewinds=True), DeltaIntervals(HOUR)])
+@pytest.mark.parametrize(
+    "schedule", [CronIntervalSchedule("@hourly", "UTC", rewinds=True), DeltaIntervalSchedule(HOUR)]
+)
 def test_changing_from_triggers_to_intervals_repeats_no_logical_date(schedule):
     timing = Timing(schedule=schedule, start=START, catchup=True)
 
@@ -92,7 +96,9 @@ def test_changing_from_triggers_to_intervals_repeats_no_logical_date(schedule):
 
 def test_months_and_days_without_catchup_leave_no_gap_near_a_short_month():
     last = interval("2023-09-27", "2023-10-29")
-    timing = Timing(schedule=DeltaIntervals(CalendarDelta(months=1, days=2), months_from_start=True), start=last.start)
+    timing = Timing(
+        schedule=DeltaIntervalSchedule(CalendarDelta(months=1, days=2), months_from_start=True), start=last.start
+    )
 
     assert next_run(timing, last, utc("2023-12-01")) == interval("2023-10-29", "2023-12-01")
 
@@ -141,12 +147,12 @@ def test_continuous_runs_wait_for_the_start_date_and_stop_at_the_end_date():
 @pytest.mark.parametrize(
     ("schedule", "before", "after"),
     [
-        (CronIntervals("@daily", "Asia/Seoul"), "2024-06-11T15:00", "2024-06-12T15:00"),
-        (CronIntervals("@daily", -3600), "2024-06-12T01:00", "2024-06-13T01:00"),
-        (CronIntervals("17 10 * * *", "UTC"), "2024-06-11T10:17", "2024-06-13T10:17"),
-        (CronTriggers(("@daily",), "UTC", interval=HOUR), "2024-06-11T23:00", "2024-06-12T23:00"),
-        (DeltaIntervals(5 * HOUR), "2024-06-12T05:17", "2024-06-12T15:17"),
-        (DeltaTriggers(CalendarDelta(months=1)), "2024-05-12T10:17", "2024-07-12T10:17"),
+        (CronIntervalSchedule("@daily", "Asia/Seoul"), "2024-06-11T15:00", "2024-06-12T15:00"),
+        (CronIntervalSchedule("@daily", -3600), "2024-06-12T01:00", "2024-06-13T01:00"),
+        (CronIntervalSchedule("17 10 * * *", "UTC"), "2024-06-11T10:17", "2024-06-13T10:17"),
+        (CronTriggerSchedule(("@daily",), "UTC", interval=HOUR), "2024-06-11T23:00", "2024-06-12T23:00"),
+        (DeltaIntervalSchedule(5 * HOUR), "2024-06-12T05:17", "2024-06-12T15:17"),
+        (DeltaTriggerSchedule(CalendarDelta(months=1)), "2024-05-12T10:17", "2024-07-12T10:17"),
         (Events(EVENTS), "2024-03-01", "2024-07-01"),
     ],
 )
@@ -172,13 +178,15 @@ def test_other_schedules_have_no_neighbouring_dates(schedule):
     ],
 )
 def test_a_range_covers_its_ends_and_what_lies_between(written, meant):
-    one, other = (Timing(schedule=CronTriggers((cron,), "UTC"), start=START, catchup=True) for cron in (written, meant))
+    one, other = (
+        Timing(schedule=CronTriggerSchedule((cron,), "UTC"), start=START, catchup=True) for cron in (written, meant)
+    )
 
     assert due_times(one, 12) == due_times(other, 12)
 
 
 def test_a_cron_for_a_distant_year_waits_for_it():
-    timing = Timing(schedule=CronIntervals("0 0 1 1,7 * 0 2090", "UTC"), start=START)
+    timing = Timing(schedule=CronIntervalSchedule("0 0 1 1,7 * 0 2090", "UTC"), start=START)
 
     assert runs_of(timing, NOW, 3) == [interval("2090-01-01", "2090-07-01")]
 
@@ -186,11 +194,11 @@ def test_a_cron_for_a_distant_year_waits_for_it():
 @pytest.mark.parametrize(
     "schedule",
     [
-        CronIntervals("0 0 30 2 *", "Europe/Zurich"),
-        CronTriggers(("* * * * *",), "Europe/Zurich"),
-        DeltaIntervals(timedelta(seconds=45)),
-        DeltaTriggers(timedelta(seconds=45)),
-        DeltaIntervals(CalendarDelta(months=1), months_from_start=True),
+        CronIntervalSchedule("0 0 30 2 *", "Europe/Zurich"),
+        CronTriggerSchedule(("* * * * *",), "Europe/Zurich"),
+        DeltaIntervalSchedule(timedelta(seconds=45)),
+        DeltaTriggerSchedule(timedelta(seconds=45)),
+        DeltaIntervalSchedule(CalendarDelta(months=1), months_from_start=True),
     ],
 )
 def test_an_answer_is_quick_however_old_the_start_date_or_rare_the_tick(schedule):

@@ -3,7 +3,7 @@ from datetime import timedelta
 import pytest
 
 from windward.model.errors import ScheduleError
-from windward.model.schedules import CalendarDelta, CronIntervals, CronTriggers, DeltaIntervals
+from windward.model.schedules import CalendarDelta, CronIntervalSchedule, CronTriggerSchedule, DeltaIntervalSchedule
 from windward.timetables import validate
 
 
@@ -39,7 +39,7 @@ def complaint_about(schedule) -> str:
     ],
 )
 def test_a_bad_cron_is_quoted_with_its_cause_and_fix(cron, advice):
-    message = complaint_about(CronIntervals(cron, "UTC"))
+    message = complaint_about(CronIntervalSchedule(cron, "UTC"))
 
     assert repr(cron) in message
     assert advice in message
@@ -55,12 +55,12 @@ def test_a_bad_cron_is_quoted_with_its_cause_and_fix(cron, advice):
     ],
 )
 def test_a_delta_that_cannot_be_repeated_is_rejected(delta, cause):
-    assert cause in complaint_about(DeltaIntervals(delta))
+    assert cause in complaint_about(DeltaIntervalSchedule(delta))
 
 
 def test_each_of_several_crons_is_checked():
-    assert "'0 25 * * *'" in complaint_about(CronTriggers(("@daily", "0 25 * * *"), "UTC"))
-    assert "at least one" in complaint_about(CronTriggers((), "UTC"))
+    assert "'0 25 * * *'" in complaint_about(CronTriggerSchedule(("@daily", "0 25 * * *"), "UTC"))
+    assert "at least one" in complaint_about(CronTriggerSchedule((), "UTC"))
 
 
 @pytest.mark.parametrize(
@@ -68,4 +68,4 @@ def test_each_of_several_crons_is_checked():
     [("Europe/Zurch", "Did you mean 'Europe/Zurich'?"), ("", "IANA name"), (90_000, "seconds east of UTC")],
 )
 def test_an_unknown_zone_is_rejected(zone, advice):
-    assert advice in complaint_about(CronIntervals("@daily", zone))
+    assert advice in complaint_about(CronIntervalSchedule("@daily", zone))

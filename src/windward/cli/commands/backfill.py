@@ -191,7 +191,7 @@ def _row(tx: Transaction, backfill: Backfill) -> output.Row:
 
 async def _wait(home: Home, backfill_id: int) -> None:
     """Wait for the backfill or for Ctrl-C, which does not cancel it. Run it in this process if there is no server."""
-    from windward.scheduler.step import Policy
+    from windward.scheduler.step import SchedulerMode
     from windward.server.server import Server  # Slow to import.
     from windward.store.leader_lock import hold_leader_lock
 
@@ -204,7 +204,7 @@ async def _wait(home: Home, backfill_id: int) -> None:
         await asyncio.sleep(POLL_SECONDS)
     if not stop.is_set():
         with hold_leader_lock(home.store, f"for backfill {backfill_id}"):
-            policy = Policy(backfills_only=True, creates_runs=False, uses_executors=False)
+            policy = SchedulerMode(backfills_only=True, creates_runs=False, uses_executors=False)
             await Server(home.settings, home.store, lambda _: None, policy).run(stop, lambda _: None)
     await progress_task
 

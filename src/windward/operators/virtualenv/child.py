@@ -36,7 +36,7 @@ class ContextReader(pickle.Unpickler):
 
 
 @contextlib.contextmanager
-def stage(name: str, subject: str = "") -> Iterator[None]:
+def reporting_errors(name: str, subject: str = "") -> Iterator[None]:
     """If the block raises, write `error.json` and exit as an uncaught exception would."""
     try:
         yield
@@ -60,7 +60,7 @@ def context_values(values: dict[str, bytes], needed: list[str]) -> dict[str, Any
     """Unpickle the context values. One that fails is an error only if the function requires it."""
     found = {}
     for name, data in values.items():
-        with stage("context", name) if name in needed else contextlib.suppress(Exception):
+        with reporting_errors("context", name) if name in needed else contextlib.suppress(Exception):
             found[name] = ContextReader(io.BytesIO(data)).load()
     return found
 
@@ -74,21 +74,21 @@ def main() -> None:
             importlib.import_module("pendulum")
         except ImportError:
             print(f"expect_pendulum is set, but {sys.executable} has no pendulum. Dates are plain datetimes.")
-    with stage("arguments"):
+    with reporting_errors("arguments"):
         serializer = importlib.import_module(call["serializer"])
         args, kwargs, context = serializer.loads((FOLDER / "arguments").read_bytes())
     kwargs.update(context_values(context, call["needed"]))
     # Under Airflow a function can use `sys` and its serializer without importing them, and some do.
     scope = {"__name__": "__main__", "sys": sys, call["serializer"]: serializer}
     scope["virtualenv_string_args"] = call["string_args"]
-    with stage("function"):
+    with reporting_errors("function"):
         # Annotations may name what only the DAG file imports.
         exec(compile(call["source"], call["path"], "exec", __future__.annotations.compiler_flag), scope)
         function: Any = scope[call["name"]]
         result = function(*args, **kwargs)
         if isinstance(result, types.CoroutineType):
             result = importlib.import_module("asyncio").run(result)
-    with stage("result"):
+    with reporting_errors("result"):
         (FOLDER / "result").write_bytes(serializer.dumps(result, call["protocol"]))
 
 

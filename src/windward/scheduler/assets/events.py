@@ -81,7 +81,7 @@ def drop_events(step: Step, command: DropAssetEvents) -> int:
         held = [delivery for delivery, _, _ in assets.deliveries_with_status(step.tx, HELD_BY_FILTER, dag_id=dag_id)]
         for delivery in pending.deliveries + held:
             if delivery.event in event_ids:
-                step.changes.update(delivery, fate=DeliveryStatus.DROPPED)
+                step.changes.update(delivery, status=DeliveryStatus.DROPPED)
         pending.prune()
         filters.retry_all(step, step.state.dags[dag_id])
         dropped += len(event_ids)
@@ -100,17 +100,17 @@ def on_condition_changed(step: Step, dag: Dag, noticed_at: datetime | None) -> N
     mismatched = {event.id for event in events if mismatch_status(dag, event.partition_key, event.watcher)}
     for delivery in pending.deliveries:
         if wanted_keys.isdisjoint(delivery.keys) or delivery.event in mismatched:
-            step.changes.update(delivery, fate=DeliveryStatus.NO_LONGER_WANTED)
+            step.changes.update(delivery, status=DeliveryStatus.NO_LONGER_WANTED)
     pending.prune()
 
     filters.delete_unused_cursors(step, dag)
     statuses = [*HELD_BY_FILTER, DeliveryStatus.RUN_FAILED]
     for delivery, event, producer in assets.deliveries_with_status(step.tx, statuses, dag_id=dag.dag_id):
         is_unwanted = wanted_keys.isdisjoint(delivery.keys) or mismatch_status(dag, event.partition_key, event.watcher)
-        lost_filter = delivery.fate is DeliveryStatus.RUN_FAILED and not timing.event_filter_for(event.uri).after_run
+        lost_filter = delivery.status is DeliveryStatus.RUN_FAILED and not timing.event_filter_for(event.uri).after_run
         if is_unwanted or lost_filter:
-            step.changes.update(delivery, fate=DeliveryStatus.NO_LONGER_WANTED)
-        elif delivery.fate in HELD_BY_FILTER:
+            step.changes.update(delivery, status=DeliveryStatus.NO_LONGER_WANTED)
+        elif delivery.status in HELD_BY_FILTER:
             filters.apply(step, delivery, event, producer)
 
     # A producer can finish while its consumer's file, saved at the same time, is still being parsed.
@@ -123,5 +123,5 @@ def on_condition_changed(step: Step, dag: Dag, noticed_at: datetime | None) -> N
 def _deliver(step: Step, event: AssetEvent, producer: Run | None, dag: Dag) -> None:
     delivery = new_delivery(dag, event, step.state.dag_index.consumers, step.now)
     step.changes.add(delivery)
-    if delivery.fate is DeliveryStatus.PENDING:
+    if delivery.status is DeliveryStatus.PENDING:
         filters.apply(step, delivery, event, producer)

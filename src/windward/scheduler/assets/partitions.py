@@ -45,9 +45,9 @@ def apply_mapping(step: Step, dag: Dag, result: TimetableResult) -> None:
             step.changes, dag, partitions, event, mapped, required, step.state.counters.next_id, counted
         )
         if mapped.error:
-            step.changes.update(delivery, fate=DeliveryStatus.KEY_REJECTED, detail=_masked(step, mapped.error))
+            step.changes.update(delivery, status=DeliveryStatus.KEY_REJECTED, detail=_masked(step, mapped.error))
         else:
-            step.changes.update(delivery, fate=DeliveryStatus.IN_PARTITION if keys else DeliveryStatus.TRIGGERED)
+            step.changes.update(delivery, status=DeliveryStatus.IN_PARTITION if keys else DeliveryStatus.TRIGGERED)
     for partition, received in partitions.values():
         step.changes.update(partition, complete=is_partition_complete(partition, received, dag.spec.timing.assets))
     pending.prune()
@@ -67,7 +67,7 @@ def mark_triggered(step: Step, dag: Dag, run_of_event: Mapping[int, int]) -> Non
     counted = assets.partitions_of_events(step.tx, dag.dag_id, run_of_event)
     unfinished = {event_id for event_id, _, run in counted if run is None}
     for delivery in assets.deliveries_in_partitions(step.tx, dag.dag_id, run_of_event.keys() - unfinished):
-        step.changes.update(delivery, fate=DeliveryStatus.TRIGGERED, run=run_of_event[delivery.event])
+        step.changes.update(delivery, status=DeliveryStatus.TRIGGERED, run=run_of_event[delivery.event])
 
 
 def release(step: Step, dag_id: str, event_ids: Collection[int] | None = None) -> None:
@@ -87,7 +87,7 @@ def release(step: Step, dag_id: str, event_ids: Collection[int] | None = None) -
         else:
             step.changes.remove(partition)
     for delivery in assets.deliveries_in_partitions(step.tx, dag_id, released):
-        step.changes.update(delivery, fate=DeliveryStatus.PENDING)
+        step.changes.update(delivery, status=DeliveryStatus.PENDING)
         step.state.assets.pending[dag_id].add(delivery)
 
 

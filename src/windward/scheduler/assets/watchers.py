@@ -25,7 +25,7 @@ def start_and_stop(step: Step) -> None:
     """Start the watchers that are needed, stop the others, and delete the cursors of those that no DAG declares."""
     state = step.state
     watchers, cursors = state.watchers, state.assets.cursors
-    if not step.policy.creates_runs or state.limits.stopping:
+    if not step.mode.creates_runs or state.limits.stopping:
         return
     step.flush()  # Saving a DAG or a file marks the watchers as stale.
     if not watchers.is_stale:
@@ -68,12 +68,12 @@ def on_ended(step: Step, report: TriggerFired) -> None:
     job = watchers.running.pop(report.wait, None)
     if not job:
         return
-    if not report.news:  # The watcher was stopped, and became needed again while it was stopping.
+    if not report.event:  # The watcher was stopped, and became needed again while it was stopping.
         watchers.is_stale = True
         return
     watchers.retry_at[job.id] = step.now + RETRY_DELAY
     step.state.timers.set(job.watcher, step.now + RETRY_DELAY)
-    error = step.masker.mask(msgspec.json.decode(report.news)["error"])
+    error = step.masker.mask(msgspec.json.decode(report.event)["error"])
     if cursor := step.state.assets.cursors.get(job.watcher.key):
         step.changes.update(cursor, problem=error[:MAX_PROBLEM_LENGTH], problem_since=step.now)
     if step.settings.stores_logs_in_chunks(step.server is not None):

@@ -57,7 +57,7 @@ def save(tx: Transaction, changes: "Changes", sequence: int) -> None:
         if kind in removed:
             tx.execute(delete, list(_parameters(table, removed[kind], {}, with_values=False)))
         if kind in added:
-            tx.execute(insert, [msgspec.structs.asdict(record) | stamp for record in added[kind]])
+            tx.execute(insert, [_row(record) | stamp for record in added[kind]])
         if kind in changed:
             tx.execute(update, list(_parameters(table, changed[kind], stamp, with_values=True)))
     if events := added.get(records.AssetEvent):
@@ -69,7 +69,7 @@ def save(tx: Transaction, changes: "Changes", sequence: int) -> None:
 def select(kind: type[Record]) -> sa.Select[Any]:
     """Return a SELECT of the columns of a record type."""
     table = TABLES[kind]
-    return sa.select(*(table.c[name] for name in kind.__struct_fields__))
+    return sa.select(*(table.c[name] for name in kind.__struct_encode_fields__))
 
 
 def fetch(tx: Transaction, kind: type[R], query: sa.Select[Any] | None = None, **bound: object) -> list[R]:
@@ -87,6 +87,11 @@ def build(kind: type[R], values: Iterable[Any]) -> R:
     """Return a record from column values. Undecodable JSON in a lenient column becomes None."""
     readable = (None if isinstance(value, UnreadableJson) else value for value in values)
     return kind(**dict(zip(kind.__struct_fields__, readable, strict=True)))
+
+
+def _row(record: Record) -> dict[str, Any]:
+    """Return a record's values by column. A field whose column has another name gives that in `field(name=...)`."""
+    return dict(zip(record.__struct_encode_fields__, msgspec.structs.astuple(record), strict=True))
 
 
 def _by_kind(items: Iterable[Record]) -> dict[type[Record], list[Any]]:
@@ -107,6 +112,6 @@ def _parameters(
 ) -> Iterator[dict[str, Any]]:
     keys = [(column.name, f"key_{column.name}") for column in table.primary_key]
     for record in items:
-        fields = msgspec.structs.asdict(record)
+        fields = _row(record)
         key = {parameter: fields.pop(name) for name, parameter in keys}
         yield fields | key | extra if with_values else key

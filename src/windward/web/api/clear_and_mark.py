@@ -12,7 +12,7 @@ from windward.model.access import Permission
 from windward.model.errors import ConflictError, NotFoundError, WindwardError, suggestion
 from windward.model.plans import Plan, Selection
 from windward.model.records import UNMAPPED, Run, TaskInstance
-from windward.model.schedules import CronIntervals, CronTriggers
+from windward.model.schedules import CronIntervalSchedule, CronTriggerSchedule
 from windward.model.spec import TaskSpec
 from windward.model.states import ACTIVE_RUN_STATES, RunState, TaskState
 from windward.protocol import commands
@@ -442,7 +442,9 @@ def _runs_of_partitions(ctx: RequestContext, dag_id: str, body: ClearRuns) -> li
     if dag_id == ANY:
         raise WindwardError("Partitions belong to one DAG. Name it in the path, in place of `~`.")
     schedule = ctx.dag(dag_id, Permission.EDIT).spec.timing.schedule
-    zone = timetables.tzinfo_of(schedule.zone) if isinstance(schedule, CronIntervals | CronTriggers) else UTC
+    zone = (
+        timetables.tzinfo_of(schedule.zone) if isinstance(schedule, CronIntervalSchedule | CronTriggerSchedule) else UTC
+    )
     search = Search(order=["partition_date", "run_id"], limit=MAX_RUNS).where("dag_id", Op.EQUAL, dag_id)
     if body.partition_key is not None:
         search = search.where("partition_key", Op.EQUAL, body.partition_key)

@@ -23,7 +23,7 @@ from windward.queries import lookups, runs
 from windward.web.api.common import PREFIX, Body, api_router
 from windward.web.core import statics
 from windward.web.core.context import RequestContext
-from windward.web.core.security import App, Ctx, Open, requires
+from windward.web.core.security import App, Ctx, RouteAccess, requires
 
 router = api_router("Logins and health", prefix="")
 metrics_router = APIRouter(tags=["Monitoring"])
@@ -90,7 +90,7 @@ class Versions(BaseModel):
 
 @router.post("/auth/token", status_code=201)
 @router.post("/auth/token/cli", status_code=201, include_in_schema=False)
-@requires(Open.TO_ALL)
+@requires(RouteAccess.TO_ALL)
 def create_token(app: App, request: Request, body: Credentials) -> Login:
     """Exchange a username and a password for a token, to send in the header `Authorization: Bearer`."""
     address = request.client.host if request.client else ""
@@ -99,7 +99,7 @@ def create_token(app: App, request: Request, body: Credentials) -> Login:
 
 @router.get(PREFIX + "/monitor/health", responses={503: {"model": Health}})
 @router.get("/health", include_in_schema=False)
-@requires(Open.TO_ALL)
+@requires(RouteAccess.TO_ALL)
 def get_health(app: App, response: Response) -> Health:
     """Report the server's health. The status is 503 if the scheduler, the database or a disk is unhealthy."""
     database = _status(app.store.accepts_writes(WRITE_TIMEOUT))
@@ -117,13 +117,13 @@ def get_health(app: App, response: Response) -> Health:
 
 
 @router.get(PREFIX + "/version")
-@requires(Open.TO_ALL)
+@requires(RouteAccess.TO_ALL)
 def get_version() -> Versions:
     return Versions(version=AIRFLOW_VERSION, windward_version=VERSION)
 
 
 @router.api_route("/api/v1/{rest:path}", methods=["GET", "POST", "PUT", "PATCH", "DELETE"], include_in_schema=False)
-@requires(Open.TO_ALL)
+@requires(RouteAccess.TO_ALL)
 def reject_old_api() -> None:
     raise NotFoundError(f"Airflow 2's /api/v1 is not served. Use {PREFIX}, which /docs describes.")
 
@@ -136,13 +136,13 @@ def metrics(ctx: Ctx) -> Response:
 
 
 @reference_router.get("/openapi.json")
-@requires(Open.TO_ALL)
+@requires(RouteAccess.TO_ALL)
 def openapi(request: Request) -> JSONResponse:
     return JSONResponse(request.app.openapi())
 
 
 @reference_router.get("/docs")
-@requires(Open.TO_ALL)
+@requires(RouteAccess.TO_ALL)
 def docs(request: Request) -> HTMLResponse:
     """Return the API reference, as a page that needs no script and no other host."""
     spec, by_tag = request.app.openapi(), defaultdict(list)

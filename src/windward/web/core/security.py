@@ -17,17 +17,17 @@ from windward.web.core.context import ANY, AppState, RequestContext
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class Open(Enum):
+class RouteAccess(Enum):
     """Who may use a route that needs no permission."""
 
     TO_ALL = auto()
     TO_USERS = auto()
 
 
-_requirements: dict[Callable[..., Any], Permission | Open] = {}
+_requirements: dict[Callable[..., Any], Permission | RouteAccess] = {}
 
 
-def requires(requirement: Permission | Open) -> Callable[[F], F]:
+def requires(requirement: Permission | RouteAccess) -> Callable[[F], F]:
     """Declare what a route needs. A route without this decorator rejects every request.
 
     A DAG permission is checked on the DAG in the path. If the path has none, the user needs it on at least one DAG.
@@ -61,7 +61,7 @@ def authorize(request: Request, app: App, bearer: _Bearer) -> Iterator[RequestCo
         raise ForbiddenError("This route declares no permission, so nobody may use it.")
     if request.method not in ("GET", "HEAD") and not bearer and not _is_same_origin(request, app):
         raise ForbiddenError("The request came from a page of another site, so nothing was changed.")
-    if requirement is Open.TO_ALL:
+    if requirement is RouteAccess.TO_ALL:
         yield None
         return
     ctx = _authenticate(app, bearer.credentials if bearer else request.cookies.get(cookie_name(app)))

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Response
 
 from windward.model.errors import NotFoundError
 from windward.model.ids import digest
-from windward.web.core.security import Open, requires
+from windward.web.core.security import RouteAccess, requires
 
 #: The icon that tells each state apart without its colour, as an SVG path in a square of 16.
 STATE_ICONS = {
@@ -39,7 +39,7 @@ def static_prefix() -> str:
 
 
 @router.get("/static/{version}/{name}")
-@requires(Open.TO_ALL)
+@requires(RouteAccess.TO_ALL)
 async def static(version: str, name: str) -> Response:
     if name not in _contents():
         raise NotFoundError("There is no such file.")

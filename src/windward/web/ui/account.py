@@ -10,7 +10,7 @@ from windward.model.i18n import Phrase
 from windward.model.ids import digest
 from windward.queries import etags
 from windward.web.core import security
-from windward.web.core.security import Open, requires
+from windward.web.core.security import RouteAccess, requires
 from windward.web.ui import links
 from windward.web.ui.components.forms import EditForm, FieldError
 from windward.web.ui.view import CurrentPublicView, CurrentView, PublicView, UiRouter, View, find_zone
@@ -18,7 +18,7 @@ from windward.web.ui.view import CurrentPublicView, CurrentView, PublicView, UiR
 router = UiRouter()
 
 
-@router.action("/login", Open.TO_ALL)
+@router.action("/login", RouteAccess.TO_ALL)
 def login(view: CurrentPublicView) -> Response:
     form, logins = view.form, view.app.logins
     with form.catch_errors():
@@ -31,7 +31,7 @@ def login(view: CurrentPublicView) -> Response:
 
 
 @router.post("/logout")
-@requires(Open.TO_USERS)
+@requires(RouteAccess.TO_USERS)
 def logout(view: CurrentView) -> Response:
     view.app.logins.log_out(view.ctx.token)
     response = view.redirect(to="/login")
@@ -39,7 +39,7 @@ def logout(view: CurrentView) -> Response:
     return response
 
 
-@router.action("/preferences", Open.TO_ALL)
+@router.action("/preferences", RouteAccess.TO_ALL)
 def preferences(view: CurrentPublicView) -> Response:
     """Edit the user's preferences. They are stored in cookies, so they apply to the login page too."""
     form = view.form
@@ -54,12 +54,12 @@ def preferences(view: CurrentPublicView) -> Response:
     return view.render("dialogs/preferences.html", zones=_zone_names())
 
 
-@router.page("/keys", Open.TO_USERS)
+@router.page("/keys", RouteAccess.TO_USERS)
 def keys(view: CurrentView) -> Response:
     return view.render("dialogs/keys.html")
 
 
-@router.action("/account", Open.TO_USERS)
+@router.action("/account", RouteAccess.TO_USERS)
 def account(view: CurrentView) -> Response:
     form, ctx = view.form, view.ctx
     user = auth.get_user(ctx.tx, ctx.user.username)

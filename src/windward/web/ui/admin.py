@@ -27,7 +27,7 @@ from windward.secrets.masking import MASK
 from windward.settings import secrets_backend
 from windward.web.api.admin import exposed_settings
 from windward.web.core.context import RequestContext
-from windward.web.core.security import Open
+from windward.web.core.security import RouteAccess
 from windward.web.ui.components.forms import EditForm, FieldError, Pagination, errors_in_field, paginate
 from windward.web.ui.dags.page import PageSelection, render_dag_tab
 from windward.web.ui.view import CurrentView, UiRouter, View
@@ -71,7 +71,7 @@ class UndefinedName(NamedTuple):
     closest_match: str | None
 
 
-@router.page("/admin", Open.TO_USERS)
+@router.page("/admin", RouteAccess.TO_USERS)
 def admin(view: CurrentView) -> Response:
     """Redirect to the first section that the user may see."""
     allowed = (name for name, (_, permission) in SECTIONS.items() if view.ctx.may(permission))

@@ -11,7 +11,7 @@ from fastapi.responses import StreamingResponse
 from windward.queries.lookups import StoreUnavailableError
 from windward.queries.runs import ChangePosition
 from windward.web.core.context import RequestContext
-from windward.web.core.security import Open
+from windward.web.core.security import RouteAccess
 from windward.web.ui.view import CurrentView, UiRouter
 
 router = UiRouter()
@@ -21,7 +21,7 @@ POLL_SECONDS = 0.3
 POLLS_PER_HEARTBEAT = 10
 
 
-@router.page("/events", Open.TO_USERS)
+@router.page("/events", RouteAccess.TO_USERS)
 def events(view: CurrentView) -> StreamingResponse:
     """Stream `change` events, whose id is the position to resume from, and `beat` events with scheduler health."""
     dag_id = view.form.text("dag") and view.ctx.dag(view.form.text("dag")).dag_id

@@ -15,7 +15,7 @@ from windward.model.i18n import Phrase
 from windward.model.records import Dag
 from windward.queries import runs
 from windward.timetables.datetimes import parse_datetime
-from windward.web.core.security import Open
+from windward.web.core.security import RouteAccess
 from windward.web.ui import links
 from windward.web.ui.admin import SECTIONS
 from windward.web.ui.view import CurrentView, UiRouter, View
@@ -67,7 +67,7 @@ class SearchResult(NamedTuple):
     is_action: bool = False
 
 
-@router.page("/search", Open.TO_USERS)
+@router.page("/search", RouteAccess.TO_USERS)
 def search(view: CurrentView) -> Response:
     ctx, terms = view.ctx, view.form.text("q").casefold().split()
     dags = ctx.current_dags()
@@ -114,7 +114,7 @@ def _action_results(view: View, dag: Dag) -> Iterator[SearchResult]:
             yield SearchResult(Phrase("Pause {dag}", dag=dag_id), links.to("/pause", dag=dag_id), is_action=True)
 
 
-@router.page("/{path:path}", Open.TO_USERS)
+@router.page("/{path:path}", RouteAccess.TO_USERS)
 def redirect_or_not_found(view: CurrentView, path: str) -> Response:
     """Redirect a URL of Airflow's UI, such as one in a bookmark, an alert or a runbook."""
     path = path.strip("/")

@@ -28,7 +28,7 @@ from windward.queries import dag_code, formatting, masking, runs
 from windward.web.core import statics
 from windward.web.core.context import AppState, RequestContext
 from windward.web.core.middleware import status_code_for
-from windward.web.core.security import Ctx, Open, requires
+from windward.web.core.security import Ctx, RouteAccess, requires
 from windward.web.ui import links
 from windward.web.ui.components.forms import Form
 from windward.web.ui.i18n import LANGUAGES, RUN_TYPE_LABELS, SKIP_REASONS, STATE_LABELS, Localizer, display_state
@@ -45,11 +45,11 @@ class UiRouter(APIRouter):
     def __init__(self) -> None:
         super().__init__(include_in_schema=False)
 
-    def page(self, path: str, permission: Permission | Open) -> Callable[[Handler], Handler]:
+    def page(self, path: str, permission: Permission | RouteAccess) -> Callable[[Handler], Handler]:
         """Register a handler for GET."""
         return lambda handler: self.get(path)(requires(permission)(handler))
 
-    def action(self, path: str, permission: Permission | Open) -> Callable[[Handler], Handler]:
+    def action(self, path: str, permission: Permission | RouteAccess) -> Callable[[Handler], Handler]:
         """Register the handler of a form, which GET shows and POST previews or submits."""
         return lambda handler: self.api_route(path, methods=["GET", "POST"])(requires(permission)(handler))
 

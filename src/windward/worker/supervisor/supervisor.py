@@ -117,7 +117,7 @@ class Supervisor:
     async def detect_dialects(self, paths: list[str]) -> dict[str, DialectEvidence]:
         """Return the dialect signs of files without running them. On an error return none: their parses show it."""
         result = await self._run_job(jobs.DetectDialects(paths), jobs.DetectedDialects, self.new_output(None))
-        return {} if isinstance(result, Failure) else result.marks
+        return {} if isinstance(result, Failure) else result.evidence
 
     async def check_policies(self) -> None:
         """Raise if the cluster policies do not load. If the check itself fails, each file's parse shows why."""

@@ -242,8 +242,8 @@ def describe_asset_condition(ctx: RequestContext, dag: Dag) -> str:
     if not dag.spec.timing.event_filters:
         return summary
     for last, *_ in assets.latest_deliveries(ctx.tx, dag.dag_id, 1):
-        if last.fate not in (DeliveryStatus.PENDING, DeliveryStatus.TRIGGERED):
-            return Phrase("{summary}. Last event: {status}", summary=summary, status=assets.STATUS_TEXT[last.fate])
+        if last.status not in (DeliveryStatus.PENDING, DeliveryStatus.TRIGGERED):
+            return Phrase("{summary}. Last event: {status}", summary=summary, status=assets.STATUS_TEXT[last.status])
     return summary
 
 

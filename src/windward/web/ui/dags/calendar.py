@@ -12,7 +12,7 @@ from fastapi import Response
 from windward import timetables
 from windward.model.access import Permission
 from windward.model.records import Dag
-from windward.model.schedules import DeltaIntervals, DeltaTriggers
+from windward.model.schedules import DeltaIntervalSchedule, DeltaTriggerSchedule
 from windward.model.states import RunState
 from windward.queries import runs
 from windward.web.ui import links
@@ -128,7 +128,9 @@ def _first_logical_date(dag: Dag, moment: datetime, now: datetime) -> datetime |
     if delta := timetables.fixed_delta(timing.schedule):
         anchor = known.start if known else moment
         found: datetime | None = anchor - (anchor - moment) // delta * delta
-    elif isinstance(timing.schedule, DeltaIntervals | DeltaTriggers):  # Months can only be counted from the start.
+    elif isinstance(
+        timing.schedule, DeltaIntervalSchedule | DeltaTriggerSchedule
+    ):  # Months can only be counted from the start.
         intervals = timetables.runs_between(timing.schedule, timing.start or moment, datetime.max.replace(tzinfo=UTC))
         found = next((interval.start for interval in intervals if interval.start >= moment), None)
     else:

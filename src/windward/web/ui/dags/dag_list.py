@@ -12,7 +12,7 @@ from windward.model.i18n import Phrase
 from windward.model.records import Dag, DagFile, Run
 from windward.model.states import TaskState
 from windward.queries import dag_code, lookups, runs
-from windward.web.core.security import Open
+from windward.web.core.security import RouteAccess
 from windward.web.ui.components.forms import paginate
 from windward.web.ui.components.status import DagStatuses, Severity, Status, sorted_counts
 from windward.web.ui.view import CurrentView, UiRouter, View
@@ -33,7 +33,7 @@ class Row(NamedTuple):
     counts: list[tuple[TaskState, int]]
 
 
-@router.page("/", Open.TO_USERS)
+@router.page("/", RouteAccess.TO_USERS)
 def list_dags(view: CurrentView) -> Response:
     ctx, form, statuses = view.ctx, view.form, DagStatuses(view.ctx)
     broken = _broken_files(view)
@@ -78,7 +78,7 @@ def list_dags(view: CurrentView) -> Response:
     )
 
 
-@router.page("/import-errors", Open.TO_USERS)
+@router.page("/import-errors", RouteAccess.TO_USERS)
 def import_errors(view: CurrentView) -> Response:
     stale = [dag for dag in view.ctx.dags() if dag.problem and not dag.removed_at]
     rows = [(file, [dag for dag in stale if dag.path == file.path]) for file in _broken_files(view)]
