@@ -133,15 +133,14 @@ def check_no_active_backfill(tx: Transaction, dag_id: str, besides: int | None =
     """Raise if a DAG has an active backfill, other than the one with the id `besides`."""
     others = [backfill for backfill in list_backfills(tx, dag_id, active=True) if backfill.id != besides]
     if other := rules.blocking_backfill(others):
-        raise ConflictError(
-            Phrase("Backfill {key} of this DAG is still active. Wait for it, or cancel it.", key=str(other.id))
-        )
+        message = Phrase("Backfill {key} of this DAG is still active. Wait for it, or cancel it.", key=str(other.id))
+        raise ConflictError(message)
 
 
 def build_request(
     tx: Transaction,
     dag: Dag,
-    ask_timetable: Callable[[Dag, datetime, datetime], list[Interval]],
+    ask_timetable: plans.AskTimetable,
     *,
     start: datetime,
     end: datetime,
@@ -227,13 +226,11 @@ def _count_custom(dag: Dag, count_due: CountDueRuns, catch_up: CatchUp, now: dat
     if not dag.problem and run_creation.allows_run_type(dag, RunType.SCHEDULED):
         counted = count_due(dag, CountDue(until=now, seconds=COUNT_SECONDS, listed=plans.MAX_RUNS + 1))
     if catch_up != "as_specified" and dag.problem:
-        raise WindwardError(
-            Phrase("Its timetable cannot say which runs to skip, since {problem}.", problem=dag.problem)
-        )
+        message = Phrase("Its timetable cannot say which runs to skip, since {problem}.", problem=dag.problem)
+        raise WindwardError(message)
     if catch_up != "as_specified" and counted.backlog and not counted.latest:
-        raise WindwardError(
-            Phrase("Its timetable is too slow to reach the latest run. Move its start_date forward instead.")
-        )
+        message = Phrase("Its timetable is too slow to reach the latest run. Move its start_date forward instead.")
+        raise WindwardError(message)
     return counted
 
 

@@ -102,9 +102,8 @@ def source_files(reader: Reader, dag: Dag, version: DagVersion, only: str | None
         if dag.path in others:
             raise ForbiddenError("You may not see this code, since its file also defines a DAG that you may not see.")
         if _had_hidden_dag(reader, dag, version, files):
-            raise ForbiddenError(
-                f"You may not see version {version.number}, since it had a DAG with access_control. Ask an Admin."
-            )
+            message = f"You may not see version {version.number}, since it had a DAG with access_control. Ask an Admin."
+            raise ForbiddenError(message)
         paths = [path for path in files.keys() - others if only in (None, path)]
         paths.sort(key=lambda path: (path != dag.path, path))
         return {path: mask_value(reader, _decode_source(dags.source_content(reader.tx, files[path]))) for path in paths}
@@ -148,10 +147,8 @@ def _had_hidden_dag(reader: Reader, dag: Dag, version: DagVersion, files: dict[s
 
     # No record says that a deleted DAG was in this version, or one in an imported file, so search the text.
     latest = dags.version_files(reader.tx, reader.versions(dag.dag_id)[-1].version)
-    changed = {path: digest for path, digest in files.items() if digest not in latest.values()}
-    return any(
-        has_access_control(digest) and not has_access_control(latest.get(path, "")) for path, digest in changed.items()
-    )
+    changed = [path for path, digest in files.items() if digest not in latest.values()]
+    return any(has_access_control(files[path]) and not has_access_control(latest.get(path, "")) for path in changed)
 
 
 def _decode_source(content: bytes) -> str:

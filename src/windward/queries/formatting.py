@@ -77,9 +77,7 @@ def json_safe(value: Any, transform: Callable[[str], str] = str, depth: int = 0)
         case dict() | list() | tuple() if depth > MAX_DEPTH:
             return "..."
         case dict():
-            return {
-                json_safe(str(key), transform): json_safe(item, transform, depth + 1) for key, item in value.items()
-            }
+            return {json_safe(str(key), transform): json_safe(value[key], transform, depth + 1) for key in value}
         case list() | tuple():
             return [json_safe(item, transform, depth + 1) for item in value]
     return value

@@ -70,9 +70,8 @@ def check_defined(dag: Dag) -> None:
 def check_run_is_new(tx: Transaction, dag_id: str, run_id: str | None, date: datetime | None) -> None:
     """Raise if a DAG already has a run with this id or this logical date."""
     if run_id and runs.by_run_id(tx, dag_id, run_id):
-        raise ConflictError(
-            Phrase("DAG '{dag}' already has a run '{run}'. Give another run id or date.", dag=dag_id, run=run_id)
-        )
+        message = Phrase("DAG '{dag}' already has a run '{run}'. Give another run id or date.", dag=dag_id, run=run_id)
+        raise ConflictError(message)
     if date and (other := runs.by_logical_date(tx, dag_id, date)):
         message = Phrase(
             "DAG '{dag}' already has a run for that logical date: {run}. Give another date.",

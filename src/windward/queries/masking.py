@@ -22,21 +22,12 @@ from windward.model.records import TaskKey, stored_secrets
 from windward.protocol import values
 from windward.protocol.reports import Rendering
 from windward.protocol.task_api import XComRow
-from windward.protocol.values import searchable_frame_content
 from windward.queries.formatting import json_safe
 from windward.queries.listings import XComEntry
 from windward.queries.lookups import unknown_name_error
 from windward.queries.reader import Reader
-from windward.secrets.masking import (
-    MASK,
-    Masker,
-    has_sensitive_name,
-    is_common,
-    mask_url_passwords,
-    secrets_in,
-    secrets_of_connection,
-    secrets_of_variable,
-)
+from windward.secrets import masking
+from windward.secrets.masking import MASK, Masker, mask_url_passwords, secrets_of_connection, secrets_of_variable
 from windward.store import variables_and_connections, xcoms
 from windward.store.db.columns import cipher_of
 
@@ -114,7 +105,7 @@ def mask_xcom(reader: Reader, row: XComRow, key: str) -> Any:
             case "timedelta", parts:
                 return str(timedelta(*parts))
             case "dataframe", encoded:
-                content = searchable_frame_content(fields)
+                content = values.searchable_frame_content(fields)
                 return MASK if content is None or holds_secret(content) else encoded
             case "bytes", encoded:
                 return MASK if holds_secret(base64.b64decode(encoded)) else encoded
@@ -133,7 +124,7 @@ def xcom_keys(reader: Reader, entries: Sequence[XComEntry]) -> list[str]:
     keys = []
     for entry in entries:
         recorded = own_secrets.get((entry.task, entry.key), ())
-        secrets = [*recorded, *stored_secrets(entry.run.conf), *secrets_in(entry.key)]
+        secrets = [*recorded, *stored_secrets(entry.run.conf), *masking.secrets_in(entry.key)]
         key = Masker(secrets, parent=reader.masker).mask(entry.key)
         keys.append(key if key == entry.key else key + _key_suffix(reader, entry.key))
     return keys
@@ -161,15 +152,13 @@ def masked_variable(reader: Reader, key: str) -> str | None:
     more_names = reader.settings.core.sensitive_var_conn_names
     recorded = variables_and_connections.variable_secrets(reader.tx, key)
     if found := secrets_of_variable(key, text, more_names):
-        if has_sensitive_name(key, more_names):
+        if masking.has_sensitive_name(key, more_names):
             return MASK
         try:
             return json.dumps(mask_value(reader, json.loads(text), secrets=recorded), ensure_ascii=False)
         except ValueError:  # It is plain text with a URL in it.
-            text, recorded = (
-                mask_url_passwords(text),
-                [*recorded, *itertools.filterfalse(is_common, found)],
-            )
+            text = mask_url_passwords(text)
+            recorded = [*recorded, *itertools.filterfalse(masking.is_common, found)]
     return Masker(recorded, parent=reader.masker).mask(text)
 
 
@@ -198,9 +187,8 @@ def edited_variable(reader: Reader, key: str, edited: str | None) -> str:
     shown = masked_variable(reader, key)
     text = restore_secrets(shown if edited is None else edited, shown, _stored_variable(reader, key))
     if text is None:
-        raise WindwardError(
-            Phrase("Variable {key!r} was encrypted with a key that is gone. Give it a new value.", key=key)
-        )
+        message = Phrase("Variable {key!r} was encrypted with a key that is gone. Give it a new value.", key=key)
+        raise WindwardError(message)
     return str(text)
 
 

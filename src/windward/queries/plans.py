@@ -33,6 +33,8 @@ MAX_RUNS = 10_000
 MAX_TASKS = 200_000
 #: How many ExternalTaskMarkers in a row a clear follows.
 _MAX_MARKER_DEPTH = 10
+#: Asks a custom timetable for its intervals in a range.
+AskTimetable = Callable[[Dag, datetime, datetime], list[Interval]]
 
 
 class _Planner:
@@ -53,18 +55,17 @@ class _Planner:
             raise WindwardError(
                 Phrase("That is more than {limit} tasks, the limit of one command. Narrow the dates.", limit=MAX_TASKS)
             )
-        self.planned.append(
-            PlannedRun(
-                dag_id=run.dag_id,
-                run_id=run.run_id,
-                logical_date=run.logical_date,
-                partition_key=run.partition_key,
-                partition_date=run.partition_date,
-                state=run.state if run.id else None,
-                tasks=_planned_tasks(tasks),
-                unblocked=_planned_tasks(unblocked),
-            )
+        planned = PlannedRun(
+            dag_id=run.dag_id,
+            run_id=run.run_id,
+            logical_date=run.logical_date,
+            partition_key=run.partition_key,
+            partition_date=run.partition_date,
+            state=run.state if run.id else None,
+            tasks=_planned_tasks(tasks),
+            unblocked=_planned_tasks(unblocked),
         )
+        self.planned.append(planned)
         if will_run:
             specs = [will_run.tasks.get(task.task_id) for task in unblocked or tasks]
             self._updated_keys.update(key for spec in specs if spec for asset in spec.outlets for key in asset.keys)
@@ -246,11 +247,7 @@ def upcoming_intervals(dag: Dag, now: datetime) -> Iterator[Interval]:
 
 
 def backfill_intervals(
-    dag: Dag,
-    start: datetime,
-    end: datetime,
-    now: datetime,
-    ask_timetable: Callable[[Dag, datetime, datetime], list[Interval]],
+    dag: Dag, start: datetime, end: datetime, now: datetime, ask_timetable: AskTimetable
 ) -> list[Interval]:
     """Return the due intervals whose logical date is in a range, whatever the DAG's start_date and end_date."""
     _check_range(start, end)
@@ -362,9 +359,8 @@ def _selected_runs(tx: Transaction, selection: Selection) -> list[Run]:
     if not found or selection.past or selection.future:
         found = runs.find_runs(tx, FindRuns(dag_ids=[dag.dag_id], start=start, end=end, last=MAX_RUNS + 1))
     if len(found) > MAX_RUNS:
-        raise WindwardError(
-            Phrase("That is more than {limit} runs, the limit of one command. Narrow the dates.", limit=MAX_RUNS)
-        )
+        message = Phrase("That is more than {limit} runs, the limit of one command. Narrow the dates.", limit=MAX_RUNS)
+        raise WindwardError(message)
     if selection.tasks:
         digests = {dag.graph, *(run.graph for run in found)}
         known = {task_id for digest in digests for task_id in lookups.get_graph(tx, digest).tasks}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from windward.engine import admission
 from windward.model.reasons import ReasonCode
-from windward.model.records import Dag, Launch, Pool, Run, TaskInstance, TaskKey
+from windward.model.records import Launch, Pool, Run, TaskInstance, TaskKey
 from windward.model.states import SUSPENDED_STATES, TaskState
 from windward.queries import lookups
 from windward.store import runs
@@ -40,11 +40,10 @@ class SlotHolder(NamedTuple):
 def slot_holders(tx: Transaction, pools: Mapping[str, Pool]) -> list[SlotHolder]:
     """Return the task instances that count towards concurrency limits."""
     launched = {TaskKey(launch.run, launch.task_id, launch.map_index) for launch in records.fetch(tx, Launch)}
-    dags: dict[str, Dag] = {}
+    holding = runs.instances_holding_slots(tx)
+    dags = {dag_id: lookups.get_dag(tx, dag_id) for dag_id in {run.dag_id for run, _ in holding}}
     found = []
-    for run, task in runs.instances_holding_slots(tx):
-        if run.dag_id not in dags:
-            dags[run.dag_id] = lookups.get_dag(tx, run.dag_id)
+    for run, task in holding:
         spec = lookups.get_graph(tx, run.graph).tasks[task.task_id]
         # An instance with no launch is here because it keeps its slots while it waits.
         activity = admission.activity_of(task, has_launch=task.key in launched, holds_slots=True)

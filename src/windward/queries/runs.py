@@ -181,10 +181,7 @@ def latest_failures(tx: Transaction, since: datetime, limit: int) -> list[tuple[
     query = sa.select(run.c.dag_id, run.c.run_id, _task.task_id, attempt.c.failure)
     query = query.select_from(task_instance.join(run).join(attempt, _LAST_ATTEMPT))
     query = query.where(_task.state.in_(_FAILED_TRY_STATES), _task.ended_at >= since).order_by(*_last_ended_first(tx))
-    found = tx.execute(query.limit(limit))
-    return [
-        (dag_id, run_id, task_id, failure) for dag_id, run_id, task_id, failure in found if isinstance(failure, Failure)
-    ]
+    return [tuple(row) for row in tx.execute(query.limit(limit)) if isinstance(row.failure, Failure)]
 
 
 def earlier_failures(tx: Transaction, keys: RunKeys, task_id: str, limit: int) -> list[tuple[int, int, Failure]]:

@@ -37,6 +37,5 @@ def create_app(state: AppState) -> ASGIApp:
 
 def _operation_id(route: APIRoute) -> str:
     """Return a route's OpenAPI id. One function may serve a path both with and without a map index."""
-    if "{map_index}" in route.path and "hitl" not in route.name:
-        return f"{route.name}_by_map_index"
-    return route.name
+    by_index = "{map_index}" in route.path and "hitl" not in route.name
+    return f"{route.name}_by_map_index" if by_index else route.name

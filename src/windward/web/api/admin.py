@@ -426,8 +426,7 @@ def get_event_log(ctx: Ctx, event_log_id: Id) -> EventLog:
 
 
 def _variable_response(ctx: RequestContext, key: str, description: str | None) -> Variable:
-    value = masking.masked_variable(ctx, key)
-    return Variable(key=key, value=value, description=mask_value(ctx, description))
+    return Variable(key=key, value=masking.masked_variable(ctx, key), description=mask_value(ctx, description))
 
 
 def _create_variable_command(body: VariableBody, expect: Precondition = None) -> SetVariable:

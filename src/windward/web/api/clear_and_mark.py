@@ -35,6 +35,7 @@ _Commands = list[commands.BatchableCommand]
 #: The most runs that one request can clear.
 MAX_RUNS = 1000
 _PARTITION_DATE_HELP = "Inclusive. As in Airflow, it is read in the time zone of the schedule, whatever its offset."
+_CRON_SCHEDULES = (CronIntervalSchedule, CronTriggerSchedule)
 _IN_ANY_CASE = BeforeValidator(lambda state: state.lower() if isinstance(state, str) else state)
 
 
@@ -277,9 +278,7 @@ def bulk_dag_runs(ctx: Ctx, dag_id: str, body: common.Bulk[RunChange]) -> common
         if isinstance(action, Create):
             raise WindwardError("Runs cannot be created in bulk. Trigger each one, or create a backfill.")
         permission = Permission.DELETE_RUNS if isinstance(action, Delete) else Permission.EDIT
-        changes = [
-            RunChange(dag_run_id=entry, dag_id=None) if isinstance(entry, str) else entry for entry in action.entities
-        ]
+        changes = [RunChange(dag_run_id=run, dag_id=None) if isinstance(run, str) else run for run in action.entities]
         found = common.find_existing(
             action, changes, lambda entry: _find_run(ctx, dag_id, entry.dag_id, entry.dag_run_id, permission)
         )
@@ -442,9 +441,7 @@ def _runs_of_partitions(ctx: RequestContext, dag_id: str, body: ClearRuns) -> li
     if dag_id == ANY:
         raise WindwardError("Partitions belong to one DAG. Name it in the path, in place of `~`.")
     schedule = ctx.dag(dag_id, Permission.EDIT).spec.timing.schedule
-    zone = (
-        timetables.tzinfo_of(schedule.zone) if isinstance(schedule, CronIntervalSchedule | CronTriggerSchedule) else UTC
-    )
+    zone = timetables.tzinfo_of(schedule.zone) if isinstance(schedule, _CRON_SCHEDULES) else UTC
     search = Search(order=["partition_date", "run_id"], limit=MAX_RUNS).where("dag_id", Op.EQUAL, dag_id)
     if body.partition_key is not None:
         search = search.where("partition_key", Op.EQUAL, body.partition_key)

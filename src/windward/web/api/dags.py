@@ -1,6 +1,7 @@
 """Routes for DAGs, their task definitions, and their files: versions, source code, import errors and warnings."""
 
 import uuid
+from collections.abc import Iterator
 from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any, Literal
@@ -15,7 +16,7 @@ from windward.model.access import Permission
 from windward.model.assets import AllOf, AssetExpression, AssetUpdated, expression_keys
 from windward.model.errors import NotFoundError, WindwardError, suggestion
 from windward.model.ids import digest, numeric_id
-from windward.model.records import Dag, DagFile
+from windward.model.records import Dag
 from windward.model.spec import TaskSpec
 from windward.model.states import RunState, RunType
 from windward.protocol.commands import DeleteDag, SetPaused
@@ -581,17 +582,14 @@ def _time_delta(time: timedelta | None) -> TimeDelta | None:
     return None if time is None else TimeDelta(days=time.days, seconds=time.seconds, microseconds=time.microseconds)
 
 
-def _import_errors(ctx: RequestContext) -> list[ImportErrorDetails]:
-    return [_import_error(ctx, file) for file in lookups.broken_files(ctx.tx)]
-
-
-def _import_error(ctx: RequestContext, file: DagFile) -> ImportErrorDetails:
-    trace = ""
-    for frame in reversed(file.error.frames if file.error else ()):
-        trace += f'  File "{frame.path}", line {frame.line}, in {frame.function}\n    {frame.source}\n'
-    return ImportErrorDetails(
-        import_error_id=numeric_id(file.path),
-        timestamp=ctx.app.server.loaded_at.get(file.path, ctx.app.started_at),
-        filename=dag_code.short_path(ctx, file.path),
-        stack_trace=mask_value(ctx, f"{trace}{file.error}"),
-    )
+def _import_errors(ctx: RequestContext) -> Iterator[ImportErrorDetails]:
+    for file in lookups.broken_files(ctx.tx):
+        trace = ""
+        for frame in reversed(file.error.frames if file.error else ()):
+            trace += f'  File "{frame.path}", line {frame.line}, in {frame.function}\n    {frame.source}\n'
+        yield ImportErrorDetails(
+            import_error_id=numeric_id(file.path),
+            timestamp=ctx.app.server.loaded_at.get(file.path, ctx.app.started_at),
+            filename=dag_code.short_path(ctx, file.path),
+            stack_trace=mask_value(ctx, f"{trace}{file.error}"),
+        )

@@ -212,9 +212,7 @@ class MaskResponses:
 def base_path_of(base_url: str) -> str:
     """Return the URL's path, percent-encoded and without a trailing slash. It is empty for the root."""
     path = urlsplit(base_url).path
-    if not path.startswith("/"):
-        return ""
-    return quote(unquote(path)).rstrip("/")
+    return quote(unquote(path)).rstrip("/") if path.startswith("/") else ""
 
 
 def mask_html(masker: Masker, page: str) -> str:

@@ -116,9 +116,7 @@ CONNECTION_TYPES = {
     "mysql": ConnectionType(_LABELS | {"schema": Phrase("Database")}, 3306, '{"charset": "utf8mb4"}'),
     "sqlite": ConnectionType({"host": Phrase("Path")}),
     "http": ConnectionType(_LABELS | {"schema": Phrase("Scheme")}, None, '{"Authorization": "Bearer ..."}'),
-    "smtp": ConnectionType(
-        {name: label for name, label in _LABELS.items() if name != "schema"}, 587, '{"from_email": "..."}'
-    ),
+    "smtp": ConnectionType({key: _LABELS[key] for key in _LABELS if key != "schema"}, 587, '{"from_email": "..."}'),
     "fs": ConnectionType({}, None, '{"path": "/data"}'),
     "generic": ConnectionType(),
 }
@@ -383,9 +381,8 @@ def list_workers(view: CurrentView) -> Response:
     tx, app = view.ctx.tx, view.app
     nodes = lookups.list_nodes(tx)
     if not app.store.backend.is_shared:  # On SQLite the only server is not in the node table.
-        local_server = Node(
-            id="", kind=NodeKind.SERVER, name=socket.gethostname(), started_at=app.started_at, url=app.settings.base_url
-        )
+        host, url = socket.gethostname(), app.settings.base_url
+        local_server = Node(id="", kind=NodeKind.SERVER, name=host, started_at=app.started_at, url=url)
         nodes.insert(0, lookups.NodeStatus(local_server, view.ctx.now, app.heartbeat_age, is_leader=True, proof=None))
     names, holders = {status.node.id: status.node.name for status in nodes}, lookups.lease_holders(tx)
     active = [
@@ -469,10 +466,8 @@ def revoke_token_form(view: CurrentView) -> Response:
 
 
 def _create_user(view: View) -> None:
-    form = view.form
-    new = User(
-        username=form.required("name"), roles=form.get_all("role"), email=form.text("email"), created_at=view.ctx.now
-    )
+    form, now = view.form, view.ctx.now
+    new = User(username=form.required("name"), roles=form.get_all("role"), email=form.text("email"), created_at=now)
     form.required("password")
     hashed = auth.hash_password(form.raw("password"))
     with view.ctx.user_manager() as manager:
@@ -495,7 +490,6 @@ def _update_user(view: View, edit: EditForm, current: User) -> None:
 
 
 def _render_section(view: View, section: str, **context: Any) -> Response:
-    """Render one of the Admin sections."""
     return view.render(f"admin/{section}.html", sections=SECTIONS, section=section, **context)
 
 
@@ -508,11 +502,8 @@ def _delete_form(view: View, kind: str, delete: Callable[[str], None]) -> Respon
                 raise FieldError("name", Phrase("The name does not match, so nothing was deleted."))
             delete(name)
             return view.redirect(Phrase("Deleted {name}.", name=name))
-    used_by = [
-        dag.dag_id
-        for dag in view.ctx.dags()
-        if any((reference.kind, reference.name) == (kind, name) for reference in dag.spec.references)
-    ]
+    dags = view.ctx.dags()
+    used_by = [dag.dag_id for dag in dags if any((use.kind, use.name) == (kind, name) for use in dag.spec.references)]
     return view.render("dialogs/delete_item.html", name=name, used_by=used_by)
 
 

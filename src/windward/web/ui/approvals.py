@@ -31,9 +31,8 @@ def approvals(view: CurrentView) -> Response:
 def answer(view: CurrentView, dag_id: str) -> Response:
     form, ctx, index = view.form, view.ctx, view.form.map_index()
     run, task_id = ctx.run(dag_id, form.text("run")), form.text("task")
-    questions = {
-        (wait.run, wait.task_id, wait.map_index): (wait, request) for _, wait, request in lookups.open_questions(ctx.tx)
-    }
+    waiting = lookups.open_questions(ctx.tx)
+    questions = {(wait.run, wait.task_id, wait.map_index): (wait, request) for _, wait, request in waiting}
     if (run.id, task_id, index) not in questions:
         raise NotFoundError(Phrase("That task is not waiting for an answer. Someone may have given one already."))
     wait, request = questions[run.id, task_id, index]

@@ -177,11 +177,8 @@ def _lineage_graph(view: View, declared_assets: list[DeclaredAsset], centre: Dec
 def _dependencies_to_draw(view: View, drawn_dags: list[str], centre: DeclaredAsset | None) -> list[DagDependency]:
     """Return the dependencies connected to the drawn DAGs and, in the asset list, to those matching the filter."""
     current = {dag.dag_id for dag in view.ctx.current_dags()}
-    candidates = [
-        dependency
-        for dependency in visible_dependencies(view)
-        if dependency.upstream != dependency.downstream and {dependency.upstream, dependency.downstream} <= current
-    ]
+    between_dags = [edge for edge in visible_dependencies(view) if edge.upstream != edge.downstream]
+    candidates = [edge for edge in between_dags if {edge.upstream, edge.downstream} <= current]
     wanted = view.form.text("q").casefold()
     matching = [] if centre else [dag_id for dag_id in current if wanted in dag_id.casefold()]
     return assets.connected_dependencies(candidates, [*drawn_dags, *matching])

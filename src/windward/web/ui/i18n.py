@@ -89,9 +89,7 @@ class Localizer(EnglishFormatter):
 
     def html(self, template: str, /, **values: Any) -> Markup:
         """Translate a message and fill in its values, as HTML. Values are escaped unless they are markup."""
-        safe = {
-            name: value if isinstance(value, int) else escape(self.to_html(value)) for name, value in values.items()
-        }
+        safe = {key: value if isinstance(value, int) else escape(self.to_html(value)) for key, value in values.items()}
         translated = escape(self._catalog.get(template, template))
         return Markup(self.format(translated, **safe)) if values else translated
 

@@ -219,9 +219,8 @@ class EditForm:
         typed = self._typed(name)
         if typed is None or typed == _as_sent(shown, line_end="\n"):
             return shown
-        if set(_LINE_END.findall(shown)) == {"\r\n"}:
-            return typed.replace("\n", "\r\n")
-        return typed
+        uses_crlf = set(_LINE_END.findall(shown)) == {"\r\n"}
+        return typed.replace("\n", "\r\n") if uses_crlf else typed
 
     def line(self, name: str) -> str:
         """Return the value of a one-line field, stripped if the user changed it."""

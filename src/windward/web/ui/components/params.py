@@ -68,9 +68,8 @@ class ParamField:
                 return text
         if self.default is None:
             return "null" if self.kind == "select" and "null" in self.choices and self.spec.has_default else ""
-        is_plain_text = isinstance(self.default, str) and self.kind not in ("select", "json")
-        if is_plain_text:  # Browsers normalize line ends.
-            return str(self.default).replace("\r\n", "\n").replace("\r", "\n")
+        if isinstance(self.default, str) and self.kind not in ("select", "json"):  # Browsers normalize line ends.
+            return self.default.replace("\r\n", "\n").replace("\r", "\n")
         return _as_json(self.default, indent=2 if self.kind == "json" else None)
 
     @property
@@ -104,7 +103,7 @@ def read_conf(view: View, fields: list[ParamField]) -> dict[str, Any]:
     for param in fields:
         if param.name in overrides:
             continue
-        if _is_missing(view, param):
+        if param.is_required and param.kind != "multiple" and not view.form.raw(param.field):
             missing.append(param)
             continue
         value = _read_value(view, param)
@@ -172,10 +171,6 @@ def _make_field(view: View, name: str, spec: ParamSpec) -> ParamField:
     if schema.get("format") == "multiline" or {"\n", "\r"} & set(str(default)):
         return ParamField(name, spec, "textarea", default)
     return ParamField(name, spec, "date" if schema.get("format") == "date" and _is_date(default) else "text", default)
-
-
-def _is_missing(view: View, param: ParamField) -> bool:
-    return param.is_required and param.kind != "multiple" and not view.form.raw(param.field)
 
 
 def _read_value(view: View, param: ParamField) -> Any:

@@ -277,10 +277,8 @@ def _join_names(names: Sequence[object]) -> object:
 def _localize_times(text: str) -> str:
     """Replace the ISO times in a phrase's values by datetimes, which are shown in the user's time zone."""
     if isinstance(text, Phrase):
-        values = {
-            name: _localize_times(value) if isinstance(value, str) else value for name, value in text.values.items()
-        }
-        return Phrase(text.template, **values)
+        texts = {name: _localize_times(value) for name, value in text.values.items() if isinstance(value, str)}
+        return Phrase(text.template, **text.values | texts)
     return Phrase("{time}", time=datetime.fromisoformat(text)) if _ISO_TIME.fullmatch(text) else text
 
 

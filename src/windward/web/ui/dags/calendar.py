@@ -128,9 +128,8 @@ def _first_logical_date(dag: Dag, moment: datetime, now: datetime) -> datetime |
     if delta := timetables.fixed_delta(timing.schedule):
         anchor = known.start if known else moment
         found: datetime | None = anchor - (anchor - moment) // delta * delta
-    elif isinstance(
-        timing.schedule, DeltaIntervalSchedule | DeltaTriggerSchedule
-    ):  # Months can only be counted from the start.
+    elif isinstance(timing.schedule, DeltaIntervalSchedule | DeltaTriggerSchedule):
+        # Months can only be counted from the start.
         intervals = timetables.runs_between(timing.schedule, timing.start or moment, datetime.max.replace(tzinfo=UTC))
         found = next((interval.start for interval in intervals if interval.start >= moment), None)
     else:

@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from datetime import datetime, timedelta
+from functools import partial
 from itertools import pairwise
 from operator import itemgetter
 from typing import NamedTuple
@@ -194,16 +195,13 @@ class _ChartBuilder:
         if not spec or attempt.state not in (TaskState.FAILED, TaskState.UP_FOR_RETRY):
             return None
         if attempt.try_number == task.try_number:
-            if task.not_before and attempt.ended_at:
-                return task.not_before - attempt.ended_at
-            return None
+            return task.not_before - attempt.ended_at if task.not_before and attempt.ended_at else None
         if attempt.failure and attempt.failure.kind in _NEVER_RETRIED:
             return None
         # Clearing a task resets its retries, so `max_tries` shows which attempt the last clear followed.
         follows_last_clear = attempt.try_number > task.max_tries - spec.retries
-        if retries_used < spec.retries or follows_last_clear:
-            return retry_delay(spec, task.key, attempt.try_number)
-        return None
+        is_retried = retries_used < spec.retries or follows_last_clear
+        return retry_delay(spec, task.key, attempt.try_number) if is_retried else None
 
     def _critical_path(self) -> Iterator[TaskKey]:
         """Yield the instance that ended last, then the upstream instance that it waited for longest, and so on."""
@@ -220,9 +218,9 @@ class _ChartBuilder:
 @router.page("/dags/{dag_id}/gantt", Permission.READ)
 def gantt(view: CurrentView, dag_id: str) -> Response:
     selection, tx, now = PageSelection.of(view, dag_id, with_panel=True), view.ctx.tx, view.ctx.now
-    nearby = selection.nearby_runs(view)
+    render = partial(render_dag_tab, view, selection, "gantt", nearby_runs=selection.nearby_runs(view))
     if not (run := selection.run):
-        return render_dag_tab(view, selection, "gantt", page=None, nearby_runs=nearby)
+        return render(page=None)
     rows = _ChartBuilder(view.ctx, run).rows()
     bars = [bar for row in rows for bar in row.bars]
     start = min((bar.delay_start for bar in bars), default=run.queued_at)
@@ -238,6 +236,4 @@ def gantt(view: CurrentView, dag_id: str) -> Response:
     }
     drawn = {bar.state for row in page.rows for bar in row.bars if bar.try_number}
     states = [state for state in reversed(WORST_FIRST) if state in drawn]
-    return render_dag_tab(
-        view, selection, "gantt", page=page, scale=scale, medians=medians, states=states, nearby_runs=nearby
-    )
+    return render(page=page, scale=scale, medians=medians, states=states)

@@ -85,9 +85,8 @@ class _ExternalNodes:
     def _dag_key(self, dag_id: str, side: str, task_id: str | None = None) -> str:
         ctx = self._view.ctx
         detail = "DAG" if ctx.find_dag(dag_id) else self._view.i18n.translate("No such DAG")
-        box = Box(dag_id, ctx.display_name(dag_id), ["dag"], links.dag(dag_id, "graph", task=task_id), detail)
-        key = f"{side}:{dag_id}"
-        self._pending_boxes[key] = box
+        key, link = f"{side}:{dag_id}", links.dag(dag_id, "graph", task=task_id)
+        self._pending_boxes[key] = Box(dag_id, ctx.display_name(dag_id), ["dag"], link, detail)
         return key
 
     def _connect(self, pairs: Iterable[tuple[str, str]], label: str = "") -> None:

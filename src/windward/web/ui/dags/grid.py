@@ -81,21 +81,17 @@ class Cells:
     """Renders the grid's cells. A page has thousands, which would be too slow in a template."""
 
     def __init__(
-        self,
-        view: View,
-        selection: PageSelection,
-        groups: CollapsedGroups,
-        columns: Sequence[Column],
-        rows: Sequence[TaskRow],
+        self, view: View, selection: PageSelection, groups: CollapsedGroups, window: RunWindow, rows: Sequence[TaskRow]
     ) -> None:
         self._view, self._selection, self._groups = view, selection, groups
         has_selection = selection.run_is_explicit or selection.task_id
         self._selected = selection.run.id if selection.run and has_selection else None
-        self._columns = {column.run.id: self._column_parts(column) for column in columns}
+        self._columns = {column.run.id: self._column_parts(column) for column in window.columns}
         self._stored_cells: dict[tuple[int, str], list[runs.GridCell]] = defaultdict(list)
         for cell in runs.grid_cells(view.ctx.tx, self._columns.keys(), {row.name for row in rows if row.spec}):
             self._stored_cells[cell.run, cell.task_id].append(cell)
-        self._stuck = runs.stuck_tasks(view.ctx.tx, [column.run.id for column in columns if not column.run.ended_at])
+        active = [column.run.id for column in window.columns if not column.run.ended_at]
+        self._stuck = runs.stuck_tasks(view.ctx.tx, active)
         labels = {state: str(escape(view.i18n.state(state))) for state in STATE_LABELS}
         self._plain_cells = {state: _CellContent(f"s-{state}", label) for state, label in labels.items()}
 
@@ -308,7 +304,7 @@ def _render(
         window=window,
         collapsed_groups=groups,
         current_tasks=view.ctx.graph(selection.dag).tasks,
-        cells=Cells(view, selection, groups, window.columns, page.rows),
+        cells=Cells(view, selection, groups, window, page.rows),
         summaries=_task_summaries(view, latest, page.rows) if latest else {},
         **extra,
     )

@@ -158,9 +158,7 @@ def rendered_templates(
     def masked(name: str, text: str) -> Any:
         return masking.mask_value(view.ctx, masking.parse_rendered_field(text), name, secrets)
 
-    fields = [
-        (name, masked(name, value.template), masked(name, value.rendered)) for name, value in found.fields.items()
-    ]
+    fields = [(name, masked(name, item.template), masked(name, item.rendered)) for name, item in found.fields.items()]
     unrendered = [(name, masked(name, template)) for name, template in found.unrendered.items()]
     return RenderedTemplates(fields, unrendered, is_preview=not stored and not task.try_number, error=message)
 
