@@ -248,21 +248,16 @@ def hint_for_attribute(holder: object, name: str) -> str:
     if isinstance(holder, ModuleType) and holder.__name__ in airflow_modules():
         instead = _alternative_to_module(f"{holder.__name__}.{name}")
         return f"{instead}." if instead else _hint_for_name(holder.__name__, name)
-    instead = _alternative_to_attribute(holder, name)
-    return f"{instead}." if instead else suggestion(name, dir(holder))
+    holder_class = holder if isinstance(holder, type) else type(holder)
+    for cls in holder_class.__mro__:
+        if cls.__module__.startswith("windward.") and (instead := _look_up(ATTRIBUTES.get(cls.__name__, {}), name)):
+            return f"{instead}."
+    return suggestion(name, dir(holder))
 
 
 def _alternative_to_module(module: str) -> str:
     for paths, text in MODULES.items():
         if any(f"{module}.".startswith(f"airflow.{path}.") for path in paths.split()):
-            return text
-    return ""
-
-
-def _alternative_to_attribute(holder: object, name: str) -> str:
-    holder_class = holder if isinstance(holder, type) else type(holder)
-    for cls in holder_class.__mro__:
-        if cls.__module__.startswith("windward.") and (text := _look_up(ATTRIBUTES.get(cls.__name__, {}), name)):
             return text
     return ""
 

@@ -29,7 +29,6 @@ from windward.sdk.exceptions import AirflowException
 from windward.sdk.execution.callables import determine_kwargs
 from windward.sdk.execution.context import Context
 from windward.sdk.execution.variables_and_connections import BaseHook, Connection
-from windward.sdk.extensions import import_string
 from windward.sdk.parse_context import NOTSET, ArgNotSet
 from windward.secrets.masking import MASK
 
@@ -426,9 +425,9 @@ def prepare_virtualenv(
 def _forwarding_getattr(module: str, paths: Mapping[str, str]) -> Callable[[str], Any]:
     def find(name: str) -> Any:
         if name in paths:
-            return import_string(paths[name])
+            return extensions.import_string(paths[name])
         if "*" in paths and not name.startswith("__"):
-            return import_string(f"{paths['*']}.{name}")
+            return extensions.import_string(f"{paths['*']}.{name}")
         raise AttributeError(f"module {module!r} has no attribute {name!r}")
 
     return find

@@ -7,7 +7,6 @@ from typing import Any
 
 from windward.sdk import extensions, runtime
 from windward.sdk.exceptions import AirflowConfigException
-from windward.sdk.extensions import import_string
 from windward.sdk.parse_context import NOTSET
 from windward.settings import lookup, section_values
 
@@ -45,7 +44,7 @@ class Configuration:
         """Import the object that a setting names by its dotted path."""
         path = self.get(section, key, fallback)
         try:
-            return import_string(path) if path else None
+            return extensions.import_string(path) if path else None
         except ImportError as error:
             raise AirflowConfigException(f"[{section}] {key} cannot be imported ({error}). Correct it.") from None
 

@@ -1,5 +1,6 @@
 """Airflow's exceptions, which tasks raise and catch. They keep its names, because callbacks print those."""
 
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -163,22 +164,14 @@ class AirflowRescheduleException(AirflowException):
         self.reschedule_date = reschedule_date
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class TaskDeferred(BaseException):
     """Ends the task's process. A new process calls `method_name` when the trigger fires."""
 
-    def __init__(
-        self,
-        *,
-        trigger: Any,
-        method_name: str,
-        kwargs: dict[str, Any] | None = None,
-        timeout: timedelta | float | None = None,
-    ) -> None:
-        super().__init__()
-        self.trigger = trigger
-        self.method_name = method_name
-        self.kwargs = kwargs
-        self.timeout = timeout
+    trigger: Any
+    method_name: str
+    kwargs: dict[str, Any] | None = None
+    timeout: timedelta | float | None = None
 
 
 class TaskDeferralError(AirflowException):

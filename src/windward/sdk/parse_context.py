@@ -87,14 +87,9 @@ def outside_any_dag() -> Iterator[None]:
         open_groups[:] = groups
 
 
-@contextlib.contextmanager
-def parsing(parse: ParseContext) -> Iterator[ParseContext]:
+def parsing(parse: ParseContext) -> contextlib.AbstractContextManager[ParseContext]:
     """Make `parse` the current parse context within a `with` block."""
-    _parses.append(parse)
-    try:
-        yield parse
-    finally:
-        _parses.pop()
+    return runtime.pushed(_parses, parse)
 
 
 def current_parse() -> ParseContext | None:

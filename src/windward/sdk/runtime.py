@@ -58,13 +58,18 @@ def use(runtime: Runtime) -> None:
 
 
 @contextlib.contextmanager
-def using(runtime: Runtime) -> Iterator[None]:
-    """Use `runtime` within a `with` block."""
-    use(runtime)
+def pushed(stack: list[T], item: T) -> Iterator[T]:
+    """Keep an item on top of a stack within a `with` block."""
+    stack.append(item)
     try:
-        yield
+        yield item
     finally:
-        _runtimes.pop()
+        stack.pop()
+
+
+def using(runtime: Runtime) -> contextlib.AbstractContextManager[Runtime]:
+    """Use `runtime` within a `with` block."""
+    return pushed(_runtimes, runtime)
 
 
 @functools.cache
@@ -83,14 +88,9 @@ def sleep(seconds: float) -> None:
     _clocks[-1].sleep(seconds)
 
 
-@contextlib.contextmanager
-def using_clock(clock: Clock) -> Iterator[None]:
+def using_clock(clock: Clock) -> contextlib.AbstractContextManager[Clock]:
     """Use `clock` within a `with` block."""
-    _clocks.append(clock)
-    try:
-        yield
-    finally:
-        _clocks.pop()
+    return pushed(_clocks, clock)
 
 
 @functools.cache

@@ -14,25 +14,14 @@ import msgspec
 from msgspec.structs import replace
 
 from windward import timetables
-from windward.model import assets
+from windward.model import assets, spec
 from windward.model.assets import AssetSource, EventFilter, describe_source, format_expression
 from windward.model.errors import suggestion
 from windward.model.ids import digest
 from windward.model.nodes import ExecutorName
 from windward.model.params import params_problem
 from windward.model.schedules import Never, Timing
-from windward.model.spec import (
-    DEFAULT_POOL,
-    AssetUse,
-    DagSpec,
-    DeadlineSpec,
-    EdgeLabel,
-    ExternalReference,
-    GraphSpec,
-    GroupSpec,
-    TaskSpec,
-    WatcherSpec,
-)
+from windward.model.spec import AssetUse, DagSpec, DeadlineSpec, ExternalReference, GraphSpec, TaskSpec, WatcherSpec
 from windward.model.states import CALLBACK_FOR_STATE, TriggerRule, WeightRule
 from windward.protocol.jobs import SerializedDag
 from windward.sdk import dates, runtime
@@ -95,13 +84,12 @@ def serialize_dag(dag: DAG) -> SerializedDag:
         task.set_xcomargs_dependencies()  # Fields may have been assigned after the constructor did this.
     try:
         timing = serialize_timing(dag)
+        events = (event for event in CALLBACK_FOR_STATE.values() if getattr(dag, f"on_{event}_callback", None))
         graph = GraphSpec(
             tasks=tuple(_serialize_task(task, timing) for task in dag.topological_sort()),
             groups=tuple(_group_specs(dag)),
-            labels=tuple(EdgeLabel(*edge, str(label)) for edge, label in dag.edge_labels.items()),
-            callbacks=tuple(
-                event for event in CALLBACK_FOR_STATE.values() if getattr(dag, f"on_{event}_callback", None)
-            ),
+            labels=tuple(spec.EdgeLabel(*edge, str(label)) for edge, label in dag.edge_labels.items()),
+            callbacks=tuple(events),
             alerts=tuple(_deadline_specs(dag)),
             run_timeout=dag.dagrun_timeout and dates.to_timedelta(dag.dagrun_timeout),
             fail_fast=bool(dag.fail_fast),
@@ -304,9 +292,9 @@ def _weights(task: BaseOperator) -> tuple[int, ...]:
         return ()
 
 
-def _group_specs(dag: DAG) -> Iterator[GroupSpec]:
+def _group_specs(dag: DAG) -> Iterator[spec.GroupSpec]:
     for group_id, group in dag.task_group_dict.items():
-        yield GroupSpec(
+        yield spec.GroupSpec(
             group_id=plain_str(group_id),
             label=plain_str(group.label),
             parent=_group_id(group.parent_group),
@@ -399,10 +387,10 @@ def _sensor_timeout(task: BaseOperator) -> timedelta | None:
     return timedelta(seconds=seconds) if isinstance(seconds, int | float) and 0 <= seconds < 1e9 else None
 
 
-def _check_types(spec: S) -> S:
+def _check_types(struct: S) -> S:
     """Encode and decode a spec, so that an attribute of the wrong type fails here and not in the server."""
     try:
-        return msgspec.msgpack.decode(msgspec.msgpack.encode(spec), type=type(spec))
+        return msgspec.msgpack.decode(msgspec.msgpack.encode(struct), type=type(struct))
     except msgspec.ValidationError as error:
         raise ValueError(f"an argument has the wrong type: {error}") from None
 
@@ -488,7 +476,7 @@ def _default_args_warnings(dag: DAG) -> Iterator[str]:
 
 def _task_references(task: BaseOperator) -> Iterator[ExternalReference]:
     task_id = str(task.task_id)
-    if task.pool != DEFAULT_POOL:
+    if task.pool != spec.DEFAULT_POOL:
         yield ExternalReference("pool", str(task.pool), task_id)
     for outlet in task.outlets:
         if isinstance(outlet, AssetAlias):

@@ -464,6 +464,7 @@ def _aws_options(connection: Connection, extra: Options) -> Options:
     anonymous = str(config.get("signature_version")).lower() == "unsigned"
     if anonymous:
         del config["signature_version"]
+    client = {"region_name": extra.get("region_name"), "verify": _parse_bool(extra.get("verify"))}
     return {
         "key": connection.login or extra.get("aws_access_key_id"),
         "secret": connection.password or extra.get("aws_secret_access_key"),
@@ -471,9 +472,7 @@ def _aws_options(connection: Connection, extra: Options) -> Options:
         "profile": extra.get("profile_name"),
         "anon": anonymous or None,
         "endpoint_url": service.get("endpoint_url") or extra.get("endpoint_url"),
-        "client_kwargs": _without_empty(
-            {"region_name": extra.get("region_name"), "verify": _parse_bool(extra.get("verify"))}
-        ),
+        "client_kwargs": _without_empty(client),
         "config_kwargs": config,
     }
 
@@ -482,10 +481,8 @@ def _google_options(connection: Connection, extra: Options) -> Options:
     _reject_unsupported(connection, extra, "impersonation_chain key_secret_name credential_config_file", "Use key_path")
     # Without a token, gcsfs would fall back to anonymous access.
     ambient = "anon" if _parse_bool(extra.get("is_anonymous")) else "google_default"
-    return {
-        "project": extra.get("project"),
-        "token": extra.get("key_path") or _parse_json(extra.get("keyfile_dict", {})) or ambient,
-    }
+    token = extra.get("key_path") or _parse_json(extra.get("keyfile_dict", {})) or ambient
+    return {"project": extra.get("project"), "token": token}
 
 
 def _azure_options(connection: Connection, extra: Options) -> Options:

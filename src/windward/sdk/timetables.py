@@ -220,9 +220,8 @@ class CronDataIntervalTimetable(_CronTimetable):
     """Schedules a run at each cron tick, covering the time since the previous tick."""
 
     def to_schedule(self, dialect: Dialect) -> Schedule:
-        return schedules.CronIntervalSchedule(
-            self.expression, _to_zone(self.timezone), rewinds=dialect.rules.cron_rewinds
-        )
+        zone = _to_zone(self.timezone)
+        return schedules.CronIntervalSchedule(self.expression, zone, rewinds=dialect.rules.cron_rewinds)
 
 
 class CronTriggerTimetable(_CronTimetable):

@@ -17,11 +17,8 @@ class BigQueryExecuteQueryOperator(BigQueryInsertJobOperator):
     """Runs each statement of `sql` as a BigQuery query job."""
 
     template_fields: Collection[str] = (
-        "sql",
-        "destination_dataset_table",
-        "labels",
-        "query_params",
-        "impersonation_chain",
+        *("sql", "destination_dataset_table"),
+        *("labels", "query_params", "impersonation_chain"),
     )
     template_ext = (".sql",)
     job_id: str | None

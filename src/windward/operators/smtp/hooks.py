@@ -350,11 +350,7 @@ def send_email_smtp(
 
 
 def send_mime_email(
-    e_from: str,
-    e_to: Addresses,
-    mime_msg: Message,
-    conn_id: str | None = DEFAULT_CONNECTION,
-    dryrun: bool = False,
+    e_from: str, e_to: Addresses, mime_msg: Message, conn_id: str | None = DEFAULT_CONNECTION, dryrun: bool = False
 ) -> None:
     """Send a MIME message by SMTP."""
     if dryrun:

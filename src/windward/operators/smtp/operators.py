@@ -13,21 +13,12 @@ from windward.sdk.definitions.dag import DAG
 from windward.sdk.definitions.operator import BaseOperator
 from windward.sdk.execution import templates
 from windward.sdk.execution.context import Context
-from windward.sdk.execution.templates import Templated
 from windward.sdk.logs import redact
 
 #: The attributes of the operator and the notifier that are passed to `send_email_smtp`.
 _EMAIL_FIELDS = (
-    "to",
-    "subject",
-    "html_content",
-    "from_email",
-    "files",
-    "cc",
-    "bcc",
-    "mime_subtype",
-    "mime_charset",
-    "custom_headers",
+    *("to", "subject", "html_content", "from_email", "files", "cc", "bcc"),
+    *("mime_subtype", "mime_charset", "custom_headers"),
 )
 _EVENT_TEXT = {"failure": "failed", "retry": "failed and will be retried"}
 
@@ -73,7 +64,7 @@ class EmailOperator(BaseOperator):
         # A file to attach may well be an .html one, and is not a template.
         files, self.files = self.files, []
         super().render_template_fields(context, jinja_env)
-        self.files = Templated().render_template(files, context, jinja_env or self.get_template_env())
+        self.files = templates.Templated().render_template(files, context, jinja_env or self.get_template_env())
 
     def execute(self, context: Context) -> None:
         email = {name: getattr(self, name) for name in _EMAIL_FIELDS if getattr(self, name) is not None}

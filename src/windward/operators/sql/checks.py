@@ -292,14 +292,13 @@ class SQLTableCheckOperator(_TableCheckOperator):
     def execute(self, context: Context) -> None:
         problems = []
         for name, check in self.checks.items():
-            verdicts = (
-                f"SELECT CASE WHEN {check['check_statement']} THEN 1 ELSE 0 END AS ok FROM {self._from_clause(check)}"
-            )
+            condition = check["check_statement"]
+            verdicts = f"SELECT CASE WHEN {condition} THEN 1 ELSE 0 END AS ok FROM {self._from_clause(check)}"
             worst = self._value_of(f"SELECT MIN(ok) FROM ({verdicts}) verdicts")
             if worst is None and not self.accept_none:
                 problems.append(f"{name} had no rows to check, which only accept_none=True allows")
             elif worst == 0:
-                problems.append(f"{name} ({check['check_statement']}) does not hold")
+                problems.append(f"{name} ({condition}) does not hold")
         self._report(problems)
 
 

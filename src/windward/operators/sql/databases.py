@@ -10,15 +10,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urlencode
 
-from windward.operators.sql.hook import (
-    Parameters,
-    column_list,
-    columns_sql,
-    is_word,
-    quote_identifier,
-    reject_iam_login,
-    row_values,
-)
+from windward.operators.sql.hook import Parameters, column_list, columns_sql, is_word, quote_identifier, row_values
 from windward.sdk.exceptions import AirflowException
 from windward.sdk.extensions import import_if_installed, import_required
 
@@ -87,7 +79,8 @@ class PostgresHook(DbApiHook):
         self._sqlalchemy_scheme = sqlalchemy_scheme
 
     def get_conn(self) -> Any:
-        driver, rows = _postgres_driver(), self._cursor_kind()
+        driver, name = _postgres_driver(), self.connection.extra_dejson.get("cursor")
+        rows = _POSTGRES_CURSORS[_check_extra(self, "cursor", name.lower(), _POSTGRES_CURSORS)] if name else None
         options: dict[str, Any] = {}
         if driver.__name__ == "psycopg2":
             if rows:
@@ -191,7 +184,9 @@ class PostgresHook(DbApiHook):
     def _serialize_cell(cell: Any, conn: Any = None) -> Any:
         if isinstance(cell, dict):
             return json.dumps(cell)
-        return cell.item() if _is_numpy(cell) else cell
+        kind = type(cell)
+        is_numpy_number = kind.__module__ == "numpy" and kind.__name__.startswith(("int", "uint", "float", "bool"))
+        return cell.item() if is_numpy_number else cell
 
     def _generate_insert_sql(
         self,
@@ -277,7 +272,7 @@ class PostgresHook(DbApiHook):
     def _parameters(self, database: str | None) -> dict[str, Any]:
         connection = self.connection
         extra = connection.extra_dejson
-        reject_iam_login(self.get_conn_id(), extra, "postgres")
+        _reject_iam_login(self.get_conn_id(), extra, "postgres")
         parameters = {
             "host": connection.host,
             "port": connection.port,
@@ -300,10 +295,6 @@ class PostgresHook(DbApiHook):
 
     def _configured_scheme(self) -> str | None:
         return self._sqlalchemy_scheme or self.connection.extra_dejson.get("sqlalchemy_scheme")
-
-    def _cursor_kind(self) -> tuple[str, str] | None:
-        name = self.connection.extra_dejson.get("cursor")
-        return _POSTGRES_CURSORS[_check_extra(self, "cursor", name.lower(), _POSTGRES_CURSORS)] if name else None
 
 
 class MySqlHook(DbApiHook):
@@ -399,7 +390,7 @@ class MySqlHook(DbApiHook):
     def _parameters(self, driver: Any) -> dict[str, Any]:
         connection = self.connection
         extra = connection.extra_dejson
-        reject_iam_login(self.get_conn_id(), extra, "mysql")
+        _reject_iam_login(self.get_conn_id(), extra, "mysql")
         parameters = {key: kind(extra[key]) for key, kind in _MYSQL_DRIVER_EXTRAS.items() if key in extra}
         password = connection.password or ""
         given = {
@@ -503,10 +494,6 @@ def _postgres_driver() -> Any:
     return import_if_installed("psycopg2") or import_required("psycopg", "PostgreSQL", "windward[postgres]")
 
 
-def _is_numpy(cell: object) -> bool:
-    return type(cell).__module__ == "numpy" and type(cell).__name__.startswith(("int", "uint", "float", "bool"))
-
-
 def _database_url(
     scheme: str, user: str | None, password: str | None, host: str, port: int | None, database: str | None
 ) -> str:
@@ -526,6 +513,15 @@ def _check_extra(hook: DbApiHook, name: str, given: Any, known: Collection[str])
         fix = f"Use one of: {', '.join(known)}."
         raise ValueError(f"Connection {hook.get_conn_id()!r} has the unknown {name} {given!r}. {fix}")
     return given
+
+
+def _reject_iam_login(conn_id: str, extra: Mapping[str, Any], provider: str) -> None:
+    """Raise if a connection's extra asks for an IAM login, which only the installed provider supports."""
+    if str(extra.get("iam")).lower() == "true":
+        raise AirflowException(
+            f"Connection {conn_id!r} asks for an IAM login, which is not built in. "
+            f"Install apache-airflow-providers-{provider}, or give it a password."
+        )
 
 
 def _quote_table(name: str) -> str:

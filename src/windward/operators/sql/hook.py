@@ -13,7 +13,7 @@ from typing import Any
 
 from windward.model.errors import suggestion
 from windward.sdk.definitions.operator import argument_names
-from windward.sdk.exceptions import AirflowException, InvalidArgumentError
+from windward.sdk.exceptions import InvalidArgumentError
 from windward.sdk.execution.variables_and_connections import BaseHook, Connection, try_connecting
 from windward.sdk.extensions import import_required
 
@@ -404,15 +404,6 @@ def row_values(row: Iterable[Any], columns: Sequence[str]) -> Iterable[Any]:
     return [row[column] for column in columns]
 
 
-def reject_iam_login(conn_id: str, extra: Mapping[str, Any], provider: str) -> None:
-    """Raise if a connection's extra asks for an IAM login, which only the installed provider supports."""
-    if str(extra.get("iam")).lower() == "true":
-        raise AirflowException(
-            f"Connection {conn_id!r} asks for an IAM login, which is not built in. "
-            f"Install apache-airflow-providers-{provider}, or give it a password."
-        )
-
-
 def _is_code(token: Any) -> bool:
     if token.ttype[:1] == ("Comment",):
         return bool(token.value.startswith(_DIRECTIVES))
@@ -423,7 +414,11 @@ def _read_frame(kind: str, connection: Any, sql: str, parameters: Any, options: 
     """Run a query, and return its result as a pandas or polars data frame."""
     if kind == "polars":
         polars = import_required("polars", "A polars data frame")
-        return polars.read_database(sql, connection, **_polars_parameters(connection, parameters), **options)
+        # polars passes the parameters as a keyword argument, whose name differs between drivers.
+        names = {"psycopg2": "vars", "psycopg": "params", "pymysql": "args", "MySQLdb": "args"}
+        name = names.get(type(connection).__module__.partition(".")[0], "parameters")
+        binding = {} if parameters is None else {"execute_options": {name: parameters}}
+        return polars.read_database(sql, connection, **binding, **options)
     if kind != "pandas":
         raise ValueError(f"df_type is {kind!r}. Use 'pandas' or 'polars'.")
     pandas = import_required("pandas", "A pandas data frame")
@@ -431,10 +426,3 @@ def _read_frame(kind: str, connection: Any, sql: str, parameters: Any, options: 
         # pandas warns about every driver except sqlite3, but works with them anyway.
         warnings.filterwarnings("ignore", "pandas only supports SQLAlchemy")
         return pandas.read_sql(sql, connection, params=parameters, **options)
-
-
-def _polars_parameters(connection: Any, parameters: Any) -> dict[str, Any]:
-    # polars passes the parameters as a keyword argument, whose name differs between drivers.
-    names = {"psycopg2": "vars", "psycopg": "params", "pymysql": "args", "MySQLdb": "args"}
-    name = names.get(type(connection).__module__.partition(".")[0], "parameters")
-    return {} if parameters is None else {"execute_options": {name: parameters}}

@@ -51,9 +51,8 @@ class SubprocessHook(BaseHook):
         """Run a command to its end. Without a `cwd`, it runs in a temporary folder."""
         env = None if env is None else {**env, **process_tags()}
         with contextlib.ExitStack() as stack:
-            cwd = cwd or stack.enter_context(
-                tempfile.TemporaryDirectory(prefix="windward-", ignore_cleanup_errors=True)
-            )
+            if not cwd:
+                cwd = stack.enter_context(tempfile.TemporaryDirectory(prefix="windward-", ignore_cleanup_errors=True))
             self.sub_process = process = subprocess.Popen(
                 command, env=env, cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, process_group=0
             )

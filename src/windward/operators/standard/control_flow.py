@@ -77,9 +77,8 @@ class WeekDay(IntEnum):
 
 def parse_weekdays(given: Any) -> set[WeekDay]:
     """Convert one or several day names or `WeekDay` values to a set."""
-    return {
-        day if isinstance(day, WeekDay) else WeekDay.get_weekday_number(str(day)) for day in iterable_to_list(given)
-    }
+    days = iterable_to_list(given)
+    return {day if isinstance(day, WeekDay) else WeekDay.get_weekday_number(str(day)) for day in days}
 
 
 def reference_time(context: Context, use_logical_date: bool, zone: tzinfo) -> datetime:

@@ -20,7 +20,6 @@ from windward.sdk.arguments import is_deferrable, iterable_to_list
 from windward.sdk.definitions.operator import BaseOperator
 from windward.sdk.definitions.sensors import BaseSensorOperator
 from windward.sdk.exceptions import AirflowException, AirflowSkipException, InvalidArgumentError
-from windward.sdk.execution import history
 from windward.sdk.execution.callables import determine_kwargs
 from windward.sdk.execution.context import Context
 from windward.sdk.execution.history import find_runs
@@ -476,9 +475,9 @@ class TriggerDagRunOperator(BaseOperator):
             if self.fail_when_dag_is_paused:
                 raise DagIsPaused(dag_id)
             self.log.warning("DAG %r is paused, so its run waits for `windward dags unpause`.", dag_id)
-        existing = history.find_runs(dag_id, run_id) if run_id else []
+        existing = find_runs(dag_id, run_id) if run_id else []
         if date and not existing:
-            existing = history.find_runs(dag_id, logical_dates=date)
+            existing = find_runs(dag_id, logical_dates=date)
         if existing:
             return self._handle_existing_run(existing[0])
         command = TriggerDagRun(

@@ -16,7 +16,6 @@ from windward.sdk.definitions.operator import BaseOperator
 from windward.sdk.exceptions import AirflowException, AirflowSkipException
 from windward.sdk.execution.callables import call_with_context
 from windward.sdk.execution.context import Context
-from windward.sdk.extensions import import_string
 
 #: The provider that supplies each well-known `@task.NAME`.
 _PROVIDER_DECORATORS = {
@@ -144,7 +143,7 @@ class TaskDecoratorCollection(OperatorDecorator):
             raise AttributeError(f"There is no @task.{name}.")
         paths = extensions.decorator_paths()
         if name in paths:
-            return import_string(paths[name])
+            return extensions.import_string(paths[name])
         fix = suggestion(name, [*dir(self), *paths], "If a provider has it, run `windward providers add NAME`.")
         if provider := _PROVIDER_DECORATORS.get(name):
             fix = f"Run `windward providers add {provider}`."

@@ -32,14 +32,12 @@ log = logging.getLogger("airflow.task")
 
 
 def run_command(command: Sequence[str], env: Mapping[str, str]) -> SubprocessResult:
-    """Run a command, and kill it if the task is interrupted.
-
-    `on_kill` would be too late: by then the command's folder is deleted and its lock released.
-    """
+    """Run a command, and kill it if the task is interrupted."""
     hook = SubprocessHook()
     try:
         return hook.run_command(command, env, cwd=os.getcwd())
     except BaseException:
+        # `on_kill` would be too late: by then the command's folder is deleted and its lock released.
         if process := hook.sub_process:
             hook.send_sigterm()
             with contextlib.suppress(subprocess.TimeoutExpired):

@@ -308,10 +308,7 @@ def _serialize_arguments(
     *,
     expect_airflow: bool,
 ) -> bytes:
-    """Serialize a call's arguments, and the context values that the function accepts.
-
-    Each context value is pickled on its own, so that one which cannot be loaded does not affect the others.
-    """
+    """Serialize a call's arguments, and the context values that the function accepts."""
     withheld = (_LOCAL_KEYS if expect_airflow else _LOCAL_KEYS | _WINDWARD_KEYS).difference(kwargs)
     if SCRATCH_KEY not in {*inspect.signature(function).parameters, *kwargs}:
         withheld |= {SCRATCH_KEY}  # Sending `scratch` creates its folder, so `**kwargs` does not get it.
@@ -323,6 +320,7 @@ def _serialize_arguments(
     available = {name: value for name, value in {**context, **kwargs}.items() if name not in withheld}
     accepted = determine_kwargs(function, args, available)
     user_kwargs = {name: _materialize(value) for name, value in accepted.items() if name in kwargs}
+    # Pickle each context value on its own, so that one which cannot be loaded does not affect the others.
     pickled_context = {}
     for name in accepted.keys() - user_kwargs.keys():
         try:

@@ -357,9 +357,8 @@ class DAG(ScheduleMixin, LoggingMixin):
 
     def get_task(self, task_id: str) -> BaseOperator:
         if task_id not in self.task_dict:
-            raise TaskNotFound(
-                f"DAG {self.dag_id!r} has no task {task_id!r}. {suggestion(task_id, self.task_dict)}".strip()
-            )
+            fix = suggestion(task_id, self.task_dict)
+            raise TaskNotFound(f"DAG {self.dag_id!r} has no task {task_id!r}. {fix}".strip())
         return self.task_dict[task_id]
 
     def has_task(self, task_id: str) -> bool:

@@ -20,7 +20,6 @@ from windward.sdk.definitions.task_group import TaskGroup, get_unique_task_id
 from windward.sdk.definitions.xcom_arg import PlainXComArg
 from windward.sdk.exceptions import InvalidArgumentError
 from windward.sdk.execution import callables, context
-from windward.sdk.execution.callables import run_to_completion
 from windward.sdk.execution.context import Context
 from windward.sdk.execution.xcoms import RETURN_KEY
 from windward.sdk.parse_context import NOTSET
@@ -321,7 +320,7 @@ class _AssetMainOperator(BaseOperator):
         arguments = {name: given[name] for name in inspect.signature(self.python_callable).parameters if name in given}
         for name in _inlet_names(self.python_callable):
             arguments[name] = context["inlet_events"].find_asset(name)
-        return run_to_completion(self.python_callable(**arguments), context)
+        return callables.run_to_completion(self.python_callable(**arguments), context)
 
 
 class MultiAssetDefinition(AssetAll):

@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from windward.sdk.definitions.dag import DAG
     from windward.sdk.definitions.mapping import ExpandInput
     from windward.sdk.definitions.task_group import TaskGroup
-    from windward.sdk.parse_context import SourceLine
 
 
 class DependencyMixin:
@@ -94,7 +93,7 @@ class TaskNode(DependencyMixin):
     upstream_task_ids: set[str]
     downstream_task_ids: set[str]
     #: The line that created the task.
-    defined_at: SourceLine
+    defined_at: parse_context.SourceLine
     trigger_rule: TriggerRule
     is_setup = is_teardown = on_failure_fail_dagrun = False
     #: Whether a `with` block of setups or teardowns adds edges to the task when it is created in that block.

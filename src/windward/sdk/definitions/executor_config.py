@@ -14,37 +14,17 @@ EXECUTOR_CONFIG_KEYS = (OVERRIDE_KEY, TEMPLATE_KEY, _LEGACY_KEY)
 
 #: Fields whose keys the user chooses, so they are not converted to camel case.
 _FREE_FORM = {
-    "annotations",
-    "labels",
-    "limits",
-    "matchLabels",
-    "nodeSelector",
-    "options",
-    "overhead",
-    "requests",
-    "volumeAttributes",
+    *("annotations", "labels", "matchLabels", "nodeSelector"),
+    *("limits", "requests", "overhead", "options", "volumeAttributes"),
 }
 _ACRONYMS = {"api", "fqdn", "id", "io", "ip", "ipc", "pid"}
 
 #: The path in a pod for each key of the legacy `{"KubernetesExecutor": {...}}` form. `base` is the task's container.
 _LEGACY_PATHS = {
     **{key: f"metadata.{key}" for key in ("namespace", "labels", "annotations")},
-    **{
-        key: f"spec.{key}"
-        for key in (
-            "affinity",
-            "dns_policy",
-            "host_network",
-            "image_pull_secrets",
-            "init_containers",
-            "node_selector",
-            "priority_class_name",
-            "security_context",
-            "service_account_name",
-            "tolerations",
-            "volumes",
-        )
-    },
+    **{key: f"spec.{key}" for key in ("affinity", "dns_policy", "host_network", "image_pull_secrets")},
+    **{key: f"spec.{key}" for key in ("init_containers", "node_selector", "priority_class_name")},
+    **{key: f"spec.{key}" for key in ("security_context", "service_account_name", "tolerations", "volumes")},
     "node_selectors": "spec.node_selector",
     "dnspolicy": "spec.dns_policy",
     "hostnetwork": "spec.host_network",
@@ -87,9 +67,8 @@ def _from_legacy(legacy: object) -> Manifest:
     pod: Manifest = {"base": base, "spec": {"containers": [base]}}
     for key, value in sorted(legacy.items(), key=lambda item: item[0] != "resources"):
         if key not in _LEGACY_PATHS:
-            raise ValueError(
-                f"{_LEGACY_KEY} has no key {key!r}. {suggestion(str(key), _LEGACY_PATHS, f'Use {OVERRIDE_KEY}.')}"
-            )
+            fix = suggestion(str(key), _LEGACY_PATHS, f"Use {OVERRIDE_KEY}.")
+            raise ValueError(f"{_LEGACY_KEY} has no key {key!r}. {fix}")
         if key == "envs" and isinstance(value, Mapping):
             value = [{"name": name, "value": text} for name, text in value.items()]
         elif key == "image_pull_secrets" and isinstance(value, str):

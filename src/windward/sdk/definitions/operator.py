@@ -35,7 +35,6 @@ from windward.sdk.parse_context import NOTSET
 if TYPE_CHECKING:
     from windward.sdk.definitions.dag import DAG
     from windward.sdk.definitions.mapping import OperatorPartial
-    from windward.sdk.definitions.strategies import RetryPolicy
     from windward.sdk.execution.context import Context
     from windward.sdk.triggers import BaseTrigger, StartTriggerArgs
 
@@ -147,7 +146,7 @@ class BaseOperator(TaskNode, templates.Templated, LoggingMixin):
         retry_delay: timedelta | float = NOTSET,
         retry_exponential_backoff: float = False,
         max_retry_delay: timedelta | float | None = None,
-        retry_policy: RetryPolicy | None = None,
+        retry_policy: strategies.RetryPolicy | None = None,
         execution_timeout: timedelta | None = NOTSET,
         sla: timedelta | None = None,
         pool: str | None = None,

@@ -7,14 +7,13 @@ from operator import getitem
 from typing import TYPE_CHECKING, Any, Literal
 
 from windward.model.spec import CombinedLength, MapLength
-from windward.sdk.definitions.edges import DependencyMixin
+from windward.sdk.definitions.edges import DependencyMixin, TaskNode
 from windward.sdk.exceptions import XComNotFound
 from windward.sdk.execution.templates import Resolvable, find
 from windward.sdk.execution.xcoms import RETURN_KEY, XComPull
 from windward.sdk.parse_context import NOTSET
 
 if TYPE_CHECKING:
-    from windward.sdk.definitions.edges import TaskNode
     from windward.sdk.definitions.operator import BaseOperator
     from windward.sdk.execution.context import Context
 

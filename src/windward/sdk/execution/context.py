@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -60,14 +59,9 @@ def get_current_context() -> Context:
     return _current[-1]
 
 
-@contextlib.contextmanager
-def set_current_context(context: Context) -> Iterator[Context]:
+def set_current_context(context: Context) -> contextlib.AbstractContextManager[Context]:
     """Make `context` the current one within a `with` block."""
-    _current.append(context)
-    try:
-        yield context
-    finally:
-        _current.pop()
+    return runtime.pushed(_current, context)
 
 
 def context_to_airflow_vars(context: Context, in_env_var_format: bool = True) -> dict[str, str]:

@@ -24,10 +24,7 @@ from windward.secrets.masking import secrets_of_value
 
 
 def build_context(ti: TaskInstance, previous_success: RunInfo | None, *, test_mode: bool = False) -> Context:
-    """Build a task instance's context.
-
-    `params` holds only the run's conf until `validated_params` replaces it, so that callbacks run for invalid params.
-    """
+    """Build a task instance's context."""
     task, run = ti.task, ti.dag_run.info
     ti.context = context = Context(
         dag=task.dag,
@@ -36,6 +33,7 @@ def build_context(ti: TaskInstance, previous_success: RunInfo | None, *, test_mo
         task=task,
         ti=ti,
         task_instance=ti,
+        # Only the run's conf until `validated_params` replaces it, so that callbacks run for invalid params.
         params=ti.dag_run.conf,
         macros=macros,
         var={"value": _Variables(as_json=False), "json": _Variables(as_json=True)},

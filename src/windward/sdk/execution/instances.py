@@ -18,7 +18,6 @@ from windward.protocol.jobs import RunInfo, TaskInfo
 from windward.sdk import dates, parse_context, runtime
 from windward.sdk.execution import history, xcoms
 from windward.sdk.execution.context import Context
-from windward.sdk.execution.xcoms import RETURN_KEY
 from windward.sdk.logs import register_secrets
 from windward.sdk.parse_context import NOTSET
 
@@ -257,7 +256,7 @@ class TaskInstance(history.StateQueriesMixin, metaclass=_NoColumns):
         self,
         task_ids: str | Iterable[str] | None = None,
         dag_id: str | None = None,
-        key: str | None = RETURN_KEY,
+        key: str | None = xcoms.RETURN_KEY,
         include_prior_dates: bool = False,
         *,
         map_indexes: int | Iterable[int] | None = NOTSET,

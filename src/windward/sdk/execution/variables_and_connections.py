@@ -20,7 +20,6 @@ from windward.model.errors import suggestion
 from windward.protocol.task_api import GetConnection, GetVariable, ListNames, SetVariable
 from windward.sdk import exceptions, extensions, parse_context, runtime
 from windward.sdk.exceptions import AirflowConfigException, AirflowException, AirflowNotFoundException
-from windward.sdk.extensions import import_string
 from windward.sdk.logs import LoggingMixin, mask_secret, register_secrets, sensitive_names
 from windward.sdk.parse_context import NOTSET
 from windward.secrets.masking import secrets_of_connection, secrets_of_variable
@@ -179,7 +178,7 @@ class Connection(LoggingMixin):
 
     def get_hook(self, *, hook_params: Mapping[str, Any] | None = None) -> Any:
         """Create the hook for this connection's type, with `hook_params` as extra arguments."""
-        kind = import_string(_hook_path(self))
+        kind = extensions.import_string(_hook_path(self))
         return kind(**{kind.conn_name_attr: self.conn_id, **(hook_params or {})})
 
     def test_connection(self) -> tuple[bool, str]:
@@ -348,7 +347,7 @@ def _create_backend(setting: str, path: str, arguments: str) -> BaseSecretsBacke
         raise AirflowConfigException(f"{setting}_kwargs is not a JSON object. Correct it.") from None
     mask_secret(given)
     try:
-        backend: BaseSecretsBackend = import_string(path)(**given)
+        backend: BaseSecretsBackend = extensions.import_string(path)(**given)
     except Exception as error:
         raise AirflowConfigException(
             f"{setting} is {path}, which cannot be set up: {type(error).__name__}: {error}. "
