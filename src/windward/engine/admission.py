@@ -95,21 +95,19 @@ def _max_active_tasks_key(run: Run) -> Hashable:
     return ("dag", run.dag_id) if run.dialect.rules.max_active_tasks_spans_runs else ("run", run.id)
 
 
+@dataclass(eq=False, repr=False)
 class Limits:
     """Counts the slots in use under every concurrency limit, and says which limit blocks a task."""
 
-    def __init__(
-        self, core: Core, dags: Mapping[str, Dag], pools: Mapping[str, Pool], backfills: Mapping[int, Backfill]
-    ) -> None:
-        #: While either is set, no task starts.
-        self.stopping = False
-        self.disk_shortage: Reason | None = None
-        self._core = core
-        self._dags = dags
-        self._pools = pools
-        self._backfills = backfills
-        self._used: Counter[Hashable] = Counter()
-        self._held: dict[ActiveInstance, dict[Hashable, int]] = {}
+    _core: Core
+    _dags: Mapping[str, Dag]
+    _pools: Mapping[str, Pool]
+    _backfills: Mapping[int, Backfill]
+    #: While either is set, no task starts.
+    stopping: bool = False
+    disk_shortage: Reason | None = None
+    _used: Counter[Hashable] = field(default_factory=Counter)
+    _held: dict[ActiveInstance, dict[Hashable, int]] = field(default_factory=dict)
 
     @property
     def is_full(self) -> bool:

@@ -6,16 +6,7 @@ from datetime import datetime, timedelta
 
 from windward.engine.run_creation import asset_run
 from windward.engine.state import Changes
-from windward.model.assets import (
-    AssetExpression,
-    FileSource,
-    KeyedEvent,
-    MappedEvent,
-    PartitionTarget,
-    QuerySource,
-    RequiredKeys,
-    is_met,
-)
+from windward.model import assets
 from windward.model.records import AssetEvent, Dag, Delivery, DeliveryStatus, Partition, PartitionEvent, Run
 from windward.model.spec import WatcherSpec
 from windward.model.states import ACTIVE_RUN_STATES, RunState
@@ -85,7 +76,7 @@ class PendingDeliveries:
         timing = dag.spec.timing
         if timing.assets is None or timing.mappers or not self.deliveries:
             return False
-        return is_met(timing.assets, self.keys)
+        return assets.is_met(timing.assets, self.keys)
 
     def consume(self, changes: Changes, run: Run) -> None:
         """Record that they have all triggered `run`."""
@@ -105,10 +96,8 @@ def check_producer_run(event: AssetEvent, producer: Run | None) -> Hold | None:
 
 def check_possible_writers(writers: Sequence[Run]) -> Hold | None:
     """Apply `after_run()` to a watcher's event, given the runs that may have made the change. None if it passes."""
-    for states, status in (
-        (ACTIVE_RUN_STATES, DeliveryStatus.AWAITS_RUN),
-        ({RunState.FAILED}, DeliveryStatus.RUN_FAILED),
-    ):
+    statuses = [(ACTIVE_RUN_STATES, DeliveryStatus.AWAITS_RUN), ({RunState.FAILED}, DeliveryStatus.RUN_FAILED)]
+    for states, status in statuses:
         for run in writers:
             if run.state in states:
                 return status, f"the change was seen during {run.run_id} of {run.dag_id}"
@@ -117,16 +106,17 @@ def check_possible_writers(writers: Sequence[Run]) -> Hold | None:
 
 def data_watchers(dag: Dag) -> list[WatcherSpec]:
     """Return the DAG's watchers that poll files or a query, and so can see a write that a task reports too."""
-    return [watcher for watcher in dag.spec.watchers if isinstance(watcher.source, FileSource | QuerySource)]
+    data_sources = (assets.FileSource, assets.QuerySource)
+    return [watcher for watcher in dag.spec.watchers if isinstance(watcher.source, data_sources)]
 
 
 def add_to_partitions(
     changes: Changes,
     dag: Dag,
     partitions: OpenPartitions,
-    event: KeyedEvent,
-    mapped: MappedEvent,
-    required: Mapping[str, dict[str, RequiredKeys]],
+    event: assets.KeyedEvent,
+    mapped: assets.MappedEvent,
+    required: Mapping[str, dict[str, assets.RequiredKeys]],
     new_id: Callable[[], int],
     already_counted: Container[tuple[int, str]] = (),
 ) -> list[str]:
@@ -135,7 +125,7 @@ def add_to_partitions(
     `already_counted` has the (event id, partition key) pairs to skip, so that an event which is mapped a second time
     does not trigger a second run.
     """
-    targets: dict[str, list[PartitionTarget]] = defaultdict(list)
+    targets: dict[str, list[assets.PartitionTarget]] = defaultdict(list)
     for target in mapped.targets:
         if (event.id, target.partition) not in already_counted:
             targets[target.partition].append(target)
@@ -173,9 +163,9 @@ def satisfied_assets(partition: Partition, events: Iterable[PartitionEvent]) -> 
 
 
 def is_partition_complete(
-    partition: Partition, events: Iterable[PartitionEvent], condition: AssetExpression | None
+    partition: Partition, events: Iterable[PartitionEvent], condition: assets.AssetExpression | None
 ) -> bool:
-    return condition is not None and is_met(condition, satisfied_assets(partition, events))
+    return condition is not None and assets.is_met(condition, satisfied_assets(partition, events))
 
 
 def partition_date(events: Sequence[PartitionEvent]) -> datetime | None:

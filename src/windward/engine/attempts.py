@@ -9,7 +9,7 @@ from windward.model import waits
 from windward.model.reasons import Failure, Reason, ReasonCode
 from windward.model.records import Attempt, Launch, TaskKey, Wait
 from windward.model.spec import TaskSpec
-from windward.model.states import CALLBACK_FOR_STATE, SUSPENDED_STATES, TaskState
+from windward.model.states import TaskState
 from windward.protocol.reports import Finished, Interrupted, NotStarted, Outcome, Started, Suspended
 
 #: A task that crashes its worker or the server must not be started again for ever.
@@ -57,14 +57,8 @@ def start(effects: Effects, task: ActiveInstance, report: Started) -> None:
     attempt = _current_attempt(task)
     started_at = task.record.started_at = attempt.started_at or min(report.at or effects.now, effects.now)
     task.transition(effects, TaskState.RUNNING)
-    transition_attempt(
-        effects,
-        attempt,
-        TaskState.RUNNING,
-        started_at=started_at,
-        code_version=report.code_version,
-        hostname=report.hostname,
-    )
+    transition_attempt(effects, attempt, TaskState.RUNNING, started_at=started_at)
+    effects.changes.update(attempt, code_version=report.code_version, hostname=report.hostname)
 
 
 def finish(effects: Effects, task: ActiveInstance, report: Finished) -> TaskState:
@@ -82,10 +76,8 @@ def finish(effects: Effects, task: ActiveInstance, report: Finished) -> TaskStat
     record.label = report.label or record.label
     if task.spec.is_poke_sensor:  # Unlike in reschedule mode, the timeout restarts with each retry.
         record.waiting_since = None
-    event = CALLBACK_FOR_STATE[state]
-    if event in task.spec.callbacks:
-        launch_id = report.launch if report.runs_callbacks else None
-        effects.enqueue_callback(event, task.run, task, of_dag=False, failure=report.failure, launch=launch_id)
+    launch_id = report.launch if report.runs_callbacks else None
+    task.enqueue_callback(effects, state, failure=report.failure, launch=launch_id)
     if state is TaskState.UP_FOR_RETRY:
         delay = report.retry_delay
         if delay is None:
@@ -157,7 +149,7 @@ def suspend(effects: Effects, task: ActiveInstance, report: Suspended) -> None:
 
 def resume(effects: Effects, task: ActiveInstance, event: bytes | None = None) -> None:
     """Schedule a suspended task instance whose wait is over. Its next process receives `event`."""
-    if task.wait and task.state in SUSPENDED_STATES:  # A trigger can fire twice.
+    if task.wait and task.is_suspended:  # A trigger can fire twice.
         effects.changes.update(task.wait, event=event)
         task.transition(effects, TaskState.SCHEDULED)
         try_schedule(effects, task)

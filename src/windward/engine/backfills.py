@@ -49,12 +49,10 @@ ENDED = (_S.CANCELLED, _S.FINISHED)
 def check_request(dag: Dag, graph: Graph, request: BackfillRequest) -> None:
     """Raise if the DAG cannot be backfilled as requested."""
     if not run_creation.allows_run_type(dag, RunType.BACKFILL):
-        raise WindwardError(
-            Phrase(
-                "DAG {dag_id!r} cannot be backfilled: its allowed_run_types does not include 'backfill'.",
-                dag_id=dag.dag_id,
-            )
+        message = Phrase(
+            "DAG {dag_id!r} cannot be backfilled: its allowed_run_types does not include 'backfill'.", dag_id=dag.dag_id
         )
+        raise WindwardError(message)
     run_creation.check_tasks_exist(dag, graph, sorted(request.task_ids))
     for task in graph.spec.tasks:
         if request.backwards and task.depends_on_past:
@@ -107,14 +105,13 @@ def next_state(backfill: Backfill, dag: Dag, action: str) -> BackfillState:
     allowed = TRANSITIONS[state_of(backfill, dag)]
     if action not in allowed:
         outcome = Phrase("has been cancelled") if backfill.cancelled else Phrase("has finished")
-        raise ConflictError(
-            Phrase(
-                "Backfill {key} {standing}, so there is nothing to {action}.",
-                key=str(backfill.id),
-                standing=outcome,
-                action=action,
-            )
+        message = Phrase(
+            "Backfill {key} {standing}, so there is nothing to {action}.",
+            key=str(backfill.id),
+            standing=outcome,
+            action=action,
         )
+        raise ConflictError(message)
     return allowed[action]
 
 

@@ -10,15 +10,7 @@ from windward.engine.state import ActiveInstance, ActiveRun, Effects, TaskFinish
 from windward.model.plans import Selection
 from windward.model.reasons import STOPPED_WITH_RUN, Failure, Reason, ReasonCode
 from windward.model.records import UNMAPPED, Dag, FormerGraph, SecretText, TaskInstance, TaskKey, stored_secrets
-from windward.model.states import (
-    ACTIVE_RUN_STATES,
-    CALLBACK_FOR_STATE,
-    FAILED_STATES,
-    SUSPENDED_STATES,
-    TERMINAL_STATES,
-    RunState,
-    TaskState,
-)
+from windward.model.states import ACTIVE_RUN_STATES, FAILED_STATES, TERMINAL_STATES, RunState, TaskState
 
 _IN_FLIGHT = (TaskState.QUEUED, TaskState.RUNNING)
 #: The reasons of a task that ended only because of how its upstream tasks ended.
@@ -53,13 +45,12 @@ def mark(
     unblocked: Iterable[ActiveInstance],
 ) -> None:
     """Set the state of task instances, and clear the `unblocked` ones. One that had started gets its callback."""
-    event = CALLBACK_FOR_STATE[state]
     failure = Failure("Marked", f"it was marked {state}") if state in FAILED_STATES else None
     for task in tasks:
-        had_started = task.in_flight or task.state in SUSPENDED_STATES
+        had_started = task.in_flight or task.is_suspended
         _mark_task(effects, task, state)
-        if had_started and event in task.spec.callbacks:
-            effects.enqueue_callback(event, run, task, of_dag=False, failure=failure)
+        if had_started:
+            task.enqueue_callback(effects, state, failure=failure)
     clear(effects, run, unblocked)
 
 
@@ -83,7 +74,7 @@ def mark_run(effects: Effects, run: ActiveRun, state: RunState) -> None:
             continue
         if state is RunState.SUCCESS:
             _mark_task(effects, task, TaskState.SUCCESS)
-        elif task.in_flight or task.state in (*SUSPENDED_STATES, TaskState.UP_FOR_RETRY):
+        elif task.in_flight or task.is_suspended or task.state is TaskState.UP_FOR_RETRY:
             _mark_task(effects, task, TaskState.FAILED)
         else:
             _mark_task(effects, task, TaskState.SKIPPED, ReasonCode.RUN_MARKED)
@@ -173,9 +164,7 @@ def selected_indexes(selection: Selection, graph: Graph, *, with_setups: bool) -
             named_by_index[index].append(task_id)
     selected: SelectedIndexes = {}
     for index, named in named_by_index.items():
-        related = set()
-        if selection.upstream:
-            related |= graph.upstream_of(named)
+        related = graph.upstream_of(named) if selection.upstream else set()
         if selection.downstream:
             related |= graph.downstream_of(named)
         for task_id in named:

@@ -6,6 +6,7 @@ When a task instance ends, only its downstream tasks are evaluated again, so the
 from collections.abc import Iterable
 from datetime import datetime
 
+from windward.engine import trigger_rules
 from windward.engine.state import (
     ActiveInstance,
     ActiveRun,
@@ -18,19 +19,10 @@ from windward.engine.state import (
     TaskReady,
     transition_run,
 )
-from windward.engine.trigger_rules import RUN, SKIP, WAIT, Decision, check_dependencies, map_length, root_cause
+from windward.engine.trigger_rules import RUN, SKIP, WAIT, Decision, check_dependencies, root_cause
 from windward.model.reasons import STOPPED_WITH_RUN, Reason, ReasonCode
 from windward.model.records import UNMAPPED, TaskInstance
-from windward.model.states import (
-    ACTIVE_RUN_STATES,
-    FAILED_STATES,
-    SUSPENDED_STATES,
-    TERMINAL_STATES,
-    CallbackEvent,
-    RunState,
-    TaskState,
-    TriggerRule,
-)
+from windward.model.states import ACTIVE_RUN_STATES, FAILED_STATES, TERMINAL_STATES, CallbackEvent, RunState, TaskState
 from windward.model.waits import TimeWait, TriggerWait
 from windward.protocol.jobs import Stop
 
@@ -200,7 +192,7 @@ def _reschedule(effects: Effects, task: ActiveInstance) -> None:
 
 
 def _schedule(effects: Effects, task: ActiveInstance) -> None:
-    if task.state in SUSPENDED_STATES:
+    if task.is_suspended:
         _resume_if_due(effects, task)
     if task.state not in _BETWEEN_LAUNCHES:
         return
@@ -299,7 +291,7 @@ def _decide(effects: Effects, task: ActiveInstance) -> None:
     must_expand = not own.expanded and any(parent.expanded for parent in group_parents)
     decision, reason = (RUN, None) if must_expand else check_dependencies(task)
     if decision is RUN and not own.length_known:
-        length = map_length(run, run.graph.lengths[task_id])
+        length = trigger_rules.map_length(run, run.graph.lengths[task_id])
         if isinstance(length, int):
             for mapped in _expanded_together(run, own):
                 _expand(effects, run, mapped, length)
@@ -311,7 +303,7 @@ def _decide(effects: Effects, task: ActiveInstance) -> None:
 def _apply_decision(effects: Effects, task: ActiveInstance, decision: Decision, reason: Reason | None) -> None:
     if decision is WAIT:
         task.set_reason(effects, reason)
-    elif _must_check_previous_run(task, decision):
+    elif trigger_rules.must_check_previous_run(task, decision):
         task.set_reason(effects, Reason(ReasonCode.PREVIOUS_RUN))
         effects.add(CheckPreviousRun(task))
     elif decision is not RUN:
@@ -322,13 +314,6 @@ def _apply_decision(effects: Effects, task: ActiveInstance, decision: Decision, 
     else:
         task.transition(effects, TaskState.SCHEDULED)
         _schedule(effects, task)
-
-
-def _must_check_previous_run(task: ActiveInstance, decision: Decision) -> bool:
-    spec = task.spec
-    if not spec.depends_on_past or task.past_is_met or spec.trigger_rule is TriggerRule.ALWAYS:
-        return False
-    return decision is RUN or (decision is SKIP and spec.wait_for_past_before_skipping)
 
 
 def _expanded_together(run: ActiveRun, task: TaskInstances) -> list[TaskInstances]:
@@ -414,6 +399,6 @@ def _skip_upstream_failed(effects: Effects, branch: ActiveInstance) -> list[str]
 def _abort_tasks(effects: Effects, tasks: list[ActiveInstance], reason: Reason, state_if_started: TaskState) -> None:
     """Stop the tasks because their run is stopped. Those that have not started are skipped."""
     for task in tasks:
-        state = state_if_started if task.in_flight or task.state in SUSPENDED_STATES else TaskState.SKIPPED
+        state = state_if_started if task.in_flight or task.is_suspended else TaskState.SKIPPED
         task.abort_attempt(effects, state, str(reason))
         _end_task(effects, task, state, reason, forced=True)

@@ -355,13 +355,12 @@ def allows_run_type(dag: Dag, run_type: RunType) -> bool:
 def check_allowed(dag: Dag, run: Run) -> None:
     """Raise if the DAG's `allowed_run_types` do not include the run's type."""
     if not allows_run_type(dag, run.run_type):
-        raise WindwardError(
-            Phrase(
-                "DAG {dag_id!r} was not triggered: its allowed_run_types does not include '{run_type}'.",
-                dag_id=dag.dag_id,
-                run_type=run.run_type,
-            )
+        message = Phrase(
+            "DAG {dag_id!r} was not triggered: its allowed_run_types does not include '{run_type}'.",
+            dag_id=dag.dag_id,
+            run_type=run.run_type,
         )
+        raise WindwardError(message)
 
 
 def check_tasks_exist(dag: Dag, graph: Graph, task_ids: Iterable[str]) -> None:
@@ -372,14 +371,12 @@ def check_tasks_exist(dag: Dag, graph: Graph, task_ids: Iterable[str]) -> None:
 
 
 def check_note(note: str | None) -> None:
-    if note and len(note) > MAX_NOTE_LENGTH:
-        raise WindwardError(
-            Phrase(
-                "The note has {size} characters, and the limit is {limit}. Shorten it.",
-                size=len(note),
-                limit=MAX_NOTE_LENGTH,
-            )
+    size = len(note or "")
+    if size > MAX_NOTE_LENGTH:
+        message = Phrase(
+            "The note has {size} characters, and the limit is {limit}. Shorten it.", size=size, limit=MAX_NOTE_LENGTH
         )
+        raise WindwardError(message)
 
 
 def check_partition_key(key: str) -> None:
@@ -390,11 +387,10 @@ def check_partition_key(key: str) -> None:
 def parse_conf(dag: Dag, text: bytes) -> dict[str, Any]:
     """Return a run's conf from its JSON, or raise if it is too large or violates the DAG's params."""
     if len(text) > MAX_CONF_BYTES:
-        raise WindwardError(
-            Phrase(
-                "The conf has {size} bytes, and the limit is 1 MiB. Pass a path to the data instead.", size=len(text)
-            )
+        message = Phrase(
+            "The conf has {size} bytes, and the limit is 1 MiB. Pass a path to the data instead.", size=len(text)
         )
+        raise WindwardError(message)
     conf: dict[str, Any] = json.loads(text)
     if problem := params_problem(dag.spec.params, conf):
         raise WindwardError(Phrase("DAG {dag_id!r} was not triggered: {problem}.", dag_id=dag.dag_id, problem=problem))
@@ -405,12 +401,10 @@ def _check_run_id(run_id: str) -> None:
     if problem := run_id_problem(run_id):
         raise WindwardError(Phrase("Run id {run_id!r} {problem}.", run_id=run_id[:80], problem=problem))
     if run_id.startswith(_RESERVED_PREFIXES):
-        raise WindwardError(
-            Phrase(
-                "Run id {run_id!r} starts with a prefix that is reserved for the scheduler. Choose another.",
-                run_id=run_id,
-            )
+        message = Phrase(
+            "Run id {run_id!r} starts with a prefix that is reserved for the scheduler. Choose another.", run_id=run_id
         )
+        raise WindwardError(message)
 
 
 def _initial_map_indexes(graph: Graph, task_id: str) -> Sequence[int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple, TypeVar
@@ -12,7 +12,14 @@ from windward.engine.graph import Graph
 from windward.model.reasons import STOPPED, Failure, Reason
 from windward.model.records import UNMAPPED, Attempt, Callback, Launch, Record, Run, TaskInstance, TaskKey, Wait
 from windward.model.spec import TaskSpec
-from windward.model.states import SUSPENDED_STATES, TERMINAL_STATES, CallbackEvent, RunState, TaskState
+from windward.model.states import (
+    CALLBACK_FOR_STATE,
+    SUSPENDED_STATES,
+    TERMINAL_STATES,
+    CallbackEvent,
+    RunState,
+    TaskState,
+)
 from windward.model.waits import TriggerWait
 from windward.protocol.jobs import Stop
 
@@ -211,19 +218,6 @@ def transition_run(
     effects.changes.update(run, state=state, reason=reason, **fields)
 
 
-def transition_instance(
-    effects: Effects, record: TaskInstance, state: TaskState, reason: Reason | None = None, *, forced: bool = False
-) -> None:
-    """Change a task instance's state and reason. `forced` is for changes from outside scheduling."""
-    allowed = FORCED_TASK_STATES if forced else TASK_TRANSITIONS.get(record.state, ())
-    _check_transition(record, record.state, state, allowed)
-    record.state, record.reason = state, reason
-    if state in TERMINAL_STATES or state is TaskState.UP_FOR_RETRY:
-        # Keep an existing end time, so that the duration does not change. A launch or a clear resets it.
-        record.ended_at = record.ended_at or effects.now
-    effects.changes.touch(record)
-
-
 def transition_attempt(effects: Effects, attempt: Attempt, state: TaskState, **fields: object) -> None:
     """Change an attempt's state and any other `fields`, and record the time if that ends it."""
     _check_transition(attempt, attempt.state, state, ATTEMPT_TRANSITIONS.get(attempt.state, ()))
@@ -304,19 +298,36 @@ class ActiveInstance:
         """Whether it is queued or running, so that the reports of its launch count."""
         return self.record.state in (TaskState.QUEUED, TaskState.RUNNING)
 
+    @property
+    def is_suspended(self) -> bool:
+        return self.record.state in SUSPENDED_STATES
+
     def transition(
         self, effects: Effects, state: TaskState, reason: Reason | None = None, *, forced: bool = False
     ) -> None:
-        transition_instance(effects, self.record, state, reason, forced=forced)
+        """Change the instance's state and reason. `forced` is for changes from outside scheduling."""
+        record = self.record
+        allowed = FORCED_TASK_STATES if forced else TASK_TRANSITIONS.get(record.state, ())
+        _check_transition(record, record.state, state, allowed)
+        record.state, record.reason = state, reason
+        if state in TERMINAL_STATES or state is TaskState.UP_FOR_RETRY:
+            # Keep an existing end time, so that the duration does not change. A launch or a clear resets it.
+            record.ended_at = record.ended_at or effects.now
+        effects.changes.touch(record)
 
     def set_reason(self, effects: Effects, reason: Reason | None) -> None:
         effects.changes.update(self.record, reason=reason)
+
+    def enqueue_callback(self, effects: Effects, state: TaskState, **fields: Any) -> None:
+        """Queue the task's callback for reaching `state`, if it has one."""
+        if CALLBACK_FOR_STATE[state] in self.spec.callbacks:
+            effects.enqueue_callback(CALLBACK_FOR_STATE[state], self.run, self, of_dag=False, **fields)
 
     def abort_attempt(self, effects: Effects, state: TaskState, cause: str) -> None:
         """Stop the instance's process or trigger, if it has one, and end its attempt in `state`."""
         if self.launch and self.in_flight:
             effects.add(Stop(self.launch.id, cause))
-        if self.wait and isinstance(self.wait.awaited, TriggerWait) and self.state in SUSPENDED_STATES:
+        if self.wait and isinstance(self.wait.awaited, TriggerWait) and self.is_suspended:
             effects.add(Stop(self.wait.id, cause))
         if self.attempt and not self.attempt.ended_at:
             transition_attempt(effects, self.attempt, state, failure=Failure(STOPPED, cause))
@@ -362,7 +373,7 @@ class ActiveRun:
         self,
         record: Run,
         graph: Graph,
-        instances: Iterable[TaskInstance],
+        instances: Collection[TaskInstance],
         latest_attempts: Mapping[TaskKey, Attempt] | None = None,
     ) -> None:
         self.record = record
@@ -370,17 +381,12 @@ class ActiveRun:
         self.tasks: dict[str, TaskInstances] = {}
         self.unfinished: dict[ActiveInstance, None] = {}
         #: Instances whose task is no longer in the run's graph.
-        self.removed_instances: list[TaskInstance] = []
+        self.removed_instances = [instance for instance in instances if instance.task_id not in graph.tasks]
         #: The work lists of `engine.run`: instances that have ended and are not counted yet, and those to evaluate.
         self.uncounted: list[ActiveInstance] = []
         self.undecided: deque[ActiveInstance] = deque()
         self._latest_attempts = latest_attempts or {}
-        in_graph = []
-        for instance in instances:
-            if instance.task_id in graph.tasks:
-                in_graph.append(instance)
-            else:
-                self.removed_instances.append(instance)
+        in_graph = [instance for instance in instances if instance.task_id in graph.tasks]
         in_graph.sort(key=lambda instance: (graph.position[instance.task_id], instance.map_index))
         for instance in in_graph:
             self.add_instance(instance)
@@ -439,9 +445,9 @@ def validate_state(run: ActiveRun) -> None:
         record, attempt = instance.record, instance.attempt
         if instance.in_flight:
             assert instance.launch, record
-        if instance.state in SUSPENDED_STATES:
+        if instance.is_suspended:
             assert instance.wait, record
-        if instance.in_flight or instance.state in SUSPENDED_STATES:
+        if instance.in_flight or instance.is_suspended:
             assert attempt, record
             assert (attempt.state, attempt.try_number) == (record.state, record.try_number), (record, attempt)
         if instance.state in TERMINAL_STATES:

@@ -8,14 +8,7 @@ from windward.engine.state import ActiveInstance, ActiveRun, StateCounts
 from windward.model.reasons import Reason, ReasonCode
 from windward.model.records import UNMAPPED, Run
 from windward.model.spec import MapLength, evaluate_length, length_sources
-from windward.model.states import (
-    FAILED_STATES,
-    SUCCESS_STATES,
-    SUSPENDED_STATES,
-    TERMINAL_STATES,
-    TaskState,
-    TriggerRule,
-)
+from windward.model.states import FAILED_STATES, SUCCESS_STATES, TERMINAL_STATES, TaskState, TriggerRule
 from windward.model.waits import ExternalTaskWait, IntervalWait
 
 
@@ -240,12 +233,18 @@ class PreviousRun:
     task_ran_before: bool
 
 
+def must_check_previous_run(task: ActiveInstance, decision: Decision) -> bool:
+    """Return whether `depends_on_past` must be satisfied before the decision is applied."""
+    spec = task.spec
+    if not spec.depends_on_past or task.past_is_met or spec.trigger_rule is TriggerRule.ALWAYS:
+        return False
+    return decision is RUN or (decision is SKIP and spec.wait_for_past_before_skipping)
+
+
 def required_in_previous_run(task: ActiveInstance) -> list[str]:
     """Return the ids of the tasks that must have succeeded or been skipped in the previous run."""
     task_id = task.spec.task_id
-    if task.spec.wait_for_downstream:
-        return [task_id, *task.run.graph.children[task_id]]
-    return [task_id]
+    return [task_id, *task.run.graph.children[task_id]] if task.spec.wait_for_downstream else [task_id]
 
 
 def check_previous_run(task: ActiveInstance, previous: PreviousRun) -> str | None:
@@ -273,7 +272,7 @@ def only_waits_for_other_runs(run: ActiveRun) -> bool:
 
 
 def _waits_for_own_dag(task: ActiveInstance) -> bool:
-    if task.state in SUSPENDED_STATES and task.wait:
+    if task.is_suspended and task.wait:
         awaited = task.wait.awaited
         return isinstance(awaited, ExternalTaskWait | IntervalWait) and awaited.dag_id == task.run.record.dag_id
     return task.record.reason is not None and task.record.reason.code is ReasonCode.PREVIOUS_RUN

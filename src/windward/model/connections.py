@@ -45,14 +45,13 @@ def parse_connection(conn_id: str, text: str) -> ConnectionSpec:
     try:
         return _from_json(conn_id, text) if text.lstrip().startswith("{") else _from_uri(conn_id, text)
     except (ValueError, TypeError, AttributeError):
-        raise WindwardError(
-            Phrase(
-                "Connection {conn_id!r} cannot be read. Write it as type://login:password@host:port/schema, with"
-                " special characters percent-encoded, or as a JSON object with conn_type, host, login, password,"
-                " schema, port and extra.",
-                conn_id=conn_id,
-            )
-        ) from None
+        message = Phrase(
+            "Connection {conn_id!r} cannot be read. Write it as type://login:password@host:port/schema, with"
+            " special characters percent-encoded, or as a JSON object with conn_type, host, login, password,"
+            " schema, port and extra.",
+            conn_id=conn_id,
+        )
+        raise WindwardError(message) from None
 
 
 def _from_json(conn_id: str, text: str) -> ConnectionSpec:
@@ -63,14 +62,10 @@ def _from_json(conn_id: str, text: str) -> ConnectionSpec:
     for name in fields:
         if name not in known:
             fix = suggestion(name, known, Phrase("Move it into its extra."))
-            raise WindwardError(
-                Phrase(
-                    "Connection {conn_id!r} has an unknown field {name!r}. {fix}",
-                    conn_id=conn_id,
-                    name=name[:50],
-                    fix=fix,
-                )
+            message = Phrase(
+                "Connection {conn_id!r} has an unknown field {name!r}. {fix}", conn_id=conn_id, name=name[:50], fix=fix
             )
+            raise WindwardError(message)
     extra, port, conn_type = fields.get("extra"), fields.get("port"), fields.get("conn_type")
     if extra and not isinstance(extra, str):
         extra = json.dumps(extra)
@@ -83,11 +78,10 @@ def _from_json(conn_id: str, text: str) -> ConnectionSpec:
     for name in ("description", "host", "login", "password", "schema"):
         value = fields.get(name)
         if isinstance(value, bool | list | dict):
-            raise WindwardError(
-                Phrase(
-                    "The {name} of connection {conn_id!r} is not text. Put it in quotes.", name=name, conn_id=conn_id
-                )
+            message = Phrase(
+                "The {name} of connection {conn_id!r} is not text. Put it in quotes.", name=name, conn_id=conn_id
             )
+            raise WindwardError(message)
         fields[name] = None if value is None else str(value)
     return ConnectionSpec(**fields)
 

@@ -420,8 +420,7 @@ class BackfillItem(Record, kw_only=True):
     run: int | None = None
     #: Why the date was skipped.
     skip_reason: str | None = field(default=None, name="left_alone")
-    #: The date's result. It is kept while a retry is pending, and after a later backfill or catch-up takes over the
-    #: run.
+    #: The date's result. It is kept while a retry is pending, and after a later backfill or catch-up takes the run.
     result: RunState | None = None
     #: True if it was retried after the backfill was last paused, in which case that pause does not stop it.
     despite_pause: bool = False

@@ -101,10 +101,8 @@ def decode(data: bytes) -> Any:
     try:
         return json.loads(data, object_hook=_from_json if TAG.encode() in data else None)
     except (ValueError, RecursionError) as error:
-        if not (
-            isinstance(error, json.JSONDecodeError | UnicodeDecodeError | RecursionError)
-            or _is_digit_limit_error(error)
-        ):
+        is_malformed = isinstance(error, json.JSONDecodeError | UnicodeDecodeError | RecursionError)
+        if not (is_malformed or _is_digit_limit_error(error)):
             raise  # A user's class raised it.
         raise UndecodableError(f"A stored value is damaged ({type(error).__name__}). Set it again.") from None
 

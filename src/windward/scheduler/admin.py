@@ -108,13 +108,12 @@ def delete_dag(step: Step, command: commands.DeleteDag) -> None:
     dag = lookups.get_dag(step.tx, command.dag_id)
     for run in runs.live_runs(step.tx):
         if run.dag_id == dag.dag_id and run.state is not RunState.QUEUED:
-            raise ConflictError(
-                Phrase(
-                    "Run {run_id} of DAG {dag_id!r} is still running. Mark it failed first.",
-                    run_id=run.run_id,
-                    dag_id=dag.dag_id,
-                )
+            message = Phrase(
+                "Run {run_id} of DAG {dag_id!r} is still running. Mark it failed first.",
+                run_id=run.run_id,
+                dag_id=dag.dag_id,
             )
+            raise ConflictError(message)
     step.actions.logs_to_delete += retention.delete_dag(step.tx, dag.dag_id)
     if not dag.removed_at:  # Keep it paused, or it could come back as a new DAG and catch up on all its history.
         reset = replace(dag, last_interval=None, next_interval=None, backlog=None, parse_delay=None)
@@ -185,11 +184,10 @@ def _check_pool(step: Step, change: SetPool) -> None:
     if slots is None and name == DEFAULT_POOL:
         raise WindwardError(f"{DEFAULT_POOL} cannot be deleted. `windward pools set` changes its size.")
     if slots is not None and not -1 <= slots < 2**31:
-        raise WindwardError(
-            Phrase(
-                "Pool '{name}' cannot have {slots} slots. Give 0 or more, or -1 for no limit.", name=name, slots=slots
-            )
+        message = Phrase(
+            "Pool '{name}' cannot have {slots} slots. Give 0 or more, or -1 for no limit.", name=name, slots=slots
         )
+        raise WindwardError(message)
 
 
 def _check_name(kind: str, name: str, expect: Precondition, known: Collection[str]) -> None:

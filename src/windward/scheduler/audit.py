@@ -47,10 +47,9 @@ def record(step: Step, actor: str, command: Any, result: object) -> None:
     where = {name: fields.pop(name, None) for name in ("run_id", "task_id")}
     masker = Masker(command.secrets, parent=step.masker) if isinstance(command, commands.SetXCom) else step.masker
     detail = {name: masker.mask_strings(msgspec.to_builtins(value)) for name, value in fields.items()}
+    event = _event_name(command)
     for dag_id in dag_ids:
-        auth.add_audit_entry(
-            step.unflushed_tx, step.now, actor, _event_name(command), dag_id=dag_id, detail=detail, **where
-        )
+        auth.add_audit_entry(step.unflushed_tx, step.now, actor, event, dag_id=dag_id, detail=detail, **where)
 
 
 def _audited_fields(command: msgspec.Struct) -> dict[str, Any]:

@@ -45,9 +45,8 @@ def finish(step: Step, launch: str, failure: Failure | None) -> None:
         return
     step.changes.remove(callback)
     if failure:
-        name = f"the {callback.event} callback"
-        if not callback.of_dag:
-            name += f" of {callback.task_id}"
+        owner = "" if callback.of_dag else f" of {callback.task_id}"
+        name = f"the {callback.event} callback{owner}"
         step.actions.notices.append(CallbackFailed(runs.by_id(step.tx, callback.run).dag_id, name, failure))
 
 

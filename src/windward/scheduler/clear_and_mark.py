@@ -53,9 +53,8 @@ def mark(step: Step, command: MarkTaskInstances) -> Plan:
     check_plan_unchanged(plan, command.plan_digest)
     for planned in plan.runs:
         run = step.get_run(planned.dag_id, planned.run_id)
-        clear_and_mark.mark(
-            step.effects, run, _find_all(run, planned.tasks), command.state, _find_all(run, planned.unblocked)
-        )
+        unblocked = _find_all(run, planned.unblocked)
+        clear_and_mark.mark(step.effects, run, _find_all(run, planned.tasks), command.state, unblocked)
         _set_notes(step, _find_all(run, planned.tasks), command.note)
         _reactivate(step, run)
     return plan

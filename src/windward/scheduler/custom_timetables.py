@@ -60,7 +60,7 @@ def on_result(step: Step, result: TimetableResult) -> None:
 
 def _problem_with(result: TimetableResult) -> str | None:
     if result.error:
-        return f"{result.error.location}: {result.error}".removeprefix(": ")
+        return result.error.with_location
     last = result.job.last
     if result.next_run and last and result.next_run.start <= last.start:
         return "it does not move forward"

@@ -77,12 +77,8 @@ def _sync_dag(step: Step, parsed: ParsedDag, message: FileParsed) -> Failure | N
     if not isinstance(serialized, SerializedDag):
         return serialized[0]
     # A file that defines a DAG takes it over from a file that only imports it.
-    if (
-        dag
-        and dag.path != path
-        and not dag.removed_at
-        and (parsed.imported_from_module or not dag.imported_from_module)
-    ):
+    takes_over = dag and dag.imported_from_module and not parsed.imported_from_module
+    if dag and dag.path != path and not dag.removed_at and not takes_over:
         step.state.dag_index.duplicate_files[dag.dag_id].add(path)
         return None if parsed.imported_from_module else _duplicate_id_error(dag, path, serialized.spec.line)
     if failure := _unknown_executor_error(step, serialized, path):
@@ -152,10 +148,8 @@ def _update_dag(step: Step, dag: Dag, spec: DagSpec, graph: str, choice: Dialect
     elif had_problem:
         step.actions.notices.append(DagChanged(dag, "loads again"))
     step.state.dag_index.remove(dag)
-    path = message.result.path
-    step.changes.update(
-        dag, path=path, spec=spec, graph=graph, dialect_reason=choice.reason, problem=None, removed_at=None
-    )
+    step.changes.update(dag, path=message.result.path, spec=spec, graph=graph, dialect_reason=choice.reason)
+    step.changes.update(dag, problem=None, removed_at=None)
     step.state.dag_index.add(dag)
     step.state.watchers.is_stale = True
     run_creation.end_parse_delay(step.effects, dag, was_broken=was_broken)
@@ -206,9 +200,8 @@ def _dialect_pause_reason(step: Step, parsed: ParsedDag, spec: DagSpec, choice: 
 def _describe_failure(result: ParseResult, failure: Failure) -> str:
     """Return why a DAG cannot run. All who see the DAG read this, so it omits an error that may be another DAG's."""
     sources = result.snapshot.sources.values() if result.snapshot else []
-    if any(b"access_control" in source for source in sources):
-        return f"its file does not load ({failure.kind})"
-    return f"its file does not load ({failure})"
+    is_restricted = any(b"access_control" in source for source in sources)
+    return f"its file does not load ({failure.kind if is_restricted else failure})"
 
 
 def _unknown_executor_error(step: Step, serialized: SerializedDag, path: str) -> Failure | None:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import NamedTuple
 
 import msgspec
 
@@ -89,13 +90,11 @@ Message = (
 )
 
 
-@dataclass(frozen=True)
-class RunEnded:
+class RunEnded(NamedTuple):
     run: Run
 
 
-@dataclass(frozen=True)
-class TaskEnded:
+class TaskEnded(NamedTuple):
     """A task instance reached a terminal state, or one of its attempts ended and another will follow."""
 
     run: Run
@@ -103,8 +102,7 @@ class TaskEnded:
     attempt: Attempt | None
 
 
-@dataclass(frozen=True)
-class InputRequested:
+class InputRequested(NamedTuple):
     """A task instance has started to wait for an approval."""
 
     run: Run
@@ -113,21 +111,18 @@ class InputRequested:
     question_id: str
 
 
-@dataclass(frozen=True)
-class BackfillEnded:
+class BackfillEnded(NamedTuple):
     backfill: Backfill
     progress: BackfillProgress
 
 
-@dataclass(frozen=True)
-class CallbackFailed:
+class CallbackFailed(NamedTuple):
     dag_id: str
     name: str
     failure: Failure
 
 
-@dataclass(frozen=True)
-class WatcherFailed:
+class WatcherFailed(NamedTuple):
     dag_id: str
     name: str
     error: str
@@ -135,23 +130,20 @@ class WatcherFailed:
     log: str
 
 
-@dataclass(frozen=True)
-class AssetProblem:
+class AssetProblem(NamedTuple):
     """A watcher or an event filter has started to fail on an asset or, if `problem` is None, has recovered."""
 
     uri: str
     problem: str | None
 
 
-@dataclass(frozen=True)
-class DagChanged:
+class DagChanged(NamedTuple):
     dag: Dag
     #: One of "found", "removed", "paused", "loads again" and "stuck".
     how: str
 
 
-@dataclass(frozen=True)
-class ImportFailed:
+class ImportFailed(NamedTuple):
     """A DAG file has a new import error."""
 
     file: DagFile

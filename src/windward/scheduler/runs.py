@@ -159,9 +159,8 @@ def _create_scheduled_and_asset_runs(step: Step, dag: Dag) -> datetime | None:
     state = step.state
     # The loop is bounded, so that a long stretch of dates which already have runs cannot delay other DAGs.
     for _ in range(dag.spec.max_active_runs + 1):
-        run_type = run_creation.due_run_type(
-            dag, step.now, assets_updated=state.assets.pending[dag.dag_id].satisfy(dag)
-        )
+        assets_updated = state.assets.pending[dag.dag_id].satisfy(dag)
+        run_type = run_creation.due_run_type(dag, step.now, assets_updated=assets_updated)
         if not run_type:
             return dag.next_interval.due if dag.next_interval else None
         active = (run.record for run in state.runs.active[dag.dag_id].values())

@@ -220,10 +220,8 @@ class Scheduler:
     def _reject(self, position: int, error: Reply) -> None:
         """Replace a queued message with the error that its sender is to get."""
         message, on_reply = self._messages[position]
-        if isinstance(message, InboxMessage):
-            self._messages[position] = InboxMessage(message.row, error, message.actor), on_reply
-        else:
-            self._messages[position] = error, on_reply
+        replacement = InboxMessage(message.row, error, message.actor) if isinstance(message, InboxMessage) else error
+        self._messages[position] = replacement, on_reply
 
     def _replace_poison_message(self, error: Exception) -> None:
         """Replace the first message, which cannot be applied, so that whatever waits for it fails with a reason."""

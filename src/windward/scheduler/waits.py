@@ -13,7 +13,6 @@ from windward.model.i18n import Phrase
 from windward.model.params import params_problem
 from windward.model.reasons import ReasonCode
 from windward.model.records import Wait
-from windward.model.states import SUSPENDED_STATES
 from windward.model.waits import ExternalTaskWait, InputWait, IntervalWait, TriggerWait
 from windward.protocol import values
 from windward.protocol.commands import RespondToApproval
@@ -41,7 +40,7 @@ def suspend(step: Step, task: ActiveInstance, report: Suspended) -> None:
 def register(step: Step, task: ActiveInstance) -> None:
     """Start to track a suspended task's wait, and resume the task at once if that is already over."""
     wait, index = task.wait, step.state.waits
-    if not wait or task.state not in SUSPENDED_STATES:
+    if not wait or not task.is_suspended:
         return
     index.tasks[wait.id] = task
     awaited = wait.awaited
@@ -112,7 +111,7 @@ def start_triggers(step: Step) -> None:
         if step.state.dags[run.dag_id].removed_at:
             continue
         del index.unstarted_triggers[wait_id]
-        if task.wait and task.attempt and task.state in SUSPENDED_STATES:
+        if task.wait and task.attempt and task.is_suspended:
             resume = resume_info(step, task.wait)
             job = RunTrigger(
                 id=wait_id,
@@ -137,14 +136,13 @@ def on_trigger_fired(step: Step, report: TriggerFired) -> None:
 def respond(step: Step, response: RespondToApproval) -> None:
     """Check a user's response to an approval, and resume its task with it."""
     task = step.get_run(response.dag_id, response.run_id).find(response.task_id, response.map_index)
-    if not (task and task.wait and task.state in SUSPENDED_STATES and isinstance(task.wait.awaited, InputWait)):
-        raise ConflictError(
-            Phrase(
-                "Task {task_id!r} is not waiting for an answer in run {run_id}.",
-                task_id=response.task_id,
-                run_id=response.run_id,
-            )
+    if not (task and task.wait and task.is_suspended and isinstance(task.wait.awaited, InputWait)):
+        message = Phrase(
+            "Task {task_id!r} is not waiting for an answer in run {run_id}.",
+            task_id=response.task_id,
+            run_id=response.run_id,
         )
+        raise ConflictError(message)
     request = task.wait.awaited
     lookups.check_question_is_current(response.question_id, task.wait)
     response = replace(response, options=[_unmasked_option(step, request, option) for option in response.options])
@@ -167,9 +165,8 @@ def resume_info(step: Step, wait: Wait) -> Resume:
     """Decrypt what a suspended attempt needs to continue. If the key is lost, the runner gets that error instead."""
     event = None
     try:
-        state, secrets = msgspec.msgpack.decode(
-            step.cipher.decrypt(wait.resume_state, "The task's deferral"), type=tuple[bytes, list[str]]
-        )
+        decrypted = step.cipher.decrypt(wait.resume_state, "The task's deferral")
+        state, secrets = msgspec.msgpack.decode(decrypted, type=tuple[bytes, list[str]])
         if wait.event:
             event = step.cipher.decrypt(wait.event, "The task's deferral")
     except WindwardError as error:
@@ -198,13 +195,13 @@ def _response_problem(response: RespondToApproval, request: InputWait) -> str | 
 
 def _check_external_task(step: Step, wait_id: str, awaited: ExternalTaskWait) -> None:
     task = step.state.waits.tasks[wait_id]
-    if task.state in SUSPENDED_STATES and runs.external_state(step.tx, awaited):
+    if task.is_suspended and runs.external_state(step.tx, awaited):
         attempts.resume(step.effects, task)
 
 
 def _check_interval(step: Step, wait_id: str, awaited: IntervalWait) -> None:
     task = step.state.waits.tasks[wait_id]
-    if task.state in SUSPENDED_STATES:
+    if task.is_suspended:
         attempts.report_progress(step.effects, task, awaited, wait_for.wait_progress(step.tx, awaited).counts)
 
 

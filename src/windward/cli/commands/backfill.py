@@ -1,7 +1,6 @@
 """`windward backfill`, as in Airflow 3, and `windward dags backfill`, as in Airflow 2."""
 
 import asyncio
-import contextlib
 import re
 import signal
 import sys
@@ -11,6 +10,7 @@ from typing import Any, Literal
 
 import click
 
+from windward.async_utils import wait_for_event
 from windward.cli import options, output, views
 from windward.cli.commands.clear_and_mark import matching_task_ids
 from windward.cli.home import Home, open_home
@@ -204,8 +204,8 @@ async def _wait(home: Home, backfill_id: int) -> None:
         await asyncio.sleep(POLL_SECONDS)
     if not stop.is_set():
         with hold_leader_lock(home.store, f"for backfill {backfill_id}"):
-            policy = SchedulerMode(backfills_only=True, creates_runs=False, uses_executors=False)
-            await Server(home.settings, home.store, lambda _: None, policy).run(stop, lambda _: None)
+            mode = SchedulerMode(backfills_only=True, creates_runs=False, uses_executors=False)
+            await Server(home.settings, home.store, lambda _: None, mode).run(stop, lambda _: None)
     await progress_task
 
 
@@ -233,8 +233,7 @@ async def _show_progress(home: Home, backfill_id: int, stop: asyncio.Event) -> N
             done = progress.total - progress.waiting - progress.running
             description = f"{progress} (paused)" if backfill.paused else str(progress)
             bar.update(bar_task, completed=done, total=progress.total, description=description)
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(stop.wait(), POLL_SECONDS)
+            await wait_for_event(stop, POLL_SECONDS)
 
 
 def _read_progress(home: Home, backfill_id: int) -> tuple[Backfill, BackfillProgress]:

@@ -44,9 +44,8 @@ def check(folder: Path | None, strict: bool, ignore: tuple[str, ...], fmt: str) 
             rows = [_check_file(home, file, dags_by_path[file.path], linter, ignore) for file in dags.list_files(tx)]
     rows = [row for row in rows if row["dags"] or row["findings"] or not row["loads"]]
     if not rows:
-        raise WindwardError(
-            f"There are no DAGs in {folder or home.settings.dags_folder}. Give the folder that has them."
-        )
+        searched = folder or home.settings.dags_folder
+        raise WindwardError(f"There are no DAGs in {searched}. Give the folder that has them.")
     severities = [finding["severity"] for row in rows for finding in row["findings"]]
     if fmt == "text":
         _print_report(rows, severities)

@@ -85,11 +85,8 @@ def list_import_errors(subdir: Path | None, fmt: str) -> None:
 
 def _import_error_row(file: DagFile) -> output.Row:
     assert file.error
-    return {
-        "filepath": file.path,
-        "line": file.error.frames[0].line if file.error.frames else None,
-        "error": f"{file.error.location}: {file.error}".removeprefix(": "),
-    }
+    line = file.error.frames[0].line if file.error.frames else None
+    return {"filepath": file.path, "line": line, "error": file.error.with_location}
 
 
 @group.command()

@@ -24,7 +24,7 @@ _PROGRESS_SECONDS = 2
 
 
 @click.command("import-airflow", cls=options.Command)
-@click.argument("airflow_home", type=options.PATH, required=False)
+@click.argument("home", metavar="[AIRFLOW_HOME]", type=options.PATH, required=False)
 @click.option("--database", metavar="URL", help="Airflow's database. Default: the one in Airflow's settings.")
 @click.option("--fernet-key", "fernet_keys", metavar="KEY", multiple=True, help="Airflow's Fernet key. Repeatable.")
 @click.option("--dags-folder", type=options.PATH, help="The DAG folder. Default: the one in Airflow's settings.")
@@ -40,15 +40,7 @@ _PROGRESS_SECONDS = 2
 @options.dry_run
 @options.yes
 @options.output
-def import_airflow(
-    airflow_home: Path | None,
-    dags_folder: Path | None,
-    made_here: bool,
-    dry_run: bool,
-    yes: bool,
-    fmt: str,
-    **rest: Any,
-) -> None:
+def import_airflow(dags_folder: Path | None, made_here: bool, dry_run: bool, yes: bool, fmt: str, **rest: Any) -> None:
     """Import settings, secrets and history from Airflow. It shows a preview first, and never changes Airflow.
 
     AIRFLOW_HOME defaults to $AIRFLOW_HOME, or else ~/airflow. Run the command again to import later changes.
@@ -57,7 +49,7 @@ def import_airflow(
     if made_here:
         _list_local_runs(fmt)
         return
-    request = ImportOptions(home=airflow_home, dags_folder=dags_folder and options.absolute(dags_folder), **rest)
+    request = ImportOptions(dags_folder=dags_folder and options.absolute(dags_folder), **rest)
     if (request.drained or request.ignore_heartbeat) and not request.cut_over:
         raise WindwardError("--drained and --ignore-heartbeat apply only to the cut-over. Add --cut-over.")
     is_text = fmt in ("table", "plain")

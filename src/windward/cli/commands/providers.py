@@ -100,9 +100,8 @@ def _install(uv: str | None, requirements: list[str], scratch: Path) -> None:
     """Install the requirements with uv or pip, leaving out Airflow unless it is already installed."""
     # Windward's own requirements are constraints, so that no provider moves a library to an incompatible version.
     own_constraints = scratch / "bounds.txt"
-    own_constraints.write_text(
-        "\n".join(line for line in metadata.requires("windward") or () if "extra ==" not in line)
-    )
+    own_requirements = [line for line in metadata.requires("windward") or () if "extra ==" not in line]
+    own_constraints.write_text("\n".join(own_requirements))
     # In uv, --constraint replaces UV_CONSTRAINT instead of adding to it.
     user_constraints = os.environ.get("UV_CONSTRAINT", "").split() if uv else []
     requirements = [*requirements, *(f"--constraint={path}" for path in (own_constraints, *user_constraints))]

@@ -55,12 +55,11 @@ def emit_manually(step: Step, command: EmitAssetEvent) -> int:
 def validated_event(command: EmitAssetEvent) -> EmittedEvent:
     """Return the event that a command describes, or raise if its extra or its partition key is invalid."""
     if len(command.extra) > MAX_EXTRA_BYTES:
-        raise WindwardError(
-            Phrase(
-                "The extra has {size} bytes, and the limit is 1 MiB. Pass a path to the data instead.",
-                size=len(command.extra),
-            )
+        message = Phrase(
+            "The extra has {size} bytes, and the limit is 1 MiB. Pass a path to the data instead.",
+            size=len(command.extra),
         )
+        raise WindwardError(message)
     if command.partition_key is not None:
         run_creation.check_partition_key(command.partition_key)
     return EmittedEvent(AssetSpec(command.uri, command.name), command.extra, partition_key=command.partition_key)

@@ -95,8 +95,7 @@ def on_result(step: Step, result: FilterResult) -> None:
             step.changes.update(waiting[decision.event], status=decision.status, detail=decision.detail)
     if result.decisions:
         step.changes.update(cursor, position=result.baseline)
-    error = result.error
-    set_cursor_problem(step, cursor, f"{error.location}: {error}".removeprefix(": ") if error else None)
+    set_cursor_problem(step, cursor, result.error.with_location if result.error else None)
     if cursor.problem_since:
         state.timers.set(cursor, step.now + records.backoff_delay(step.now - cursor.problem_since))
     elif len(waiting) > len(result.decisions):

@@ -37,13 +37,12 @@ def apply_mapping(step: Step, dag: Dag, result: TimetableResult) -> None:
     waiting = assets.waiting_partitions(step.tx, dag.dag_id, keys=result.required_keys)
     partitions = {partition.key: (partition, received) for partition, received in waiting}
     required = {key: _with_masked_problems(step, by_asset) for key, by_asset in result.required_keys.items()}
+    new_id = step.state.counters.next_id
     for mapped in result.mapped_events:
         delivery, event = deliveries.get(mapped.event), events[mapped.event]
         if not delivery or delivery.keys != event.assets:  # A result can come twice, or after its event was dropped.
             continue
-        keys = add_to_partitions(
-            step.changes, dag, partitions, event, mapped, required, step.state.counters.next_id, counted
-        )
+        keys = add_to_partitions(step.changes, dag, partitions, event, mapped, required, new_id, counted)
         if mapped.error:
             step.changes.update(delivery, status=DeliveryStatus.KEY_REJECTED, detail=_masked(step, mapped.error))
         else:
