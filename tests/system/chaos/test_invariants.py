@@ -25,7 +25,7 @@ RARE = (1338, 1439, 1812, 1841, 2385, 2747, 3410, 3717, 4187, 4773, 4839, 6010, 
 BUGS = {
     "a cleared task does not wait for its old process": (
         launches.stop,
-        "if not lease.holder and step.policy.runs_tasks:",
+        "if not lease.holder and step.mode.runs_tasks:",
         "if True:",
         "twice at once",
     ),
