@@ -25,7 +25,7 @@ def spec_of(dag):
 
 @functools.cache
 def _row_type(columns):
-    return namedtuple("Row", columns)._make
+    return namedtuple("Row", [column.split()[-1] for column in columns.split(",")])._make
 
 
 class Snapshot:
@@ -46,13 +46,13 @@ class Snapshot:
         }
         self.attempts = {row[:4]: row for row in rows("attempt", f"{task}, try_number, state, ended_at, failure")}
         self.launches = {row.id: row for row in rows("launch", f"{task}, try_number, id")}
-        self.waits = {row[:3]: row for row in rows("wait", f"{task}, holds_slots")}
+        self.waits = {row[:3]: row for row in rows("wait", f"{task}, keeps_place AS holds_slots")}
         self.xcoms = list(rows("xcom", f"{task}, value"))
         self.leases = list(rows("lease", "id, holder, stop"))
         self.callbacks = list(rows("callback", "id"))
         self.pools = dict(rows("pool", "name, slots"))
         self.events = {row.id: row for row in rows("asset_event", "id, uri, extra")}
-        self.deliveries = {row[:2]: row for row in rows("delivery", "event, dag_id, fate, run")}
+        self.deliveries = {row[:2]: row for row in rows("delivery", "event, dag_id, fate AS status, run")}
         self.backfills = {
             row.id: row for row in rows("backfill", "id, max_active_runs, paused, despite_pause, ended_at")
         }

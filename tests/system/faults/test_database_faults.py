@@ -201,7 +201,7 @@ with DAG("waiting"):
 """
 DAMAGE = {
     "state": "UPDATE task_instance SET state = 'dancing' WHERE run = {run}",
-    "list": "UPDATE task_instance SET skipped_task_ids = '[1' WHERE run = {run}",
+    "list": "UPDATE task_instance SET ruled_out = '[1' WHERE run = {run}",
     "conf": "UPDATE run SET conf = 'nonsense' WHERE id = {run}",
     "date": "UPDATE run SET queued_at = 'yesterday' WHERE id = {run}",
 }
