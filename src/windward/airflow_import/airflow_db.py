@@ -327,14 +327,9 @@ def _engine(backend: Backend, scratch: Path) -> sa.Engine:
     arguments = {"autocommit": True, "connect_timeout": LOCK_TIMEOUT}
     if backend.url.get_backend_name() == "mysql":
         return sa.create_engine(backend.url, connect_args=arguments | {"charset": "utf8mb4"}, **options)
-    return sa.create_engine(
-        backend.url,
-        # Behind PgBouncer, a prepared statement would stay in a session that other clients get.
-        connect_args=arguments | {"client_encoding": "utf8", "prepare_threshold": None},
-        json_deserializer=bytes,
-        use_native_hstore=False,
-        **options,
-    )
+    # Behind PgBouncer, a prepared statement would stay in a session that other clients get.
+    options["connect_args"] = arguments | {"client_encoding": "utf8", "prepare_threshold": None}
+    return sa.create_engine(backend.url, json_deserializer=bytes, use_native_hstore=False, **options)
 
 
 def _connect(path: Path) -> sqlite3.Connection:

@@ -19,6 +19,7 @@ DATABASE = "database", "sql_alchemy_conn"
 #: Settings with these endings name a command or a secrets backend that has the value.
 INDIRECT_SUFFIXES = ("_cmd", "_secret")
 
+_LOGGING_KEYS = ("base_log_folder", "remote_logging", "remote_base_log_folder", "logging_level")
 #: The names that some settings had in earlier versions of Airflow.
 _OLD_NAMES = {
     DATABASE: ("core", "sql_alchemy_conn"),
@@ -26,10 +27,7 @@ _OLD_NAMES = {
     ("core", "max_active_tasks_per_dag"): ("core", "dag_concurrency"),
     ("core", "sensitive_var_conn_names"): ("admin", "sensitive_variable_fields"),
     ("operators", "default_queue"): ("celery", "default_queue"),
-    **{
-        ("logging", key): ("core", key)
-        for key in ("base_log_folder", "remote_logging", "remote_base_log_folder", "logging_level")
-    },
+    **{("logging", key): ("core", key) for key in _LOGGING_KEYS},
 }
 _FOLDERS = {
     "dags": ("core", "dags_folder"),

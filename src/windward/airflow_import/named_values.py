@@ -122,9 +122,9 @@ def import_state_stores(job: ImportJob) -> None:
         return
     step, assets = job.step, job.source.assets()
     # A name is JSON: an asset's URI, or a task's ids and map index, and then the key.
-    rows = {_state_name(asset_spec(assets[row.asset_id]).uri, row.key): row for row in job.source.asset_states()}
+    rows = {json.dumps([asset_spec(assets[row.asset_id]).uri, row.key]): row for row in job.source.asset_states()}
     for row in job.source.task_states():
-        name = _state_name(row.dag_id, row.run_id, row.task_id, row.map_index, row.key)
+        name = json.dumps([row.dag_id, row.run_id, row.task_id, row.map_index, row.key])
         address = _state_address(job, name)
         if not address:
             continue
@@ -201,16 +201,9 @@ def _merge_commands(
 
 
 def _convert_pool(row: Row) -> Change:
-    return SetPool(
-        columns.identifier(row.pool, "name"),
-        columns.integer(row.slots, "slots"),
-        columns.text(row.description or "", "description"),
-        include_deferred=bool(row.include_deferred),
-    )
-
-
-def _state_name(*parts: object) -> str:
-    return json.dumps(parts)
+    name, slots = columns.identifier(row.pool, "name"), columns.integer(row.slots, "slots")
+    description = columns.text(row.description or "", "description")
+    return SetPool(name, slots, description, include_deferred=bool(row.include_deferred))
 
 
 def _state_title(name: str) -> str:

@@ -28,9 +28,8 @@ _MAX_DEPTH = 6
 
 def always_skipped_joins(dag: DAG) -> Iterator[Finding]:
     """Yield a finding for each task that joins the paths of a branch, and is skipped whichever path is taken."""
-    branches = [
-        (task, choices) for task in dag.tasks if len(task.downstream_task_ids) > 1 and (choices := _choices(task))
-    ]
+    forks = (task for task in dag.tasks if len(task.downstream_task_ids) > 1)
+    branches = [(task, choices) for task in forks if (choices := _choices(task))]
     order = {task.task_id: index for index, task in enumerate(dag.topological_sort())} if branches else {}
     budget = _MAX_VISITS
     for branch, choices in branches:
@@ -73,10 +72,7 @@ def _choices(task: BaseOperator) -> list[set[str]] | None:
     """Return each set of tasks that a branch can pick. None if the task is not a branch, or its choices are unknown."""
     attributes = vars(task)
     if "follow_task_ids_if_true" in attributes:
-        named: list[list[Any]] = [
-            iterable_to_list(attributes["follow_task_ids_if_true"]),
-            iterable_to_list(attributes.get("follow_task_ids_if_false")),
-        ]
+        named = [iterable_to_list(attributes.get(f"follow_task_ids_if_{answer}")) for answer in ("true", "false")]
     elif isinstance(task, BranchMixIn) and not task.is_mapped:
         reader = _BranchReader(task)
         named = reader.picks_among(syntax.results_of_callable(reader.function))

@@ -41,10 +41,8 @@ _LOCAL_DECORATORS = ("task", "task.python", "task.branch", "task.short_circuit",
 
 def lint_file(path: str, dags: list[DAG] | None) -> list[Finding]:
     """Return the findings about a file as a whole. `dags` is None if the file has failed to import."""
-    rules = [missing_imports(path, dags)]
-    if dags is not None:
-        rules.append(functions.never_called(path, dags))
-    return _collect(*rules)
+    never_called = () if dags is None else functions.never_called(path, dags)
+    return _collect(missing_imports(path, dags), never_called)
 
 
 def with_findings(serialized: SerializedDag, dag: DAG) -> SerializedDag:

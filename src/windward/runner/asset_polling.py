@@ -159,9 +159,8 @@ def query_fingerprint(source: QuerySource) -> str:
     """Run the query, and return a hash of its rows."""
     hook = BaseHook.get_hook(source.conn_id)
     if not hasattr(hook, "get_records"):
-        raise WindwardError(
-            f"Connection {source.conn_id!r} is not a SQL database: its hook is a {type(hook).__name__}."
-        )
+        kind = type(hook).__name__
+        raise WindwardError(f"Connection {source.conn_id!r} is not a SQL database: its hook is a {kind}.")
     hook.log_sql = False
     records = hook.get_records(source.sql) or ()
     # Sorted, since without ORDER BY the same rows can come in any order.
@@ -446,9 +445,8 @@ class RemoteInstancePoller:
     def _asset_id(self) -> int:
         # This is a LIKE pattern, in which `_` matches any character and `|` and `\` are special.
         pattern, offset = self._uri.rstrip("/").replace("|", "_").replace("\\", "_"), 0
-        while page := self._api.get("assets", uri_pattern=pattern, order_by="id", limit=PAGE_SIZE, offset=offset)[
-            "assets"
-        ]:
+        query = {"uri_pattern": pattern, "order_by": "id", "limit": PAGE_SIZE}
+        while page := self._api.get("assets", **query, offset=offset)["assets"]:
             for asset in page:
                 if asset["uri"].rstrip("/") == self._uri.rstrip("/"):
                     return int(asset["id"])
@@ -500,10 +498,8 @@ class _RemoteApi:
     def get(self, path: str, **query: object) -> Any:
         login = (self.address, self._connection.login, self._connection.password)
         if login in self._tokens:
-            try:
+            with contextlib.suppress(PermissionError):  # The token has expired.
                 return self._send("GET", f"api/v2/{path}", self._tokens[login], params=query)
-            except PermissionError:
-                pass  # The token has expired.
         self._tokens = {login: self._new_token()}
         return self._send("GET", f"api/v2/{path}", self._tokens[login], params=query)
 

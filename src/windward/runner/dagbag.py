@@ -3,7 +3,6 @@
 import os
 import time
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -78,8 +77,9 @@ class DagBag:
         path, found, began = os.path.abspath(filepath), [], time.monotonic()
         try:
             context = ParseContext(path, _dialect(path), syntax.dialect_evidence(path).decisive)
+            root = self.dag_folder if os.path.isdir(self.dag_folder) else os.path.dirname(path)
             with parse_context.parsing(context):
-                for dag in execute_dag_file(context, self._search_root(path)):
+                for dag in execute_dag_file(context, root):
                     dag.dialect = context.dialect
                     self.bag_dag(dag)
                     found.append(dag)
@@ -96,9 +96,6 @@ class DagBag:
         if (other := self.dags.get(dag.dag_id)) and other.defined_at.path != dag.defined_at.path:
             raise AirflowDagDuplicatedIdException(f"DAG id {dag.dag_id!r} is already used in {other.fileloc}.")
         self.dags[dag.dag_id] = dag
-
-    def _search_root(self, path: str) -> str:
-        return self.dag_folder if os.path.isdir(self.dag_folder) else str(Path(path).parent)
 
 
 def _dialect(path: str) -> Dialect:

@@ -41,10 +41,7 @@ async def run_maintenance(store: Store, settings: Settings, masker: Masker) -> N
 
 
 def delete_orphans(store: Store) -> str | None:
-    """Delete the files that no row refers to, and return an error message if some remain.
-
-    Several processes may do this at once.
-    """
+    """Delete the files that no row refers to, and return an error message if some remain. Safe to run concurrently."""
     logs.purge(store)
     with store.read() as tx:
         orphans = retention.list_orphans(tx)

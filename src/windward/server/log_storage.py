@@ -64,10 +64,7 @@ class LogWriter(LogFolder):
             await asyncio.to_thread(write)
 
     def _append_to_file(self, name: str, lines: bytes) -> None:
-        """Append to a log file. If the disk is full, drop the lines and note the gap later.
-
-        Rejecting them would delay their task's result.
-        """
+        """Append to a log file. On a full disk, drop the lines and note it later: an error would delay the result."""
         lost = self._lost_bytes.pop(name, 0)
         if not append_lines(self.path / name, gap_notice(lost, DISK_WAS_FULL) + lines):
             self._lost_bytes[name] = lost + len(lines)

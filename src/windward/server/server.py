@@ -257,9 +257,8 @@ class DiskMonitor:
         while True:
             shortage = await to_daemon_thread(self._find_shortage)
             if shortage != self.shortage:
-                log.warning(
-                    "%s", f"No task starts: {shortage}." if shortage else "The disk has enough free space again."
-                )
+                message = f"No task starts: {shortage}." if shortage else "The disk has enough free space again."
+                log.warning("%s", message)
                 self.shortage = shortage
                 on_change()
             self.has_checked.set()

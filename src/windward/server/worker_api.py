@@ -87,11 +87,9 @@ class WorkerApi:
         """Give a node the lease on an offered launch and return its job, or None if it is no longer on offer."""
         if not launches.is_valid_offer_token(self._store.cipher, request.token, request.launch):
             raise ForbiddenError(_INVALID_TOKEN)
-        if not (
-            granted := (await self._submit(worker_api.Claim(request.launch, holder))).unwrap(
-                worker_api.Claim.reply_type
-            )
-        ):
+        reply = await self._submit(worker_api.Claim(request.launch, holder))
+        granted = reply.unwrap(worker_api.Claim.reply_type)
+        if not granted:
             return None
         job, required = granted
         return worker_api.ClaimResponse(

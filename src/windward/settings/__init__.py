@@ -191,10 +191,7 @@ def _is_server_only(name: str) -> bool:
 
 def _file_as_variables(settings: Settings) -> dict[str, str]:
     file = _read_file(settings.home)
-    variables: dict[str, str] = {}
-    for section in file.sections():
-        variables |= {variable_name("AIRFLOW", section, key): text for key, text in file[section].items()}
-    return variables
+    return {variable_name("AIRFLOW", name, key): text for name in file.sections() for key, text in file[name].items()}
 
 
 def _read_file(home: Path) -> configparser.ConfigParser:

@@ -67,9 +67,8 @@ def set_variable(
     with contextlib.suppress(WindwardError):  # A value under a lost key can still be replaced.
         old = variable_row(tx, key)
     # An equal value keeps its ciphertext, and so its entity tag. Some DAG files set one at every parse.
-    fields: dict[str, object] = {
-        "value": variable.c.value if old == new else cipher_of(tx).encrypt(msgspec.msgpack.encode(new))
-    }
+    token = variable.c.value if old == new else cipher_of(tx).encrypt(msgspec.msgpack.encode(new))
+    fields: dict[str, object] = {"value": token}
     if description is not None:
         fields["description"] = description
     if not tx.execute(variable.update().where(variable.c.key == key).values(fields)).rowcount:

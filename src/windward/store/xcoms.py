@@ -26,12 +26,12 @@ from windward.store.objects import blobs
 _TASK = [xcom.c[name] == sa.bindparam(name) for name in TaskKey._fields]
 _KEY = [*_TASK, xcom.c.key == sa.bindparam("key")]
 _CLEAR, _DELETE, _INSERT = xcom.delete().where(*_TASK), xcom.delete().where(*_KEY), xcom.insert()
-_CONTENT = xcom.c.value, xcom.c.sealed, xcom.c.blob
+_CONTENTS = sa.select(xcom.c.task_id, xcom.c.map_index, xcom.c.key, xcom.c.value, xcom.c.sealed, xcom.c.blob)
 #: A search reads only small values, since it cannot know beforehand how many it will find.
 _SMALL_BYTES = 1 << 10
 _VALUE_IF_SMALL = sa.case((xcom.c.size <= _SMALL_BYTES, xcom.c.value)).label("value")
 _CONTENT_IF_SMALL = _VALUE_IF_SMALL, xcom.c.sealed, xcom.c.blob, xcom.c.size
-_VALUE = sa.select(xcom.c.task_id, xcom.c.map_index, xcom.c.key, *_CONTENT).where(*_KEY)
+_VALUE = _CONTENTS.where(*_KEY)
 
 
 class StoredInFileError(WindwardError):
@@ -235,10 +235,8 @@ def _read_contents(tx: Transaction, rows: Sequence[Any]) -> dict[tuple[int, str,
         indexes[row.run, row.task_id, row.key].append(row.map_index)
     contents = {}
     for (run_key, task_id, key), map_indexes in indexes.items():
-        query = sa.select(xcom.c.task_id, xcom.c.map_index, xcom.c.key, *_CONTENT).where(
-            xcom.c.run == run_key, xcom.c.task_id == task_id, xcom.c.key == key, among(xcom.c.map_index, map_indexes)
-        )
-        for content in tx.execute(query):
+        query = _CONTENTS.where(xcom.c.run == run_key, xcom.c.task_id == task_id, xcom.c.key == key)
+        for content in tx.execute(query.where(among(xcom.c.map_index, map_indexes))):
             contents[run_key, task_id, key, content.map_index] = content
     return contents
 

@@ -33,14 +33,7 @@ from windward.sdk.serialization import serialize_dag
 
 #: Stands for a value that only a running task has.
 UNKNOWN: Any = object()
-_TRIGGER_ARGUMENTS = (
-    "trigger_dag_id",
-    "trigger_run_id",
-    "logical_date",
-    "execution_date",
-    "run_after",
-    "reset_dag_run",
-)
+_TRIGGER_FIELDS = ("trigger_dag_id", "trigger_run_id", "logical_date", "execution_date", "run_after", "reset_dag_run")
 #: A template that is just one date of the run, and the field of `Run` that each such name means.
 _DATE_TEMPLATE = re.compile(r"\{\{\s*(?:dag_run\.)?(\w+)\s*(\|\s*ds\s*)?\}\}")
 _DATE_FIELDS = {
@@ -276,7 +269,7 @@ def _triggers(spec: TaskSpec, task: BaseOperator, count: int | None, notes: Note
 def _trigger_arguments(task: BaseOperator, count: int | None) -> Iterator[Mapping[str, Any]]:
     """Yield the arguments of each instance of a task, or one set for all where they cannot be told apart."""
     if not isinstance(task, MappedOperator):
-        yield {name: getattr(task, name) for name in _TRIGGER_ARGUMENTS if hasattr(task, name)}
+        yield {name: getattr(task, name) for name in _TRIGGER_FIELDS if hasattr(task, name)}
         return
     shared, mapped = {**task.default_args, **task.partial_kwargs}, task.expansion.given
     if isinstance(task.expansion, ProductExpandInput):

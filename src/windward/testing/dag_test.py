@@ -39,14 +39,7 @@ from windward.secrets.masking import Masker
 from windward.store.db.database import Store
 from windward.testing import in_process
 from windward.testing.in_process import Exited, dialect_of, fail_if_exited
-from windward.testing.sandbox import (
-    OriginalRun,
-    Sandbox,
-    console_sandbox,
-    show_progress,
-    show_summary,
-    with_logical_date,
-)
+from windward.testing.sandbox import Sandbox, console_sandbox, show_progress, show_summary, with_logical_date
 
 T = TypeVar("T")
 #: Matches the ids of the tasks that succeed without running.
@@ -154,7 +147,7 @@ def run_task_test(
                 home = stack.enter_context(Store.open(runtime.settings()))
                 sandbox.add_dag(dag, serialized)
                 trigger = with_logical_date(trigger, serialized.spec.timing)
-                info = sandbox.trigger_copy(OriginalRun(home, original), trigger, task_id)
+                info = sandbox.trigger_copy(home, original, trigger, task_id)
                 sandbox.on_notice = show_progress
             else:
                 info = _trigger(sandbox, dag, serialized, trigger)

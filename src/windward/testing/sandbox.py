@@ -152,14 +152,15 @@ class Sandbox:
         for pool in {task.pool for task in tasks}:
             self.ask(SetPool(pool, slots=-1))
 
-    def trigger_copy(self, original: OriginalRun, trigger: TriggerDagRun, task_id: str) -> RunInfo:
+    def trigger_copy(self, home: Store, run: Run, trigger: TriggerDagRun, task_id: str) -> RunInfo:
         """Start a copy of a run in the home, without the XComs of `task_id`. A plain trigger makes only manual runs."""
         self.ask(SetPaused([trigger.dag_id], paused=True))
-        run = original.copy_onto(self.store, self.ask(trigger), without_xcoms_of=task_id)
+        original = OriginalRun(home, run)
+        info = original.copy_onto(self.store, self.ask(trigger), without_xcoms_of=task_id)
         self._original = original
         self._scheduler = self._new_scheduler()  # It reads the changed run from the store.
         self.ask(SetPaused([trigger.dag_id], paused=False))
-        return run
+        return info
 
     def run_until_idle(self, run_task: Callable[[RunTask, DAG], None], map_index: int | None = None) -> None:
         """Run jobs until nothing more can happen, passing each task to `run_task`. `map_index` overrides the jobs'."""

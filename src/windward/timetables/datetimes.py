@@ -43,7 +43,10 @@ def zone_of(tz: tzinfo) -> Zone:
 def tzinfo_of(zone: Zone) -> tzinfo:
     """Return the `tzinfo` for a stored zone, or raise ScheduleError if there is no such zone."""
     if isinstance(zone, int):
-        return _fixed_offset_zone(zone)
+        try:
+            return timezone(timedelta(seconds=zone))
+        except ValueError:
+            raise ScheduleError(f"The time zone offset {zone} is a day or more. Give seconds east of UTC.") from None
     if zone.upper() == "UTC":
         return UTC
     try:
@@ -117,13 +120,6 @@ def _offset(tz: tzinfo, moment: datetime) -> timedelta:
     return moment.astimezone(tz).utcoffset() or timedelta(0)
 
 
-def _fixed_offset_zone(seconds: int) -> tzinfo:
-    try:
-        return timezone(timedelta(seconds=seconds))
-    except ValueError:
-        raise ScheduleError(f"The time zone offset {seconds} is a day or more. Give seconds east of UTC.") from None
-
-
 def _iana_name(tz: tzinfo) -> str | None:
     # zoneinfo and pendulum have `key`, pytz has `zone`, and dateutil has only the path of the zone's file.
     name: str | None = getattr(tz, "key", None) or getattr(tz, "zone", None) or getattr(tz, "_filename", None)
@@ -179,11 +175,8 @@ def _parse_text(text: str) -> datetime:
 
 def _reject_zone_names(name: str | None, offset: int | None) -> int | None:
     if name and offset is None:
-        raise WindwardError(
-            Phrase(
-                "The time zone {name} means different things in different places. {fix}",
-                name=name,
-                fix=_DATE_FORMAT_HINT,
-            )
+        problem = Phrase(
+            "The time zone {name} means different things in different places. {fix}", name=name, fix=_DATE_FORMAT_HINT
         )
+        raise WindwardError(problem)
     return offset

@@ -12,7 +12,7 @@ from windward.model.errors import ScheduleError, suggestion
 from windward.model.i18n import Phrase
 from windward.model.schedules import CalendarDelta, Schedule, Span, Zone
 from windward.timetables.datetimes import plus, tzinfo_of
-from windward.timetables.ticks import ALL_PRESETS, cron_fields, parse_cron
+from windward.timetables.ticks import ALL_PRESETS, CronSchedule, cron_fields, parse_cron
 
 _WEEKDAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
 #: The name and the allowed values of each cron field, in order.
@@ -53,11 +53,7 @@ def summary(schedule: Schedule) -> str:
 
 def cron_of(schedule: Schedule) -> str:
     """Return the schedule's cron expressions, or an empty string if it has none."""
-    return (
-        summary(schedule)
-        if isinstance(schedule, schedules.CronIntervalSchedule | schedules.CronTriggerSchedule)
-        else ""
-    )
+    return summary(schedule) if isinstance(schedule, CronSchedule) else ""
 
 
 def describe(schedule: Schedule, locale: str = "en_US") -> str:

@@ -7,10 +7,10 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from typing import NamedTuple
 
-from windward.model.schedules import DeltaIntervalSchedule, DeltaTriggerSchedule, Schedule
+from windward.model.schedules import Schedule
 from windward.timetables.datetimes import plus
 from windward.timetables.runs import TriggerSchedule, fixed_delta, interval_ending_at, interval_length
-from windward.timetables.ticks import PeriodicSchedule, ticks_of
+from windward.timetables.ticks import DeltaSchedule, PeriodicSchedule, ticks_of
 
 #: The start of the period that ends at a schedule's first tick.
 _EARLIEST = datetime(1, 1, 2, tzinfo=UTC)
@@ -83,4 +83,4 @@ def period_for_logical_date(schedule: PeriodicSchedule, date: datetime, anchor: 
 
 def is_delta_schedule(schedule: Schedule) -> bool:
     """Return whether the schedule is a delta, whose dates depend on when it started."""
-    return isinstance(schedule, DeltaIntervalSchedule | DeltaTriggerSchedule)
+    return isinstance(schedule, DeltaSchedule)

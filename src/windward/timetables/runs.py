@@ -127,9 +127,8 @@ def runs_between(schedule: schedules.Schedule, start: datetime, end: datetime) -
 def latest_due(timing: schedules.Timing, last: schedules.Interval | None, now: datetime) -> schedules.Interval | None:
     """Return the latest run after `last` that is due at `now`, if any."""
     latest = None
-    if isinstance(
-        timing.schedule, schedules.CronIntervalSchedule | schedules.CronTriggerSchedule
-    ):  # Jump close to it where possible, then step.
+    # Jump close to it where possible, then step.
+    if isinstance(timing.schedule, schedules.CronIntervalSchedule | schedules.CronTriggerSchedule):
         run = next_run(replace(timing, catchup=False), last, min(now, timing.end or now))
         latest = run if run and run.due <= now else None
     elif (delta := fixed_delta(timing.schedule)) and (run := next_run(timing, last, now)) and run.due <= now:
@@ -144,12 +143,9 @@ def latest_due(timing: schedules.Timing, last: schedules.Interval | None, now: d
 
 def fixed_delta(schedule: schedules.Schedule) -> timedelta | None:
     """Return the time between runs if it is constant, or else None."""
-    delta = (
-        schedule.delta
-        if isinstance(schedule, schedules.DeltaIntervalSchedule | schedules.DeltaTriggerSchedule)
-        else None
-    )
-    return delta if isinstance(delta, timedelta) else None
+    if not isinstance(schedule, schedules.DeltaIntervalSchedule | schedules.DeltaTriggerSchedule):
+        return None
+    return schedule.delta if isinstance(schedule.delta, timedelta) else None
 
 
 def next_due_time(schedule: schedules.Schedule, moment: datetime) -> datetime | None:
@@ -176,12 +172,6 @@ def last_skipped(
     return latest or last
 
 
-def _partition_at(schedule: schedules.CronTriggerSchedule, tick: datetime) -> schedules.Interval | None:
-    """Return the partitioned run that is due at a tick, or None if its partition is outside the cron's range."""
-    date = _shift_ticks(schedule, tick, schedule.partition_offset)
-    return _partition_run(schedule, tick, date) if date else None
-
-
 def _partition_run(schedule: schedules.CronTriggerSchedule, due: datetime, date: datetime) -> schedules.Interval:
     key = date.astimezone(tzinfo_of(schedule.zone)).strftime(schedule.key_format or "")
     return schedules.Interval(due, due, partition_key=key, partition_date=date, dated=False)
@@ -205,7 +195,8 @@ def _next_trigger_run(
     if tick is None or (timing.end and tick > timing.end):
         return None
     if isinstance(schedule, schedules.CronTriggerSchedule) and schedule.key_format is not None:
-        return _partition_at(schedule, tick)
+        date = _shift_ticks(schedule, tick, schedule.partition_offset)  # None if it is outside the cron's range.
+        return _partition_run(schedule, tick, date) if date else None
     return interval_ending_at(schedule, tick)
 
 
@@ -283,10 +274,10 @@ def _next_interval_run(
 
 def _interval_before(schedule: IntervalSchedule, at: datetime) -> schedules.Interval | None:
     """Return the last interval that has ended at `at`. As in Airflow, it can be empty after a skipped hour."""
-    if isinstance(schedule, schedules.CronIntervalSchedule) and datetimes.clock_change_near(
-        tzinfo_of(schedule.zone), at
-    ) > timedelta(0):
-        return _latest_interval(wall_clock_ticks(schedule, at), at)
+    if isinstance(schedule, schedules.CronIntervalSchedule):
+        change = datetimes.clock_change_near(tzinfo_of(schedule.zone), at)
+        if change > timedelta(0):
+            return _latest_interval(wall_clock_ticks(schedule, at), at)
     return _latest_interval(ticks_of(schedule), at)
 
 

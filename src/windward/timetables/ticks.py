@@ -10,15 +10,8 @@ from datetime import UTC, datetime, time, timedelta, tzinfo
 from functools import lru_cache
 from itertools import product
 
-from windward.model.schedules import (
-    CronIntervalSchedule,
-    CronTriggerSchedule,
-    DeltaIntervalSchedule,
-    DeltaTriggerSchedule,
-    Events,
-    Span,
-    Zone,
-)
+from windward.model import schedules
+from windward.model.schedules import CronIntervalSchedule, CronTriggerSchedule, Events, Span, Zone
 from windward.timetables.datetimes import MICROSECOND, clock_change_near, minus, offsets_near, plus, tzinfo_of
 
 PRESETS = {
@@ -38,7 +31,9 @@ _RANGE = re.compile(r"(?<![^,])(\w+)-(\w+)(?:/0*[1-9]\d*)?(?![^,#])")
 #: The year field runs from 1970 to 2099, so no two ticks lie further apart.
 _YEARS_TO_SEARCH = 130
 
-PeriodicSchedule = CronIntervalSchedule | CronTriggerSchedule | DeltaIntervalSchedule | DeltaTriggerSchedule | Events
+CronSchedule = CronIntervalSchedule | CronTriggerSchedule
+DeltaSchedule = schedules.DeltaIntervalSchedule | schedules.DeltaTriggerSchedule
+PeriodicSchedule = CronSchedule | DeltaSchedule | Events
 
 #: The scheduler always reaches a tick slightly late. A tick does not count as missed until this much later.
 GRACE = timedelta(minutes=1)
@@ -219,13 +214,13 @@ def ticks_of(schedule: PeriodicSchedule) -> Ticks:
             return cron_ticks(cron, zone)
         case CronTriggerSchedule(crons, zone):
             return MergedTicks([cron_ticks(cron, zone) for cron in crons])
-        case DeltaIntervalSchedule(delta) | DeltaTriggerSchedule(delta):
+        case schedules.DeltaIntervalSchedule(delta) | schedules.DeltaTriggerSchedule(delta):
             return DeltaTicks(delta)
         case Events(dates):
             return ListedTicks(dates)
 
 
-def wall_clock_ticks(schedule: CronIntervalSchedule | CronTriggerSchedule, now: datetime) -> Ticks:
+def wall_clock_ticks(schedule: CronSchedule, now: datetime) -> Ticks:
     """Return the ticks as Airflow finds them when searching back from `now`. They differ only near a clock change."""
     tz = tzinfo_of(schedule.zone)
     if not clock_change_near(tz, now):

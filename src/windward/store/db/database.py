@@ -34,7 +34,7 @@ class DamagedRowError(StoreUnavailableError):
         self.decoder = decoder
 
 
-class Store:
+class Store(contextlib.AbstractContextManager["Store"]):
     """An open database. A database server disconnects a writer that is idle for `idle_timeout` seconds."""
 
     def __init__(
@@ -99,9 +99,6 @@ class Store:
         """Return whether the home has a database, or is configured to use one."""
         other_database = settings.database.sql_alchemy_conn or read_database_pointer(settings)
         return bool(other_database) or (settings.home / SQLITE_FILE).exists()
-
-    def __enter__(self) -> "Store":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

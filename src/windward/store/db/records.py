@@ -55,11 +55,11 @@ def save(tx: Transaction, changes: "Changes", sequence: int) -> None:
         stamp = {"sequence": sequence} if "sequence" in table.c else {}
         insert, update, delete = _statements(table)
         if kind in removed:
-            tx.execute(delete, list(_parameters(table, removed[kind], {}, with_values=False)))
+            tx.execute(delete, list(_parameters(table, removed[kind], with_values=False)))
         if kind in added:
             tx.execute(insert, [_row(record) | stamp for record in added[kind]])
         if kind in changed:
-            tx.execute(update, list(_parameters(table, changed[kind], stamp, with_values=True)))
+            tx.execute(update, [row | stamp for row in _parameters(table, changed[kind], with_values=True)])
     if events := added.get(records.AssetEvent):
         keys = [{"digest": digest(key), "event": event.id} for event in events for key in event.keys]
         tx.execute(schema.asset_event_key.insert(), keys)
@@ -107,11 +107,9 @@ def _statements(table: sa.Table) -> tuple[sa.Insert, sa.Update, sa.Delete]:
     return table.insert(), table.update().where(*by_key), table.delete().where(*by_key)
 
 
-def _parameters(
-    table: sa.Table, items: list[Record], extra: dict[str, int], *, with_values: bool
-) -> Iterator[dict[str, Any]]:
+def _parameters(table: sa.Table, items: list[Record], *, with_values: bool) -> Iterator[dict[str, Any]]:
     keys = [(column.name, f"key_{column.name}") for column in table.primary_key]
     for record in items:
         fields = _row(record)
         key = {parameter: fields.pop(name) for name, parameter in keys}
-        yield fields | key | extra if with_values else key
+        yield fields | key if with_values else key
