@@ -20,9 +20,8 @@ def failure_from_exception(error: BaseException) -> Failure:
     """Return the exception as a `Failure`, with the user's own frames and a suggested fix."""
     linecache.checkcache()
     stack = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    frames = [
-        _frame(code.co_filename, line, code.co_name) for code, line in reversed(stack) if is_user_file(code.co_filename)
-    ]
+    user_stack = [(code, line) for code, line in reversed(stack) if is_user_file(code.co_filename)]
+    frames = [_frame(code.co_filename, line, code.co_name) for code, line in user_stack]
     # Merge repeated frames: recursion would hide the caller, and a generator expression would show its line twice.
     frames = [[*same][-1] for _, same in itertools.groupby(frames, lambda frame: (frame.path, frame.line))]
     message = _safe_str(error)

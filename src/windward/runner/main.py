@@ -1,12 +1,12 @@
 """The entry point of a runner: receive one job, do it, and report the result."""
 
 import atexit
-import contextlib
 import json
 import os
 import socket
 import time
 import traceback
+from contextlib import AbstractContextManager, suppress
 from typing import NoReturn
 
 from msgspec.structs import asdict, replace
@@ -58,7 +58,7 @@ def run_job_and_exit(descriptor: int) -> NoReturn:
 
 def _run_exit_handlers() -> None:
     """Do what Python does at exit. SIGTERM interrupts this, so that the report is still sent."""
-    with contextlib.suppress(AirflowTaskTerminated), interrupts.interruptible(None, None):
+    with suppress(AirflowTaskTerminated), interrupts.interruptible(None, None):
         spawned_processes.shut_down_pools()
         atexit._run_exitfuncs()
 
@@ -131,7 +131,7 @@ def _run_triggerer(job: jobs.StartTriggerer, channel: Channel) -> NoReturn:
             find_trigger = triggers.watcher_trigger_finder(context, job.dag_id)
         else:
             # The DAG file may define a trigger or extend sys.path. If it is broken, most triggers can still run.
-            with contextlib.suppress(Exception, SystemExit):
+            with suppress(Exception, SystemExit):
                 execute_dag_file(context)
         channel.receive_forever(triggers.TriggerHost(channel.tell, find_trigger).handle)
 
@@ -163,9 +163,7 @@ def _test_connection(job: jobs.TryConnection) -> ConnectionTestResult:
     return ConnectionTestResult(bool(works), str(message).encode(errors="backslashreplace").decode())
 
 
-def _parsing(
-    path: str, dialect: Dialect, dag_id: str, task_id: str = ""
-) -> contextlib.AbstractContextManager[ParseContext]:
+def _parsing(path: str, dialect: Dialect, dag_id: str, task_id: str = "") -> AbstractContextManager[ParseContext]:
     return parse_context.parsing(ParseContext(path, dialect, target=(dag_id, task_id)))
 
 

@@ -97,12 +97,12 @@ def _due_runs(dag: DAG, last: Interval | None, request: CountDue) -> DueRuns:
     due, following = _list_due(dag, last, request)
     if not due:
         return DueRuns(upcoming=following)
-    if not following or following.due > request.until:
-        backlog = Backlog(len(due), due[0], due[-1])
-        return DueRuns(backlog=backlog, listed=due[: request.listed], latest=due[-1], upcoming=following)
-    latest, upcoming = _skip_to_latest(dag, due[-1], request) if request.listed else (None, None)
-    backlog = Backlog(len(due), due[0], due[-1], truncated=True)
-    return DueRuns(backlog=backlog, listed=due[: request.listed], latest=latest, upcoming=upcoming)
+    truncated = following is not None and following.due <= request.until
+    latest: Interval | None = due[-1]
+    if truncated:
+        latest, following = _skip_to_latest(dag, due[-1], request) if request.listed else (None, None)
+    backlog = Backlog(len(due), due[0], due[-1], truncated=truncated)
+    return DueRuns(backlog=backlog, listed=due[: request.listed], latest=latest, upcoming=following)
 
 
 def _list_due(dag: DAG, last: Interval | None, request: CountDue) -> tuple[list[Interval], Interval | None]:

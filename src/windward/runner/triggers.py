@@ -75,11 +75,10 @@ class TriggerHost:
             for trigger in list(self._running.values()):
                 if trigger.is_newly_blocked():
                     job = trigger.job
-                    name = (
-                        job.watcher.name
-                        if isinstance(job, RunWatcher)
-                        else values.decode(job.resume_state).get("trigger")
-                    )
+                    if isinstance(job, RunWatcher):
+                        name = job.watcher.name
+                    else:
+                        name = values.decode(job.resume_state).get("trigger")
                     warning = f"WARNING - {name} is blocking its event loop. {advice}\n"
                     self._send(TriggerOutput(job.id, warning.encode()))
 

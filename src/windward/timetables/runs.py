@@ -11,16 +11,7 @@ from windward.model.errors import WindwardError
 from windward.model.i18n import Phrase
 from windward.timetables import datetimes
 from windward.timetables.datetimes import MICROSECOND, minus, months_in, plus, tzinfo_of
-from windward.timetables.ticks import (
-    GRACE,
-    DeltaTicks,
-    PeriodicSchedule,
-    Ticks,
-    cron_ticks,
-    parse_cron,
-    ticks_of,
-    wall_clock_ticks,
-)
+from windward.timetables.ticks import GRACE, PeriodicSchedule, Ticks, cron_ticks, parse_cron, ticks_of, wall_clock_ticks
 
 TriggerSchedule = schedules.CronTriggerSchedule | schedules.DeltaTriggerSchedule | schedules.Events
 IntervalSchedule = schedules.CronIntervalSchedule | schedules.DeltaIntervalSchedule
@@ -317,7 +308,7 @@ def _skip_missed_intervals(schedule: IntervalSchedule, origin: datetime | None, 
         return latest.start if latest else ticks_of(schedule).at_or_before(now) or now
     delta = schedule.delta
     if schedule.months_from_start and months_in(delta):
-        return _step_to_latest(origin, delta, now) if origin else minus(now, delta)
+        return _step_to_latest(schedule, origin, now) if origin else minus(now, delta)
     length = datetimes.nominal_length(delta)
     return minus(now - (now - _EPOCH) % length if length else now, delta)
 
@@ -333,9 +324,9 @@ def _first_start_after_miss(
     return wall_clock_interval.start if wall_clock_interval else latest
 
 
-def _step_to_latest(origin: datetime, delta: schedules.Span, now: datetime) -> datetime:
-    """Step from `origin` by `delta`, and return the start of the last complete interval."""
-    ticks = DeltaTicks(delta)
+def _step_to_latest(schedule: schedules.DeltaIntervalSchedule, origin: datetime, now: datetime) -> datetime:
+    """Step from `origin` by the schedule's delta, and return the start of the last complete interval."""
+    ticks, delta = ticks_of(schedule), schedule.delta
     start = end = origin
     while (step := ticks.after(end)) and step <= now:
         start, end = end, _skip_months(step, delta, now)
