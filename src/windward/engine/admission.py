@@ -55,10 +55,10 @@ def activity_of(task: TaskInstance, *, has_launch: bool, holds_slots: bool) -> A
 
 
 def usage_of(run: Run, spec: TaskSpec, activity: Activity, dag: Dag, pool: Pool | None) -> dict[Hashable, int]:
-    """Return how much of each limit a task instance uses. The scheduler and all displays of usage count with this.
+    """Return how many slots a task instance uses under each limit, for both scheduling and the displays of usage.
 
-    A task that is not working keeps only its named pool and the limits that the DAG sets explicitly. One with no
-    worker also counts against its DAG's `max_active_tasks`.
+    A sleeping or suspended task is exempt from `parallelism`, the default pool (unless `include_deferred`) and a
+    default `max_active_tasks`. A task on a queue with no worker is exempt from only the first two.
     """
     usage: dict[Hashable, int] = {("task", run.dag_id, spec.task_id): 1, ("task", run.id, spec.task_id): 1}
     is_working = activity is Activity.WORKING
@@ -392,7 +392,7 @@ class ReadyQueue:
         return reason
 
     def _refresh_unchecked_lanes(self, effects: Effects) -> None:
-        """Give reasons to the lanes that `admit` skipped because all slots were taken. Old reasons can lag by 1 s."""
+        """Record why the lanes that `admit` did not check are waiting. Existing reasons are updated once a second."""
         last = self._all_refreshed_at
         if last and last <= effects.now < last + REASON_REFRESH_INTERVAL:
             self.refresh_at = last + REASON_REFRESH_INTERVAL

@@ -72,21 +72,21 @@ class PendingDeliveries:
         self.keys = {key for delivery in self.deliveries for key in delivery.keys}
 
     def satisfy(self, dag: Dag) -> bool:
-        """Return whether they meet the DAG's asset condition. A partitioned DAG is triggered by partitions instead."""
+        """Return whether the pending events meet the DAG's asset condition. Always False for a partitioned DAG."""
         timing = dag.spec.timing
         if timing.assets is None or timing.mappers or not self.deliveries:
             return False
         return assets.is_met(timing.assets, self.keys)
 
     def consume(self, changes: Changes, run: Run) -> None:
-        """Record that they have all triggered `run`."""
+        """Record that the pending events have triggered `run`, and forget them."""
         for delivery in self.deliveries:
             changes.update(delivery, status=DeliveryStatus.TRIGGERED, run=run.id)
         self.prune()
 
 
 def check_producer_run(event: AssetEvent, producer: Run | None) -> Hold | None:
-    """Apply `after_run()` to an event from a task or the API. Return None if it passes."""
+    """Return why the `after_run()` filter holds or rejects an event, given its producer's run. None if it passes."""
     if not event.task_id or (producer and producer.state is RunState.SUCCESS):
         return None
     if not producer:
@@ -95,7 +95,7 @@ def check_producer_run(event: AssetEvent, producer: Run | None) -> Hold | None:
 
 
 def check_possible_writers(writers: Sequence[Run]) -> Hold | None:
-    """Apply `after_run()` to a watcher's event, given the runs that may have made the change. None if it passes."""
+    """Return why `after_run()` holds or rejects a watcher's event: a run that may be its cause is active or failed."""
     statuses = [(ACTIVE_RUN_STATES, DeliveryStatus.AWAITS_RUN), ({RunState.FAILED}, DeliveryStatus.RUN_FAILED)]
     for states, status in statuses:
         for run in writers:

@@ -101,7 +101,7 @@ def is_blocked_by_dag_pause(backfill: Backfill, dag: Dag) -> bool:
 
 
 def next_state(backfill: Backfill, dag: Dag, action: str) -> BackfillState:
-    """Return the state that the action leads to, or raise if the table does not allow it."""
+    """Return the backfill's state after the action, or raise if `TRANSITIONS` does not allow the action."""
     allowed = TRANSITIONS[state_of(backfill, dag)]
     if action not in allowed:
         outcome = Phrase("has been cancelled") if backfill.cancelled else Phrase("has finished")
@@ -135,10 +135,10 @@ def blocking_backfill(backfills: Iterable[Backfill]) -> Backfill | None:
 
 
 def dates_to_start(backfill: Backfill, waiting: Sequence[BackfillItem], active: Sequence[Run]) -> list[BackfillItem]:
-    """Return those of the next waiting dates that get a run now, given the backfill's active runs.
+    """Return the waiting dates that get a run now, within the backfill's `max_active_runs`.
 
-    A retried date gets its run even if later dates fill the backfill, since they may depend on it. That run is queued,
-    and preempts one that only waits.
+    A retried date may exceed that limit if runs of later dates have used it up, since they may depend on this date.
+    Its run is queued, and preempts a run that only waits for other runs.
     """
     free = backfill.max_active_runs - len(active)
     if free > 0:
@@ -215,7 +215,7 @@ def tasks_to_clear(run: Run, plan: DatePlan, reprocess: Reprocess) -> Sequence[T
 
 
 def rerun(effects: Effects, run: ActiveRun, tasks: Iterable[TaskInstance], backfill: Backfill | None) -> None:
-    """Give a run to a backfill, or with None to the DAG's schedule, and run those tasks in it and no others."""
+    """Clear only `tasks` so that they run again, and assign the run to `backfill`, or to no backfill if None."""
     keys = {task.key for task in tasks}
     if run.record.state not in ACTIVE_RUN_STATES:
         others = [task for task in run if task.record.key not in keys]
@@ -244,9 +244,9 @@ def exclude(effects: Effects, run: ActiveRun, tasks: Iterable[ActiveInstance]) -
 
 
 def cancel_if_idle(effects: Effects, run: ActiveRun) -> bool:
-    """Fail a run of a cancelled backfill, as Airflow does, unless its tasks are at work.
+    """Fail a run of a cancelled backfill, as Airflow does, unless the run has started tasks and can still progress.
 
-    Return True if its date then counts as not run, which is so unless one of its tasks has failed.
+    Return True if the run was failed and has no failed task. Its date then counts as not run.
     """
     if not _is_idle(run):
         return False

@@ -44,7 +44,7 @@ def mark(
     state: TaskState,
     unblocked: Iterable[ActiveInstance],
 ) -> None:
-    """Set the state of task instances, and clear the `unblocked` ones. One that had started gets its callback."""
+    """Set the state of `tasks`, queue the callbacks of those that had started, and clear the `unblocked` tasks."""
     failure = Failure("Marked", f"it was marked {state}") if state in FAILED_STATES else None
     for task in tasks:
         had_started = task.in_flight or task.is_suspended

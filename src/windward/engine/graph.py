@@ -70,7 +70,7 @@ class Graph:
 
     @cached_property
     def setups(self) -> dict[str, list[str]]:
-        """For a teardown, its own setups. For any other task, the setups above its parents whose scope it is in."""
+        """For each teardown, its direct upstream setups. For each other task, the indirect setups that it needs."""
         setups = defaultdict(list)
         for setup in self.spec.tasks:
             if not setup.is_setup:

@@ -264,7 +264,7 @@ def _end_task(
 
 
 def _count_finished(effects: Effects, task: ActiveInstance) -> None:
-    """Add a finished instance to the state counts, and list the instances whose decision that can change."""
+    """Add a finished instance to the state counts, and queue the instances that depend on it for evaluation."""
     run, task_id, map_index = task.run, task.spec.task_id, task.record.map_index
     counts = run.tasks[task_id].counts
     counts.finish(task.state)

@@ -102,7 +102,7 @@ def end_parse_delay(effects: Effects, dag: Dag, *, was_broken: bool) -> None:
 
 
 def drop_parse_delay_if_over(effects: Effects, dag: Dag, upcoming: Interval | None) -> None:
-    """Forget the DAG's parse delay if `upcoming`, its next run, did not fall due during it."""
+    """Clear `dag.parse_delay` once the parse has ended, unless the next run, `upcoming`, was due by that time."""
     delay = dag.parse_delay
     if delay and delay.until and not (upcoming and upcoming.due <= delay.until):
         effects.changes.update(dag, parse_delay=None)
@@ -275,7 +275,7 @@ def start_queued_runs(
 
 
 def blocking_reason(run: Run, dag: Dag, backfill: Backfill | None, running: int, now: datetime) -> Reason | None:
-    """Return why a queued run cannot start. `running` counts the runs of its backfill, or else those of no backfill."""
+    """Return why a queued run cannot start, or None. `running` counts the runs under the same `max_active_runs`."""
     if is_running_in_airflow(run):
         return run.reason
     if is_blocked_by_pause(run, dag, backfill):

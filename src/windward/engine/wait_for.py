@@ -115,7 +115,7 @@ class _PeriodicRuns:
         return periods.period_containing(self._schedule, moment, anchor), None
 
     def _has_short_gap(self, index: int) -> bool:
-        """Return whether the gap before that period is too short for a run. A late timedelta schedule leaves one."""
+        """Return whether a timedelta schedule has no room for a missing run between run `index` and the one before."""
         if not index or not periods.is_delta_schedule(self._schedule):
             return False
         missed = timetables.next_due_time(self._schedule, self._scheduled[index - 1][0].end)

@@ -42,7 +42,7 @@ class Executor(Protocol):
         """Forget a launch whose lease has ended."""
 
     async def run(self) -> None:
-        """Do the background work, once all existing launches have been offered. Cancelling it stops no launch."""
+        """Run the background loop, after existing launches are offered. Launches keep running if it is cancelled."""
 
 
 ExecutorFactory = Callable[[ExecutorListener], Executor]

@@ -8,7 +8,7 @@ from windward.worker.supervisor.task_supervisor import RunningTasks, TaskSupervi
 
 
 class LocalExecutor(RunningTasks):
-    """Runs launches on a server that has its database to itself. They need no lease, since they end with it."""
+    """Runs launches on the server itself when no other server shares the database, so they need no lease."""
 
     def __init__(self, supervisor: Supervisor, group: asyncio.TaskGroup) -> None:
         super().__init__(group)

@@ -221,7 +221,7 @@ def _is_on_schedule(dag: Dag, due: Backlog, date: datetime) -> bool:
 
 
 def _count_custom(dag: Dag, count_due: CountDueRuns, catch_up: CatchUp, now: datetime) -> DueRuns:
-    """Ask a custom timetable for its due runs. Raise if its answer is not enough to skip some of them."""
+    """Return the due runs of a custom timetable. Raise if `catch_up` must skip runs and the latest is unknown."""
     counted = DueRuns()
     if not dag.problem and run_creation.allows_run_type(dag, RunType.SCHEDULED):
         counted = count_due(dag, CountDue(until=now, seconds=COUNT_SECONDS, listed=plans.MAX_RUNS + 1))

@@ -122,7 +122,7 @@ def _current_at(known: Sequence[DagVersion], moment: datetime) -> DagVersion:
 
 
 def _version_run_at(known: Sequence[DagVersion], digest: str | None, moment: datetime) -> DagVersion:
-    """Return the version with that digest. Reverting an edit repeats a digest, so the nearest one is taken."""
+    """Return the version with that digest. If a reverted edit left several, take the nearest to that of `moment`."""
     current = _current_at(known, moment)
     if current.version == digest:
         return current

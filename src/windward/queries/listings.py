@@ -466,7 +466,7 @@ def _convert_cursor_value(column: Column, value: Any) -> Any:
 
 
 def _is_of_tasks(tasks: TasksByGraph) -> sa.ColumnElement[bool]:
-    """Return the condition that a task instance is of one of some tasks, in SQL whose size does not grow with them."""
+    """Return a SQL condition that matches the instances of `tasks`. Its text does not grow with their number."""
     # A digest has a fixed length, so no two pairs give the same text.
     pair = sa.type_coerce(run.c.graph.concat(task_instance.c.task_id), LongText)
     return among(pair, [graph + task_id for graph, task_ids in tasks.items() for task_id in task_ids], packed=True)

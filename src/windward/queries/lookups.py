@@ -145,9 +145,9 @@ def get_instance(tx: Transaction, run: Run, task_id: str, map_index: int) -> tup
 def replaced_instances(
     instances: Iterable[TaskInstance], attempts: Mapping[TaskKey, list[Attempt]]
 ) -> list[TaskInstance]:
-    """Return a removed instance for each key that has attempts and is not among `instances`.
+    """Return a `removed` placeholder for each task instance that has attempts but is no longer in `instances`.
 
-    A re-run replaces the instances of a task that has become mapped, or has stopped being. Their attempts stay.
+    This happens when a task becomes mapped or unmapped: a re-run replaces its instances, and their attempts stay.
     """
     present = {instance.key for instance in instances}
     return [
@@ -170,7 +170,7 @@ def open_questions(tx: Transaction) -> list[tuple[Run, Wait, InputWait]]:
 
 
 def question_id(wait: Wait) -> str:
-    """Return the id by which an answer names its question. It only has to differ from its task's earlier ones."""
+    """Return a short id for an approval request, so that a response to the task's earlier request can be rejected."""
     return wait.id[:8]
 
 

@@ -273,7 +273,7 @@ def _restore_list(edited: list[Any], shown: list[Any], stored: list[Any]) -> lis
 
 
 def _match_unchanged(edited: list[Any], shown: list[Any], stored: list[Any]) -> dict[int, int]:
-    """Map the index of each entry that is as it was shown to the index that it had."""
+    """Return the original index of each list entry that the user did not change, by its index in `edited`."""
     before, after = _indexes_by_content(shown), _indexes_by_content(edited)
     origins: dict[int, int] = {}
     for content in before.keys() & after.keys():
@@ -287,7 +287,7 @@ def _match_unchanged(edited: list[Any], shown: list[Any], stored: list[Any]) -> 
 
 
 def _match_changed(edited: list[Any], shown: list[Any], unchanged: dict[int, int]) -> dict[int, int]:
-    """Map the index of each changed entry that still has a mask to the index that it had."""
+    """Return the original index of each changed list entry that still has a mask, by its index in `edited`."""
     changed = [index for index in range(len(edited)) if index not in unchanged]
     candidates = sorted(set(range(len(shown))) - set(unchanged.values()))
     if len(changed) == 1 and changed == candidates and all(new == old for new, old in unchanged.items()):

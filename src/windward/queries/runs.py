@@ -88,7 +88,7 @@ def instances(tx: Transaction, key: int, task_ids: Collection[str]) -> list[Task
 
 
 def runs_before(tx: Transaction, dag_id: str, last: Run | None, limit: int, first: Run | None = None) -> list[Run]:
-    """Return up to `limit` runs that end with `last`, or with the latest, and go back to `first`. Oldest first."""
+    """Return the newest `limit` runs from `first` to `last` inclusive, oldest first. A bound of None is open."""
     position, query = sa.tuple_(run.c.run_after, run.c.id), select(Run).where(run.c.dag_id == dag_id)
     if last:
         query = query.where(position <= (last.run_after, last.id))

@@ -176,7 +176,7 @@ def _suggest_delta(
 
 
 def _sample_dates(schedule: Schedule, own: datetime, count: int = 8) -> list[datetime]:
-    """Return a schedule's next few logical dates from `own`, and one in each later season."""
+    """Return `count` logical dates from `own` on, plus some 3, 6 and 9 months later to cover daylight saving time."""
     found = [own]
     while len(found) < count and (date := timetables.next_logical_date(schedule, found[-1])):
         found.append(date)

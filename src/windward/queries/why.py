@@ -87,7 +87,7 @@ def most_urgent_run(tx: Transaction, unfinished: Sequence[Run]) -> Run:
 
 
 def possibly_blocked(tx: Transaction, active: Sequence[Run]) -> set[str]:
-    """Return, with one query, the ids of the only DAGs for whose active runs `is_blocked` can be true."""
+    """Return the ids of the DAGs whose active runs may be blocked. This is a one-query filter before `is_blocked`."""
     waiting = runs_waiting_because(tx, [run.id for run in active], [*NEEDS_ATTENTION, *_OTHER_RUN_REASONS])
     return {run.dag_id for run in active if run.id in waiting or (run.reason and run.reason.needs_attention)}
 
@@ -128,7 +128,7 @@ def describe_external_wait(tx: Transaction, run: Run, task: TaskInstance) -> str
 
 
 def with_blocking_upstream(tx: Transaction, run: Run, tasks: Sequence[TaskInstance]) -> list[TaskInstance]:
-    """Return the tasks of a run, each with the reason that its chain of causes would begin with."""
+    """Return `tasks`, with the reason of each that waits behind a blocked task naming the upstream task to follow."""
     chain, explained = _ChainBuilder(tx), []
     for task in tasks:
         parent = chain.stuck_parent(run, task)
@@ -422,7 +422,7 @@ def _waits_for_upstream(task: TaskInstance) -> bool:
 def _find_blocking_upstream(
     graph: Graph, instances: Iterable[TaskInstance], stuck: Iterable[TaskInstance]
 ) -> dict[TaskKey, TaskInstance]:
-    """Return, for each task that cannot start before one of `stuck`, its upstream on the shortest path there."""
+    """Map each task instance that waits behind one of `stuck` to its direct upstream on the shortest path to that."""
     waiting: dict[str, dict[int, TaskInstance]] = defaultdict(dict)
     for task in filter(_waits_for_upstream, instances):
         waiting[task.task_id][task.map_index] = task

@@ -423,7 +423,7 @@ class RemoteInstancePoller:
     def _untaken(
         self, asset_id: int, floor: datetime, taken: set[_Key]
     ) -> tuple[dict[_Key, _RemoteEvent], dict[_Run, datetime]]:
-        """Return the events to take now, and the time of the first held event of each unfinished run."""
+        """Return the new events to emit, and for each run that `after_run` waits for, the time of its first event."""
         fresh, held = dict[_Key, _RemoteEvent](), dict[_Run, datetime]()
         for event in self._events(asset_id, floor):
             if (event.timestamp, event.id) in taken:

@@ -57,7 +57,7 @@ class Channel:
     """The SDK's runtime in a runner. The runner's threads and subprocesses all share its one socket."""
 
     def __init__(self, stream: socket.socket, job: Job | None = None, lock_file: IO[bytes] | None = None) -> None:
-        """`job` and `lock_file` are for a subprocess that joins its task's channel."""
+        """Receive the job from the socket. A task's subprocess passes the task's `job` and `lock_file` instead."""
         self.job = job or wire.receive_frame(stream, _JOBS)
         #: Whether the job has asked for a Variable or a connection.
         self.read_secrets = False

@@ -42,7 +42,7 @@ class DagBag:
         collect_dags: bool = True,
         load_op_links: bool = True,
     ) -> None:
-        """There are no example DAGs, and DAGs always come from their files."""
+        """Parse the DAG folder. `include_examples`, `read_dags_from_db` and `load_op_links` are ignored."""
         self.dag_folder = os.path.abspath(dag_folder or runtime.settings().dags_folder)
         self.dags: dict[str, DAG] = {}
         #: The error of each file that failed, by its path.
@@ -99,6 +99,6 @@ class DagBag:
 
 
 def _dialect(path: str) -> Dialect:
-    """Return the dialect that a file shows, or else the default for it."""
+    """Return the dialect that the file's source code indicates, or else the default dialect for its path."""
     sign = syntax.dialect_evidence_if_consistent(path).decisive
     return sign.dialect if sign else runtime.current().dialect_of(path)

@@ -433,7 +433,7 @@ class _Wrapper:
 
 
 def _is_stable(module: str, why: str) -> bool:
-    """Return whether the module is known to be safe to preload although it does `why`."""
+    """Return whether the module is known to be safe to preload despite `why`, a behaviour seen during its import."""
     return why in _STABLE_MODULES.get(module, ()) or module.partition(".")[0] in sys.stdlib_module_names
 
 

@@ -96,11 +96,11 @@ def _imported_attribute(name: str, attribute: str) -> Any:
 
 
 def modules_holding_a_time(names: Iterable[str], since: float, ignored: object) -> Iterator[str]:
-    """Yield each module that holds a time between `since` and now.
+    """Yield the modules among `names` whose globals hold a timestamp between `since` and now.
 
-    The profiler is not told when compiled code reads the clock, as Pydantic does for `default_factory=datetime.now`,
-    but the value is still there to be found. A shared object counts for the first of `names`. `ignored` is the caller,
-    which a copy of the built-ins leads to.
+    This finds clock reads in compiled code, such as Pydantic's `default_factory=datetime.now`, which the profiler
+    misses. An object that several modules share counts only for the first. `ignored` is an object not to search: the
+    caller, which can be reached through a copy of the built-ins.
     """
     period = _Period(since, time.time())
     namespaces = {name: module_globals(module) for name, module in list(sys.modules.items())}

@@ -71,7 +71,7 @@ def _restriction(dag: DAG) -> TimeRestriction:
 
 
 def _delayed_run(dag: DAG, last: Interval | None, delay: ParseDelay | None) -> Interval | None:
-    """Return the run that was the latest due one when a parse delay began, or else the first that fell due in it."""
+    """Return the run that a slow parse delayed: the latest due when the delay began, or else the first during it."""
     if not last or not delay or not delay.until:
         return None
     limits = _restriction(dag)
@@ -283,7 +283,7 @@ def filter_events(job: FilterEvents, dag: DAG) -> FilterResult:
 
 
 class _LastWrite(msgspec.Struct):
-    """The state of a watched asset's data when an event last passed. It is the baseline if there is no `changed()`."""
+    """The version of a watched asset's data at the last accepted event, stored to detect duplicate events."""
 
     version: str | None = None
     #: When the watcher found that event. None if it was a task's.
@@ -293,10 +293,10 @@ class _LastWrite(msgspec.Struct):
 def _deduplicate_writes(
     job: FilterEvents, version: str | None, run_checks: Callable[[bytes], str | None]
 ) -> FilterResult:
-    """Decide the events of a watched asset, passing a task's write once though both the task and the watcher report it.
+    """Accept or reject a watched asset's events, dropping the duplicate when a task and a watcher report one write.
 
-    The consumer starts after `version` was read, so an event that is left out never hides data from it. Events that
-    are filtered together share one run, and so are compared only with the baseline.
+    The consumer starts after `version` was read, so it misses no data when an event is dropped. The events of one job
+    trigger one run, so each is compared only with the stored baseline and not with the others.
     """
     last = None
     if job.baseline and job.baseline.startswith(_LAST_WRITE):  # Otherwise a removed `changed()` left it.

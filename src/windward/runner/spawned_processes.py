@@ -34,7 +34,7 @@ def shut_down_pools() -> None:
 
 
 class _OriginalDirectory(str):
-    """A value that both libraries pickle first for a new process. Its pickle also sets up that process."""
+    """The directory name that `multiprocessing` and joblib send to a new process. Unpickling sets the process up."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         if multiprocessing.context.get_spawning_popen() is None:

@@ -58,7 +58,7 @@ def requeue(step: Step, launch: str) -> None:
 
 
 def add_deadlines(step: Step, report: CallbacksDone) -> None:
-    """Add the deadlines that a callback process has computed from custom references to its run."""
+    """Add to a run the deadlines that a callback process has computed from custom deadline references."""
     callback = step.state.callbacks.running.get(report.launch)
     if callback and report.deadlines:
         dag_id = runs.by_id(step.tx, callback.run).dag_id

@@ -198,7 +198,7 @@ def _dialect_pause_reason(step: Step, parsed: ParsedDag, spec: DagSpec, choice: 
 
 
 def _describe_failure(result: ParseResult, failure: Failure) -> str:
-    """Return why a DAG cannot run. All who see the DAG read this, so it omits an error that may be another DAG's."""
+    """Return why a DAG's file does not load. With `access_control` in its code, give only the kind of error."""
     sources = result.snapshot.sources.values() if result.snapshot else []
     is_restricted = any(b"access_control" in source for source in sources)
     return f"its file does not load ({failure.kind if is_restricted else failure})"

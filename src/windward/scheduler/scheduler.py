@@ -137,7 +137,7 @@ class Scheduler:
         return Actions()
 
     def quarantine(self, error: DamagedRowError) -> None:
-        """Move aside the stored values that cannot be decoded. An offline command raises `error` instead."""
+        """Quarantine the stored values that cannot be decoded. Raise `error` if none is found, or if offline."""
         self.state = None
         if not self._mode.runs_tasks:
             raise error

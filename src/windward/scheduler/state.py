@@ -85,7 +85,7 @@ class DirtyDags:
         self._new[dag_id] = None
 
     def take(self, limit: int) -> list[str]:
-        """Remove and return up to `limit` of those added in this step, and up to `limit` left from earlier steps."""
+        """Remove and return DAG ids: up to `limit` added in this step, and up to `limit` from earlier steps."""
         taken = dict.fromkeys([*itertools.islice(self._new, limit), *itertools.islice(self._deferred, limit)])
         self.defer()
         for dag_id in taken:
@@ -93,13 +93,13 @@ class DirtyDags:
         return list(taken)
 
     def defer(self) -> None:
-        """Leave those added in this step for the next, behind the ones that already wait."""
+        """Move the DAGs that were added in this step to the end of the queue for later steps."""
         self._deferred |= self._new
         self._new = {}
 
 
 class BackfillIndex:
-    """The backfills that have not ended. All but one of a DAG's are cancelled, and wait for their last runs."""
+    """The backfills that have not ended, by id and by DAG. A DAG has at most one that is not cancelled."""
 
     def __init__(self) -> None:
         self.by_id: dict[int, Backfill] = {}

@@ -206,7 +206,7 @@ def _check_interval(step: Step, wait_id: str, awaited: IntervalWait) -> None:
 
 
 def _can_affect(due: datetime, awaited: IntervalWait) -> bool:
-    """Return whether a run due then can matter to the wait, so that a long catch-up costs nothing before its window."""
+    """Return whether a run that is due at `due` can affect the wait. Runs before the awaited window cannot."""
     return due > awaited.start or awaited.start == awaited.end
 
 

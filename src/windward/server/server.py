@@ -142,7 +142,7 @@ class Server:
             return await job(self._supervisor.with_link(ReadOnlyLink(self._xcom_storage, scratch)))
 
     def _register_node(self, stack: contextlib.AsyncExitStack) -> tuple[Node, NodeDir]:
-        """Take a node folder and send heartbeats, until `stack` is closed."""
+        """Register this server as a node: lock a node folder and send heartbeats, until `stack` is closed."""
         directory = stack.enter_context(acquire_node_dir(self._settings.home, NodeKind.SERVER))
         name = f"{socket.gethostname()}:{os.getpid()}"
         node = Node(id=directory.node_id, kind=NodeKind.SERVER, name=name, started_at=datetime.now(UTC))

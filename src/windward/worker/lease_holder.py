@@ -44,7 +44,7 @@ MAX_LOG_BYTES_PER_MESSAGE = 1 << 20
 
 @dataclass(frozen=True)
 class NodeDir:
-    """A node's identity, and its own folder in the home, where it finds after a restart what it left behind."""
+    """A node's credential and its folder in the Windward home, which is used to clean up after a restart."""
 
     folder: Path
     #: The credential with which the node holds leases. Servers store only its hash, `node_id`.
@@ -234,7 +234,7 @@ class LaunchReporter:
         send: Callable[[TaskMessage], Awaitable[Reply]],
         on_progress: Callable[[Progress], None],
     ) -> None:
-        """`log` is the file that the supervisor writes, so an outage costs disk space and no memory."""
+        """Set up the reporter. It reads lines from the file `log`, so an outage uses disk space and not memory."""
         self._launch, self._log, self._send, self._on_progress = launch, log, send, on_progress
         self._serials, self._log_offset = itertools.count(1), 0
         self._progress: list[Progress] = []

@@ -165,7 +165,7 @@ async def running_worker(
 
 
 class CodeCache:
-    """A worker's copy of the server's files, each under its path on the server below one folder."""
+    """A worker's copy of the server's DAG files. Each is stored at `root` followed by its path on the server."""
 
     def __init__(self, root: Path) -> None:
         self.root = root

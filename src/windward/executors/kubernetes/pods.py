@@ -288,7 +288,7 @@ def failed_report(launch: str, failure: Failure) -> Finished:
 
 
 def report_for_unclaimed(launch: str, pod: PodStatus) -> NotStarted | Interrupted | Finished | None:
-    """Return how a launch has ended whose pod has not claimed it. None if the pod may still do so."""
+    """Return the report for a launch whose pod ended before claiming it, or None if the pod may still claim it."""
     match pod.stage:
         case PodStage.REMOVED:
             return Interrupted(launch, f"its pod {pod.name} was removed ({pod.detail})", planned=True)
@@ -321,7 +321,7 @@ class PodInformer:
     """Keeps the status of an installation's pods up to date from a thread. Its attributes change only in the loop."""
 
     def __init__(self, cluster: Cluster, installation: str, on_change: Callable[[PodStatus], None]) -> None:
-        """`on_change` is called for each pod of a listing too, and a last time for one that is gone."""
+        """Set up the informer. `on_change` is called for each pod that is listed, changed or deleted."""
         self.pods: dict[str, PodStatus] = {}
         #: When the last listing began, on the monotonic clock. An older pod that is not in `pods` is gone.
         self.listed_at: float | None = None

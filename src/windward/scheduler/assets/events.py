@@ -90,7 +90,7 @@ def drop_events(step: Step, command: DropAssetEvents) -> int:
 def on_condition_changed(step: Step, dag: Dag, noticed_at: datetime | None) -> None:
     """Check a DAG's waiting events against its new asset condition, mappers or event filters.
 
-    `noticed_at` is when its file was seen to change. It also gets the events that were emitted since then.
+    Also deliver the events that the DAG has missed since `noticed_at`, the time when its file was seen to change.
     """
     timing, pending = dag.spec.timing, step.state.assets.pending[dag.dag_id]
     wanted_keys = set(expression_keys(timing.assets))

@@ -49,7 +49,7 @@ def on_producer_changed(step: Step, run: records.Run) -> None:
 
 
 def build_call(step: Step, cursor_id: str) -> FilterEvents | None:
-    """Return the job that filters the oldest events which wait at a cursor, or None if there are none."""
+    """Return a runner job that applies one event filter to its oldest waiting events, or None if there are none."""
     cursor = step.state.assets.cursors.get(cursor_id)
     if not cursor or not cursor.dag_id:
         return None

@@ -62,7 +62,7 @@ def complete_partitions(step: Step, dag: Dag, limit: int) -> list[assets.Partiti
 
 
 def mark_triggered(step: Step, dag: Dag, run_of_event: Mapping[int, int]) -> None:
-    """Mark those of the events as triggered whose partitions all have a run now."""
+    """Mark each event in `run_of_event` as triggered if every partition that it counts for now has a run."""
     counted = assets.partitions_of_events(step.tx, dag.dag_id, run_of_event)
     unfinished = {event_id for event_id, _, run in counted if run is None}
     for delivery in assets.deliveries_in_partitions(step.tx, dag.dag_id, run_of_event.keys() - unfinished):
@@ -70,7 +70,7 @@ def mark_triggered(step: Step, dag: Dag, run_of_event: Mapping[int, int]) -> Non
 
 
 def release(step: Step, dag_id: str, event_ids: Collection[int] | None = None) -> None:
-    """Take those events, or with None all events, out of the partitions that have no run, and make them pending."""
+    """Remove events from the partitions that have no run, and make them pending again. None means all events."""
     released = set()
     for partition, received in assets.waiting_partitions(step.tx, dag_id):
         kept = []

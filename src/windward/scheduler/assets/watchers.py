@@ -99,7 +99,7 @@ def _needed_jobs(step: Step) -> list[RunWatcher]:
 
 
 def _has_active_consumer(step: Step, dag: Dag, watcher: WatcherSpec) -> bool:
-    """Return whether an unpaused DAG takes the watcher's events. A built-in watcher's go only to DAGs that have it."""
+    """Return whether an unpaused DAG consumes the watcher's events. For a built-in watcher, only `dag` counts."""
     if watcher.source:
         return not dag.paused
     dag_ids = {dag_id for key in watcher.asset.keys for dag_id in step.state.dag_index.consumers.get(key, ())}

@@ -62,7 +62,7 @@ class ForkServerClient:
     def __init__(
         self, libraries: Sequence[str], environment: Mapping[str, str], replaced: "ForkServerClient | None" = None
     ) -> None:
-        """`replaced` is a fork server that could not preload its libraries, and chose these instead."""
+        """Start the fork server process. `replaced` is an earlier one whose preload failed and chose `libraries`."""
         self.used_at = time.monotonic()
         self.expires_at = self.used_at + MAX_AGE_SECONDS if libraries else math.inf
         self.replacements: int = replaced.replacements + 1 if replaced else 0

@@ -287,7 +287,7 @@ class ProcessOutput:
         return failure.masked(lambda text: self.masker.mask(text)[:4096])
 
     def masked_text(self, text: str, limit: int, sent_limit: int | None = None) -> str:
-        """Mask the text, and then truncate it. One that the runner truncated may end in part of a secret."""
+        """Mask the text and truncate it to `limit`. If the runner cut it at `sent_limit`, mask a cut secret too."""
         was_truncated = sent_limit is not None and len(text) >= sent_limit
         masked = f"{self.masker.mask_start(text)[0]} ..." if was_truncated else self.masker.mask(text)
         return masked if len(masked) <= limit else f"{masked[: limit - 4]} ..."

@@ -58,7 +58,7 @@ class Supervisor:
         logs: LogFolder | None = None,
         environment: Mapping[str, str] = {},
     ) -> None:
-        """`owner` tags every process, to find it after a crash. `environment` has defaults for the runners' own."""
+        """Set up a supervisor. `owner` tags its processes for crash cleanup; `environment` has runners' defaults."""
         self.settings = settings
         self._link, self.logs = link, logs or LogFolder(settings.log_folder)
         self.fork_servers = ForkServerPool(
@@ -115,7 +115,7 @@ class Supervisor:
                 return message
 
     async def detect_dialects(self, paths: list[str]) -> dict[str, DialectEvidence]:
-        """Return the dialect signs of files without running them. On an error return none: their parses show it."""
+        """Return the evidence of each file's dialect, without running the files. On an error, return an empty dict."""
         result = await self._run_job(jobs.DetectDialects(paths), jobs.DetectedDialects, self.new_output(None))
         return {} if isinstance(result, Failure) else result.evidence
 
