@@ -35,7 +35,7 @@ class ForkServer:
         self._generators: list[random.Random] = []
         #: The process id and socket of a runner that was forked ahead of its job.
         self._spare: tuple[int, socket.socket] | None = None
-        self._has_libraries = self._needs_spare = self._told_to_stop = False
+        self._needs_spare = self._told_to_stop = False
         self._signals, self._signal_writer = socket.socketpair()
         self._watchdog_seconds = float(os.environ.get(fork_server.WATCHDOG_VARIABLE, 0))
         self._renewed_at = time.monotonic()
@@ -61,7 +61,7 @@ class ForkServer:
                 return False
             # The imports have pushed the SDK's entries out of Python's caches, which each runner would fill again.
             preload.warm_up()
-            self._has_libraries, self._generators = True, list(observer.generators.values())
+            self._generators = list(observer.generators.values())
         self._inputs = InputMonitor(inputs)
         return True
 
@@ -126,11 +126,11 @@ class ForkServer:
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
-        self._needs_spare = self._has_libraries
+        self._needs_spare = True
         return fork_server.Spawned(pid)
 
     def _fork_spare(self) -> None:
-        """Fork the next runner ahead of its job. With large libraries, a fork takes a fifth of a short task's time."""
+        """Fork the next runner ahead of its job. A fork takes up to a fifth of a short task's time."""
 
         def receive_descriptors() -> list[int]:
             ours.close()
