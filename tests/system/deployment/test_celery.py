@@ -197,7 +197,7 @@ def test_a_task_that_waits_for_a_worker_outlives_a_rotation_of_the_key(windward,
     with CeleryWorker(windward, "plain") as worker:
         assert state(windward, "held", "rotated") == "success"
 
-    assert "refuses a task: Its token was not made with this server's key" in worker.output
+    assert "refuses a task: The launch's token was not made with this server's key" in worker.output
 
 
 @pytest.mark.xdist_group("celery")
