@@ -12,7 +12,7 @@ from windward.web.core import middleware, security, statics
 from windward.web.core.context import AppState
 from windward.web.core.middleware import AddBasePath, HardenRequests, MaskResponses, StripBasePath
 
-ROUTERS = [*api.ROUTERS, statics.router, *ui.ROUTERS]
+ROUTERS = [router.api_router for router in (*api.ROUTERS, statics.router, *ui.ROUTERS)]
 
 
 def create_app(state: AppState) -> ASGIApp:

@@ -24,7 +24,7 @@ from windward.store import dags, runs
 from windward.store.db import schema
 from windward.web.app import create_app
 from windward.web.core.context import AppState
-from windward.web.core.security import Ctx, requires
+from windward.web.core.security import Ctx, Router
 
 from support.instance import ROOT
 from support.sample_rows import FAR_FUTURE, add
@@ -186,12 +186,13 @@ def test_the_statements_of_a_user_who_sees_everything_are_unchanged(store, role,
 def test_a_route_that_filters_nothing_leaks_nothing(filled):
     app = FastAPI()
     app.state.app = AppState(load_settings(), filled, SimpleNamespace(masker=Masker()))
+    router = Router()
 
-    @app.get("/careless")
-    @requires(Permission.READ)
+    @router.get("/careless", Permission.READ)
     def careless(ctx: Ctx):
         return sorted(run.dag_id for run in runs.live_runs(ctx.tx))
 
+    app.include_router(router.api_router)
     add_users(filled, "Admin", "Op", "finance")
 
     def seen_by(role):

@@ -185,7 +185,7 @@ def faults_at_each_width(page, name, texts=()):
 
 def test_every_page_and_form_is_listed():
     listed = [address.partition("?")[0] for address in [*(page[0] for page in PAGES.values()), *FORMS.values()]]
-    paths = [route.path for router in ROUTERS for route in router.routes if "GET" in route.methods]
+    paths = [route.path for router in ROUTERS for route in router.api_router.routes if "GET" in route.methods]
 
     def is_listed(path):
         return any(re.fullmatch(re.sub(r"{\w+}", "[^/]+", path), address) for address in listed)

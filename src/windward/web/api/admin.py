@@ -24,7 +24,7 @@ from windward.settings import masked_settings
 from windward.web.api import common
 from windward.web.api.common import Accept, Body, Collection, Id, Int32, Listing, UpdateMask, UtcDatetime
 from windward.web.core.context import RequestContext
-from windward.web.core.security import Ctx, requires
+from windward.web.core.security import Ctx
 
 variables_router = common.api_router("Variables")
 connections_router = common.api_router("Connections")
@@ -218,8 +218,7 @@ class EventLogs(Collection):
     event_logs: list[EventLog]
 
 
-@variables_router.get("/variables")
-@requires(Permission.OPERATE)
+@variables_router.get("/variables", Permission.OPERATE)
 def get_variables(ctx: Ctx, search: Search = _VARIABLES) -> Variables:
     descriptions = lookups.variable_descriptions(ctx.tx)
     page = paginate(descriptions, search, lambda key: {"key": key, "description": descriptions[key]})
@@ -227,15 +226,13 @@ def get_variables(ctx: Ctx, search: Search = _VARIABLES) -> Variables:
     return Variables(variables=variables, total_entries=page.total)
 
 
-@variables_router.post("/variables", status_code=201)
-@requires(Permission.OPERATE)
+@variables_router.post("/variables", Permission.OPERATE, status_code=201)
 def post_variable(ctx: Ctx, body: VariableBody) -> Variable:
     ctx.send(_create_variable_command(body, "new"))
     return get_variable(ctx, body.key)
 
 
-@variables_router.patch("/variables")
-@requires(Permission.OPERATE)
+@variables_router.patch("/variables", Permission.OPERATE)
 def bulk_variables(ctx: Ctx, body: common.Bulk[VariableBody]) -> common.BulkResults:
     return common.apply_by_name(
         ctx,
@@ -248,14 +245,12 @@ def bulk_variables(ctx: Ctx, body: common.Bulk[VariableBody]) -> common.BulkResu
     )
 
 
-@variables_router.get("/variables/{variable_key:path}")
-@requires(Permission.OPERATE)
+@variables_router.get("/variables/{variable_key:path}", Permission.OPERATE)
 def get_variable(ctx: Ctx, variable_key: str) -> Variable:
     return _variable_response(ctx, variable_key, lookups.variable_descriptions(ctx.tx).get(variable_key))
 
 
-@variables_router.patch("/variables/{variable_key:path}")
-@requires(Permission.OPERATE)
+@variables_router.patch("/variables/{variable_key:path}", Permission.OPERATE)
 def patch_variable(ctx: Ctx, variable_key: str, body: VariableBody, update_mask: UpdateMask = None) -> Variable:
     """Change a Variable. Any part that is sent back as `***` keeps its value."""
     if body.key != variable_key:
@@ -264,28 +259,24 @@ def patch_variable(ctx: Ctx, variable_key: str, body: VariableBody, update_mask:
     return get_variable(ctx, variable_key)
 
 
-@variables_router.delete("/variables/{variable_key:path}", status_code=204)
-@requires(Permission.OPERATE)
+@variables_router.delete("/variables/{variable_key:path}", Permission.OPERATE)
 def delete_variable(ctx: Ctx, variable_key: str) -> None:
     ctx.send(SetVariable(variable_key, None, expect="existing"))
 
 
-@connections_router.get("/connections")
-@requires(Permission.OPERATE)
+@connections_router.get("/connections", Permission.OPERATE)
 def get_connections(ctx: Ctx, search: Search = _CONNECTIONS) -> Connections:
     page = paginate((get_connection(ctx, conn_id) for conn_id in lookups.connection_ids(ctx.tx)), search)
     return Connections(connections=page.rows, total_entries=page.total)
 
 
-@connections_router.post("/connections", status_code=201)
-@requires(Permission.OPERATE)
+@connections_router.post("/connections", Permission.OPERATE, status_code=201)
 def post_connection(ctx: Ctx, body: ConnectionBody) -> Connection:
     ctx.send(_create_connection_command(body, "new"))
     return get_connection(ctx, body.connection_id)
 
 
-@connections_router.patch("/connections")
-@requires(Permission.OPERATE)
+@connections_router.patch("/connections", Permission.OPERATE)
 def bulk_connections(ctx: Ctx, body: common.Bulk[ConnectionBody]) -> common.BulkResults:
     return common.apply_by_name(
         ctx,
@@ -298,8 +289,7 @@ def bulk_connections(ctx: Ctx, body: common.Bulk[ConnectionBody]) -> common.Bulk
     )
 
 
-@connections_router.post("/connections/test")
-@requires(Permission.OPERATE)
+@connections_router.post("/connections/test", Permission.OPERATE)
 def test_connection(ctx: Ctx, body: ConnectionBody) -> ConnectionTestResult:
     """Test a connection, if `[core] test_connection` allows. A part sent as `***` is taken from the stored one."""
     is_stored = body.connection_id in lookups.connection_ids(ctx.tx)
@@ -309,16 +299,14 @@ def test_connection(ctx: Ctx, body: ConnectionBody) -> ConnectionTestResult:
     return ConnectionTestResult(status=works, message=message)
 
 
-@connections_router.get("/connections/{connection_id:path}")
-@requires(Permission.OPERATE)
+@connections_router.get("/connections/{connection_id:path}", Permission.OPERATE)
 def get_connection(ctx: Ctx, connection_id: str) -> Connection:
     connection = masking.masked_connection(ctx, connection_id)
     fields = {name: getattr(connection, name) for name in _CONNECTION_FIELDS}
     return Connection.model_validate(fields | {"connection_id": connection_id, "conn_type": connection.conn_type or ""})
 
 
-@connections_router.patch("/connections/{connection_id:path}")
-@requires(Permission.OPERATE)
+@connections_router.patch("/connections/{connection_id:path}", Permission.OPERATE)
 def patch_connection(ctx: Ctx, connection_id: str, body: ConnectionBody, update_mask: UpdateMask = None) -> Connection:
     """Change a connection. Any part that is sent back as `***` keeps its value."""
     if body.connection_id != connection_id:
@@ -327,29 +315,25 @@ def patch_connection(ctx: Ctx, connection_id: str, body: ConnectionBody, update_
     return get_connection(ctx, connection_id)
 
 
-@connections_router.delete("/connections/{connection_id:path}", status_code=204)
-@requires(Permission.OPERATE)
+@connections_router.delete("/connections/{connection_id:path}", Permission.OPERATE)
 def delete_connection(ctx: Ctx, connection_id: str) -> None:
     ctx.send(SetConnection(connection_id, None, "existing"))
 
 
-@pools_router.get("/pools")
-@requires(Permission.BROWSE)
+@pools_router.get("/pools", Permission.BROWSE)
 def get_pools(ctx: Ctx, search: Search = _POOLS) -> Pools:
     usage = ctx.usage_by_pool()
     page = paginate((_pool_response(ctx, pool, usage[name]) for name, pool in ctx.pools().items()), search)
     return Pools(pools=page.rows, total_entries=page.total)
 
 
-@pools_router.post("/pools", status_code=201)
-@requires(Permission.OPERATE)
+@pools_router.post("/pools", Permission.OPERATE, status_code=201)
 def post_pool(ctx: Ctx, body: PoolBody) -> Pool:
     ctx.send(_create_pool_command(body, "new"))
     return get_pool(ctx, body.name)
 
 
-@pools_router.patch("/pools")
-@requires(Permission.OPERATE)
+@pools_router.patch("/pools", Permission.OPERATE)
 def bulk_pools(ctx: Ctx, body: common.Bulk[PoolBody]) -> common.BulkResults:
     return common.apply_by_name(
         ctx,
@@ -362,14 +346,12 @@ def bulk_pools(ctx: Ctx, body: common.Bulk[PoolBody]) -> common.BulkResults:
     )
 
 
-@pools_router.get("/pools/{pool_name:path}")
-@requires(Permission.BROWSE)
+@pools_router.get("/pools/{pool_name:path}", Permission.BROWSE)
 def get_pool(ctx: Ctx, pool_name: str) -> Pool:
     return _pool_response(ctx, _get_pool(ctx, pool_name), ctx.usage_by_pool()[pool_name])
 
 
-@pools_router.patch("/pools/{pool_name:path}")
-@requires(Permission.OPERATE)
+@pools_router.patch("/pools/{pool_name:path}", Permission.OPERATE)
 def patch_pool(ctx: Ctx, pool_name: str, body: PoolPatch, update_mask: UpdateMask = None) -> Pool:
     if body.pool not in (None, pool_name) or body.name not in (None, pool_name):
         raise WindwardError("The name in the body is not the one in the path. A pool cannot be renamed.")
@@ -377,8 +359,7 @@ def patch_pool(ctx: Ctx, pool_name: str, body: PoolPatch, update_mask: UpdateMas
     return get_pool(ctx, pool_name)
 
 
-@pools_router.delete("/pools/{pool_name:path}", status_code=204)
-@requires(Permission.OPERATE)
+@pools_router.delete("/pools/{pool_name:path}", Permission.OPERATE)
 def delete_pool(ctx: Ctx, pool_name: str) -> None:
     ctx.send(SetPool(pool_name, None))
 
@@ -393,32 +374,28 @@ def exposed_settings(ctx: RequestContext) -> dict[str, dict[str, str]]:
     }
 
 
-@config_router.get("/config", response_model=Config)
-@requires(Permission.ADMINISTER)
+@config_router.get("/config", Permission.ADMINISTER, response_model=Config)
 def get_config(ctx: Ctx, section: str | None = None, accept: Accept = "*/*") -> Config | Response:
     """Return the settings as JSON, or with `Accept: text/plain` as a file. This needs `[api] expose_config`."""
     sections = exposed_settings(ctx)
     return _config_response({section: _get_section(sections, section)} if section else sections, accept)
 
 
-@config_router.get("/config/section/{section}/option/{option}", response_model=Config)
-@requires(Permission.ADMINISTER)
+@config_router.get("/config/section/{section}/option/{option}", Permission.ADMINISTER, response_model=Config)
 def get_config_value(ctx: Ctx, section: str, option: str, accept: Accept = "*/*") -> Config | Response:
     if option not in (values := _get_section(exposed_settings(ctx), section)):
         raise NotFoundError(f"[{section}] has no setting {option[:50]!r}. {suggestion(option, values)}".strip())
     return _config_response({section: {option: values[option]}}, accept)
 
 
-@audit_router.get("/eventLogs", dependencies=[_NO_ATTEMPT_FILTERS])
-@requires(Permission.ADMINISTER)
+@audit_router.get("/eventLogs", Permission.ADMINISTER, dependencies=[_NO_ATTEMPT_FILTERS])
 def get_event_logs(ctx: Ctx, search: Search = _EVENT_LOGS) -> EventLogs:
     """List the audit log, which has every change and who made it."""
     page = listings.audit_entries(ctx.tx, search)
     return EventLogs(event_logs=[_event_log(ctx, entry) for entry in page.rows], total_entries=page.total)
 
 
-@audit_router.get("/eventLogs/{event_log_id}")
-@requires(Permission.ADMINISTER)
+@audit_router.get("/eventLogs/{event_log_id}", Permission.ADMINISTER)
 def get_event_log(ctx: Ctx, event_log_id: Id) -> EventLog:
     if not (found := get_event_logs(ctx, Search.of(id=event_log_id)).event_logs):
         raise NotFoundError(f"The audit log has no entry {event_log_id}.")

@@ -21,7 +21,7 @@ from windward.queries.runs import by_run_id
 from windward.web.api import runs
 from windward.web.api.common import RUN, Body, Collection, Id, Int32, Listing, UtcDatetime, api_router, as_json
 from windward.web.core.context import RequestContext
-from windward.web.core.security import Ctx, requires
+from windward.web.core.security import Ctx
 
 router = api_router("Assets")
 
@@ -165,8 +165,7 @@ class QueuedEvents(Collection):
     queued_events: list[QueuedEvent]
 
 
-@router.get("/assets")
-@requires(Permission.BROWSE)
+@router.get("/assets", Permission.BROWSE)
 def get_assets(ctx: Ctx, search: Search = _ASSETS, only_active: bool = True) -> Assets:
     """List assets. An asset is active while a file defines a DAG that names it."""
     ctx.preload([dag.dag_id for dag in ctx.dags() if dag.spec.assets or dag.spec.timing.assets])
@@ -182,16 +181,14 @@ def get_assets(ctx: Ctx, search: Search = _ASSETS, only_active: bool = True) -> 
     return Assets(assets=[_asset_response(ctx, declared) for declared in page.rows], total_entries=page.total)
 
 
-@router.get("/assets/aliases")
-@requires(Permission.BROWSE)
+@router.get("/assets/aliases", Permission.BROWSE)
 def get_asset_aliases(ctx: Ctx, search: Search = _ALIASES) -> Aliases:
     """List the aliases that a DAG is scheduled on, or that an event has come through."""
     page = paginate(_aliases(ctx), search)
     return Aliases(asset_aliases=page.rows, total_entries=page.total)
 
 
-@router.get("/assets/aliases/{asset_alias_id}")
-@requires(Permission.BROWSE)
+@router.get("/assets/aliases/{asset_alias_id}", Permission.BROWSE)
 def get_asset_alias(ctx: Ctx, asset_alias_id: Id) -> Alias:
     for alias in _aliases(ctx):
         if alias.id == asset_alias_id:
@@ -199,8 +196,7 @@ def get_asset_alias(ctx: Ctx, asset_alias_id: Id) -> Alias:
     raise NotFoundError(f"There is no alias with the id {asset_alias_id}.")
 
 
-@router.get("/assets/events")
-@requires(Permission.BROWSE)
+@router.get("/assets/events", Permission.BROWSE)
 def get_asset_events(ctx: Ctx, search: Search = _EVENTS, asset_id: Id | None = None) -> Events:
     key = None
     if asset_id is not None:
@@ -212,8 +208,7 @@ def get_asset_events(ctx: Ctx, search: Search = _EVENTS, asset_id: Id | None = N
     return Events(asset_events=_event_responses(ctx, page.rows), total_entries=page.total)
 
 
-@router.post("/assets/events")
-@requires(Permission.EMIT)
+@router.post("/assets/events", Permission.EMIT)
 def create_asset_event(ctx: Ctx, body: NewEvent) -> Event:
     """Record that an asset was updated from outside, which can start its consumers."""
     asset = ctx.asset(body.asset_id).asset
@@ -221,63 +216,54 @@ def create_asset_event(ctx: Ctx, body: NewEvent) -> Event:
     return _event_responses(ctx, assets.events_by_id(ctx.tx, event_id))[0]
 
 
-@router.get("/assets/{asset_id}")
-@requires(Permission.BROWSE)
+@router.get("/assets/{asset_id}", Permission.BROWSE)
 def get_asset(ctx: Ctx, asset_id: Id) -> Asset:
     return _asset_response(ctx, ctx.asset(asset_id))
 
 
-@router.post("/assets/{asset_id}/materialize")
-@requires(Permission.TRIGGER)
+@router.post("/assets/{asset_id}/materialize", Permission.TRIGGER)
 def materialize_asset(ctx: Ctx, asset_id: Id, body: runs.NewRun | None = None) -> runs.DagRun:
     """Trigger the one DAG that produces the asset."""
     return runs.trigger_dag_run(ctx, ctx.asset(asset_id).only_producer(), body or runs.NewRun())
 
 
-@router.get(RUN + "/upstreamAssetEvents")
-@requires(Permission.READ)
+@router.get(RUN + "/upstreamAssetEvents", Permission.READ)
 def get_upstream_asset_events(ctx: Ctx, dag_id: str, dag_run_id: str) -> Events:
     """List the asset events that triggered a run."""
     found = _event_responses(ctx, assets.triggering_events(ctx.tx, ctx.run(dag_id, dag_run_id).id))
     return Events(asset_events=found, total_entries=len(found))
 
 
-@router.get("/dags/{dag_id}/assets/queuedEvents")
-@requires(Permission.READ)
+@router.get("/dags/{dag_id}/assets/queuedEvents", Permission.READ)
 def get_dag_asset_queued_events(ctx: Ctx, dag_id: str, before: UtcDatetime | None = None) -> QueuedEvents:
     """List the assets with an event that waits for the rest of the DAG's condition."""
     return _queued_events(ctx, [ctx.dag(dag_id).dag_id], None, before)
 
 
-@router.get("/assets/{asset_id}/queuedEvents")
-@requires(Permission.BROWSE)
+@router.get("/assets/{asset_id}/queuedEvents", Permission.BROWSE)
 def get_asset_queued_events(ctx: Ctx, asset_id: Id, before: UtcDatetime | None = None) -> QueuedEvents:
     return _queued_events(ctx, ctx.asset(asset_id).consumers, asset_id, before)
 
 
-@router.get("/dags/{dag_id}/assets/{asset_id}/queuedEvents")
-@requires(Permission.READ)
+@router.get("/dags/{dag_id}/assets/{asset_id}/queuedEvents", Permission.READ)
 def get_dag_asset_queued_event(ctx: Ctx, dag_id: str, asset_id: Id, before: UtcDatetime | None = None) -> QueuedEvent:
     if not (found := _queued_events(ctx, [ctx.dag(dag_id).dag_id], asset_id, before).queued_events):
         raise NotFoundError(f"No event of asset {asset_id} waits for DAG {dag_id!r}.")
     return found[0]
 
 
-@router.delete("/dags/{dag_id}/assets/queuedEvents", status_code=204)
-@requires(Permission.EDIT)
+@router.delete("/dags/{dag_id}/assets/queuedEvents", Permission.EDIT)
 def delete_dag_asset_queued_events(ctx: Ctx, dag_id: str, before: UtcDatetime | None = None) -> None:
     _drop_queued_events(ctx, [dag_id], None, before)
 
 
-@router.delete("/assets/{asset_id}/queuedEvents", status_code=204)
-@requires(Permission.EDIT)
+@router.delete("/assets/{asset_id}/queuedEvents", Permission.EDIT)
 def delete_asset_queued_events(ctx: Ctx, asset_id: Id, before: UtcDatetime | None = None) -> None:
     declared = ctx.asset(asset_id)
     _drop_queued_events(ctx, declared.consumers, declared.asset.uri, before)
 
 
-@router.delete("/dags/{dag_id}/assets/{asset_id}/queuedEvents", status_code=204)
-@requires(Permission.EDIT)
+@router.delete("/dags/{dag_id}/assets/{asset_id}/queuedEvents", Permission.EDIT)
 def delete_dag_asset_queued_event(ctx: Ctx, dag_id: str, asset_id: Id, before: UtcDatetime | None = None) -> None:
     _drop_queued_events(ctx, [dag_id], ctx.asset(asset_id).asset.uri, before)
 

@@ -25,7 +25,7 @@ from windward.web.api import common, runs
 from windward.web.api.common import RUN, TASK, Body, Collection, Create, Delete, Int32, Update, UtcDatetime
 from windward.web.api.task_instances import TaskInstanceDetails, TaskInstances, instance_responses
 from windward.web.core.context import ANY, RequestContext
-from windward.web.core.security import Ctx, requires
+from windward.web.core.security import Ctx
 
 router = common.api_router("Clear and mark")
 
@@ -152,8 +152,7 @@ class ClearRuns(ClearRun):
         return self
 
 
-@router.post("/dags/{dag_id}/clearTaskInstances")
-@requires(Permission.EDIT)
+@router.post("/dags/{dag_id}/clearTaskInstances", Permission.EDIT)
 def post_clear_task_instances(ctx: Ctx, dag_id: str, body: ClearTasks) -> TaskInstances:
     """Clear task instances so that they run again. By default this only previews, and takes the failed ones."""
     selection = Selection(
@@ -181,8 +180,7 @@ def post_clear_task_instances(ctx: Ctx, dag_id: str, body: ClearTasks) -> TaskIn
     return _instances_response(ctx, _planned_instances(ctx, plan))
 
 
-@router.post(RUN + "/clear")
-@requires(Permission.EDIT)
+@router.post(RUN + "/clear", Permission.EDIT)
 def clear_dag_run(ctx: Ctx, dag_id: str, dag_run_id: str, body: ClearRun) -> ClearPreview | runs.DagRun:
     """Clear a run so that it runs again. By default this only previews."""
     run = ctx.run(dag_id, dag_run_id)
@@ -192,8 +190,7 @@ def clear_dag_run(ctx: Ctx, dag_id: str, dag_run_id: str, body: ClearRun) -> Cle
     return runs.get_dag_run(ctx, dag_id, dag_run_id)
 
 
-@router.patch(RUN)
-@requires(Permission.EDIT)
+@router.patch(RUN, Permission.EDIT)
 def patch_dag_run(
     ctx: Ctx, dag_id: str, dag_run_id: str, body: RunPatch, update_mask: common.UpdateMask = None
 ) -> runs.DagRun:
@@ -202,9 +199,8 @@ def patch_dag_run(
     return runs.get_dag_run(ctx, dag_id, dag_run_id)
 
 
-@router.patch(TASK + "/dry_run")
-@router.patch(TASK + "/{map_index}/dry_run")
-@requires(Permission.EDIT)
+@router.patch(TASK + "/dry_run", Permission.EDIT)
+@router.patch(TASK + "/{map_index}/dry_run", Permission.EDIT)
 def patch_task_instance_dry_run(
     ctx: Ctx,
     dag_id: str,
@@ -218,9 +214,8 @@ def patch_task_instance_dry_run(
     return _mark(ctx, ctx.run(dag_id, dag_run_id), [(task_id, map_index)], body, update_mask, dry_run=True)
 
 
-@router.patch(TASK)
-@router.patch(TASK + "/{map_index}")
-@requires(Permission.EDIT)
+@router.patch(TASK, Permission.EDIT)
+@router.patch(TASK + "/{map_index}", Permission.EDIT)
 def patch_task_instance(
     ctx: Ctx,
     dag_id: str,
@@ -234,8 +229,7 @@ def patch_task_instance(
     return _mark(ctx, ctx.run(dag_id, dag_run_id), [(task_id, map_index)], body, update_mask, dry_run=False)
 
 
-@router.patch(RUN + "/taskGroupInstances/{group_id}/dry_run")
-@requires(Permission.EDIT)
+@router.patch(RUN + "/taskGroupInstances/{group_id}/dry_run", Permission.EDIT)
 def patch_task_group_instances_dry_run(
     ctx: Ctx, dag_id: str, dag_run_id: str, group_id: str, body: MarkTasks
 ) -> TaskInstances:
@@ -243,8 +237,7 @@ def patch_task_group_instances_dry_run(
     return _mark(ctx, run, _tasks_in_group(ctx, run, group_id), body, None, dry_run=True)
 
 
-@router.patch(RUN + "/taskGroupInstances/{group_id}")
-@requires(Permission.EDIT)
+@router.patch(RUN + "/taskGroupInstances/{group_id}", Permission.EDIT)
 def patch_task_group_instances(
     ctx: Ctx, dag_id: str, dag_run_id: str, group_id: str, body: MarkTasks, update_mask: common.UpdateMask = None
 ) -> TaskInstances:
@@ -253,8 +246,7 @@ def patch_task_group_instances(
     return _mark(ctx, run, _tasks_in_group(ctx, run, group_id), body, update_mask, dry_run=False)
 
 
-@router.post("/dags/{dag_id}/clearDagRuns")
-@requires(Permission.EDIT)
+@router.post("/dags/{dag_id}/clearDagRuns", Permission.EDIT)
 def clear_dag_runs(ctx: Ctx, dag_id: str, body: ClearRuns) -> ClearPreview | runs.DagRuns:
     """Clear runs by their ids or by their partitions. By default this only previews."""
     if body.dag_runs:
@@ -269,8 +261,7 @@ def clear_dag_runs(ctx: Ctx, dag_id: str, body: ClearRuns) -> ClearPreview | run
     return runs.DagRuns(dag_runs=cleared, total_entries=len(cleared))
 
 
-@router.patch("/dags/{dag_id}/dagRuns")
-@requires(Permission.EDIT)
+@router.patch("/dags/{dag_id}/dagRuns", Permission.EDIT)
 def bulk_dag_runs(ctx: Ctx, dag_id: str, body: common.Bulk[RunChange]) -> common.BulkResults:
     """Mark or delete runs."""
 
@@ -295,8 +286,7 @@ def bulk_dag_runs(ctx: Ctx, dag_id: str, body: common.Bulk[RunChange]) -> common
     return common.apply_actions(body, apply)
 
 
-@router.patch(RUN + "/taskInstances")
-@requires(Permission.EDIT)
+@router.patch(RUN + "/taskInstances", Permission.EDIT)
 def bulk_task_instances(ctx: Ctx, dag_id: str, dag_run_id: str, body: common.Bulk[TaskChange]) -> common.BulkResults:
     """Mark tasks, or set their notes."""
 

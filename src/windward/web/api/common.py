@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Annotated, Any, Generic, Literal, NamedTuple, Self, TypeVar
 
-from fastapi import APIRouter, Depends, Header, Query
+from fastapi import Depends, Header, Query
 from msgspec.structs import replace
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, create_model, model_validator
 
@@ -18,7 +18,7 @@ from windward.queries.listings import Criterion, Op, Page, Search
 from windward.secrets.masking import MASK
 from windward.web.core.context import ANY, RequestContext
 from windward.web.core.middleware import status_code_for
-from windward.web.core.security import App
+from windward.web.core.security import App, Router
 
 T = TypeVar("T")
 
@@ -255,10 +255,10 @@ class BulkResults(BaseModel):
     delete: BulkResult | None = None
 
 
-def api_router(tag: str, prefix: str = PREFIX) -> APIRouter:
+def api_router(tag: str, prefix: str = PREFIX) -> Router:
     """Return a router for one section of the API."""
     error = {"model": ErrorResponse, "description": "Rejected, with the cause and the fix"}
-    return APIRouter(prefix=prefix, tags=[tag], responses={"4XX": error})
+    return Router(prefix=prefix, tags=[tag], responses={"4XX": error})
 
 
 def unsupported(*names: str, reason: str) -> Any:

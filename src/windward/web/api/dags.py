@@ -26,7 +26,7 @@ from windward.queries.masking import mask_value
 from windward.web.api import common
 from windward.web.api.common import BUNDLE, Accept, Body, Collection, Id, Int32, Listing, UpdateMask
 from windward.web.core.context import ANY, RequestContext
-from windward.web.core.security import Ctx, requires
+from windward.web.core.security import Ctx
 
 router = common.api_router("DAGs")
 tasks_router = common.api_router("Tasks")
@@ -268,8 +268,7 @@ class DagWarnings(Collection):
     dag_warnings: list[DagWarning]
 
 
-@router.get("/dags", dependencies=[_NO_TIMETABLE_FILTER])
-@requires(Permission.READ)
+@router.get("/dags", Permission.READ, dependencies=[_NO_TIMETABLE_FILTER])
 def get_dags(
     ctx: Ctx, search: Search = _DAGS, tags_match_mode: Literal["any", "all"] = "any", exclude_stale: bool = True
 ) -> Dags:
@@ -277,8 +276,7 @@ def get_dags(
     return Dags(dags=[DagSummary(**_summary_fields(ctx, dag)) for dag in page.rows], total_entries=page.total)
 
 
-@router.patch("/dags")
-@requires(Permission.EDIT)
+@router.patch("/dags", Permission.EDIT)
 def patch_dags(
     ctx: Ctx,
     request: Request,
@@ -301,29 +299,25 @@ def patch_dags(
     return Dags(dags=[get_dag(ctx, dag_id) for dag_id in dag_ids], total_entries=page.total)
 
 
-@router.get("/dags/{dag_id}")
-@requires(Permission.READ)
+@router.get("/dags/{dag_id}", Permission.READ)
 def get_dag(ctx: Ctx, dag_id: str) -> DagSummary:
     return DagSummary(**_summary_fields(ctx, ctx.dag(dag_id)))
 
 
-@router.patch("/dags/{dag_id}")
-@requires(Permission.EDIT)
+@router.patch("/dags/{dag_id}", Permission.EDIT)
 def patch_dag(ctx: Ctx, dag_id: str, body: DagPatch, update_mask: UpdateMask = None) -> DagSummary:
     """Pause or unpause a DAG."""
     ctx.send(SetPaused([ctx.dag(dag_id).dag_id], body.paused(update_mask)))
     return get_dag(ctx, dag_id)
 
 
-@router.delete("/dags/{dag_id}", status_code=204)
-@requires(Permission.DELETE)
+@router.delete("/dags/{dag_id}", Permission.DELETE)
 def delete_dag(ctx: Ctx, dag_id: str) -> None:
     """Delete a DAG with its runs and logs. If its file still defines it, the DAG stays, paused."""
     ctx.send(DeleteDag(ctx.dag(dag_id).dag_id))
 
 
-@router.get("/dags/{dag_id}/details")
-@requires(Permission.READ)
+@router.get("/dags/{dag_id}/details", Permission.READ)
 def get_dag_details(ctx: Ctx, dag_id: str) -> DagDetails:
     dag = ctx.dag(dag_id)
     spec, summary, versions = dag.spec, _summary_fields(ctx, dag), ctx.versions(dag_id)
@@ -348,16 +342,14 @@ def get_dag_details(ctx: Ctx, dag_id: str) -> DagDetails:
     )
 
 
-@router.get("/dagTags")
-@requires(Permission.READ)
+@router.get("/dagTags", Permission.READ)
 def get_dag_tags(ctx: Ctx, search: Search = _TAGS) -> DagTags:
     tags = {tag for dag in ctx.current_dags() for tag in dag.spec.tags}
     page = paginate(tags, search, lambda tag: {"name": tag})
     return DagTags(tags=page.rows, total_entries=page.total)
 
 
-@router.get("/dagStats")
-@requires(Permission.READ)
+@router.get("/dagStats", Permission.READ)
 def get_dag_stats(ctx: Ctx, search: Search = _STATS) -> DagStats:
     """Count each DAG's runs by state."""
     counts, dag_ids = runs.count_by_state(ctx.tx), [dag.dag_id for dag in ctx.dags()]
@@ -369,8 +361,7 @@ def get_dag_stats(ctx: Ctx, search: Search = _STATS) -> DagStats:
     return DagStats(dags=stats, total_entries=page.total)
 
 
-@tasks_router.get("/dags/{dag_id}/tasks")
-@requires(Permission.READ)
+@tasks_router.get("/dags/{dag_id}/tasks", Permission.READ)
 def get_tasks(ctx: Ctx, dag_id: str, order_by: str = "task_id") -> Tasks:
     order = _TASK_ORDER.order([order_by])
     dag = ctx.dag(dag_id)
@@ -379,8 +370,7 @@ def get_tasks(ctx: Ctx, dag_id: str, order_by: str = "task_id") -> Tasks:
     return Tasks(tasks=page.rows, total_entries=page.total)
 
 
-@tasks_router.get("/dags/{dag_id}/tasks/{task_id}")
-@requires(Permission.READ)
+@tasks_router.get("/dags/{dag_id}/tasks/{task_id}", Permission.READ)
 def get_task(ctx: Ctx, dag_id: str, task_id: str) -> Task:
     dag = ctx.dag(dag_id)
     if task_id not in (known := ctx.graph(dag).tasks):
@@ -399,8 +389,7 @@ def version_response(ctx: RequestContext, version: lookups.DagVersion) -> DagVer
     )
 
 
-@files_router.get("/dags/{dag_id}/dagVersions")
-@requires(Permission.READ)
+@files_router.get("/dags/{dag_id}/dagVersions", Permission.READ)
 def get_dag_versions(ctx: Ctx, dag_id: str, search: Search = _VERSIONS) -> DagVersions:
     """List a DAG's versions. Each edit of its file or its local imports is a version."""
     dag_ids = [dag.dag_id for dag in ctx.dags()] if dag_id == ANY else [dag_id]
@@ -409,14 +398,12 @@ def get_dag_versions(ctx: Ctx, dag_id: str, search: Search = _VERSIONS) -> DagVe
     return DagVersions(dag_versions=page.rows, total_entries=page.total)
 
 
-@files_router.get("/dags/{dag_id}/dagVersions/{version_number}")
-@requires(Permission.READ)
+@files_router.get("/dags/{dag_id}/dagVersions/{version_number}", Permission.READ)
 def get_dag_version(ctx: Ctx, dag_id: str, version_number: Int32) -> DagVersion:
     return version_response(ctx, dag_code.get_version(ctx, ctx.dag(dag_id), version_number))
 
 
-@files_router.get("/dagSources/{dag_id}", response_model=DagSource)
-@requires(Permission.READ)
+@files_router.get("/dagSources/{dag_id}", Permission.READ, response_model=DagSource)
 def get_dag_source(
     ctx: Ctx, dag_id: str, version_number: Int32 | None = None, accept: Accept = "*/*"
 ) -> DagSource | Response:
@@ -430,15 +417,13 @@ def get_dag_source(
     return DagSource(content=text, dag_id=dag_id, dag_display_name=name, version_number=version.number)
 
 
-@files_router.get("/importErrors")
-@requires(Permission.BROWSE)
+@files_router.get("/importErrors", Permission.BROWSE)
 def get_import_errors(ctx: Ctx, search: Search = _ERRORS) -> ImportErrors:
     page = paginate(_import_errors(ctx), search)
     return ImportErrors(import_errors=page.rows, total_entries=page.total)
 
 
-@files_router.get("/importErrors/{import_error_id}")
-@requires(Permission.BROWSE)
+@files_router.get("/importErrors/{import_error_id}", Permission.BROWSE)
 def get_import_error(ctx: Ctx, import_error_id: Id) -> ImportErrorDetails:
     for error in _import_errors(ctx):
         if error.import_error_id == import_error_id:
@@ -446,8 +431,7 @@ def get_import_error(ctx: Ctx, import_error_id: Id) -> ImportErrorDetails:
     raise NotFoundError(f"There is no import error {import_error_id}. Its file may have been fixed.")
 
 
-@files_router.get("/dagWarnings")
-@requires(Permission.READ)
+@files_router.get("/dagWarnings", Permission.READ)
 def list_dag_warnings(ctx: Ctx, search: Search = _WARNINGS) -> DagWarnings:
     """List the DAGs that name a pool which does not exist."""
     pools = ctx.pools()

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from typing import Any, Literal
 
 import jinja2
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 from fastapi.responses import HTMLResponse, JSONResponse
 from markupsafe import Markup
 from prometheus_client import ProcessCollector, generate_latest
@@ -23,11 +23,11 @@ from windward.queries import lookups, runs
 from windward.web.api.common import PREFIX, Body, api_router
 from windward.web.core import statics
 from windward.web.core.context import RequestContext
-from windward.web.core.security import App, Ctx, RouteAccess, requires
+from windward.web.core.security import App, Ctx, RouteAccess, Router
 
 router = api_router("Logins and health", prefix="")
-metrics_router = APIRouter(tags=["Monitoring"])
-reference_router = APIRouter(include_in_schema=False)
+metrics_router = Router(tags=["Monitoring"])
+reference_router = Router(include_in_schema=False)
 
 #: How many seconds the health check waits for the database's write lock.
 WRITE_TIMEOUT = 5.0
@@ -88,18 +88,16 @@ class Versions(BaseModel):
     git_version: str | None = None
 
 
-@router.post("/auth/token", status_code=201)
-@router.post("/auth/token/cli", status_code=201, include_in_schema=False)
-@requires(RouteAccess.TO_ALL)
+@router.post("/auth/token", RouteAccess.TO_ALL, status_code=201)
+@router.post("/auth/token/cli", RouteAccess.TO_ALL, status_code=201, include_in_schema=False)
 def create_token(app: App, request: Request, body: Credentials) -> Login:
     """Exchange a username and a password for a token, to send in the header `Authorization: Bearer`."""
     address = request.client.host if request.client else ""
     return Login(access_token=app.logins.log_in(body.username, body.password, address))
 
 
-@router.get(PREFIX + "/monitor/health", responses={503: {"model": Health}})
-@router.get("/health", include_in_schema=False)
-@requires(RouteAccess.TO_ALL)
+@router.get(PREFIX + "/monitor/health", RouteAccess.TO_ALL, responses={503: {"model": Health}})
+@router.get("/health", RouteAccess.TO_ALL, include_in_schema=False)
 def get_health(app: App, response: Response) -> Health:
     """Report the server's health. The status is 503 if the scheduler, the database or a disk is unhealthy."""
     database = _status(app.store.accepts_writes(WRITE_TIMEOUT))
@@ -116,33 +114,30 @@ def get_health(app: App, response: Response) -> Health:
     )
 
 
-@router.get(PREFIX + "/version")
-@requires(RouteAccess.TO_ALL)
+@router.get(PREFIX + "/version", RouteAccess.TO_ALL)
 def get_version() -> Versions:
     return Versions(version=AIRFLOW_VERSION, windward_version=VERSION)
 
 
-@router.api_route("/api/v1/{rest:path}", methods=["GET", "POST", "PUT", "PATCH", "DELETE"], include_in_schema=False)
-@requires(RouteAccess.TO_ALL)
+@router.route(
+    ["GET", "POST", "PUT", "PATCH", "DELETE"], "/api/v1/{rest:path}", RouteAccess.TO_ALL, include_in_schema=False
+)
 def reject_old_api() -> None:
     raise NotFoundError(f"Airflow 2's /api/v1 is not served. Use {PREFIX}, which /docs describes.")
 
 
-@metrics_router.get("/metrics", response_class=Response)
-@requires(Permission.BROWSE)
+@metrics_router.get("/metrics", Permission.BROWSE, response_class=Response)
 def metrics(ctx: Ctx) -> Response:
     """Return the metrics of the DAGs that the user may see, in Prometheus's text format."""
     return Response(generate_latest(_MetricsCollector(ctx)), media_type="text/plain; version=0.0.4; charset=utf-8")
 
 
-@reference_router.get("/openapi.json")
-@requires(RouteAccess.TO_ALL)
+@reference_router.get("/openapi.json", RouteAccess.TO_ALL)
 def openapi(request: Request) -> JSONResponse:
     return JSONResponse(request.app.openapi())
 
 
-@reference_router.get("/docs")
-@requires(RouteAccess.TO_ALL)
+@reference_router.get("/docs", RouteAccess.TO_ALL)
 def docs(request: Request) -> HTMLResponse:
     """Return the API reference, as a page that needs no script and no other host."""
     spec, by_tag = request.app.openapi(), defaultdict(list)

@@ -26,7 +26,7 @@ from windward.queries.masking import mask_value
 from windward.web.api import common, dags
 from windward.web.api.common import RUN, Body, Collection, CursorCollection, Id, Int32, Listing, UtcDatetime
 from windward.web.core.context import ANY, RequestContext
-from windward.web.core.security import Ctx, requires
+from windward.web.core.security import Ctx
 
 router = common.api_router("Runs")
 why_router = common.api_router("DAGs")
@@ -185,8 +185,7 @@ def run_responses(ctx: RequestContext, dag_runs: Sequence[Run]) -> list[DagRun]:
     return [_run_response(ctx, run, versions[run.id]) for run in dag_runs]
 
 
-@router.get("/dags/{dag_id}/dagRuns")
-@requires(Permission.READ)
+@router.get("/dags/{dag_id}/dagRuns", Permission.READ)
 def get_dag_runs(ctx: Ctx, dag_id: str, search: Search = _RUNS) -> DagRuns:
     """List a DAG's runs. `~` as its id lists the runs of every DAG."""
     if search.cursor is not None and {"conf", "-conf"} & set(search.order):
@@ -199,15 +198,13 @@ def get_dag_runs(ctx: Ctx, dag_id: str, search: Search = _RUNS) -> DagRuns:
     return DagRuns(dag_runs=run_responses(ctx, page.rows), **common.paging(page))
 
 
-@router.post("/dags/{dag_id}/dagRuns/list")
-@requires(Permission.READ)
+@router.post("/dags/{dag_id}/dagRuns/list", Permission.READ)
 def get_list_dag_runs_batch(ctx: Ctx, dag_id: str, body: RunSearch) -> DagRuns:
     """List runs, with the filters in the body."""
     return get_dag_runs(ctx, dag_id, _BATCH.from_body(ctx, body))
 
 
-@router.post("/dags/{dag_id}/dagRuns")
-@requires(Permission.TRIGGER)
+@router.post("/dags/{dag_id}/dagRuns", Permission.TRIGGER)
 def trigger_dag_run(ctx: Ctx, dag_id: str, body: NewRun) -> DagRun:
     start, end = body.data_interval_start, body.data_interval_end
     if (start is None) != (end is None):
@@ -227,21 +224,18 @@ def trigger_dag_run(ctx: Ctx, dag_id: str, body: NewRun) -> DagRun:
     return get_dag_run(ctx, dag_id, ctx.send(command).run_id)
 
 
-@router.get(RUN)
-@requires(Permission.READ)
+@router.get(RUN, Permission.READ)
 def get_dag_run(ctx: Ctx, dag_id: str, dag_run_id: str) -> DagRun:
     return run_responses(ctx, [ctx.run(dag_id, dag_run_id)])[0]
 
 
-@router.delete(RUN, status_code=204)
-@requires(Permission.DELETE_RUNS)
+@router.delete(RUN, Permission.DELETE_RUNS)
 def delete_dag_run(ctx: Ctx, dag_id: str, dag_run_id: str) -> None:
     """Delete a run with its task instances, XComs and logs."""
     ctx.send(DeleteRun(ctx.dag(dag_id, Permission.DELETE_RUNS).dag_id, dag_run_id))
 
 
-@router.get(RUN + "/wait", response_class=StreamingResponse)
-@requires(Permission.READ)
+@router.get(RUN + "/wait", Permission.READ, response_class=StreamingResponse)
 def wait_dag_run_until_finished(
     ctx: Ctx, dag_id: str, dag_run_id: str, interval: _Interval, result: _ResultTasks = None
 ) -> StreamingResponse:
@@ -275,8 +269,7 @@ def wait_dag_run_until_finished(
     return StreamingResponse(lines())
 
 
-@why_router.get("/dags/{dag_id}/why")
-@requires(Permission.READ)
+@why_router.get("/dags/{dag_id}/why", Permission.READ)
 def get_why(
     ctx: Ctx, dag_id: str, dag_run_id: str | None = None, task_id: str | None = None, map_index: Int32 | None = None
 ) -> Causes:
@@ -304,21 +297,18 @@ def get_why(
     return Causes(causes=causes)
 
 
-@backfills_router.get("/backfills")
-@requires(Permission.READ)
+@backfills_router.get("/backfills", Permission.READ)
 def list_backfills(ctx: Ctx, dag_id: Annotated[str, Query()] = ANY, search: Search = _BACKFILLS) -> Backfills:
     page = paginate(backfills.list_backfills(ctx.tx), ctx.narrow_to_dag(search, dag_id), asdict)
     return Backfills(backfills=[_backfill_response(ctx, backfill) for backfill in page.rows], total_entries=page.total)
 
 
-@backfills_router.post("/backfills")
-@requires(Permission.EDIT)
+@backfills_router.post("/backfills", Permission.EDIT)
 def create_backfill(ctx: Ctx, body: NewBackfill) -> Backfill:
     return get_backfill(ctx, ctx.send(CreateBackfill(_backfill_request(ctx, body))))
 
 
-@backfills_router.post("/backfills/dry_run")
-@requires(Permission.EDIT)
+@backfills_router.post("/backfills/dry_run", Permission.EDIT)
 def create_backfill_dry_run(ctx: Ctx, body: NewBackfill) -> PlannedDates:
     """List the dates that a backfill would run, in order."""
     request = _backfill_request(ctx, body)
@@ -329,14 +319,12 @@ def create_backfill_dry_run(ctx: Ctx, body: NewBackfill) -> PlannedDates:
     return PlannedDates(backfills=dates, total_entries=len(dates))
 
 
-@backfills_router.get("/backfills/{backfill_id}")
-@requires(Permission.READ)
+@backfills_router.get("/backfills/{backfill_id}", Permission.READ)
 def get_backfill(ctx: Ctx, backfill_id: Id) -> Backfill:
     return _backfill_response(ctx, ctx.backfill(backfill_id))
 
 
-@backfills_router.put("/backfills/{backfill_id}/{action}")
-@requires(Permission.EDIT)
+@backfills_router.put("/backfills/{backfill_id}/{action}", Permission.EDIT)
 def steer_backfill(ctx: Ctx, backfill_id: Id, action: Literal["pause", "unpause", "cancel", "retry"]) -> Backfill:
     """Pause, unpause or cancel a backfill, or retry its failed dates."""
     ctx.send(UpdateBackfill(ctx.backfill(backfill_id, Permission.EDIT).id, action))

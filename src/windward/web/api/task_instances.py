@@ -28,7 +28,7 @@ from windward.secrets.masking import Masker
 from windward.web.api import common, dags
 from windward.web.api.common import RUN, TASK, Accept, Body, Collection, CursorCollection, Int32, Listing
 from windward.web.core.context import ANY, RequestContext
-from windward.web.core.security import Ctx, requires
+from windward.web.core.security import Ctx
 
 router = common.api_router("Task instances")
 logs_router = common.api_router("Logs")
@@ -246,8 +246,7 @@ def find_instance(
     return run, *lookups.get_instance(ctx.tx, run, task_id, map_index)
 
 
-@router.get(RUN + "/taskInstances")
-@requires(Permission.READ)
+@router.get(RUN + "/taskInstances", Permission.READ)
 def get_task_instances(ctx: Ctx, dag_id: str, dag_run_id: str, search: Search = _OF_RUN) -> TaskInstances:
     """List task instances. `~` as the id of the DAG or of the run stands for every one."""
     search = ctx.narrow_to_dag(search, dag_id)
@@ -259,15 +258,13 @@ def get_task_instances(ctx: Ctx, dag_id: str, dag_run_id: str, search: Search = 
     return TaskInstances(task_instances=instance_responses(ctx, page.rows), **common.paging(page))
 
 
-@router.post(RUN + "/taskInstances/list")
-@requires(Permission.READ)
+@router.post(RUN + "/taskInstances/list", Permission.READ)
 def get_task_instances_batch(ctx: Ctx, dag_id: str, dag_run_id: str, body: TaskSearch) -> TaskInstances:
     """List task instances, with the filters in the body."""
     return get_task_instances(ctx, dag_id, dag_run_id, _BATCH.from_body(ctx, body))
 
 
-@router.get(TASK + "/listMapped")
-@requires(Permission.READ)
+@router.get(TASK + "/listMapped", Permission.READ)
 def get_mapped_task_instances(
     ctx: Ctx, dag_id: str, dag_run_id: str, task_id: str, search: Search = _OF_TASK
 ) -> TaskInstances:
@@ -277,8 +274,7 @@ def get_mapped_task_instances(
     return get_task_instances(ctx, dag_id, dag_run_id, search)
 
 
-@router.get(TASK + "/links")
-@requires(Permission.READ)
+@router.get(TASK + "/links", Permission.READ)
 def get_extra_links(
     ctx: Ctx, dag_id: str, dag_run_id: str, task_id: str, map_index: Int32 = UNMAPPED, try_number: Int32 | None = None
 ) -> Links:
@@ -291,9 +287,8 @@ def get_extra_links(
     return Links(extra_links=mask_value(ctx, links), total_entries=len(links))
 
 
-@router.get(TASK + "/dependencies")
-@router.get(TASK + "/{map_index}/dependencies")
-@requires(Permission.READ)
+@router.get(TASK + "/dependencies", Permission.READ)
+@router.get(TASK + "/{map_index}/dependencies", Permission.READ)
 def get_task_instance_dependencies(
     ctx: Ctx, dag_id: str, dag_run_id: str, task_id: str, map_index: Int32 = UNMAPPED
 ) -> Dependencies:
@@ -304,18 +299,16 @@ def get_task_instance_dependencies(
     return Dependencies(dependencies=[_dependency(cause) for cause in chain])
 
 
-@router.get(TASK + "/tries")
-@router.get(TASK + "/{map_index}/tries")
-@requires(Permission.READ)
+@router.get(TASK + "/tries", Permission.READ)
+@router.get(TASK + "/{map_index}/tries", Permission.READ)
 def get_task_instance_tries(ctx: Ctx, dag_id: str, dag_run_id: str, task_id: str, map_index: Int32 = UNMAPPED) -> Tries:
     run, task, attempts = find_instance(ctx, dag_id, dag_run_id, task_id, map_index)
     tries = [_try_response(ctx, run, task, attempt) for attempt in attempts]
     return Tries(task_instances=tries, total_entries=len(tries))
 
 
-@router.get(TASK + "/tries/{task_try_number}")
-@router.get(TASK + "/{map_index}/tries/{task_try_number}")
-@requires(Permission.READ)
+@router.get(TASK + "/tries/{task_try_number}", Permission.READ)
+@router.get(TASK + "/{map_index}/tries/{task_try_number}", Permission.READ)
 def get_task_instance_try_details(
     ctx: Ctx, dag_id: str, dag_run_id: str, task_id: str, task_try_number: Int32, map_index: Int32 = UNMAPPED
 ) -> TaskInstanceTry:
@@ -323,9 +316,8 @@ def get_task_instance_try_details(
     return _try_response(ctx, run, task, lookups.get_attempt(ctx.tx, run, task_id, map_index, task_try_number))
 
 
-@router.get(TASK)
-@router.get(TASK + "/{map_index}")
-@requires(Permission.READ)
+@router.get(TASK, Permission.READ)
+@router.get(TASK + "/{map_index}", Permission.READ)
 def get_task_instance(
     ctx: Ctx, dag_id: str, dag_run_id: str, task_id: str, map_index: Int32 = UNMAPPED
 ) -> TaskInstanceDetails:
@@ -334,8 +326,7 @@ def get_task_instance(
     return _instance_response(ctx, run, task, attempts[-1] if attempts else None)
 
 
-@logs_router.get(TASK + "/logs/{try_number}", response_model=Log)
-@requires(Permission.READ)
+@logs_router.get(TASK + "/logs/{try_number}", Permission.READ, response_model=Log)
 def get_log(
     ctx: Ctx,
     dag_id: str,
@@ -362,8 +353,7 @@ def get_log(
     return StreamingResponse(content, media_type="application/json")
 
 
-@approvals_router.get(RUN + "/hitlDetails", dependencies=[_NO_RESPONDER_FILTERS])
-@requires(Permission.READ)
+@approvals_router.get(RUN + "/hitlDetails", Permission.READ, dependencies=[_NO_RESPONDER_FILTERS])
 def get_hitl_details(ctx: Ctx, dag_id: str, dag_run_id: str, search: Search = _QUESTIONS) -> Questions:
     """List the open questions. Answers are in the audit log, and in their tasks' results."""
 
@@ -386,8 +376,7 @@ def get_hitl_details(ctx: Ctx, dag_id: str, dag_run_id: str, search: Search = _Q
     return Questions(hitl_details=[_question_response(ctx, *row) for row in page.rows], total_entries=page.total)
 
 
-@approvals_router.get(_DETAIL_PATH)
-@requires(Permission.READ)
+@approvals_router.get(_DETAIL_PATH, Permission.READ)
 def get_hitl_detail(ctx: Ctx, dag_id: str, dag_run_id: str, task_id: str, map_index: Int32) -> Question:
     _, task, _ = find_instance(ctx, dag_id, dag_run_id, task_id, map_index)
     for run, wait, question in lookups.open_questions(ctx.tx):
@@ -396,8 +385,7 @@ def get_hitl_detail(ctx: Ctx, dag_id: str, dag_run_id: str, task_id: str, map_in
     raise NotFoundError(f"Task {task_id!r} is not waiting for an answer in run {dag_run_id}.")
 
 
-@approvals_router.patch(_DETAIL_PATH)
-@requires(Permission.EDIT)
+@approvals_router.patch(_DETAIL_PATH, Permission.EDIT)
 def update_hitl_detail(
     ctx: Ctx, dag_id: str, dag_run_id: str, task_id: str, map_index: Int32, body: Answer
 ) -> AcceptedAnswer:

@@ -19,7 +19,7 @@ from windward.queries.listings import Op, Search
 from windward.server import xcom_storage
 from windward.web.api.common import TASK, Body, Collection, Int32, Listing, api_router
 from windward.web.core.context import ANY, RequestContext
-from windward.web.core.security import Ctx, requires
+from windward.web.core.security import Ctx
 
 router = api_router("XComs")
 
@@ -72,8 +72,7 @@ class NewXCom(XComPatch):
     key: str
 
 
-@router.get(TASK + "/xcomEntries")
-@requires(Permission.READ)
+@router.get(TASK + "/xcomEntries", Permission.READ)
 def get_xcom_entries(ctx: Ctx, dag_id: str, dag_run_id: str, task_id: str, search: Search = _ENTRIES) -> XComEntries:
     """List XComs without their values. `~` as the id of the DAG, the run or the task stands for every one."""
     search = _resolve_display_names(ctx, ctx.narrow_to_dag(search, dag_id))
@@ -86,16 +85,14 @@ def get_xcom_entries(ctx: Ctx, dag_id: str, dag_run_id: str, task_id: str, searc
     return XComEntries(xcom_entries=entries, total_entries=page.total)
 
 
-@router.post(TASK + "/xcomEntries", status_code=201)
-@requires(Permission.EDIT)
+@router.post(TASK + "/xcomEntries", Permission.EDIT, status_code=201)
 def create_xcom_entry(ctx: Ctx, dag_id: str, dag_run_id: str, task_id: str, body: NewXCom) -> XCom:
     command = _delete_command(ctx, dag_id, dag_run_id, task_id, body.map_index, body.key)
     _send_value(ctx, replace(command, value=_encode(body.value), expect="new"))
     return get_xcom_entry(ctx, dag_id, dag_run_id, task_id, body.key, body.map_index)
 
 
-@router.get(_ENTRY_PATH)
-@requires(Permission.READ)
+@router.get(_ENTRY_PATH, Permission.READ)
 def get_xcom_entry(
     ctx: Ctx,
     dag_id: str,
@@ -113,8 +110,7 @@ def get_xcom_entry(
     return XCom(**dict(_entry_response(ctx, entry, key)), value=shown)
 
 
-@router.patch(_ENTRY_PATH)
-@requires(Permission.EDIT)
+@router.patch(_ENTRY_PATH, Permission.EDIT)
 def update_xcom_entry(ctx: Ctx, dag_id: str, dag_run_id: str, task_id: str, xcom_key: str, body: XComPatch) -> XCom:
     """Replace an XCom's value. Any part that is sent back as `***` keeps its value."""
     command = _delete_command(ctx, dag_id, dag_run_id, task_id, body.map_index, xcom_key)
@@ -125,8 +121,7 @@ def update_xcom_entry(ctx: Ctx, dag_id: str, dag_run_id: str, task_id: str, xcom
     return get_xcom_entry(ctx, dag_id, dag_run_id, task_id, xcom_key, body.map_index)
 
 
-@router.delete(_ENTRY_PATH, status_code=204)
-@requires(Permission.EDIT)
+@router.delete(_ENTRY_PATH, Permission.EDIT)
 def delete_xcom_entry(
     ctx: Ctx, dag_id: str, dag_run_id: str, task_id: str, xcom_key: str, map_index: Int32 = UNMAPPED
 ) -> None:

@@ -5,7 +5,7 @@ from enum import Enum, auto
 from typing import Annotated, Any, TypeVar
 from urllib.parse import urlsplit
 
-from fastapi import Depends, Request
+from fastapi import APIRouter, Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from windward.auth import NotLoggedInError
@@ -24,20 +24,44 @@ class RouteAccess(Enum):
     TO_USERS = auto()
 
 
-_requirements: dict[Callable[..., Any], Permission | RouteAccess] = {}
+Requirement = Permission | RouteAccess
+_requirements: dict[Callable[..., Any], Requirement] = {}
 
 
-def requires(requirement: Permission | RouteAccess) -> Callable[[F], F]:
-    """Declare what a route needs. A route without this decorator rejects every request.
+class Router:
+    """A group of routes, each of which declares what it requires. A route that declares nothing rejects every request.
 
     A DAG permission is checked on the DAG in the path. If the path has none, the user needs it on at least one DAG.
     """
 
-    def declare(endpoint: F) -> F:
-        _requirements[endpoint] = requirement
-        return endpoint
+    def __init__(self, **options: Any) -> None:
+        self.api_router = APIRouter(**options)
 
-    return declare
+    def route(self, methods: list[str], path: str, requirement: Requirement, **options: Any) -> Callable[[F], F]:
+        """Return a decorator that adds a route. The options are those of FastAPI."""
+
+        def add(endpoint: F) -> F:
+            declared = _requirements.setdefault(endpoint, requirement)
+            assert declared is requirement, "All the paths of one endpoint must require the same."
+            self.api_router.add_api_route(path, endpoint, methods=methods, **options)
+            return endpoint
+
+        return add
+
+    def get(self, path: str, requirement: Requirement, **options: Any) -> Callable[[F], F]:
+        return self.route(["GET"], path, requirement, **options)
+
+    def post(self, path: str, requirement: Requirement, **options: Any) -> Callable[[F], F]:
+        return self.route(["POST"], path, requirement, **options)
+
+    def put(self, path: str, requirement: Requirement, **options: Any) -> Callable[[F], F]:
+        return self.route(["PUT"], path, requirement, **options)
+
+    def patch(self, path: str, requirement: Requirement, **options: Any) -> Callable[[F], F]:
+        return self.route(["PATCH"], path, requirement, **options)
+
+    def delete(self, path: str, requirement: Requirement) -> Callable[[F], F]:
+        return self.route(["DELETE"], path, requirement, status_code=204)
 
 
 def cookie_name(app: AppState) -> str:

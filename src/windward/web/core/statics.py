@@ -4,11 +4,11 @@ from functools import cache
 from importlib.resources import files
 from urllib.parse import quote
 
-from fastapi import APIRouter, Response
+from fastapi import Response
 
 from windward.model.errors import NotFoundError
 from windward.model.ids import digest
-from windward.web.core.security import RouteAccess, requires
+from windward.web.core.security import RouteAccess, Router
 
 #: The icon that tells each state apart without its colour, as an SVG path in a square of 16.
 STATE_ICONS = {
@@ -27,7 +27,7 @@ STATE_ICONS = {
     "cancelled": "M4.5 8h7",
 }
 
-router = APIRouter(include_in_schema=False)
+router = Router(include_in_schema=False)
 
 _MEDIA_TYPES = {"css": "text/css", "js": "text/javascript"}
 
@@ -38,8 +38,7 @@ def static_prefix() -> str:
     return f"/static/{digest(repr(sorted(_contents().items())))[:8]}"
 
 
-@router.get("/static/{version}/{name}")
-@requires(RouteAccess.TO_ALL)
+@router.get("/static/{version}/{name}", RouteAccess.TO_ALL)
 async def static(version: str, name: str) -> Response:
     if name not in _contents():
         raise NotFoundError("There is no such file.")

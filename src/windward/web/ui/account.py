@@ -10,7 +10,7 @@ from windward.model.i18n import Phrase
 from windward.model.ids import digest
 from windward.queries import etags
 from windward.web.core import security
-from windward.web.core.security import RouteAccess, requires
+from windward.web.core.security import RouteAccess
 from windward.web.ui import links
 from windward.web.ui.components.forms import EditForm, FieldError
 from windward.web.ui.view import CurrentPublicView, CurrentView, PublicView, UiRouter, View, find_zone
@@ -30,8 +30,7 @@ def login(view: CurrentPublicView) -> Response:
     return view.render("login.html")
 
 
-@router.post("/logout")
-@requires(RouteAccess.TO_USERS)
+@router.post("/logout", RouteAccess.TO_USERS)
 def logout(view: CurrentView) -> Response:
     view.app.logins.log_out(view.ctx.token)
     response = view.redirect(to="/login")
@@ -54,7 +53,7 @@ def preferences(view: CurrentPublicView) -> Response:
     return view.render("dialogs/preferences.html", zones=_zone_names())
 
 
-@router.page("/keys", RouteAccess.TO_USERS)
+@router.get("/keys", RouteAccess.TO_USERS)
 def keys(view: CurrentView) -> Response:
     return view.render("dialogs/keys.html")
 

@@ -71,25 +71,25 @@ class UndefinedName(NamedTuple):
     closest_match: str | None
 
 
-@router.page("/admin", RouteAccess.TO_USERS)
+@router.get("/admin", RouteAccess.TO_USERS)
 def admin(view: CurrentView) -> Response:
     """Redirect to the first section that the user may see."""
     allowed = (name for name, (_, permission) in SECTIONS.items() if view.ctx.may(permission))
     return view.redirect(to=f"/admin/{next(allowed, 'pools')}")
 
 
-@router.page("/admin/audit", Permission.ADMINISTER)
+@router.get("/admin/audit", Permission.ADMINISTER)
 def audit(view: CurrentView) -> Response:
     return _render_section(view, "audit", dag=None, page=_audit_entries(view, Search()))
 
 
-@router.page("/dags/{dag_id}/audit", Permission.ADMINISTER)
+@router.get("/dags/{dag_id}/audit", Permission.ADMINISTER)
 def dag_audit(view: CurrentView, dag_id: str) -> Response:
     selection = PageSelection.of(view, dag_id)
     return render_dag_tab(view, selection, "audit", page=_audit_entries(view, Search.of(dag_id=dag_id)))
 
 
-@router.page("/admin/config", Permission.ADMINISTER)
+@router.get("/admin/config", Permission.ADMINISTER)
 def config_page(view: CurrentView) -> Response:
     settings = exposed_settings(view.ctx) if view.app.settings.api.expose_config else None
     return _render_section(view, "config", settings=settings)
@@ -122,7 +122,7 @@ CONNECTION_TYPES = {
 }
 
 
-@router.page("/admin/connections", Permission.OPERATE)
+@router.get("/admin/connections", Permission.OPERATE)
 def list_connections(view: CurrentView) -> Response:
     stored = lookups.connection_ids(view.ctx.tx)
     in_environment = _names_in_environment(_CONNECTION_PREFIX)
@@ -172,7 +172,7 @@ def delete_connection(view: CurrentView) -> Response:
     return _delete_form(view, "connection", lambda name: view.ctx.send(SetConnection(name, None, "existing")))
 
 
-@router.page("/admin/variables", Permission.OPERATE)
+@router.get("/admin/variables", Permission.OPERATE)
 def list_variables(view: CurrentView) -> Response:
     descriptions = lookups.variable_descriptions(view.ctx.tx)
     in_environment = _names_in_environment(_VARIABLE_PREFIX)
@@ -250,24 +250,24 @@ def import_connections(view: CurrentView) -> Response:
     return view.render("dialogs/import.html", is_connections=True)
 
 
-@router.page("/admin/variables/export/preview", Permission.OPERATE)
+@router.get("/admin/variables/export/preview", Permission.OPERATE)
 def preview_variables(view: CurrentView) -> Response:
     exported, omitted = _exported_variables(view)
     return view.render("dialogs/export.html", section="variables", count=len(exported), omitted=omitted)
 
 
-@router.page("/admin/connections/export/preview", Permission.OPERATE)
+@router.get("/admin/connections/export/preview", Permission.OPERATE)
 def preview_connections(view: CurrentView) -> Response:
     exported, omitted = _exported_connections(view)
     return view.render("dialogs/export.html", section="connections", count=len(exported), omitted=omitted)
 
 
-@router.page("/admin/variables/export", Permission.OPERATE)
+@router.get("/admin/variables/export", Permission.OPERATE)
 def export_variables(view: CurrentView) -> Response:
     return _download("variables.json", files.variables_text(_exported_variables(view)[0]))
 
 
-@router.page("/admin/connections/export", Permission.OPERATE)
+@router.get("/admin/connections/export", Permission.OPERATE)
 def export_connections(view: CurrentView) -> Response:
     return _download("connections.json", files.connections_text(_exported_connections(view)[0], "json"))
 
@@ -338,7 +338,7 @@ class NodeRow(NamedTuple):
     task_count: int
 
 
-@router.page("/admin/pools", Permission.BROWSE)
+@router.get("/admin/pools", Permission.BROWSE)
 def list_pools(view: CurrentView) -> Response:
     pools = view.ctx.pools()
     page, undefined = _page_of_names(view, sorted(pools)), _undefined_names(view, "pool", list(pools))
@@ -376,7 +376,7 @@ def delete_pool(view: CurrentView) -> Response:
     return _delete_form(view, "pool", lambda name: view.ctx.send(SetPool(name, None)))
 
 
-@router.page("/admin/workers", Permission.BROWSE)
+@router.get("/admin/workers", Permission.BROWSE)
 def list_workers(view: CurrentView) -> Response:
     tx, app = view.ctx.tx, view.app
     nodes = lookups.list_nodes(tx)
@@ -411,7 +411,7 @@ def _describe_node(view: View, status: lookups.NodeStatus) -> tuple[str, str]:
     return ("up_for_retry", Phrase("Draining")) if status.node.draining else ("running", Phrase("Accepting tasks"))
 
 
-@router.page("/admin/users", Permission.ADMINISTER)
+@router.get("/admin/users", Permission.ADMINISTER)
 def list_users(view: CurrentView) -> Response:
     tx, dags = view.ctx.tx, view.ctx.current_dags()
     users = {user.username: user for user in lookups.list_users(tx)}

@@ -20,7 +20,7 @@ from windward.web.ui.view import CurrentView, UiRouter
 router = UiRouter()
 
 
-@router.page("/approvals", Permission.READ)
+@router.get("/approvals", Permission.READ)
 def approvals(view: CurrentView) -> Response:
     page = paginate(view.form, lookups.open_questions(view.ctx.tx), 50)
     paused_runs = {run.id for run, _, _ in page.rows if _is_paused(view.ctx, run)}

@@ -64,7 +64,7 @@ def dependency_label(view: View, dependency: DagDependency) -> str:
     return view.i18n.translate("triggers") if dependency.triggers else view.i18n.translate("awaited by")
 
 
-@router.page("/datasets", Permission.BROWSE)
+@router.get("/datasets", Permission.BROWSE)
 def list_assets(view: CurrentView) -> Response:
     ctx, wanted = view.ctx, view.form.text("q").casefold()
 
@@ -78,7 +78,7 @@ def list_assets(view: CurrentView) -> Response:
     return view.render("assets.html", page=page, total=len(declared_assets), drawing=drawing)
 
 
-@router.page("/datasets/{number}", Permission.BROWSE)
+@router.get("/datasets/{number}", Permission.BROWSE)
 def show_asset(view: CurrentView, number: int) -> Response:
     ctx, skip = view.ctx, view.form.offset("skip")
     declared = ctx.asset(number)

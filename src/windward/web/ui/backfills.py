@@ -25,7 +25,7 @@ router = UiRouter()
 ROWS, DATES = 50, 1000
 
 
-@router.page("/backfills", Permission.READ)
+@router.get("/backfills", Permission.READ)
 def list_backfills(view: CurrentView) -> Response:
     tx = view.ctx.tx
     page = paginate(view.form, backfills.list_backfills(tx), ROWS)
@@ -34,7 +34,7 @@ def list_backfills(view: CurrentView) -> Response:
     return view.render("backfills.html", page=page, statuses=statuses, dags=dags)
 
 
-@router.page("/backfills/{key}", Permission.READ)
+@router.get("/backfills/{key}", Permission.READ)
 def show_backfill(view: CurrentView, key: int) -> Response:
     backfill, tx = view.ctx.backfill(key), view.ctx.tx
     page = paginate(view.form, backfills.dates_with_states(tx, backfill), DATES)

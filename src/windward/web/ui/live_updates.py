@@ -21,7 +21,7 @@ POLL_SECONDS = 0.3
 POLLS_PER_HEARTBEAT = 10
 
 
-@router.page("/events", RouteAccess.TO_USERS)
+@router.get("/events", RouteAccess.TO_USERS)
 def events(view: CurrentView) -> StreamingResponse:
     """Stream `change` events, whose id is the position to resume from, and `beat` events with scheduler health."""
     dag_id = view.form.text("dag") and view.ctx.dag(view.form.text("dag")).dag_id

@@ -67,7 +67,7 @@ class SearchResult(NamedTuple):
     is_action: bool = False
 
 
-@router.page("/search", RouteAccess.TO_USERS)
+@router.get("/search", RouteAccess.TO_USERS)
 def search(view: CurrentView) -> Response:
     ctx, terms = view.ctx, view.form.text("q").casefold().split()
     dags = ctx.current_dags()
@@ -114,7 +114,7 @@ def _action_results(view: View, dag: Dag) -> Iterator[SearchResult]:
             yield SearchResult(Phrase("Pause {dag}", dag=dag_id), links.to("/pause", dag=dag_id), is_action=True)
 
 
-@router.page("/{path:path}", RouteAccess.TO_USERS)
+@router.get("/{path:path}", RouteAccess.TO_USERS)
 def redirect_or_not_found(view: CurrentView, path: str) -> Response:
     """Redirect a URL of Airflow's UI, such as one in a bookmark, an alert or a runbook."""
     path = path.strip("/")

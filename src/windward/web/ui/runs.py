@@ -81,12 +81,12 @@ def run_search(view: View, dag_id: str = ANY, *, by_error: bool = True, date_fie
     return search
 
 
-@router.page("/runs", Permission.READ)
+@router.get("/runs", Permission.READ)
 def all_runs(view: CurrentView) -> Response:
     return view.render("runs.html", dag=None, **_table_context(view, ANY))
 
 
-@router.page("/dags/{dag_id}/runs", Permission.READ)
+@router.get("/dags/{dag_id}/runs", Permission.READ)
 def dag_runs(view: CurrentView, dag_id: str) -> Response:
     return render_dag_tab(view, PageSelection.of(view, dag_id), "runs", **_table_context(view, dag_id))
 

@@ -7,12 +7,12 @@ import textwrap
 from collections.abc import AsyncIterator, Callable
 from datetime import tzinfo
 from functools import cache
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 from urllib.parse import quote, unquote, urlsplit
 from zoneinfo import ZoneInfo
 
 import jinja2
-from fastapi import APIRouter, Depends, Request, Response
+from fastapi import Depends, Request, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
 from markdown_it import MarkdownIt
 from markupsafe import Markup
@@ -28,30 +28,25 @@ from windward.queries import dag_code, formatting, masking, runs
 from windward.web.core import statics
 from windward.web.core.context import AppState, RequestContext
 from windward.web.core.middleware import status_code_for
-from windward.web.core.security import Ctx, RouteAccess, requires
+from windward.web.core.security import Ctx, F, Requirement, Router
 from windward.web.ui import links
 from windward.web.ui.components.forms import Form
 from windward.web.ui.i18n import LANGUAGES, RUN_TYPE_LABELS, SKIP_REASONS, STATE_LABELS, Localizer, display_state
 
-Handler = TypeVar("Handler", bound=Callable[..., Any])
 _NOTICE_COOKIE = "windward_notice"
 _PREFERENCE_SECONDS = 365 * 86400
 MAX_MARKDOWN_LENGTH = 200_000
 
 
-class UiRouter(APIRouter):
-    """A router for the web UI, whose routes each declare a permission and are left out of the OpenAPI schema."""
+class UiRouter(Router):
+    """A router for the web UI, whose routes are left out of the OpenAPI schema."""
 
     def __init__(self) -> None:
         super().__init__(include_in_schema=False)
 
-    def page(self, path: str, permission: Permission | RouteAccess) -> Callable[[Handler], Handler]:
-        """Register a handler for GET."""
-        return lambda handler: self.get(path)(requires(permission)(handler))
-
-    def action(self, path: str, permission: Permission | RouteAccess) -> Callable[[Handler], Handler]:
-        """Register the handler of a form, which GET shows and POST previews or submits."""
-        return lambda handler: self.api_route(path, methods=["GET", "POST"])(requires(permission)(handler))
+    def action(self, path: str, requirement: Requirement) -> Callable[[F], F]:
+        """Add the route of a form, which GET shows and POST previews or submits."""
+        return self.route(["GET", "POST"], path, requirement)
 
 
 def download_headers(filename: str) -> dict[str, str]:

@@ -40,7 +40,7 @@ class Cell(NamedTuple):
     is_weekend: bool
 
 
-@router.page("/dags/{dag_id}/calendar", Permission.READ)
+@router.get("/dags/{dag_id}/calendar", Permission.READ)
 def calendar(view: CurrentView, dag_id: str) -> Response:
     selection, form, language = PageSelection.of(view, dag_id), view.form, view.i18n.language
     scales = ["hour", "day"] if _runs_more_than_daily(selection.dag, view.ctx.now) else ["day", "hour"]

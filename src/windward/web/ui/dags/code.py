@@ -41,7 +41,7 @@ _TOKEN_CLASSES = {
 }
 
 
-@router.page("/dags/{dag_id}/code", Permission.READ)
+@router.get("/dags/{dag_id}/code", Permission.READ)
 def code(view: CurrentView, dag_id: str) -> Response:
     selection, ctx, form = PageSelection.of(view, dag_id), view.ctx, view.form
     dag, attempt, known_versions = selection.dag, _selected_attempt(view, selection), ctx.versions(dag_id)
@@ -91,7 +91,7 @@ def code(view: CurrentView, dag_id: str) -> Response:
     )
 
 
-@router.page("/dags/{dag_id}/docs", Permission.READ)
+@router.get("/dags/{dag_id}/docs", Permission.READ)
 def docs(view: CurrentView, dag_id: str) -> Response:
     selection = PageSelection.of(view, dag_id)
     documented = [spec for spec in view.ctx.graph(selection.dag).spec.tasks if spec.doc]

@@ -33,7 +33,7 @@ class Row(NamedTuple):
     counts: list[tuple[TaskState, int]]
 
 
-@router.page("/", RouteAccess.TO_USERS)
+@router.get("/", RouteAccess.TO_USERS)
 def list_dags(view: CurrentView) -> Response:
     ctx, form, statuses = view.ctx, view.form, DagStatuses(view.ctx)
     broken = _broken_files(view)
@@ -78,7 +78,7 @@ def list_dags(view: CurrentView) -> Response:
     )
 
 
-@router.page("/import-errors", RouteAccess.TO_USERS)
+@router.get("/import-errors", RouteAccess.TO_USERS)
 def import_errors(view: CurrentView) -> Response:
     stale = [dag for dag in view.ctx.dags() if dag.problem and not dag.removed_at]
     rows = [(file, [dag for dag in stale if dag.path == file.path]) for file in _broken_files(view)]

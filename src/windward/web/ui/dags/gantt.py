@@ -215,7 +215,7 @@ class _ChartBuilder:
             step = self._last_parent(key.task_id, tries[-1] if tries else None, tries[-1].queued_at if tries else end)
 
 
-@router.page("/dags/{dag_id}/gantt", Permission.READ)
+@router.get("/dags/{dag_id}/gantt", Permission.READ)
 def gantt(view: CurrentView, dag_id: str) -> Response:
     selection, tx, now = PageSelection.of(view, dag_id, with_panel=True), view.ctx.tx, view.ctx.now
     render = partial(render_dag_tab, view, selection, "gantt", nearby_runs=selection.nearby_runs(view))

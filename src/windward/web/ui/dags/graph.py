@@ -182,7 +182,7 @@ class _TaskGraph:
                     arrow.styles.append("dimmed" if any("dimmed" in box.styles for box in ends) else "related")
 
 
-@router.page("/dags/{dag_id}/graph", Permission.READ)
+@router.get("/dags/{dag_id}/graph", Permission.READ)
 def graph(view: CurrentView, dag_id: str) -> Response:
     if redirect := navigation.redirect_airflow_2_tab(view, dag_id, "graph"):
         return redirect

@@ -162,7 +162,7 @@ class Cells:
         return _CellContent(f"many {styles}", label, f"{bar}{count}", has_tooltip=True)
 
 
-@router.page("/dags/{dag_id}/grid", Permission.READ)
+@router.get("/dags/{dag_id}/grid", Permission.READ)
 def grid(view: CurrentView, dag_id: str) -> Response:
     if redirect := navigation.redirect_airflow_2_tab(view, dag_id, "grid"):
         return redirect
@@ -173,7 +173,7 @@ def grid(view: CurrentView, dag_id: str) -> Response:
     return _render(view, selection, "grid", groups, rows)
 
 
-@router.page("/dags/{dag_id}/tree", Permission.READ)
+@router.get("/dags/{dag_id}/tree", Permission.READ)
 def tree(view: CurrentView, dag_id: str) -> Response:
     selection = PageSelection.of(view, dag_id, with_panel=True)
     graph, upwards = selection.graph, view.form.text("direction", view.preference("direction")) == "up"

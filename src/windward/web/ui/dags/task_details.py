@@ -178,7 +178,7 @@ def xcom_page(view: View, task: TaskInstance) -> Pagination[XComRow]:
     return Pagination(rows, start, found.total + len(returned), XCOMS, parameter="keys")
 
 
-@router.page("/dags/{dag_id}/xcom", Permission.READ)
+@router.get("/dags/{dag_id}/xcom", Permission.READ)
 def download_xcom(view: CurrentView, dag_id: str) -> Response:
     form, index = view.form, view.form.map_index()
     task = TaskKey(view.ctx.run(dag_id, form.text("run")).id, form.text("task"), index)
@@ -199,7 +199,7 @@ def log_excerpt(view: View, attempt: Attempt) -> LogExcerpt:
         return LogExcerpt("", True, Markup(), 0, 0, 0, False, False, view.ctx.masker.mask(str(error)))
 
 
-@router.page("/dags/{dag_id}/log", Permission.READ)
+@router.get("/dags/{dag_id}/log", Permission.READ)
 def get_log(view: CurrentView, dag_id: str) -> Response:
     """Download a whole log. With `after`, return only the new lines as HTML, for a page that follows the log."""
     form, ctx = view.form, view.ctx
