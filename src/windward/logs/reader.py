@@ -29,6 +29,7 @@ _FAILURE = re.compile(
     r"|(?:Killed|Exited): the process |Lost: its parent |AirflowTaskTimeout: it was |No process could be started: "
 )
 _TRACEBACK = re.compile(r"Traceback \(most recent call last\)|Fatal Python error: ")
+_EXCEPTION = re.compile(r"[\w.<>]+(?:: |$)")
 #: The lines of a traceback that are neither indented nor its exception.
 _TRACEBACK_TEXT = (
     *("During handling of the above exception", "The above exception was the direct cause"),
@@ -107,8 +108,9 @@ class _LevelTracker:
     def __init__(self) -> None:
         self.level = logging.NOTSET
         self._awaits_exception = False
-        #: A task's failure is written in one piece, so all its lines have this timestamp, indented or not.
-        self._failure_stamp: str | None = None
+        #: A failure or an exception is written in one piece, so all its lines have this timestamp, indented or not.
+        #: In a log from Airflow it is empty, like that of every line, so an entry lasts until the next one.
+        self._entry_stamp: str | None = None
 
     def advance(self, line: LogLine) -> None:
         text = strip_terminal_codes(line.text)
@@ -119,15 +121,17 @@ class _LevelTracker:
             self._awaits_exception = False
         if self.level >= logging.ERROR and (is_indented or text.startswith(_TRACEBACK_TEXT)):
             return
-        level = level_of(text)
+        # An exception's message can quote a record.
+        is_exception = self._awaits_exception and self.level >= logging.ERROR and _EXCEPTION.match(text)
+        level = None if is_exception else level_of(text)
         if level is not None:
             self.level = level
             self._awaits_exception = bool(_TRACEBACK.search(text)) and not is_continuation
             if not self._awaits_exception:
-                self._failure_stamp = line.stamp if _FAILURE.match(text) else None
+                self._entry_stamp = line.stamp if _FAILURE.match(text) or not line.stamp else None
         elif self._awaits_exception and not is_indented:
-            self._awaits_exception = False
-        elif not is_indented and line.stamp != self._failure_stamp:
+            self._awaits_exception, self._entry_stamp = False, line.stamp
+        elif not is_indented and line.stamp != self._entry_stamp:
             self.level = logging.NOTSET
 
 

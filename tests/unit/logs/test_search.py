@@ -24,14 +24,15 @@ E 1 During handling of the above exception, another exception occurred:
 E 1
 E 1 Traceback (most recent call last):
 E 1   File "a.py", line 3, in call
-E 1 ValueError: b
-- 1 going on
-- 1   indented output
-E 1 ERROR - Traceback (most recent call last):
-E 1 \t  File "a.py", line 1, in call
-E 1 \tOSError: first line
-E 1 \tsecond line
-- 1 going on again
+E 1 ValueError: the pod said INFO - b
+E 1 its second line, as 0.1.0 wrote it
+- 2 going on
+- 2   indented output
+E 2 ERROR - Traceback (most recent call last):
+E 2 \t  File "a.py", line 1, in call
+E 2 \tOSError: first line
+E 2 \tsecond line
+- 2 going on again
 E 2 \x1b[31mERROR\x1b[0m - in colour
 - 2 more output
 E 3 [2024-01-01T00:00:00.000+0000] {taskinstance.py:1} ERROR - written by Airflow 2
@@ -103,3 +104,19 @@ def test_a_level_keeps_whole_entries_with_their_tracebacks(found, level, kept):
 
     assert found(content, level=level) == [text for kind, _, text in entries if kind in kept]
     assert found(content, "keyerror", level) == ["KeyError: 'a'"]
+
+
+def test_a_level_keeps_all_lines_of_an_entry_that_airflow_wrote(found):
+    start = "[2024-01-01T00:00:00.000+0000] {taskinstance.py:1}"
+    error = [
+        f"{start} ERROR - The query failed:",
+        "SELECT nope",
+        "Traceback (most recent call last):",
+        '  File "a.py", line 9, in load',
+        'psycopg2.errors.UndefinedColumn: column "nope" does not exist',
+        "LINE 1: SELECT nope",
+        "               ^",
+    ]
+    content = "\n".join([f"{start} INFO - before", *error, f"{start} INFO - after", "its second line", ""])
+
+    assert found(content, level=logging.ERROR) == error
