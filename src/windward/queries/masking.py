@@ -120,19 +120,19 @@ def mask_xcom(reader: Reader, row: XComRow, key: str) -> Any:
 
 def xcom_keys(reader: Reader, entries: Sequence[XComEntry]) -> list[str]:
     """Return the entries' keys with secrets masked. A masked key ends in a hash, for `stored_xcom_key`."""
-    own_secrets = xcoms.secrets_by_key(reader.tx, [(entry.task, entry.key) for entry in entries])
+    # 0.1.0 stored only the secrets of a value, so a key's secret may be known only from another XCom of its task.
+    recorded = xcoms.secrets_by_task(reader.tx, [entry.task for entry in entries])
     keys = []
     for entry in entries:
-        recorded = own_secrets.get((entry.task, entry.key), ())
-        secrets = [*recorded, *stored_secrets(entry.run.conf), *masking.secrets_in(entry.key)]
+        secrets = [*recorded[entry.task], *stored_secrets(entry.run.conf), *masking.secrets_in(entry.key)]
         key = Masker(secrets, parent=reader.masker).mask(entry.key)
         keys.append(key if key == entry.key else key + _key_suffix(reader, entry.key))
     return keys
 
 
 def xcom_secrets(reader: Reader, task: TaskKey, key: str) -> list[str]:
-    """Return the secrets that are stored with an XCom."""
-    return xcoms.secrets_by_key(reader.tx, [(task, key)]).get((task, key), [])
+    """Return the secrets in an XCom's key, and those that are stored with its task instance's XComs."""
+    return [*masking.secrets_in(key), *xcoms.secrets_by_task(reader.tx, [task])[task]]
 
 
 def stored_xcom_key(reader: Reader, task: TaskKey, key: str) -> str:

@@ -105,12 +105,13 @@ def set_xcom(step: Step, command: SetXCom) -> None:
     if not 0 < len(command.key) <= MAX_XCOM_KEY_LENGTH or len(command.value or b"") > MAX_XCOM_BYTES:
         raise WindwardError(f"An XCom's key has 1 to {MAX_XCOM_KEY_LENGTH} characters, and its value up to 256 MiB.")
     if command.expect == "new" and (problem := name_problem(command.key)):
-        raise WindwardError(f"An XCom's key {problem}: {command.key!r}.")
+        raise WindwardError(f"An XCom's key {problem}.")
     exists = xcoms.exists(step.tx, task.record.key, command.key)
+    # The errors do not repeat the key, which the user may know only in its masked form.
     if command.expect == "new" and exists:
-        raise ConflictError(f"Task {command.task_id!r} already has an XCom {command.key!r} in run {command.run_id}.")
+        raise ConflictError(f"Task {command.task_id!r} already has an XCom with that key in run {command.run_id}.")
     if command.expect == "existing" and not exists:
-        raise NotFoundError(f"Task {command.task_id!r} has no XCom {command.key!r} in run {command.run_id}.")
+        raise NotFoundError(f"Task {command.task_id!r} has no XCom with that key in run {command.run_id}.")
     if command.value is None:
         xcoms.delete(step.tx, task.record.key, command.key)
     elif command.offloaded:

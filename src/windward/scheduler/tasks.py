@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
 
 from msgspec.structs import replace
@@ -25,6 +25,7 @@ from windward.scheduler import callbacks, launches, waits
 from windward.scheduler.assets import events
 from windward.scheduler.messages import TaskEnded
 from windward.scheduler.step import Step
+from windward.secrets.masking import Masker
 from windward.store import dags, runs, state_stores, xcoms
 
 
@@ -122,6 +123,7 @@ def on_suspended(step: Step, report: reports.Suspended) -> None:
         pool = step.state.pools.get(task.spec.pool)
         if pool and pool.include_deferred and report.state is not TaskState.UP_FOR_RESCHEDULE:
             report = replace(report, holds_slots=True)
+        _store_secrets_of_keys(step, task, report.secrets)
         waits.suspend(step, task, report)
     close_launch(step, report.launch)
     if task:
@@ -132,6 +134,7 @@ def on_finished(step: Step, report: reports.Finished) -> TaskState | None:
     """Store an attempt's result, XComs and asset events. Return the task's new state, or None for a stale report."""
     state = None
     if task := _current_task(step, report.launch):
+        _store_secrets_of_keys(step, task, report.secrets)
         for key, value in report.xcoms.items():
             put_xcom(step, task, key, value, report.secrets)
         if report.outcome is reports.Outcome.SUCCESS:
@@ -245,6 +248,15 @@ def set_state_value(step: Step, request: SetState) -> None:
     else:
         value = StateValue(request.value, step.secrets_in(request.value, request.secrets))
         state_stores.put(step.tx, owner, request.key, value, step.now, _expiry(step.now, request.retention))
+
+
+def _store_secrets_of_keys(step: Step, task: ActiveInstance, secrets: Sequence[str]) -> None:
+    """Store a launch's secrets with the XComs whose keys hold them. It may have pushed one before it masked it."""
+    if secrets:
+        masker = Masker(secrets)
+        for key in xcoms.keys_of(step.unflushed_tx, task.record.key):
+            if found := masker.found_in(key.encode()):
+                xcoms.add_secrets(step.unflushed_tx, task.record.key, key, found)
 
 
 def _current_task(step: Step, launch: str) -> ActiveInstance | None:

@@ -333,11 +333,11 @@ def secrets_of_value(value: object, name: str = "", more_names: str = "") -> lis
 
 
 def secrets_of_xcom(key: str, encoded: bytes, more_names: str = "") -> list[str]:
-    """Return the secrets in an encoded XCom. The value is parsed only if a quick search suggests that it has any."""
-    names, text = sensitive_names(more_names), encoded.decode()
-    if not (names.match(key) or names.may_be_in(text) or _EMBEDDED_URL_PASSWORD.search(text)):
-        return []
-    return secrets_of_value(json.loads(encoded, object_hook=_without_type_tag), key, more_names)
+    """Return the secrets in an XCom's key and value. The value is parsed only if a quick search finds a sign of one."""
+    names, text, found = sensitive_names(more_names), encoded.decode(), list(secrets_in(key))
+    if names.match(key) or names.may_be_in(text) or _EMBEDDED_URL_PASSWORD.search(text):
+        found += secrets_of_value(json.loads(encoded, object_hook=_without_type_tag), key, more_names)
+    return found
 
 
 def has_sensitive_name(text: str, more_names: str = "") -> bool:

@@ -172,7 +172,7 @@ def _write_blob(
         raise
     except WindwardError as error:
         raise WindwardError(
-            f"XCom {key!r} has {len(value):,} bytes and so goes to a file, but {error}. "
+            f"XCom {masker.mask(key)!r} has {len(value):,} bytes and so goes to a file, but {error}. "
             "Check [storage] xcom_path, and the server's access to it."
         ) from None
     return values.truncate(value, HEAD_BYTES), OffloadedValue(name, len(value), Secrets(masker.found_in(value)))

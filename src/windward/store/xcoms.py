@@ -110,22 +110,26 @@ def keys_of(tx: Transaction, task: TaskKey) -> list[str]:
     return list(tx.scalars(sa.select(xcom.c.key).where(*_TASK), task._asdict()))
 
 
-def secrets_by_key(tx: Transaction, wanted: Sequence[tuple[TaskKey, str]]) -> dict[tuple[TaskKey, str], list[str]]:
-    """Return the secrets that these XComs held when they were stored. XComs that held none are left out."""
-    sealed = sa.select(*xcom.primary_key).where(
-        xcom.c.sealed,
-        among(xcom.c.run, {task.run for task, _ in wanted}),
-        among(xcom.c.task_id, {task.task_id for task, _ in wanted}),
-        among(xcom.c.key, {key for _, key in wanted}),
-    )
-    found = {}
-    for task, key in {(TaskKey(*row[:3]), row.key) for row in tx.execute(sealed)}.intersection(wanted):
-        token = tx.execute(_VALUE, task._asdict() | {"key": key}).one().value
+def secrets_by_task(tx: Transaction, tasks: Sequence[TaskKey]) -> dict[TaskKey, set[str]]:
+    """Return the secrets that are stored with any XCom of these task instances."""
+    of_tasks = [among(xcom.c[name], {getattr(task, name) for task in tasks}) for name in TaskKey._fields]
+    found = defaultdict(set)
+    for row in tx.execute(_CONTENTS.add_columns(xcom.c.run).where(xcom.c.sealed, *of_tasks)):
         try:
-            found[task, key] = _decrypt(tx, token, "An XCom")[1]
+            secrets = _decrypt(tx, row.value, "An XCom")[1]
         except WindwardError:  # Its encryption key is lost, so any part of its key may be a secret.
-            found[task, key] = [key]
+            secrets = [row.key]
+        found[TaskKey(row.run, row.task_id, row.map_index)].update(secrets)
     return found
+
+
+def add_secrets(tx: Transaction, task: TaskKey, key: str, secrets: Sequence[str]) -> None:
+    """Store more secrets with an XCom, and so encrypt it."""
+    row = tx.execute(_VALUE, task._asdict() | {"key": key}).one()
+    value, known = _decrypt(tx, row.value, "An XCom") if row.sealed else (row.value, [])
+    if not set(known).issuperset(secrets):
+        where = [xcom.c[name] == part for name, part in (task._asdict() | {"key": key}).items()]
+        tx.execute(xcom.update().where(*where).values(sealed=True, value=_encrypt(tx, value, [*known, *secrets])))
 
 
 def find(tx: Transaction, wanted: GetXComs, *, read_files: bool = False) -> list[XComRow]:
@@ -187,7 +191,7 @@ def _to_columns(tx: Transaction, new: NewXCom) -> dict[str, object]:
     sealed = bool(new.secrets) or values.contains_secret(new.value)  # A `Secret` need not contain any text.
     return new.task._asdict() | {
         "key": new.key,
-        "value": cipher_of(tx).encrypt(msgspec.msgpack.encode((new.value, new.secrets))) if sealed else new.value,
+        "value": _encrypt(tx, new.value, new.secrets) if sealed else new.value,
         "sealed": sealed,
         "size": len(new.value),
         "blob": None,
@@ -241,6 +245,10 @@ def _read_contents(tx: Transaction, rows: Sequence[Any]) -> dict[tuple[int, str,
     return contents
 
 
+def _encrypt(tx: Transaction, value: bytes, secrets: Sequence[str]) -> bytes:
+    return cipher_of(tx).encrypt(msgspec.msgpack.encode((value, secrets)))
+
+
 def _decrypt(tx: Transaction, token: bytes, what: str) -> tuple[bytes, list[str]]:
     return msgspec.msgpack.decode(cipher_of(tx).decrypt(token, what), type=tuple[bytes, list[str]])
 
@@ -249,7 +257,8 @@ def _to_xcom_row(tx: Transaction, row: Any, read_files: bool = True) -> XComRow:
     """Return a database row as an `XComRow`, decrypted and with the content of its blob."""
     if not row.sealed and not row.blob:
         return XComRow(row.task_id, row.map_index, row.value)
-    what, value, secrets = f"XCom {row.key!r} of task {row.task_id!r}", row.value, list[str]()
+    name = "An XCom" if row.sealed else f"XCom {row.key!r}"  # The key of an encrypted one may hold a secret.
+    what, value, secrets = f"{name} of task {row.task_id!r}", row.value, list[str]()
     if row.blob and not read_files:
         raise StoredInFileError(f"{what} is over 64 KiB, which is too large for this use. Set a smaller one.")
     if row.sealed:

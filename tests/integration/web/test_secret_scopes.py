@@ -98,6 +98,15 @@ with DAG("keyed"):
     from windward import Secret
     push()
 
+with DAG("late_key"):
+    @task
+    def push(ti):
+        ti.xcom_push("for l8", 1)
+        ti.xcom_push("-".join(["amqp://me:k3y", "url@broker"]), 2)
+        mask_secret("l8")
+
+    push()
+
 with DAG("urls"):
     @task
     def read():
@@ -247,10 +256,31 @@ def test_a_secret_in_an_xcoms_key_is_masked_and_the_masked_key_finds_the_xcom(wi
     assert admin.get(f"{entries}?xcom_key_pattern=k3y&limit=0")["total_entries"] == 0
     assert (download.text, "k3y" in download.headers["content-disposition"]) == ('"right"', False)
 
+    assert "k3y" not in admin.post(entries, {"key": keys[0], "value": 1}, status=409)["detail"]
     assert admin.patch(left, {"value": "new"})["key"] == keys[0]
     admin.call("DELETE", right)
     assert [entry["key"] for entry in admin.get(entries)["xcom_entries"]] == keys[:1]
     assert "k3y" not in json.dumps(admin.get("eventLogs"))
+
+
+def test_a_key_keeps_a_secret_that_was_masked_after_the_push_or_is_in_a_url(admin, finish):
+    entries = finish("late_key", "one") + "/taskInstances/push/xcomEntries"
+    keys = [entry["key"] for entry in admin.get(entries)["xcom_entries"]]
+
+    assert [key.partition("~")[0] for key in keys] == ["amqp://me:***@broker", "for ***"]
+    assert admin.get(f"{entries}/{quote(keys[1])}")["value"] == 1
+    assert admin.get(entries, xcom_key_pattern="k3y")["total_entries"] == 0
+
+
+def test_a_key_from_an_earlier_release_is_masked_if_another_xcom_has_its_secret(windward, admin, finish):
+    entries = finish("bystander", "old_keys") + "/taskInstances/count/xcomEntries"
+    run = next(run for run in windward.runs("bystander") if run.run_id == "old_keys")
+    with windward.store.write() as tx:
+        task = TaskKey(run.id, "count", -1)
+        xcoms.put(tx, task, "for 0ld", b"1", 1, run.queued_at)
+        xcoms.put(tx, task, "login", b'"0ld"', 2, run.queued_at, ["0ld"])
+
+    assert admin.get(entries)["xcom_entries"][0]["key"].startswith("for ***~")
 
 
 def test_the_password_of_a_url_is_a_secret_under_any_name(windward, admin, finish):
