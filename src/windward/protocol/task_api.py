@@ -213,12 +213,15 @@ class DagOutline(Struct, frozen=True):
     task_ids: list[str]
     #: The task ids in each group, including those of nested groups.
     groups: dict[str, list[str]]
+    #: Whether it is hidden from a role that may see the asking DAG. That DAG's logs must then not describe it.
+    hidden: bool = False
 
 
 class GetDagOutline(Request[DagOutline | None], frozen=True, tag="GetOutline"):
     """Get the outline of a DAG, or None if it does not exist."""
 
     dag_id: str
+    asking_dag_id: str | None = None
 
 
 class GetExternalState(Request[ExternalState | None], frozen=True, tag="Look"):

@@ -5,6 +5,7 @@ import json
 
 from msgspec.structs import replace
 
+from windward.model.access import ADMIN, ROLES
 from windward.model.errors import WindwardError
 from windward.model.records import UNMAPPED, Dag, Run, TaskInstance, stored_secrets
 from windward.model.states import TaskState
@@ -99,8 +100,8 @@ def _look_up(tx: Transaction, query: Query, read_files: bool) -> object:
             return [run_info(run) for run in runs.find_runs(tx, query)]
         case task_api.FindTasks(run_query, task_ids):
             return [(run_info(run), _task_infos(tx, run.id, task_ids)) for run in runs.find_runs(tx, run_query)]
-        case task_api.GetDagOutline(dag_id):
-            return _outline(tx, dag_id)
+        case task_api.GetDagOutline(dag_id, asking_dag_id):
+            return _outline(tx, dag_id, asking_dag_id)
         case task_api.GetExternalState(wait):
             return runs.external_state(tx, wait)
         case task_api.GetIntervalProgress(wait):
@@ -127,7 +128,7 @@ def _task_infos(tx: Transaction, run: int, task_ids: list[str] | None) -> list[T
     return [task_info(task) for task_id in task_ids for task in runs.task_instances(tx, run, task_id)]
 
 
-def _outline(tx: Transaction, dag_id: str) -> DagOutline | None:
+def _outline(tx: Transaction, dag_id: str, asking_dag_id: str | None) -> DagOutline | None:
     """Return a DAG's task ids and groups, or None if no file defines the DAG."""
     dag = dags.get_dag(tx, dag_id)
     if dag is None or dag.removed_at:
@@ -137,7 +138,14 @@ def _outline(tx: Transaction, dag_id: str) -> DagOutline | None:
     for task_id in graph.tasks:
         for group in graph.groups_of(task_id):
             groups[group.group_id].append(task_id)
-    return DagOutline(dag.paused, list(graph.tasks), groups)
+    asking = dags.get_dag(tx, asking_dag_id) if asking_dag_id else None
+    hidden = bool(asking and _roles_that_see(asking) - _roles_that_see(dag))
+    return DagOutline(dag.paused, list(graph.tasks), groups, hidden)
+
+
+def _roles_that_see(dag: Dag) -> set[str]:
+    grants = dag.spec.access_control
+    return {ADMIN, *(role for role in grants if "read" in grants[role])} if grants else set(ROLES)
 
 
 def _event_infos(events: list[assets.EventWithRun]) -> list[AssetEventInfo]:

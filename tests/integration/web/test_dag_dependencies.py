@@ -137,3 +137,53 @@ def test_a_manual_run_with_no_date_waits_for_the_last_whole_period_less_its_delt
 
         manual = windward.wait_for_runs("late")[-1]
         assert (manual.logical_date, manual.state) == (None, "success")
+
+
+NEIGHBOURS = """
+from airflow.providers.standard.operators.trigger_dagrun import TriggerDagRunOperator
+from airflow.providers.standard.sensors.external_task import ExternalTaskSensor
+from airflow.sdk import TaskGroup
+from windward import WaitFor
+
+FINANCE, DAY = {"finance": {"can_read"}}, datetime(2024, 1, 1)
+
+with DAG("wages", access_control=FINANCE, is_paused_upon_creation=True, params={"n": Param(1, maximum=31337)}):
+    with TaskGroup("pay"):
+        EmptyOperator(task_id="bonus")
+
+for dag_id, grants in (("public", None), ("private", FINANCE)):
+    with DAG(dag_id, access_control=grants):
+        sensor = {"external_dag_id": "wages", "timeout": 0}
+        WaitFor(task_id="count", **sensor)
+        WaitFor(task_id="problem", external_task_id="pay.bonu", **sensor)
+        ExternalTaskSensor(task_id="group", external_task_group_id="pay", **sensor)
+        ExternalTaskSensor(task_id="typo", external_task_id="pay.bonu", check_existence=True, **sensor)
+        TriggerDagRunOperator(task_id="taken", trigger_dag_id="wages", logical_date=DAY)
+        TriggerDagRunOperator(task_id="invalid", trigger_dag_id="wages", conf={"n": 99999})
+        TriggerDagRunOperator(task_id="unknown", trigger_dag_id="wage")
+"""
+#: What each task's log says about `wages`, if all who read the log may see that DAG.
+DETAILS = {
+    "count": "0 of 1 are done",
+    "problem": "pay.bonus",
+    "group": "pay.bonus",
+    "typo": "pay.bonus",
+    "taken": "layoffs",
+    "invalid": "31337",
+}
+
+
+def test_a_log_describes_another_dag_only_if_all_its_readers_may_see_that(tmp_path):
+    with WindwardInstance(tmp_path) as windward:
+        windward.write_dag("d.py", NEIGHBOURS)
+        windward.start().wait(lambda: windward.dag("private"))
+        windward.run("dags", "trigger", "wages", "-r", "layoffs", "--logical-date", "2024-01-01")
+        told = {}
+        for dag_id in ("public", "private"):
+            windward.run("dags", "trigger", dag_id)
+            windward.wait_for_runs(dag_id)
+            told[dag_id] = {task_id for task_id, text in DETAILS.items() if text in windward.log(dag_id, task_id)}
+
+        assert told == {"public": set(), "private": set(DETAILS)}
+        assert ["is paused" in windward.log(dag_id, "taken") for dag_id in told] == [False, True]
+        assert "wages" not in windward.log("public", "unknown")

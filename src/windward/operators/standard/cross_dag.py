@@ -14,7 +14,7 @@ from windward.model.waits import ExternalState, ExternalTaskWait, IntervalWait, 
 from windward.operators.standard.control_flow import EmptyOperator
 from windward.protocol.commands import ClearTaskInstances, TriggerDagRun
 from windward.protocol.jobs import RunInfo
-from windward.protocol.task_api import GetDagOutline, GetExternalState, GetIntervalProgress
+from windward.protocol.task_api import DagOutline, GetDagOutline, GetExternalState, GetIntervalProgress
 from windward.sdk import dates, exceptions, parse_context, runtime
 from windward.sdk.arguments import is_deferrable, iterable_to_list
 from windward.sdk.definitions.operator import BaseOperator
@@ -29,6 +29,7 @@ from windward.timetables.periods import period_of
 
 _TARGET_FIELDS = ("external_dag_id", "external_task_id", "external_task_ids", "external_task_group_id")
 _TRIGGER_MODULE = "airflow.providers.standard.triggers.external_task"
+_NO_DETAILS = "The details are left out, since some users who see this log may not see that DAG."
 
 
 class AirflowExternalTaskSensorException(AirflowException):
@@ -114,10 +115,13 @@ class ExternalTaskSensor(BaseSensorOperator):
 
     def poke(self, context: Context) -> bool:
         self._external_wait = wait = self._build_wait(context)
-        subject = wait or f"DAG {self.external_dag_id} to have group {self.external_task_group_id}"
-        self.log.info("Waiting for %s", subject)
+        group = self.external_task_group_id
+        if group and (not wait or _is_hidden(self, wait.dag_id)):
+            self.log.info("Waiting for DAG %s to have group %s in allowed_states", self.external_dag_id, group)
+        else:
+            self.log.info("Waiting for %s", wait)
         state = wait and runtime.ask(GetExternalState(wait))
-        what = self.external_task_group_id or ", ".join(self.external_task_ids or ()) or "the run"
+        what = group or ", ".join(self.external_task_ids or ()) or "the run"
         if state is ExternalState.FAILED:
             message = f"In DAG {self.external_dag_id}, {what} is in one of failed_states."
             raise (AirflowSkipException if self.soft_fail else self._failure_class())(message)
@@ -156,15 +160,15 @@ class ExternalTaskSensor(BaseSensorOperator):
         """Return the ids of the tasks to wait for: empty for a whole run, and None while the group is unknown."""
         dag_id, group = self.external_dag_id, self.external_task_group_id
         wanted = iterable_to_list(self.external_task_ids)
-        outline = runtime.ask(GetDagOutline(str.__str__(dag_id))) if group or self.check_existence else None
+        outline = _outline(self, dag_id) if group or self.check_existence else None
         if self.check_existence:
             if not outline:
                 raise ExternalDagNotFoundError(f"There is no DAG {dag_id!r}. `windward dags list` shows them all.")
             if missing := sorted(set(wanted).difference(outline.task_ids)):
-                fix = suggestion(missing[0], outline.task_ids)
+                fix = "" if outline.hidden else suggestion(missing[0], outline.task_ids)
                 raise ExternalTaskNotFoundError(f"DAG {dag_id!r} has no task {missing[0]!r}. {fix}")
             if group and group not in outline.groups:
-                fix = suggestion(group, outline.groups)
+                fix = "" if outline.hidden else suggestion(group, outline.groups)
                 raise ExternalTaskGroupNotFoundError(f"DAG {dag_id!r} has no task group {group!r}. {fix}")
         if not group:
             return wanted
@@ -273,10 +277,14 @@ class WaitFor(BaseSensorOperator):
 
     def poke(self, context: Context) -> bool:
         wait = self.wait_condition(context)
-        progress = runtime.ask(GetIntervalProgress(wait))
+        progress, is_hidden = runtime.ask(GetIntervalProgress(wait)), _is_hidden(self, wait.dag_id)
         if progress.problem:
-            raise (AirflowSkipException if self.soft_fail else UpstreamError)(progress.problem)
-        self.log.info("%s of %s are done: %s", progress.done, progress.total, wait)
+            problem = f"The wait for {wait} cannot succeed. {_NO_DETAILS}" if is_hidden else progress.problem
+            raise (AirflowSkipException if self.soft_fail else UpstreamError)(problem)
+        if is_hidden:
+            self.log.info("Waiting for %s", wait)
+        else:
+            self.log.info("%s of %s are done: %s", progress.done, progress.total, wait)
         return progress.is_complete
 
     def wait_condition(self, context: Context) -> IntervalWait:
@@ -471,15 +479,17 @@ class TriggerDagRunOperator(BaseOperator):
         undated = self.logical_date is None and not context["dag_run"].info.dialect.rules.always_has_logical_date
         given = None if self.logical_date is NOTSET else self.logical_date
         date = None if undated or (self.run_after and not given) else dates.to_stdlib_utc(given or dates.utcnow())
-        if (outline := runtime.ask(GetDagOutline(dag_id))) and outline.paused:
-            if self.fail_when_dag_is_paused:
-                raise DagIsPaused(dag_id)
+        outline = _outline(self, dag_id)
+        is_hidden = bool(outline and outline.hidden)
+        if outline and outline.paused and self.fail_when_dag_is_paused:
+            raise DagIsPaused(dag_id)
+        if outline and outline.paused and not is_hidden:
             self.log.warning("DAG %r is paused, so its run waits for `windward dags unpause`.", dag_id)
         existing = find_runs(dag_id, run_id) if run_id else []
         if date and not existing:
             existing = find_runs(dag_id, logical_dates=date)
         if existing:
-            return self._handle_existing_run(existing[0])
+            return self._handle_existing_run(existing[0], is_hidden)
         command = TriggerDagRun(
             dag_id=dag_id,
             run_id=run_id,
@@ -491,15 +501,18 @@ class TriggerDagRunOperator(BaseOperator):
         )
         try:
             return runtime.ask(command)
+        except NotFoundError:  # Its message may suggest the name of a hidden DAG.
+            raise exceptions.DagNotFound(f"There is no DAG {dag_id!r}. `windward dags list` shows them all.") from None
         except WindwardError as error:
-            kind = exceptions.DagNotFound if isinstance(error, NotFoundError) else AirflowException
-            raise kind(str(error)) from None
+            message = f"DAG {dag_id!r} was not triggered. {_NO_DETAILS}" if is_hidden else str(error)
+            raise AirflowException(message) from None
 
-    def _handle_existing_run(self, run: RunInfo) -> RunInfo:
+    def _handle_existing_run(self, run: RunInfo, is_hidden: bool) -> RunInfo:
         if self.reset_dag_run:
             runtime.ask(ClearTaskInstances(Selection(dag_id=run.dag_id, run_ids=[run.run_id])))
             return run
-        message = f"DAG {run.dag_id!r} already has the run {run.run_id}."
+        name = "that run" if is_hidden else f"the run {run.run_id}"
+        message = f"DAG {run.dag_id!r} already has {name}."
         if _is_true(self.skip_when_already_exists):
             raise AirflowSkipException(message)
         raise exceptions.DagRunAlreadyExists(f"{message} Set reset_dag_run=True to run it again.")
@@ -512,6 +525,16 @@ class TriggerDagRunOperator(BaseOperator):
         except (TypeError, ValueError) as error:
             raise AirflowException(f"conf must be plain JSON: {error}.") from None
         raise AirflowException(f"conf is a {type(conf).__name__}. Use a dict.")
+
+
+def _outline(task: BaseOperator, dag_id: str) -> DagOutline | None:
+    return runtime.ask(GetDagOutline(str.__str__(dag_id), str.__str__(task.dag_id)))
+
+
+def _is_hidden(task: BaseOperator, dag_id: str) -> bool:
+    """Return whether a DAG is hidden from some of the users who may read a task's log."""
+    outline = _outline(task, dag_id)
+    return bool(outline and outline.hidden)
 
 
 def _to_strings(given: Any) -> list[str]:
