@@ -35,6 +35,25 @@ class Cipher:
         self._key_file = key_file
         self._configured_keys = configured_keys
         self._loaded: tuple[object, MultiFernet] | None = None
+        #: False once there may be encrypted values, which a new key could not read.
+        self.may_create_key = True
+
+    def ensure_key(self, *, old_key_is_lost: bool = False) -> None:
+        """Create the key file if there is no key, or raise if values were encrypted with one that is missing."""
+        if not self._configured_keys and not self._key_file.exists():
+            if not self.may_create_key and not old_key_is_lost:
+                raise WindwardError(
+                    f"{self._key_file} is missing, and the database has values that were encrypted with it. Put that "
+                    "file back, or give its key in [core] fernet_key. If the key is lost, run `windward db rotate-key "
+                    "--without-key`, and then set the Variables and connections again."
+                )
+            # A link fails if the file exists, so two concurrent first starts end up with the same key.
+            with (
+                self._temporary_key_file(Fernet.generate_key().decode()) as temporary,
+                contextlib.suppress(FileExistsError),
+            ):
+                os.link(temporary, self._key_file)
+        self.may_create_key = False
 
     def encrypt(self, data: bytes) -> bytes:
         """Return a Fernet token. The key file is created if there is none."""
@@ -104,16 +123,8 @@ class Cipher:
 
     def _key_list(self) -> str:
         """Return the keys with commas between them, and create the key file if it is needed."""
-        if self._configured_keys:
-            return self._configured_keys
-        if not self._key_file.exists():
-            # A link fails if the file exists, so two concurrent first starts end up with the same key.
-            with (
-                self._temporary_key_file(Fernet.generate_key().decode()) as temporary,
-                contextlib.suppress(FileExistsError),
-            ):
-                os.link(temporary, self._key_file)
-        return self._key_file.read_text("ascii").strip()
+        self.ensure_key()
+        return self._configured_keys or self._key_file.read_text("ascii").strip()
 
     def _replace_keys(self, keys: str) -> None:
         with self._temporary_key_file(keys) as temporary:

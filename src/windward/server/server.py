@@ -62,6 +62,7 @@ class Server:
     def __init__(
         self, settings: Settings, store: Store, on_notice: Callable[[Notice], None], mode: SchedulerMode = SERVER
     ) -> None:
+        store.cipher.ensure_key()
         self.metrics = Metrics()
         #: The event loop, once the server runs.
         self.loop: asyncio.AbstractEventLoop | None = None

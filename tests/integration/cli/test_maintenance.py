@@ -74,6 +74,22 @@ def test_a_backup_of_a_running_server_is_restored_with_the_rotated_key(windward,
         assert "File exists" in windward.error_of("db", "backup", other.home / "windward.db")
 
 
+def test_a_missing_key_is_replaced_only_when_it_is_declared_lost(windward):
+    windward.run("variables", "set", "api_key", "swordfish")
+    assert "has a key" in windward.error_of("db", "rotate-key", "--without-key")
+    key = windward.home / "fernet.key"
+    key.unlink()
+
+    for command in (("standalone", "--port", "0"), ("variables", "set", "other", "1")):
+        assert f"{key} is missing" in windward.error_of(*command)
+    assert not key.exists()
+
+    windward.run("db", "rotate-key", "--without-key")
+    assert "another key" in windward.error_of("variables", "get", "api_key")
+    windward.start().run("variables", "set", "api_key", "marlin")
+    assert windward.run("variables", "get", "api_key").stdout == "marlin\n"
+
+
 def test_an_external_event_shows_its_delivery_status(windward):
     body = """
         orders = Asset(name="orders", uri="s3://shop/orders")

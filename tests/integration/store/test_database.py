@@ -23,5 +23,6 @@ def test_variables_are_encrypted_and_a_lost_key_is_named(empty_home):
     assert not any(b"hunter2" in file.read_bytes() for file in empty_home.iterdir())
 
     (empty_home / "fernet.key").unlink()
-    with Store.open(load_settings()) as store, store.read() as tx, pytest.raises(WindwardError, match="another key"):
+    with Store.open(load_settings()) as store, store.read() as tx, pytest.raises(WindwardError, match="is missing"):
         variables_and_connections.get_variable(tx, "token")
+    assert not (empty_home / "fernet.key").exists()

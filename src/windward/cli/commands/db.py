@@ -77,6 +77,8 @@ def restore_backup(file: Path, key_file: Path | None, without_key: bool, yes: bo
             output.confirm("replace", f"all the data in {target.backend}", yes=yes)
         if keys:
             target.cipher.include_keys(keys)
+        elif keys is None:
+            target.cipher.ensure_key(old_key_is_lost=True)
         contents = backup.restore(source, target, settings)
         Home(settings, target).delete_orphans()
     print(f"Restored {_describe_contents(contents)} from {file}.")
@@ -235,10 +237,17 @@ def show_logs(name: str | None) -> None:
 
 
 @group.command()
+@click.option("--without-key", is_flag=True, help="Only replace a key that is lost. Its secrets stay unreadable.")
 @options.yes
-def rotate_key(yes: bool) -> None:
+def rotate_key(without_key: bool, yes: bool) -> None:
     """Re-encrypt every secret with a new key, and discard the old key."""
     with open_home() as home:
+        if without_key:
+            if home.store.cipher.keys():
+                raise WindwardError("The home has a key, so nothing was changed. To replace it, omit --without-key.")
+            home.store.cipher.ensure_key(old_key_is_lost=True)
+            print("The home has a new key. Set the Variables and connections again.")
+            return
         configured = home.settings.core.fernet_key
         if not configured:
             output.confirm("replace", "the key, which earlier backups need", yes=yes)

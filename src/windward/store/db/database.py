@@ -73,6 +73,7 @@ class Store(contextlib.AbstractContextManager["Store"]):
         store = cls(backend, settings.home, cipher_for(settings), settings.scheduler.lease_timeout)
         try:
             store._upgrade()
+            store.cipher.may_create_key = not store.cipher.keys() and not store._has_encrypted_values()
         except BaseException:
             store.close()
             raise
@@ -89,6 +90,7 @@ class Store(contextlib.AbstractContextManager["Store"]):
             tx.execute(schema.owner.insert().values(id=1, epoch=0, sequence=0, last_id=0, secrets=0))
             if has_home:
                 with cls.open(settings) as home, home.read() as source:
+                    cipher.may_create_key = home.cipher.may_create_key
                     for table in (schema.variable, schema.connection, schema.pool):
                         for row in source.execute(sa.select(table)).mappings():
                             tx.execute(table.insert().values(dict(row)))
@@ -209,6 +211,12 @@ class Store(contextlib.AbstractContextManager["Store"]):
                 f"The database {self.backend} has a damaged value. Run `windward db repair` to find and replace it.",
                 error.decoder,
             ) from None
+
+    def _has_encrypted_values(self) -> bool:
+        from windward.store.db import maintenance  # It imports this module.
+
+        with self.read() as tx:
+            return bool(maintenance.sample_ciphertexts(tx))
 
     def _upgrade(self) -> None:
         with self.read() as tx:
