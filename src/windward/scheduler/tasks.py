@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from datetime import datetime, timedelta
 
 from msgspec.structs import replace
@@ -17,6 +17,7 @@ from windward.model.states import RunState, TaskState
 from windward.protocol import reports
 from windward.protocol.jobs import RunInfo, RunTask
 from windward.protocol.task_api import ClaimScratch, OffloadedValue, PushXCom, SetState, StateValue
+from windward.protocol.wire import Secrets
 from windward.protocol.worker_api import Claim, RequiredFiles
 from windward.queries import lookups
 from windward.queries.formatting import time_span
@@ -250,7 +251,7 @@ def set_state_value(step: Step, request: SetState) -> None:
         state_stores.put(step.tx, owner, request.key, value, step.now, _expiry(step.now, request.retention))
 
 
-def _store_secrets_of_keys(step: Step, task: ActiveInstance, secrets: Sequence[str]) -> None:
+def _store_secrets_of_keys(step: Step, task: ActiveInstance, secrets: Secrets) -> None:
     """Store a launch's secrets with the XComs whose keys hold them. It may have pushed one before it masked it."""
     if secrets:
         masker = Masker(secrets)
