@@ -202,7 +202,7 @@ class Reader:
         if not cursors:
             return []
         errors = [error for dag_id, _ in declared.uses for error in assets.describe_errors(cursors, self.dag(dag_id))]
-        return list(dict.fromkeys(mask_text(self.masker, text) for _, text in errors))
+        return list(dict.fromkeys(text for _, text in errors))
 
     def plan_clear(self, selection: Selection) -> Plan:
         """Plan a clear, and check that the user may edit every DAG that an ExternalTaskMarker leads it to."""

@@ -132,27 +132,16 @@ class AddBasePath:
         if not self._base_path:
             await self._app(scope, receive, send)
             return
-        html_start: Message | None = None
-        html = bytearray()
 
         async def send_with_base_path(message: Message) -> None:
-            nonlocal html_start
             if message["type"] == "http.response.start":
                 message["headers"] = [(name, self._in_header(name, value)) for name, value in message["headers"]]
-                if MutableHeaders(scope=message).get("content-type", "").startswith("text/html"):
-                    html_start = message  # Held back until the new length is known.
-                    return
-            if html_start is None:
-                await send(message)
-                return
-            html.extend(message.get("body", b""))
-            if not message.get("more_body"):
-                body = _TAG.sub(self._in_tag, bytes(html))
-                MutableHeaders(scope=html_start)["content-length"] = str(len(body))
-                await send(html_start)
-                await send({**message, "body": body})
+            await send(message)
 
-        await self._app(scope, receive, send_with_base_path)
+        await self._app(scope, receive, _rewrite_body(send_with_base_path, self._in_body))
+
+    def _in_body(self, body: bytes, content_type: str) -> bytes:
+        return _TAG.sub(self._in_tag, body) if content_type.startswith("text/html") else body
 
     def _in_header(self, name: bytes, value: bytes) -> bytes:
         if name == b"location" and value.startswith(b"/"):
@@ -172,34 +161,14 @@ class MaskResponses:
     """Mask the server's secrets in every page and JSON response, so that no route or template can forget to.
 
     A route still masks a value itself if it cuts or reformats it, or if the value has secrets of its own, as a conf
-    does. Streams, downloads and the values of form fields are left to their routes too.
+    does, or any text with a password in a URL. Streams, downloads and form fields are left to their routes too.
     """
 
     def __init__(self, app: ASGIApp, masker: Masker) -> None:
         self._app, self._masker = app, masker
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        start: Message | None = None
-
-        async def send_masked(message: Message) -> None:
-            nonlocal start
-            if message["type"] == "http.response.start":
-                headers = MutableHeaders(scope=message)
-                # Only a response that is not streamed has a length.
-                if "content-length" in headers and "content-disposition" not in headers:
-                    start = message  # Held back until the new length is known.
-                    return
-            elif start is not None:
-                headers = MutableHeaders(scope=start)
-                body = message.get("body", b"")
-                masked = await run_in_threadpool(self._mask, body, headers.get("content-type", ""))
-                if masked != body:
-                    headers["content-length"], message = str(len(masked)), {**message, "body": masked}
-                await send(start)
-                start = None
-            await send(message)
-
-        await self._app(scope, receive, send_masked)
+        await self._app(scope, receive, _rewrite_body(send, self._mask))
 
     def _mask(self, body: bytes, content_type: str) -> bytes:
         if content_type.startswith("text/html"):
@@ -247,6 +216,31 @@ def install_handlers(app: FastAPI, as_page: Callable[[Request, int, str], Respon
 
     for error_type in (WindwardError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(error_type, handle)
+
+
+def _rewrite_body(send: Send, rewrite: Callable[[bytes, str], bytes]) -> Send:
+    """Return a `send` that passes a body and its content type through `rewrite`, except in a stream or a download."""
+    start: Message | None = None
+
+    async def send_rewritten(message: Message) -> None:
+        nonlocal start
+        if message["type"] == "http.response.start":
+            headers = MutableHeaders(scope=message)
+            # Only a response that is not streamed has a length.
+            if "content-length" in headers and "content-disposition" not in headers:
+                start = message  # Held back until the new length is known.
+                return
+        elif start is not None:
+            headers = MutableHeaders(scope=start)
+            body = message.get("body", b"")
+            rewritten = await run_in_threadpool(rewrite, body, headers.get("content-type", ""))
+            if rewritten != body:
+                headers["content-length"], message = str(len(rewritten)), {**message, "body": rewritten}
+            await send(start)
+            start = None
+        await send(message)
+
+    return send_rewritten
 
 
 def _mask_fields(masker: Masker, value: Any, field: str = "") -> Any:

@@ -1,6 +1,5 @@
 """The backfill list, the page of one backfill, and the forms that create and control backfills."""
 
-from dataclasses import replace
 from typing import Literal
 
 from fastapi import Response
@@ -9,16 +8,15 @@ from windward.engine import run_creation
 from windward.engine.backfills import is_blocked_by_dag_pause
 from windward.model.access import Permission
 from windward.model.i18n import Phrase
-from windward.model.records import Backfill, Reprocess
+from windward.model.records import Reprocess
 from windward.protocol.commands import CreateBackfill, UpdateBackfill
 from windward.queries import backfills, lookups, plans, runs
-from windward.queries.backfills import BackfillStatus, backfill_status, check_action, check_no_active_backfill
-from windward.queries.formatting import mask_text
+from windward.queries.backfills import backfill_status, check_action, check_no_active_backfill
 from windward.queries.listings import Op, Search
 from windward.web.ui.components import params
 from windward.web.ui.components.forms import paginate
 from windward.web.ui.runs import error_groups
-from windward.web.ui.view import CurrentView, UiRouter, View
+from windward.web.ui.view import CurrentView, UiRouter
 
 router = UiRouter()
 
@@ -29,7 +27,7 @@ ROWS, DATES = 50, 1000
 def list_backfills(view: CurrentView) -> Response:
     tx = view.ctx.tx
     page = paginate(view.form, backfills.list_backfills(tx), ROWS)
-    statuses = {backfill.id: _masked_status(view, backfill) for backfill in page.rows}
+    statuses = {backfill.id: backfill_status(tx, backfill) for backfill in page.rows}
     dags = [dag for dag in view.ctx.current_dags(Permission.EDIT) if run_creation.has_time_schedule(dag)]
     return view.render("backfills.html", page=page, statuses=statuses, dags=dags)
 
@@ -43,7 +41,7 @@ def show_backfill(view: CurrentView, key: int) -> Response:
         "backfill.html",
         backfill=backfill,
         dag=view.ctx.dag(backfill.dag_id),
-        backfill_status=_masked_status(view, backfill),
+        backfill_status=backfill_status(tx, backfill),
         retryable=len(backfills.retryable_dates(tx, backfill)),
         page=page,
         runs={run.id: run for run in runs.runs_by_key(tx, [item.run for item, _ in page.rows if item.run])},
@@ -68,7 +66,7 @@ def update_backfill(view: CurrentView, key: int, action: Literal["pause", "unpau
         action=action,
         is_allowed=is_allowed,
         is_dag_paused=is_blocked_by_dag_pause(backfill, dag) and not backfill.ended_at,
-        backfill_status=_masked_status(view, backfill),
+        backfill_status=backfill_status(tx, backfill),
         retryable=len(backfills.retryable_dates(tx, backfill)),
     )
 
@@ -98,8 +96,3 @@ def create_backfill(view: CurrentView) -> Response:
                 key = ctx.send(CreateBackfill(request, plan.digest))
                 return view.redirect(Phrase("The backfill has started."), to=f"/backfills/{key}")
     return view.render("dialogs/backfill.html", dag=dag, graph=ctx.graph(dag), param_fields=fields, plan=plan)
-
-
-def _masked_status(view: View, backfill: Backfill) -> BackfillStatus:
-    status = backfill_status(view.ctx.tx, backfill)
-    return replace(status, reason=mask_text(view.ctx.masker, status.reason)) if status.reason else status

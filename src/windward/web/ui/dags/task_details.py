@@ -196,7 +196,7 @@ def log_excerpt(view: View, attempt: Attempt) -> LogExcerpt:
     try:
         return _read_excerpt(view, attempt)
     except UnreadableLogError as error:  # The rest of the page is still useful.
-        return LogExcerpt("", True, Markup(), 0, 0, 0, False, False, view.ctx.masker.mask(str(error)))
+        return LogExcerpt("", True, Markup(), 0, 0, 0, False, False, str(error))
 
 
 @router.get("/dags/{dag_id}/log", Permission.READ)
@@ -247,7 +247,7 @@ def _source_lines(ctx: RequestContext, dag: Dag, run: Run, attempt: Attempt, fai
     first = max(frame.line - _LINES_BEFORE, 1)
     around = "\n".join(line[:500] for line in text.split("\n")[first - 1 : frame.line + _LINES_AFTER]).rstrip()
     if not around:
-        return [(frame.line, ctx.masker.mask(frame.source))]
+        return [(frame.line, frame.source)]
     return list(enumerate(textwrap.dedent(around).split("\n"), first))
 
 
