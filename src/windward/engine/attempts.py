@@ -192,7 +192,7 @@ def _wait_reason(awaited: waits.WaitCondition, state: TaskState) -> Reason:
         case waits.TriggerWait(classpath, arguments):
             name = classpath.rpartition(".")[2]
             return Reason(ReasonCode.TRIGGER, f"{name}({arguments})" if arguments else name)
-        case waits.InputWait():
+        case waits.QuestionWait():
             return Reason(ReasonCode.AWAITING_INPUT, detail=awaited.subject[:200])
 
 

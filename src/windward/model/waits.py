@@ -99,8 +99,8 @@ class TriggerWait(Struct, frozen=True, tag="triggered"):
     about: str = ""
 
 
-class InputWait(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="asking"):
-    """A wait for a user to respond to an approval request (human in the loop)."""
+class QuestionWait(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="asking"):
+    """A question that a task asks a user, and the wait for its answer (human in the loop)."""
 
     subject: str
     body: str = ""
@@ -108,8 +108,8 @@ class InputWait(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="aski
     defaults: tuple[str, ...] = ()
     multiple: bool = False
     params: dict[str, ParamSpec] = {}
-    #: The users who may respond. If empty, anyone may.
+    #: The users who may answer. If empty, anyone may.
     users: tuple[str, ...] = ()
 
 
-WaitCondition = TimeWait | ExternalTaskWait | IntervalWait | TriggerWait | InputWait
+WaitCondition = TimeWait | ExternalTaskWait | IntervalWait | TriggerWait | QuestionWait

@@ -137,14 +137,14 @@ class SetXCom(Request[None], frozen=True, kw_only=True, tag="SetXCom"):
     offloaded: task_api.OffloadedValue | None = None
 
 
-class RespondToApproval(Request[None], frozen=True, kw_only=True, tag="Respond"):
-    """Respond to a task instance that is awaiting input."""
+class AnswerQuestion(Request[None], frozen=True, kw_only=True, tag="Respond"):
+    """Answer the question of a task instance that is awaiting input."""
 
     dag_id: str
     run_id: str
     task_id: str
     map_index: int = UNMAPPED
-    #: If set, the response is rejected when the task is now asking a different question.
+    #: If set, the answer is rejected when the task is now asking a different question.
     question_id: str | None = None
     options: list[str]
     #: A JSON object.
@@ -279,7 +279,7 @@ BatchableCommand = (
     | UpdateBackfill
     | SetNote
     | SetXCom
-    | RespondToApproval
+    | AnswerQuestion
     | EmitAssetEvent
     | DropAssetEvents
     | SetPaused

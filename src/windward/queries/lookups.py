@@ -15,7 +15,7 @@ from windward.model.ids import MAX_ID_LENGTH
 from windward.model.records import Attempt, Dag, DagFile, Pool, Run, TaskInstance, TaskKey, Wait
 from windward.model.spec import DEFAULT_POOL
 from windward.model.states import TaskState
-from windward.model.waits import InputWait
+from windward.model.waits import QuestionWait
 from windward.secrets.masking import SharedMasker, secrets_of_environment
 from windward.settings import Settings, environment_with_file
 from windward.store import dags, runs, variables_and_connections
@@ -163,14 +163,14 @@ def replaced_instances(
     ]
 
 
-def open_questions(tx: Transaction) -> list[tuple[Run, Wait, InputWait]]:
+def open_questions(tx: Transaction) -> list[tuple[Run, Wait, QuestionWait]]:
     """Return the questions of the tasks that are awaiting input, oldest first, each with its run and its wait."""
     waits = runs.waits_in_state(tx, TaskState.AWAITING_INPUT)
-    return [(runs.by_id(tx, wait.run), wait, wait.awaited) for wait in waits if isinstance(wait.awaited, InputWait)]
+    return [(runs.by_id(tx, wait.run), wait, wait.awaited) for wait in waits if isinstance(wait.awaited, QuestionWait)]
 
 
 def question_id(wait: Wait) -> str:
-    """Return a short id for an approval request, so that a response to the task's earlier request can be rejected."""
+    """Return a short id for a question, so that an answer to the task's earlier question can be rejected."""
     return wait.id[:8]
 
 

@@ -9,7 +9,7 @@ import msgspec
 from windward.model.dialects import Dialect
 from windward.model.reasons import Failure
 from windward.model.records import Attempt, Backfill, BackfillProgress, Dag, DagFile, Lease, Run, TaskInstance
-from windward.model.waits import InputWait
+from windward.model.waits import QuestionWait
 from windward.protocol import jobs, wire
 from windward.protocol.commands import AdvanceCursor, Command
 from windward.protocol.reports import OfferDelayed, OfferRevoked, Report
@@ -102,12 +102,12 @@ class TaskEnded(NamedTuple):
     attempt: Attempt | None
 
 
-class InputRequested(NamedTuple):
-    """A task instance has started to wait for an approval."""
+class QuestionAsked(NamedTuple):
+    """A task instance has asked a question, and waits for the answer."""
 
     run: Run
     task: TaskInstance
-    request: InputWait
+    question: QuestionWait
     question_id: str
 
 
@@ -153,7 +153,7 @@ class ImportFailed(NamedTuple):
 Notice = (
     RunEnded
     | TaskEnded
-    | InputRequested
+    | QuestionAsked
     | BackfillEnded
     | CallbackFailed
     | WatcherFailed

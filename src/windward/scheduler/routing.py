@@ -59,7 +59,7 @@ _HANDLERS: dict[type, Callable[[Step, Any], object]] = {
     commands.SetXCom: clear_and_mark.set_xcom,
     commands.CreateBackfill: backfills.create,
     commands.UpdateBackfill: backfills.update,
-    commands.RespondToApproval: waits.respond,
+    commands.AnswerQuestion: waits.answer_question,
     commands.EmitAssetEvent: events.emit_manually,
     commands.DropAssetEvents: events.drop_events,
     commands.DeleteRun: admin.delete_run,

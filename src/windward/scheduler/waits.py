@@ -1,4 +1,4 @@
-"""Handles tasks that wait without a process: for another DAG, a trigger or an approval. The engine handles time."""
+"""Handles tasks that wait without a process: for another DAG, a trigger or an answer. The engine handles time."""
 
 import json
 from datetime import datetime
@@ -13,16 +13,16 @@ from windward.model.i18n import Phrase
 from windward.model.params import params_problem
 from windward.model.reasons import ReasonCode
 from windward.model.records import Wait
-from windward.model.waits import ExternalTaskWait, InputWait, IntervalWait, TriggerWait
+from windward.model.waits import ExternalTaskWait, IntervalWait, QuestionWait, TriggerWait
 from windward.protocol import values
-from windward.protocol.commands import RespondToApproval
+from windward.protocol.commands import AnswerQuestion
 from windward.protocol.jobs import Resume, RunTrigger
 from windward.protocol.reports import Suspended, TriggerFired
 from windward.queries import lookups, wait_for
 from windward.queries.task_api import run_info, task_info
 from windward.scheduler import launches
 from windward.scheduler.assets import watchers
-from windward.scheduler.messages import InputRequested
+from windward.scheduler.messages import QuestionAsked
 from windward.scheduler.step import Step
 from windward.store import runs
 
@@ -31,10 +31,10 @@ def suspend(step: Step, task: ActiveInstance, report: Suspended) -> None:
     """Store what a task waits for. Its resume state is encrypted, since it can hold a trigger's credentials."""
     encrypted = step.cipher.encrypt(msgspec.msgpack.encode((report.resume_state, list(report.secrets))))
     attempts.suspend(step.effects, task, replace(report, resume_state=encrypted))
-    if isinstance(report.awaited, InputWait):
+    if isinstance(report.awaited, QuestionWait):
         assert task.wait
         question_id = lookups.question_id(task.wait)
-        step.actions.notices.append(InputRequested(task.run.record, task.record, report.awaited, question_id))
+        step.actions.notices.append(QuestionAsked(task.run.record, task.record, report.awaited, question_id))
 
 
 def register(step: Step, task: ActiveInstance) -> None:
@@ -133,30 +133,30 @@ def on_trigger_fired(step: Step, report: TriggerFired) -> None:
         watchers.on_ended(step, report)
 
 
-def respond(step: Step, response: RespondToApproval) -> None:
-    """Check a user's response to an approval, and resume its task with it."""
-    task = step.get_run(response.dag_id, response.run_id).find(response.task_id, response.map_index)
-    if not (task and task.wait and task.is_suspended and isinstance(task.wait.awaited, InputWait)):
+def answer_question(step: Step, answer: AnswerQuestion) -> None:
+    """Check a user's answer to a question, and resume its task with it."""
+    task = step.get_run(answer.dag_id, answer.run_id).find(answer.task_id, answer.map_index)
+    if not (task and task.wait and task.is_suspended and isinstance(task.wait.awaited, QuestionWait)):
         message = Phrase(
             "Task {task_id!r} is not waiting for an answer in run {run_id}.",
-            task_id=response.task_id,
-            run_id=response.run_id,
+            task_id=answer.task_id,
+            run_id=answer.run_id,
         )
         raise ConflictError(message)
-    request = task.wait.awaited
-    lookups.check_question_is_current(response.question_id, task.wait)
-    response = replace(response, options=[_unmasked_option(step, request, option) for option in response.options])
-    params = json.loads(response.params)
-    if problem := _response_problem(response, request) or params_problem(request.params, params):
+    question = task.wait.awaited
+    lookups.check_question_is_current(answer.question_id, task.wait)
+    answer = replace(answer, options=[_unmasked_option(step, question, option) for option in answer.options])
+    params = json.loads(answer.params)
+    if problem := _answer_problem(answer, question) or params_problem(question.params, params):
         if not isinstance(problem, Phrase):
             problem = problem.partition(". Give it")[0]
         stop = "" if problem.endswith("?") else "."
         raise WindwardError(Phrase("The answer was rejected: {problem}{stop}", problem=problem, stop=stop))
     event = {
-        "chosen_options": response.options,
-        "params_input": {name: param.default for name, param in request.params.items()} | params,
+        "chosen_options": answer.options,
+        "params_input": {name: param.default for name, param in question.params.items()} | params,
         "responded_at": step.now,
-        "responded_by_user": {"id": response.user, "name": response.user},
+        "responded_by_user": {"id": answer.user, "name": answer.user},
     }
     attempts.resume(step.effects, task, step.cipher.encrypt(values.encode({"event": event})))
 
@@ -175,21 +175,21 @@ def resume_info(step: Step, wait: Wait) -> Resume:
     return Resume(resume_state=state, secrets=secrets, event=event, timed_out=wait.timed_out)
 
 
-def _unmasked_option(step: Step, request: InputWait, chosen: str) -> str:
+def _unmasked_option(step: Step, question: QuestionWait, chosen: str) -> str:
     """Return the option that is displayed as `chosen`, since one that holds a secret is displayed masked."""
-    matching = [option for option in request.options if step.masker.mask(option) == chosen]
+    matching = [option for option in question.options if step.masker.mask(option) == chosen]
     return matching[0] if len(matching) == 1 else chosen
 
 
-def _response_problem(response: RespondToApproval, request: InputWait) -> str | None:
-    if request.users and response.user not in request.users:
-        return Phrase("only {users} may answer", users=", ".join(request.users))
-    listed = ", ".join(request.options)
-    for option in response.options:
-        if option not in request.options:
-            return f"{option!r} is not an option. {suggestion(option, request.options, f'The options are: {listed}')}"
-    if not response.options or (len(response.options) > 1 and not request.multiple):
-        return f"choose {'some' if request.multiple else 'one'} of: {listed}"
+def _answer_problem(answer: AnswerQuestion, question: QuestionWait) -> str | None:
+    if question.users and answer.user not in question.users:
+        return Phrase("only {users} may answer", users=", ".join(question.users))
+    listed = ", ".join(question.options)
+    for option in answer.options:
+        if option not in question.options:
+            return f"{option!r} is not an option. {suggestion(option, question.options, f'The options are: {listed}')}"
+    if not answer.options or (len(answer.options) > 1 and not question.multiple):
+        return f"choose {'some' if question.multiple else 'one'} of: {listed}"
     return None
 
 

@@ -22,7 +22,7 @@ from windward.model.spec import TaskSpec
 from windward.model.states import TERMINAL_STATES, TaskState
 from windward.model.waits import ExternalTaskWait, IntervalWait, TimeWait
 from windward.protocol import jobs, task_api
-from windward.protocol.commands import RespondToApproval, SetPaused, SetPool, TriggerDagRun
+from windward.protocol.commands import AnswerQuestion, SetPaused, SetPool, TriggerDagRun
 from windward.protocol.jobs import LaunchJob, RunInfo, RunTask, SerializedDag, SetTimeout, TriggerJob
 from windward.protocol.reports import Finished, Rendered, SensorSleeping, Started, Suspended, TriggerFired
 from windward.protocol.task_api import GetXComs, ListXComs, Query, Reply, Request, XComRow
@@ -164,7 +164,7 @@ class Sandbox:
 
     def run_until_idle(self, run_task: Callable[[RunTask, DAG], None], map_index: int | None = None) -> None:
         """Run jobs until nothing more can happen, passing each task to `run_task`. `map_index` overrides the jobs'."""
-        while self._jobs or self._approve_with_defaults() or self._wait():
+        while self._jobs or self._answer_with_defaults() or self._wait():
             if not self._jobs:
                 continue
             job = self._jobs.popleft()
@@ -264,12 +264,12 @@ class Sandbox:
         self._step_scheduler()
         return True
 
-    def _approve_with_defaults(self) -> bool:
-        """Answer the open approvals that have default options, and return whether there were any."""
+    def _answer_with_defaults(self) -> bool:
+        """Answer the open questions that have default options, and return whether there were any."""
         with self.store.read() as tx:
-            approvals = [(run, task, wait) for run, task, wait in lookups.open_questions(tx) if wait.defaults]
-        for run, task, wait in approvals:
-            response = RespondToApproval(
+            questions = [(run, task, wait) for run, task, wait in lookups.open_questions(tx) if wait.defaults]
+        for run, task, wait in questions:
+            command = AnswerQuestion(
                 dag_id=run.dag_id,
                 run_id=run.run_id,
                 task_id=task.task_id,
@@ -277,8 +277,8 @@ class Sandbox:
                 options=list(wait.defaults),
                 user=wait.users[0] if wait.users else "test",
             )
-            self.ask(response)
-        return bool(approvals)
+            self.ask(command)
+        return bool(questions)
 
     def _reply_to(self, request: Any) -> Reply:
         """Answer a task's request from the scratch database, or from the home if it is about a DAG outside the test."""

@@ -7,9 +7,9 @@ from windward.model.errors import WindwardError
 from windward.model.params import ParamSpec
 from windward.model.plans import Selection
 from windward.model.states import TaskState
-from windward.model.waits import ExternalTaskWait, InputWait, TimeWait, TriggerWait
+from windward.model.waits import ExternalTaskWait, QuestionWait, TimeWait, TriggerWait
 from windward.protocol import values
-from windward.protocol.commands import ClearTaskInstances, RespondToApproval, SetPool
+from windward.protocol.commands import AnswerQuestion, ClearTaskInstances, SetPool
 from windward.protocol.reports import SensorSleeping, Suspended, TriggerFired
 from windward.sdk.definitions.callbacks import DeadlineAlert, DeadlineReference, SyncCallback
 
@@ -147,7 +147,7 @@ def test_an_external_task_sensor_is_woken_by_its_commit_even_if_that_run_came_la
 def test_only_a_valid_answer_from_an_assigned_user_resumes_an_approval(sim):
     where = {"dag_id": "d", "run_id": sim.trigger(single()), "task_id": "d_task"}
     size = ParamSpec(default=1, schema={"maximum": 5})
-    asking = InputWait(subject="Ship?", options=("Yes", "No"), params={"size": size}, users=("kim",))
+    asking = QuestionWait(subject="Ship?", options=("Yes", "No"), params={"size": size}, users=("kim",))
     suspend(sim, "d_task", asking, TaskState.AWAITING_INPUT)
 
     for answer, problem in [
@@ -157,8 +157,8 @@ def test_only_a_valid_answer_from_an_assigned_user_resumes_an_approval(sim):
         ({"options": ["Yes"], "user": "kim", "params": b'{"size": 9}'}, "greater than the maximum"),
     ]:
         with pytest.raises(WindwardError, match=problem):
-            sim.ask(RespondToApproval(**where, **answer))
-    sim.ask(RespondToApproval(**where, options=["No"], user="kim"))
+            sim.ask(AnswerQuestion(**where, **answer))
+    sim.ask(AnswerQuestion(**where, options=["No"], user="kim"))
 
     event = values.decode(sim.start("d_task").resume.event)["event"]
     assert (event["chosen_options"], event["params_input"]) == (["No"], {"size": 1})

@@ -214,7 +214,7 @@ class ServerConsole:
                     _print_event(status, subject, run.run_id, f"try {attempt.try_number}", retry)
                     print_failure(attempt.failure, _INDENT)
                     self._print_task_command("tasks logs", run, instance)
-            case messages.InputRequested(run, instance, question, question_id):
+            case messages.QuestionAsked(run, instance, question, question_id):
                 subject = f"{run.dag_id}.{task_name(instance)}"
                 _print_event("asks", subject, question.subject, " | ".join(question.options))
                 self._print_task_command("tasks respond", run, instance, question.options[0], "--question", question_id)

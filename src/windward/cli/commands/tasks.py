@@ -19,8 +19,8 @@ from windward.model.errors import NotFoundError, WindwardError
 from windward.model.records import UNMAPPED, Attempt, Run, TaskInstance, Wait
 from windward.model.spec import GraphSpec
 from windward.model.states import TaskState
-from windward.model.waits import InputWait
-from windward.protocol.commands import RespondToApproval
+from windward.model.waits import QuestionWait
+from windward.protocol.commands import AnswerQuestion
 from windward.queries import formatting, lookups, why
 from windward.queries.log_reader import LogReader
 from windward.store import runs
@@ -164,7 +164,7 @@ def questions(fmt: str) -> None:
     output.print_rows(listed, fmt, _QUESTION_COLUMNS, if_empty="No task is awaiting input.")
 
 
-def _question_row(run: Run, wait: Wait, question: InputWait) -> output.Row:
+def _question_row(run: Run, wait: Wait, question: QuestionWait) -> output.Row:
     return {
         "dag_id": run.dag_id,
         "task_id": wait.task_id,
@@ -195,7 +195,7 @@ def respond(dag_id: str, run_ref: str, chosen: tuple[str, ...], params: dict[str
         with home.read() as tx:
             run_id = get_run(tx, dag_id, run_ref).run_id
         encoded = json.dumps(params).encode()
-        home.send(RespondToApproval(dag_id=dag_id, run_id=run_id, options=[*chosen], params=encoded, **fields))
+        home.send(AnswerQuestion(dag_id=dag_id, run_id=run_id, options=[*chosen], params=encoded, **fields))
     print(f"Task {fields['task_id']} continues with: {', '.join(chosen)}")
 
 

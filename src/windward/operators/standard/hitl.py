@@ -1,4 +1,4 @@
-"""Human-in-the-loop operators: tasks that await input, from the web UI or from `windward tasks respond`."""
+"""Human-in-the-loop operators: tasks that ask a user a question, and wait for the answer."""
 
 import json
 from collections.abc import Collection, Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 
 from windward.model.errors import suggestion
 from windward.model.states import TaskState
-from windward.model.waits import InputWait
+from windward.model.waits import QuestionWait
 from windward.operators.standard.python import PythonOperator
 from windward.sdk import dates, parse_context
 from windward.sdk.arguments import iterable_to_list
@@ -24,7 +24,7 @@ _OPERATOR_KEY = "_question"
 
 
 class HITLTriggerEventError(Exception):
-    """Waiting for input has failed."""
+    """Waiting for an answer has failed."""
 
 
 class HITLTimeoutError(HITLTriggerEventError):
@@ -80,7 +80,7 @@ class HITLOperator(BaseOperator):
         """Call the notifiers, and return the exception that suspends the task until `method` can get the answer."""
         for notifier in self.notifiers:
             notifier(context)
-        wait = InputWait(
+        wait = QuestionWait(
             subject=str(self.subject),
             body=str(self.body or ""),
             options=tuple(map(str, self.options)),
@@ -176,7 +176,7 @@ class HITLEntryOperator(HITLOperator):
 def request_input(
     *, subject: str, options: Sequence[str], timeout: timedelta | None = None, key: str | None = None, **question: Any
 ) -> dict[str, Any]:
-    """Ask a user for input from inside a task's function, and return the answer.
+    """Ask a user a question from inside a task's function, and return the answer.
 
     The function stops here, and runs again from its start once there is an answer. `key` tells apart questions that
     have the same subject. The other arguments are those of HITLOperator.

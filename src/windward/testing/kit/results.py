@@ -84,7 +84,7 @@ class RunResult:
 
     dag_id: str
     run_id: str
-    #: It is still `running` if a task waits for something other than time, such as an approval.
+    #: It is still `running` if a task waits for something other than time, such as the answer to a question.
     state: RunState
     logical_date: datetime | None
     data_interval_start: datetime | None

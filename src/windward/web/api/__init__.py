@@ -12,7 +12,7 @@ ROUTERS = [
     runs.router,
     task_instances.logs_router,
     xcoms.router,
-    task_instances.approvals_router,
+    task_instances.questions_router,
     clear_and_mark.router,
     task_instances.router,
     runs.backfills_router,

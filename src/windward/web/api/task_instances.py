@@ -1,4 +1,4 @@
-"""Routes for task instances, their attempts, their logs and their approvals, which Airflow calls human in the loop."""
+"""Routes for task instances, their attempts, their logs and their questions, which Airflow calls human in the loop."""
 
 import itertools
 import uuid
@@ -18,8 +18,8 @@ from windward.model.ids import digest
 from windward.model.records import UNMAPPED, Attempt, Run, TaskInstance, Wait
 from windward.model.spec import TaskSpec
 from windward.model.states import TERMINAL_STATES, TaskState
-from windward.model.waits import InputWait
-from windward.protocol.commands import RespondToApproval
+from windward.model.waits import QuestionWait
+from windward.protocol.commands import AnswerQuestion
 from windward.queries import dag_code, formatting, listings, lookups, masking, runs, why
 from windward.queries.dag_code import RunGraphs
 from windward.queries.listings import Op, Search, paginate
@@ -32,7 +32,7 @@ from windward.web.core.security import Ctx
 
 router = common.api_router("Task instances")
 logs_router = common.api_router("Logs")
-approvals_router = common.api_router("Approvals")
+questions_router = common.api_router("Approvals")
 
 State = Annotated[TaskState, BeforeValidator(lambda state: "none" if state in (None, "no_status") else state)]
 _ORDER = (
@@ -353,11 +353,11 @@ def get_log(
     return StreamingResponse(content, media_type="application/json")
 
 
-@approvals_router.get(RUN + "/hitlDetails", Permission.READ, dependencies=[_NO_RESPONDER_FILTERS])
+@questions_router.get(RUN + "/hitlDetails", Permission.READ, dependencies=[_NO_RESPONDER_FILTERS])
 def get_hitl_details(ctx: Ctx, dag_id: str, dag_run_id: str, search: Search = _QUESTIONS) -> Questions:
     """List the open questions. Answers are in the audit log, and in their tasks' results."""
 
-    def fields(row: tuple[Run, Wait, InputWait]) -> dict[str, Any]:
+    def fields(row: tuple[Run, Wait, QuestionWait]) -> dict[str, Any]:
         run, wait, question = row
         ids = {"dag_id": run.dag_id, "run_id": run.run_id, "task_id": wait.task_id, "map_index": wait.map_index}
         return ids | {
@@ -376,7 +376,7 @@ def get_hitl_details(ctx: Ctx, dag_id: str, dag_run_id: str, search: Search = _Q
     return Questions(hitl_details=[_question_response(ctx, *row) for row in page.rows], total_entries=page.total)
 
 
-@approvals_router.get(_DETAIL_PATH, Permission.READ)
+@questions_router.get(_DETAIL_PATH, Permission.READ)
 def get_hitl_detail(ctx: Ctx, dag_id: str, dag_run_id: str, task_id: str, map_index: Int32) -> Question:
     _, task, _ = find_instance(ctx, dag_id, dag_run_id, task_id, map_index)
     for run, wait, question in lookups.open_questions(ctx.tx):
@@ -385,7 +385,7 @@ def get_hitl_detail(ctx: Ctx, dag_id: str, dag_run_id: str, task_id: str, map_in
     raise NotFoundError(f"Task {task_id!r} is not waiting for an answer in run {dag_run_id}.")
 
 
-@approvals_router.patch(_DETAIL_PATH, Permission.EDIT)
+@questions_router.patch(_DETAIL_PATH, Permission.EDIT)
 def update_hitl_detail(
     ctx: Ctx, dag_id: str, dag_run_id: str, task_id: str, map_index: Int32, body: Answer
 ) -> AcceptedAnswer:
@@ -394,7 +394,7 @@ def update_hitl_detail(
     if task.state is not TaskState.AWAITING_INPUT:
         raise ConflictError(f"Task {task_id!r} is not waiting for an answer in run {dag_run_id}.")
     user, params = ctx.user.username, body.params_input or {}
-    answer = RespondToApproval(
+    answer = AnswerQuestion(
         dag_id=run.dag_id,
         run_id=run.run_id,
         task_id=task_id,
@@ -511,7 +511,7 @@ def _log_messages(masker: Masker, page: LogPage) -> Iterator[bytes]:
         yield common.as_json(stamp | {"event": masker.mask(line.text)})
 
 
-def _question_response(ctx: RequestContext, run: Run, wait: Wait, question: InputWait) -> Question:
+def _question_response(ctx: RequestContext, run: Run, wait: Wait, question: QuestionWait) -> Question:
     return Question(
         question_id=lookups.question_id(wait),
         subject=mask_value(ctx, question.subject),

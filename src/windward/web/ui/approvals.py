@@ -10,7 +10,7 @@ from windward.model.access import Permission
 from windward.model.errors import NotFoundError
 from windward.model.i18n import Phrase
 from windward.model.records import Run
-from windward.protocol.commands import RespondToApproval
+from windward.protocol.commands import AnswerQuestion
 from windward.queries import backfills, lookups
 from windward.web.core.context import RequestContext
 from windward.web.ui.components import params
@@ -32,14 +32,14 @@ def answer(view: CurrentView, dag_id: str) -> Response:
     form, ctx, index = view.form, view.ctx, view.form.map_index()
     run, task_id = ctx.run(dag_id, form.text("run")), form.text("task")
     waiting = lookups.open_questions(ctx.tx)
-    questions = {(wait.run, wait.task_id, wait.map_index): (wait, request) for _, wait, request in waiting}
+    questions = {(wait.run, wait.task_id, wait.map_index): (wait, question) for _, wait, question in waiting}
     if (run.id, task_id, index) not in questions:
         raise NotFoundError(Phrase("That task is not waiting for an answer. Someone may have given one already."))
-    wait, request = questions[run.id, task_id, index]
+    wait, question = questions[run.id, task_id, index]
     if form.posted:
         # This raises outside the form, which would otherwise offer the old answer for the new question.
         lookups.check_question_is_current(form.text("question"), wait)
-    fields = params.param_fields(view, request.params)
+    fields = params.param_fields(view, question.params)
     with form.catch_errors():
         suggested = form.json_object("params")  # A link from `generate_link_to_ui` can prefill the form.
         for param in fields:
@@ -48,7 +48,7 @@ def answer(view: CurrentView, dag_id: str) -> Response:
         if form.is_confirmed():
             if not form.get_all("option"):
                 raise FieldError("option", Phrase("Choose an answer."))
-            command = RespondToApproval(
+            command = AnswerQuestion(
                 dag_id=dag_id,
                 run_id=run.run_id,
                 task_id=task_id,
@@ -63,7 +63,7 @@ def answer(view: CurrentView, dag_id: str) -> Response:
     return view.render(
         "dialogs/answer.html",
         question_id=lookups.question_id(wait),
-        request=request,
+        question=question,
         param_fields=fields,
         run=run,
         is_paused=_is_paused(ctx, run),

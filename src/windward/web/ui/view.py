@@ -125,7 +125,7 @@ class View(PublicView):
 
     def render(self, template: str, status: int = 200, **context: Any) -> HTMLResponse:
         """Render a template. The change position is read in the same transaction, so live updates miss nothing."""
-        context["open_approvals"] = sum(runs.counts_by_dag(self.ctx.tx, TaskState.AWAITING_INPUT).values())
+        context["open_questions"] = sum(runs.counts_by_dag(self.ctx.tx, TaskState.AWAITING_INPUT).values())
         return super().render(template, status, ctx=self.ctx, position=self.ctx.change_position(), **context)
 
     def mask(self, value: Any, name: str = "") -> Any:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from windward.model.errors import WindwardError
 from windward.model.ids import MAX_ID_LENGTH
 from windward.model.reasons import Failure
-from windward.model.waits import InputWait, TriggerWait
+from windward.model.waits import QuestionWait, TriggerWait
 from windward.protocol import reports
 from windward.protocol.jobs import CALLBACK_TIMEOUT, LaunchJob, RunCallback, RunTask, SetTimeout, Stop
 from windward.protocol.reports import CallbacksDone, Finished, Interrupted, NotStarted, Outcome, Report, Suspended
@@ -216,7 +216,7 @@ def _masked(report: FromRunner, output: ProcessOutput) -> FromRunner:
             return replace(report, label=label and output.masked_text(label, MAX_ID_LENGTH), skip_message=message)
         case reports.Rendered(launch, content):
             return reports.Rendered(launch, output.masked_rendering(content))
-        case Suspended(awaited=InputWait() as wait):
+        case Suspended(awaited=QuestionWait() as wait):
             texts = {name: output.masked_text(getattr(wait, name), 1 << 16) for name in ("subject", "body")}
             return replace(report, awaited=replace(wait, **texts))
         case Suspended(awaited=TriggerWait() as wait):
