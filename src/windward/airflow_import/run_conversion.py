@@ -13,7 +13,7 @@ from windward.airflow_import.airflow_db import Row
 from windward.airflow_import.job import ImportJob
 from windward.engine import run_creation
 from windward.engine.graph import Graph
-from windward.logs import airflow
+from windward.logs.reader import imported_log_name
 from windward.model import states
 from windward.model.dialects import Dialect
 from windward.model.ids import digest
@@ -122,7 +122,7 @@ class IncomingRun:
         for task in self.tasks:
             task.run = key
         for position, attempt in enumerate(self.attempts):
-            attempt.run, attempt.log = key, airflow.log_name(key, position)
+            attempt.run, attempt.log = key, imported_log_name(key, position)
 
     def infer_reasons(self, graph: Graph) -> None:
         """Set the reasons that follow from the states. Airflow records none."""

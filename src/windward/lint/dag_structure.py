@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from windward.engine.state import StateCounts
 from windward.engine.trigger_rules import SKIP, evaluate_rule
-from windward.lint import functions, syntax
+from windward.lint import syntax
 from windward.model.reasons import Finding, LintRule
 from windward.model.schedules import Never
 from windward.model.spec import DagSpec
@@ -92,7 +92,7 @@ class _BranchReader:
 
     def __init__(self, branch: BaseOperator) -> None:
         self._branch, self._followed = branch, set[str]()
-        self.function = functions.callable_of(branch) or getattr(branch, "choose_branch", None)
+        self.function = syntax.callable_of(branch) or getattr(branch, "choose_branch", None)
 
     def picks_among(self, values: Iterable[ast.expr | None]) -> list[list[Any]]:
         """Return each list of task ids that any of these expressions can give."""

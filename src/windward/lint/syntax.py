@@ -9,10 +9,13 @@ import linecache
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from windward.compat.dialect_detection import MixedDialectsError, WeightedSign, combine_clues, find_signs
 from windward.model.dialects import DialectEvidence
+from windward.sdk.definitions.mapping import MappedOperator
+from windward.sdk.definitions.operator import BaseOperator
 from windward.sdk.parse_context import SourceLine, is_user_file, search_path
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -136,6 +139,26 @@ def find_definition(function: object) -> tuple[str, Function] | None:
         return None
     node = functions_in(code.co_filename).get(code.co_firstlineno)
     return (code.co_filename, node) if node and node.name == code.co_name else None
+
+
+def arguments_of(task: BaseOperator) -> Mapping[str, Any]:
+    """Return the arguments that a task was given, whether or not it is mapped."""
+    return task.partial_kwargs if isinstance(task, MappedOperator) else vars(task)
+
+
+def callable_of(task: BaseOperator) -> object:
+    """Return a task's `python_callable`, if it has one."""
+    return arguments_of(task).get("python_callable")
+
+
+def task_functions(tasks: Iterable[BaseOperator]) -> Iterator[tuple[BaseOperator, str, Function]]:
+    """Yield each of the tasks' functions once: its first task, its file and its syntax."""
+    seen = set[int]()
+    for task in tasks:
+        function = callable_of(task)
+        if id(function) not in seen and (definition := find_definition(function)):
+            seen.add(id(function))
+            yield task, *definition
 
 
 def results_of_callable(function: object) -> list[ast.expr | None]:

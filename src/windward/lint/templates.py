@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import jinja2
 from jinja2 import meta, nodes
 
-from windward.lint import functions, syntax
+from windward.lint import syntax
 from windward.model.dialects import Dialect
 from windward.model.errors import suggestion
 from windward.model.reasons import Finding, LintRule
@@ -58,7 +58,7 @@ class _Problem(NamedTuple):
 def templates_in_functions(dag: DAG) -> Iterator[Finding]:
     """Yield a finding for each template in a task's Python code, where nothing renders it."""
     plain = (task for task in dag.tasks if issubclass(task.operator_class, PythonOperator))
-    for task, path, function in functions.task_functions(plain):
+    for task, path, function in syntax.task_functions(plain):
         code = [node for statement in function.body for node in ast.walk(statement)]
         docstrings = {node.value for node in code if isinstance(node, ast.Expr)}
         if not _MAY_RENDER.search(" ".join(syntax.last_name(node) for node in code if isinstance(node, ast.Call))):
@@ -117,7 +117,7 @@ class TemplateLinter:
         """Yield the findings about all tasks' arguments."""
         for task in self._dag.tasks:
             kind: Any = task.operator_class
-            arguments = functions.arguments_of(task)
+            arguments = syntax.arguments_of(task)
             if _renders_by_itself(kind):
                 continue
             own = kind if isinstance(task, MappedOperator) else task

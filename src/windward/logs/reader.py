@@ -1,4 +1,7 @@
-"""Read and search a log in any storage. Positions in a log are byte offsets, so its size does not matter."""
+"""Read and search a log in any storage. Positions in a log are byte offsets, so its size does not matter.
+
+The log of an attempt that was imported from Airflow stays where Airflow wrote it, and is only read.
+"""
 
 import codecs
 import contextlib
@@ -8,10 +11,11 @@ import re
 import time
 import unicodedata
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import NamedTuple, Protocol
 
 from windward.logs.writer import strip_terminal_codes
+from windward.model.records import UNMAPPED, Attempt, Run
 
 FOLLOW_SECONDS = 0.2
 PAGE_BYTES = 1 << 20
@@ -45,6 +49,12 @@ _ANY_LEVEL_MARKER = re.compile(b"|".join(_LEVEL_MARKERS))
 #: A search that starts in the middle of an error looks this far back for its first line.
 _LINES_LOOKED_BACK = 500
 
+#: The start of the stored name of a log that was imported from Airflow.
+IMPORTED_PREFIX = "airflow/"
+_IMPORTED_NAME = re.compile(rf"{IMPORTED_PREFIX}(\d{{1,18}})/\d+")
+_IF_MAPPED = re.compile(r"{%-? *if ti\.map_index *>= *0 *-?%}(.*?){%-? *endif *-?%}")
+_TEMPLATE_FIELD = re.compile(r"{{ *(?:ti\.)?(\w+)(?: *\| *default\([\w.]*\))? *}}|{(\w+)}")
+
 
 class LogSource(Protocol):
     """The bytes of a log, in any storage. A missing log is empty."""
@@ -70,6 +80,19 @@ class FileLogSource:
             file.seek(min(start, file.seek(0, os.SEEK_END)))
             return file.read(length)
         return b""
+
+
+class _TextSource:
+    """A log source with a fixed text."""
+
+    def __init__(self, text: str) -> None:
+        self._data = text.encode(errors="replace")
+
+    def size(self) -> int:
+        return len(self._data)
+
+    def read(self, start: int, length: int) -> bytes:
+        return self._data[start : start + length]
 
 
 class LogLine(NamedTuple):
@@ -210,6 +233,45 @@ def search(log: LogSource, start: int, max_lines: int, *, text: str, level: int,
                 return LogPage(found, start, min(end, size), size)
     size = log.size()
     return LogPage(found, start, size, size)
+
+
+def imported_log_name(run: int, position: int) -> str:
+    """Return the name to store for an imported log. It holds no path, so deleting it cannot delete Airflow's file."""
+    return f"{IMPORTED_PREFIX}{run}/{position}"
+
+
+def imported_run_key(name: str) -> int | None:
+    """Return the key of the run that an imported log belongs to, or None for any other log."""
+    found = _IMPORTED_NAME.fullmatch(name)
+    return int(found[1]) if found else None
+
+
+def imported_log_path(template: str, run: Run, attempt: Attempt) -> str:
+    """Fill in Airflow's log filename template for an attempt.
+
+    The template is user code, so it is not rendered. Common fields are replaced, and others are left as written.
+    """
+    date = (run.logical_date or run.run_after).isoformat()
+    fields = {
+        **dict.fromkeys(("ts", "execution_date", "logical_date"), date),
+        "ds": date[:10],
+        "dag_id": run.dag_id,
+        "run_id": run.run_id,
+        "task_id": attempt.task_id,
+        "map_index": attempt.map_index,
+        "try_number": attempt.try_number,
+    }
+    template = _IF_MAPPED.sub("" if attempt.map_index == UNMAPPED else r"\1", template)
+    return _TEMPLATE_FIELD.sub(lambda found: str(fields.get(found[1] or found[2], found[0])), template)
+
+
+def open_imported_log(path: str) -> LogSource:
+    """Return the log file at a path, or a one-line notice if it cannot be read."""
+    # The path contains a run id, which must not lead out of the log folder.
+    stays_inside = os.path.isabs(path) and ".." not in PurePath(path).parts
+    if stays_inside and os.path.isfile(path) and os.access(path, os.R_OK):
+        return FileLogSource(Path(path))
+    return _TextSource(f"Airflow ran this attempt. Its log is not readable from here: look for it at {path}\n")
 
 
 def _make_page(complete: list[bytes], rest: bytes, start: int, size: int) -> LogPage:

@@ -4,8 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from windward.logs import airflow
-from windward.logs.reader import FileLogSource, LogSource
+from windward.logs.reader import FileLogSource, LogSource, open_imported_log
 from windward.model.errors import WindwardError
 from windward.model.nodes import ExecutorName
 from windward.settings import Settings
@@ -56,7 +55,7 @@ class LogReader:
 
     def _find_parts(self) -> Sequence[LogSource]:
         if self._airflow_location:
-            return [airflow.open_log(self._airflow_location)]
+            return [open_imported_log(self._airflow_location)]
         files = {os.path.realpath(path): FileLogSource(path) for path in self._paths if os.path.isfile(path)}
         found: list[LogSource] = list(files.values())
         if self._stored.size():

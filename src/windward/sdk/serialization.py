@@ -24,12 +24,12 @@ from windward.model.schedules import Never, Timing
 from windward.model.spec import AssetUse, DagSpec, DeadlineSpec, ExternalReference, GraphSpec, TaskSpec, WatcherSpec
 from windward.model.states import CALLBACK_FOR_STATE, TriggerRule, WeightRule
 from windward.protocol.jobs import SerializedDag
+from windward.protocol.pods import EXECUTOR_CONFIG_KEYS, serialize_executor_config
 from windward.sdk import dates, runtime
 from windward.sdk.arguments import as_list, plain_str
 from windward.sdk.assets import Asset, AssetAlias, AssetWatcher
 from windward.sdk.definitions import strategies
 from windward.sdk.definitions.dag import DAG
-from windward.sdk.definitions.executor_config import EXECUTOR_CONFIG_KEYS, serialize_executor_config
 from windward.sdk.definitions.mapping import MappedOperator
 from windward.sdk.definitions.operator import BaseOperator, argument_names
 from windward.sdk.definitions.params import as_json

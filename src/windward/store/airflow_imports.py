@@ -8,7 +8,7 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
-from windward.logs import airflow
+from windward.logs.reader import IMPORTED_PREFIX, imported_log_path, imported_run_key
 from windward.model.records import Attempt, Delivery, DeliveryStatus, ImportedRun, Run, TaskInstance
 from windward.model.states import ACTIVE_RUN_STATES
 from windward.store import runs
@@ -101,7 +101,7 @@ def unfinished_and_unseen(tx: Transaction, sequence: int) -> list[Run]:
 def runs_changed_locally(tx: Transaction) -> list[tuple[Run, bool]]:
     """Return the runs that were created, run or ended in Windward, each with whether it came from Airflow."""
     is_imported = sa.exists().where(imported_run.c.run == run.c.id)
-    ran_here = sa.exists().where(attempt.c.run == run.c.id, ~attempt.c.log.startswith(airflow.PREFIX))
+    ran_here = sa.exists().where(attempt.c.run == run.c.id, ~attempt.c.log.startswith(IMPORTED_PREFIX))
     ended_here = is_imported.where(imported_run.c.unfinished) & run.c.ended_at.is_not(None)
     query = select(Run).order_by(run.c.dag_id, run.c.run_after, run.c.id)
     created = fetch(tx, Run, query.where(~is_imported))
@@ -129,11 +129,11 @@ def pending_deliveries(tx: Transaction) -> list[Delivery]:
 
 def log_location(tx: Transaction, name: str) -> str | None:
     """Return where Airflow wrote a log, or None if the log is not one of Airflow's."""
-    run_key = airflow.run_key_of(name)
+    run_key = imported_run_key(name)
     if run_key is None or not (record := imported_run_by_key(tx, run_key)):
         return None
     found = fetch_one(tx, Attempt, select(Attempt).where(attempt.c.run == run_key, attempt.c.log == name))
-    return airflow.log_path(record.logs, runs.by_id(tx, run_key), found) if found else None
+    return imported_log_path(record.logs, runs.by_id(tx, run_key), found) if found else None
 
 
 def _unseen(sequence: int) -> sa.ColumnElement[bool]:

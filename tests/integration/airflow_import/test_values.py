@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from windward.airflow_import import columns, xcom_conversion
-from windward.logs import airflow
+from windward.logs.reader import open_imported_log
 from windward.protocol import values
 
 from support.instance import WindwardInstance
@@ -97,4 +97,4 @@ def test_a_log_outside_airflows_folder_is_referenced_but_not_read(tmp_path):
     (tmp_path / "logs").mkdir()
     (tmp_path / "other.log").write_text("private")
 
-    assert b"look for it at" in airflow.open_log(f"{tmp_path}/logs/../other.log").read(0, 999)
+    assert b"look for it at" in open_imported_log(f"{tmp_path}/logs/../other.log").read(0, 999)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from typing import Any, NoReturn, TextIO
+from typing import Any, NamedTuple, NoReturn, TextIO
 
 from msgspec.structs import replace
 
@@ -48,7 +48,6 @@ from windward.settings import Settings
 from windward.store import runs
 from windward.store.db.database import Store
 from windward.testing import in_process
-from windward.testing.kit.results import TaskName
 from windward.testing.sandbox import Sandbox, show_progress
 
 #: An attempt's first waits keep their length. Later waits double, or a week of pokes would take minutes to run.
@@ -62,6 +61,15 @@ TRIGGER_SECONDS = 30
 MAX_CHAIN = 10
 #: A DAG id, a run id, a task id and a map index.
 InstanceKey = tuple[str, str, str, int]
+
+
+class TaskName(NamedTuple):
+    """A task as a test names it: `load`, `load[2]` for one map index, or `other_dag:load`."""
+
+    dag_id: str
+    task_id: str
+    #: None means all of the task's instances.
+    map_index: int | None
 
 
 @dataclass(frozen=True)
