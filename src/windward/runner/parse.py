@@ -50,6 +50,8 @@ def parse_file(job: ParseFile) -> ParseResult:
             missing_files = dag_files.candidate_paths(raised.name, job.path)
     data_files = reads.finish() + missing_files
     libraries = order.preloadable_libraries(job.path) if parsed else []
+    if parsed and "jsonschema" not in libraries and any(map(_has_typed_params, dags or [])):
+        libraries.append("jsonschema")  # Each task would import it to validate them.
     snapshot = dag_files.snapshot()
     findings = file_linter.lint_file(job.path, dags)
     if parsed:
@@ -64,6 +66,10 @@ def parse_file(job: ParseFile) -> ParseResult:
         findings=findings,
         data_files=data_files,
     )
+
+
+def _has_typed_params(dag: DAG) -> bool:
+    return any(dag.params.get_param(name).schema for name in dag.params)
 
 
 def _serialize_all(dags: list[DAG], path: str, dialects: list[Dialect]) -> list[ParsedDag]:

@@ -7,7 +7,6 @@ syntax cannot show. The fork server then observes the imports themselves.
 
 import ast
 import importlib
-import importlib.util
 import logging
 import socket
 import sys
@@ -24,7 +23,6 @@ from windward.compat.names import provider_of
 from windward.lint.syntax import local_files, modules_named, syntax_tree
 from windward.model.dialects import Dialect
 from windward.model.errors import WindwardError
-from windward.model.params import schema_problem
 from windward.operators.standard.decorators import task
 from windward.operators.standard.python import PythonOperator
 from windward.protocol import wire
@@ -162,9 +160,6 @@ def import_sdk() -> None:
             importlib.import_module(module)
     extensions.find_installed_policies()
     warm_up()
-    # This imports jsonschema for typed Params. With this optional package, that compiles a grammar and is too slow.
-    if not importlib.util.find_spec("rfc3987_syntax"):
-        schema_problem(1, {"type": "integer", "minimum": 0})
 
 
 def preload(libraries: Sequence[str], inputs: ImportInputs) -> ImportObserver:
