@@ -197,7 +197,15 @@ def _file_as_variables(settings: Settings) -> dict[str, str]:
 def _read_file(home: Path) -> configparser.ConfigParser:
     parser, path = configparser.ConfigParser(interpolation=None), home / "windward.cfg"
     try:
-        parser.read(path, encoding="utf-8-sig")
+        with path.open(encoding="utf-8-sig") as file:
+            parser.read_file(file)
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        pass
+    except PermissionError:
+        raise WindwardError(
+            f"UID {os.geteuid()} has no permission to read {path}. Run Windward as the owner of {home}, "
+            "change the owner of that folder and its files, or set WINDWARD_HOME to another folder."
+        ) from None
     except (configparser.Error, UnicodeDecodeError) as error:
         raise invalid_config_error(path, error) from None
     return parser

@@ -272,6 +272,13 @@ def test_the_images_setup_serves_any_uid_in_group_0(wheel):
             windward.write_dag("whoami.py", WHOAMI_DAG)
             windward.start(command="server").wait_for_output(r"success +whoami")
 
+            as_another = [word.replace("1000650000", "50000") for word in command]
+            assert "UID 50000 has no permission to read" in windward.error_of("dags", "list", command=as_another)
+
+            windward.stop()
+            Path(variables["WINDWARD_HOME"], "windward.cfg").touch(mode=0o600)
+            assert "UID 1000650000 has no permission to read" in windward.error_of("config", "list")
+
 
 @pytest.mark.parametrize("venv", [*PYTHONS, "git_url"], indirect=True)
 def test_import_airflow_is_answered_from_the_installation(windward, venv):
