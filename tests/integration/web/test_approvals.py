@@ -85,7 +85,7 @@ def test_approvals_shows_the_run_and_its_date_and_that_the_dag_is_paused(windwar
     admin.patch("dags/resting", {"is_paused": True})
 
     listed = page_text(admin.send("GET", "/approvals"))
-    assert "resting.deploy march 2024-03-05 06:00:00" in listed
+    assert "resting.deploy march Logical date 2024-03-05 06:00:00" in listed
     assert "Times out" in listed
     assert "resting is paused" in listed
     assert "resting is paused" in page_text(admin.send("GET", release.dialog))

@@ -23,6 +23,20 @@
     }
   }
 
+  const ruler = new OffscreenCanvas(1, 1).getContext("2d");
+  for (const input of [...root.querySelectorAll("input[placeholder]")].filter(isShown)) {
+    const style = getComputedStyle(input);
+    ruler.font = `${style.fontSize} ${style.fontFamily}`;
+    const room = input.clientWidth - parseFloat(style.paddingLeft) - parseFloat(style.paddingRight);
+    if (ruler.measureText(input.placeholder).width > room) faults.push(`placeholder cut off: ${input.placeholder}`);
+  }
+  for (const time of [...root.querySelectorAll("time")].filter(isShown)) {
+    const date = new Range();
+    date.setStart(time.firstChild, 0);
+    date.setEnd(time.firstChild, time.textContent.split(" ")[0].length);
+    if (date.getClientRects().length > 1) faults.push(`date split across lines: ${time.textContent}`);
+  }
+
   // A text can be read if every box around it has room for all of it, and it is not squeezed into a sliver.
   const canBeRead = (node, text) => {
     const range = new Range();

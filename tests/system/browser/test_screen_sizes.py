@@ -73,7 +73,7 @@ PAGES = {
     "dataset": ("/datasets/{asset}", "orders_by_customer/daily", "extract_orders_from_the_shop"),
     "backfills": ("/backfills", DAG, "failed"),
     "backfill": ("/backfills/{backfill}", DAG, "total_amount_eur"),
-    "approvals": ("/approvals", "The totals differ", "ask_the_finance_team", "Answer"),
+    "approvals": ("/approvals", "The totals differ", "ask_the_finance_team", "{asking_id}", "Answer"),
     "connections": ("/admin/connections", NAME, "rds.example.com", "Overridden by the environment"),
     "variables": ("/admin/variables", NAME, "서울", "Overridden by the environment"),
     "pools": ("/admin/pools", NAME, "1 / 1", "hold_the_only_slot", "wait_for_a_free_slot"),
@@ -153,6 +153,7 @@ def ids(windward, admin):
     return {
         "run": quote(run.run_id),
         "asking": quote(asking[0]["dag_run_id"]),
+        "asking_id": asking[0]["dag_run_id"],
         "asset": admin.get("assets")["assets"][0]["id"],
         "backfill": backfill,
         "token": digest(token)[:12],
@@ -197,7 +198,7 @@ def test_every_page_fits_and_shows_its_key_columns(page, ids):
     faults = []
     for name, (address, *texts) in PAGES.items():
         assert page.goto(address.format(**ids)).status == (404 if name == "not-found" else 200)
-        faults += faults_at_each_width(page, name, texts)
+        faults += faults_at_each_width(page, name, [text.format(**ids) for text in texts])
 
     assert "404" in page.errors.pop()
     assert not faults, "\n".join(faults)
