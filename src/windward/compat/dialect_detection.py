@@ -35,13 +35,13 @@ def find_signs(tree: ast.AST, path: str) -> Iterator[WeightedSign]:
             yield DialectSign(dialect, what, path, getattr(node, "lineno", 1), from_airflow), is_decisive
 
 
-def combine_clues(clues: Iterable[WeightedSign]) -> DialectEvidence:
-    """Reduce clues to the first decisive sign and the first hint. Raise if decisive signs disagree."""
+def combine_signs(signs: Iterable[WeightedSign]) -> DialectEvidence:
+    """Reduce signs to the first decisive sign and the first hint. Raise if decisive signs disagree."""
     first: dict[tuple[Dialect, bool], DialectSign] = {}
-    for mark, is_decisive in clues:
-        known = first.get((mark.dialect, is_decisive))
-        if known is None or (mark.from_airflow and not known.from_airflow):
-            first[mark.dialect, is_decisive] = mark
+    for sign, is_decisive in signs:
+        known = first.get((sign.dialect, is_decisive))
+        if known is None or (sign.from_airflow and not known.from_airflow):
+            first[sign.dialect, is_decisive] = sign
     two, three = first.get((Dialect.TWO, True)), first.get((Dialect.THREE, True))
     if two and three:
         raise MixedDialectsError(two, three)

@@ -393,7 +393,6 @@ EXTRA_ROWS = [
     ("compat.shims", "getuser", "utils.platform"),
     ("compat.shims", "patch_environ", "utils.process_utils"),
     ("compat.shims", "to_boolean get_random_string", "utils.strings"),
-    ("compat.yaml", "*", "utils.yaml"),
     ("compat.shims", "_SERIALIZERS=SERIALIZERS", "std.operators.python"),
     ("compat.shims", "prepare_virtualenv write_python_script", "std.utils.python_virtualenv"),
     ("compat.unsupported", "SerializedDAG", "serialization.serialized_objects serialization.definitions.dag"),
@@ -465,7 +464,7 @@ class AirflowModule:
 @functools.cache
 def airflow_modules() -> dict[str, AirflowModule]:
     """Return every module that we serve under `airflow`, by its path."""
-    table: dict[str, AirflowModule] = {}
+    table = {"airflow.utils.yaml": AirflowModule(whole=["yaml"])}  # The only one that stands for a library.
     for our_module, listed, places in (*ROWS, *PROVIDER_ROWS, *EXTRA_ROWS):
         for path in (path for place in places.split() for path in _expand_path(place)):
             table.setdefault(path, AirflowModule()).add(f"windward.{our_module}", listed.split())

@@ -172,10 +172,8 @@ def never_called(path: str, dags: list[DAG]) -> Iterator[Finding]:
     if not unused:
         return
     tasks = [node for node, made in decorated.items() if made == "task"]
-    called, indirect = (
-        set(_called_in(syntax.syntax_tree(path), {}, tasks)),
-        _indirectly_used_names(syntax.syntax_tree(path)),
-    )
+    tree = syntax.syntax_tree(path)
+    called, indirect = set(_called_in(tree, {}, tasks)), _indirectly_used_names(tree)
     indirect |= {node.name for node in unused if decorated[node] == "DAG"} & {dag.dag_id for dag in dags}
     for node in unused:
         if node not in called and node.name not in indirect:

@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from windward.compat.dialect_detection import MixedDialectsError, WeightedSign, combine_clues, find_signs
+from windward.compat.dialect_detection import MixedDialectsError, WeightedSign, combine_signs, find_signs
 from windward.model.dialects import DialectEvidence
 from windward.sdk.definitions.mapping import MappedOperator
 from windward.sdk.definitions.operator import BaseOperator
@@ -33,7 +33,7 @@ def syntax_tree(path: str) -> ast.Module:
 
 def dialect_evidence(path: str, also: Iterable[str] = ()) -> DialectEvidence:
     """Return the signs of Airflow 2 or 3 in a file, in `also` and in their local imports. Raise if they conflict."""
-    return combine_clues(clue for file in file_and_local_imports(path, also) for clue in _clues(file))
+    return combine_signs(sign for file in file_and_local_imports(path, also) for sign in _signs_in(file))
 
 
 def dialect_evidence_if_consistent(path: str) -> DialectEvidence:
@@ -45,7 +45,7 @@ def dialect_evidence_if_consistent(path: str) -> DialectEvidence:
 
 
 @functools.cache
-def _clues(path: str) -> list[WeightedSign]:
+def _signs_in(path: str) -> list[WeightedSign]:
     return list(find_signs(syntax_tree(path), path))
 
 

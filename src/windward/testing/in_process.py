@@ -56,9 +56,9 @@ def answer_mask_request(request: MaskSecrets | MaskText, masker: Masker) -> Repl
 
 
 @contextlib.contextmanager
-def masked_output(masker: Masker) -> Iterator[None]:
-    """Mask secrets in standard output and standard error, and send log records to standard output."""
-    out, err = _MaskedStream(sys.stdout, masker), _MaskedStream(sys.stderr, masker)
+def masked_output(masker: Masker, copy: Callable[[str], None] = lambda _: None) -> Iterator[None]:
+    """Mask secrets in standard output and error, and print log records. `copy` also gets the masked text."""
+    out, err = _MaskedStream(sys.stdout, masker, copy), _MaskedStream(sys.stderr, masker, copy)
     root, handler = logging.getLogger(), logging.StreamHandler(out)
     handler.setFormatter(logging.Formatter("%(levelname)s - %(message)s"))
     level = root.level
@@ -182,20 +182,24 @@ class _MaskedStream(io.TextIOBase):
 
     encoding = "utf-8"
 
-    def __init__(self, target: TextIO, masker: Masker) -> None:
-        self._target, self._masker = target, masker
+    def __init__(self, target: TextIO, masker: Masker, copy: Callable[[str], None]) -> None:
+        self._target, self._masker, self._copy = target, masker, copy
         self._unfinished = ""
 
     def write(self, text: str) -> int:
         lines, newline, self._unfinished = (self._unfinished + text).rpartition("\n")
-        self._target.write(self._masker.mask(lines + newline))
-        self._target.flush()
+        self._emit(lines + newline)
         return len(text)
 
     def flush(self) -> None:
         """Write the unfinished line too, so that a debugger's prompt appears."""
-        self._target.write(self._masker.mask(self._unfinished))
+        self._emit(self._unfinished)
         self._unfinished = ""
+
+    def _emit(self, text: str) -> None:
+        masked = self._masker.mask(text)
+        self._copy(masked)
+        self._target.write(masked)
         self._target.flush()
 
     def fileno(self) -> int:

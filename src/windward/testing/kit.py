@@ -204,7 +204,7 @@ class Kit:
 
     def load(self, dag: DagSource, dag_id: str | None = None) -> DAG:
         """Parse a DAG's file and return the DAG, without running any task. From then on, other DAGs can trigger it."""
-        capture = self._sandbox.logs.capturing(self._sandbox.masker)
+        capture = in_process.masked_output(self._sandbox.masker, self._sandbox.logs.append)
         with _with_variables(self._unset), capture, self._finder.open(dag, dag_id) as found:
             return found
 

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import inspect
-import io
 import queue
 import selectors
 import sys
@@ -13,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from typing import Any, NamedTuple, NoReturn, TextIO
+from typing import Any, NamedTuple, NoReturn
 
 from msgspec.structs import replace
 
@@ -228,7 +227,7 @@ class KitSandbox(Sandbox):
         self._backoffs.clear()
         self._chains.clear()
         self.on_notice = self._show_progress
-        with self.logs.capturing(self.masker), in_process.intercept_os_exit():
+        with in_process.masked_output(self.masker, self.logs.append), in_process.intercept_os_exit():
             yield
             self._fail_unfinished_runs()
 
@@ -367,20 +366,13 @@ class KitSandbox(Sandbox):
 
 
 class LogCapture:
-    """Copies what each task prints or logs into that task's log, and still shows it."""
+    """Copies what each task prints or logs into that task's log."""
 
     def __init__(self) -> None:
         # A trigger inherits the context in which it was started. Threads that a task starts have no context, so their
         # output goes to the log of the running task.
         self._context_log: ContextVar[list[str] | None] = ContextVar("log", default=None)
         self._running_log: list[str] | None = None
-
-    @contextlib.contextmanager
-    def capturing(self, masker: Masker) -> Iterator[None]:
-        """Pass this process's output through the capture, with secrets masked."""
-        out, err = _Tee(sys.stdout, self._append), _Tee(sys.stderr, self._append)
-        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), in_process.masked_output(masker):
-            yield
 
     @contextlib.contextmanager
     def copying_to(self, log: list[str] | None) -> Iterator[None]:
@@ -395,30 +387,13 @@ class LogCapture:
             self._context_log.reset(token)
             self._running_log = previous
 
-    def _append(self, text: str) -> None:
+    def append(self, text: str) -> None:
+        """Add text to the log that output is being copied to, if there is one."""
         log = self._context_log.get()
         if log is None:
             log = self._running_log
         if log is not None:
             log.append(text)
-
-
-class _Tee(io.StringIO):
-    """A stream that writes to `target`, and also passes each text to `copy`."""
-
-    def __init__(self, target: TextIO, copy: Callable[[str], None]) -> None:
-        super().__init__()
-        self._target, self._copy = target, copy
-
-    def write(self, text: str) -> int:
-        self._copy(text)
-        return self._target.write(text)
-
-    def flush(self) -> None:
-        self._target.flush()
-
-    def fileno(self) -> int:
-        return self._target.fileno()
 
 
 class _KitAttempt(TaskAttempt):

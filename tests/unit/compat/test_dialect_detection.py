@@ -2,11 +2,11 @@ import ast
 
 import pytest
 
-from windward.compat.dialect_detection import MixedDialectsError, combine_clues, find_signs
+from windward.compat.dialect_detection import MixedDialectsError, combine_signs, find_signs
 
 
 def marks(source):
-    found = combine_clues(find_signs(ast.parse(source), "/a.py"))
+    found = combine_signs(find_signs(ast.parse(source), "/a.py"))
     return tuple(mark and mark.dialect for mark in (found.decisive, found.hint))
 
 

@@ -55,7 +55,10 @@ class HttpTrigger(BaseTrigger):
         self.hook_params = hook_params
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
-        return _serialize_trigger(self, HttpTrigger)
+        # The arguments are those of the nearest built-in class, since a subclass may not store its own.
+        built_in = next(cls for cls in type(self).__mro__ if cls.__module__ == __name__)
+        arguments = {name: getattr(self, name) for name in inspect.signature(built_in).parameters}
+        return stored_name(type(self), "."), arguments
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         try:
@@ -86,9 +89,6 @@ class HttpSensorTrigger(HttpTrigger):
     ) -> None:
         super().__init__(http_conn_id, None, method, endpoint, headers, data, extra_options)
         self.poke_interval = poke_interval
-
-    def serialize(self) -> tuple[str, dict[str, Any]]:
-        return _serialize_trigger(self, HttpSensorTrigger)
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         while True:
@@ -121,9 +121,6 @@ class HttpEventTrigger(HttpTrigger, BaseEventTrigger):
         super().__init__(http_conn_id, auth_type, method, endpoint, headers, data, extra_options)
         self.response_check_path = response_check_path
         self.poll_interval, self.max_consecutive_failures = poll_interval, max_consecutive_failures
-
-    def serialize(self) -> tuple[str, dict[str, Any]]:
-        return _serialize_trigger(self, HttpEventTrigger)
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         check, failures = pkgutil.resolve_name(self.response_check_path), 0
@@ -339,12 +336,6 @@ class HttpSensor(_BaseHttpOperator, BaseSensorOperator):
                 return False
             raise
         return _call_with_response(self.response_check, response, context) if self.response_check else True
-
-
-def _serialize_trigger(trigger: HttpTrigger, cls: type) -> tuple[str, dict[str, Any]]:
-    """Return a trigger's classpath, and its values for the constructor arguments of `cls`."""
-    arguments = {name: getattr(trigger, name) for name in inspect.signature(cls).parameters}
-    return stored_name(type(trigger), "."), arguments
 
 
 def _keep_alive_arguments(task: BaseOperator) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import Any
 
 from windward.model.errors import suggestion
+from windward.sdk.arguments import iterable_to_list
 from windward.sdk.definitions.operator import argument_names
 from windward.sdk.exceptions import InvalidArgumentError
 from windward.sdk.execution.variables_and_connections import BaseHook, Connection, try_connecting
@@ -371,8 +372,7 @@ class DbApiHook(BaseHook):
     def _split_statements(self, sql: Sql, split: bool) -> list[tuple[str, bool]]:
         """Return each statement, and whether to keep its result. An item of a list keeps only that of its last one."""
         statements = []
-        scripts = [sql] if isinstance(sql, str) else sql
-        for text in scripts:
+        for text in iterable_to_list(sql):
             if not isinstance(text, str):
                 raise TypeError(f"sql holds a {type(text).__name__}. Give a string, or a list of strings.")
             whole = self.strip_sql_string(text) if self.strip_semicolon else text

@@ -16,7 +16,7 @@ from windward.operators.sql.hook import (
     return_single_query_results,
 )
 from windward.protocol.stored_names import stored_name
-from windward.sdk.arguments import is_deferrable
+from windward.sdk.arguments import is_deferrable, iterable_to_list
 from windward.sdk.definitions.branching import SkipMixin
 from windward.sdk.definitions.operator import BaseOperator
 from windward.sdk.definitions.sensors import BaseSensorOperator
@@ -450,8 +450,7 @@ class GenericTransfer(BaseOperator):
         if not self._rows_per_page:
             if self.deferrable:
                 self.log.info("Not deferring, since there is no page_size.")
-            queries = [self.sql] if isinstance(self.sql, str) else self.sql
-            for query in queries:
+            for query in iterable_to_list(self.sql):
                 self._insert(self.source_hook.get_records(query), context)
         elif self.deferrable:
             self._defer_for_page(0)

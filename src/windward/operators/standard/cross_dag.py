@@ -27,7 +27,6 @@ from windward.sdk.parse_context import NOTSET
 from windward.sdk.triggers import BaseTrigger, TaskSuspended, TriggerEvent
 from windward.timetables.periods import period_of
 
-_TARGET_FIELDS = ("external_dag_id", "external_task_id", "external_task_ids", "external_task_group_id")
 _TRIGGER_MODULE = "airflow.providers.standard.triggers.external_task"
 _NO_DETAILS = "The details are left out, since some users who see this log may not see that DAG."
 
@@ -64,14 +63,15 @@ class ExternalTaskGroupFailedError(AirflowExternalTaskSensorException):
     """A task of the external group is in one of `failed_states`."""
 
 
-class ExternalTaskSensor(BaseSensorOperator):
-    """Waits for tasks, a task group or a whole run of another DAG, at this run's logical date or an offset from it.
+class _ExternalSensor(BaseSensorOperator):
+    """The base of sensors that wait for some tasks, a task group or whole runs of another DAG."""
 
-    `poll_interval` has no effect: the scheduler wakes the sensor as soon as a state changes.
-    """
-
-    template_fields: Collection[str] = _TARGET_FIELDS
+    template_fields: Collection[str] = (
+        *("external_dag_id", "external_task_id"),
+        *("external_task_ids", "external_task_group_id"),
+    )
     ui_color = "#4db7db"
+    _name_in_errors = "Sensor"
 
     def __init__(
         self,
@@ -80,6 +80,33 @@ class ExternalTaskSensor(BaseSensorOperator):
         external_task_id: str | None = None,
         external_task_ids: Collection[str] | None = None,
         external_task_group_id: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        target_count = sum(map(bool, (external_task_id, external_task_ids, external_task_group_id)))
+        if target_count > 1:
+            raise self._invalid(
+                "has more than one of external_task_id, external_task_ids and external_task_group_id. Keep one"
+            )
+        self.external_dag_id = external_dag_id
+        self.external_task_id = external_task_id
+        self.external_task_ids = external_task_ids
+        self.external_task_group_id = external_task_group_id
+        self._state_type = TaskState if target_count else RunState
+
+    def _invalid(self, problem: str) -> InvalidArgumentError:
+        return InvalidArgumentError(f"{self._name_in_errors} {self.task_id!r} {problem}.")
+
+
+class ExternalTaskSensor(_ExternalSensor):
+    """Waits for tasks, a task group or a whole run of another DAG, at this run's logical date or an offset from it.
+
+    `poll_interval` has no effect: the scheduler wakes the sensor as soon as a state changes.
+    """
+
+    def __init__(
+        self,
+        *,
         allowed_states: Iterable[str] | None = None,
         skipped_states: Iterable[str] | None = None,
         failed_states: Iterable[str] | None = None,
@@ -91,16 +118,9 @@ class ExternalTaskSensor(BaseSensorOperator):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        if sum(map(bool, (external_task_id, external_task_ids, external_task_group_id))) > 1:
-            raise self._invalid(
-                "has more than one of external_task_id, external_task_ids and external_task_group_id. Keep one"
-            )
         if execution_delta is not None and execution_date_fn is not None:
             raise self._invalid("has both execution_delta and execution_date_fn. Keep one")
-        self.external_dag_id = external_dag_id
-        self.external_task_id = external_task_id
-        self.external_task_ids = [external_task_id] if external_task_id else external_task_ids or None
-        self.external_task_group_id = external_task_group_id
+        self.external_task_ids = [self.external_task_id] if self.external_task_id else self.external_task_ids or None
         self.allowed_states = self._check_states(allowed_states or ["success"])
         self.skipped_states = self._check_states(skipped_states)
         self.failed_states = self._check_states(failed_states)
@@ -182,14 +202,10 @@ class ExternalTaskSensor(BaseSensorOperator):
         return ExternalTaskFailedError if self.external_task_ids else ExternalDagFailedError
 
     def _check_states(self, given: Iterable[str | None] | None) -> list[str]:
-        kind = TaskState if self.external_task_ids or self.external_task_group_id else RunState
-        states = _to_strings(given)
+        kind, states = self._state_type, _to_strings(given)
         if unknown := set(states).difference(kind):
             raise self._invalid(f"waits for the state {min(unknown)!r}, which is not one of: {', '.join(kind)}")
         return states
-
-    def _invalid(self, problem: str) -> InvalidArgumentError:
-        return InvalidArgumentError(f"Sensor {self.task_id!r} {problem}.")
 
 
 class ExternalTaskMarker(EmptyOperator):
@@ -228,52 +244,33 @@ class UpstreamError(AirflowException):
     """A run that `WaitFor` needs has failed, or will never exist."""
 
 
-class WaitFor(BaseSensorOperator):
+class WaitFor(_ExternalSensor):
     """Waits, without a process, for the runs of another DAG that cover this run's data interval.
 
     With no task or group, it waits for whole runs. `missing_ok` ignores runs that will never exist.
     `execution_delta` moves the interval back in time.
     """
 
-    template_fields: Collection[str] = _TARGET_FIELDS
-    ui_color = "#4db7db"
     deferrable = True
+    _name_in_errors = "WaitFor"
 
     def __init__(
         self,
         *,
-        external_dag_id: str,
-        external_task_id: str | None = None,
-        external_task_ids: Collection[str] | None = None,
-        external_task_group_id: str | None = None,
         allowed_states: Iterable[str] = ("success",),
         missing_ok: bool = False,
         execution_delta: timedelta = timedelta(0),
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        target_count = sum(map(bool, (external_task_id, external_task_ids, external_task_group_id)))
-        if target_count > 1:
-            raise InvalidArgumentError(
-                f"WaitFor {self.task_id!r} has more than one of external_task_id, external_task_ids and "
-                "external_task_group_id. Keep one."
-            )
-        self.external_dag_id = external_dag_id
-        self.external_task_id = external_task_id
-        self.external_task_ids = external_task_ids
-        self.external_task_group_id = external_task_group_id
         self.allowed_states = [str.__str__(state) for state in iterable_to_list(allowed_states)]
         self.missing_ok = missing_ok
         if not isinstance(execution_delta, timedelta):
-            raise InvalidArgumentError(
-                f"WaitFor {self.task_id!r} has execution_delta={execution_delta!r}. Use a timedelta."
-            )
+            raise self._invalid(f"has execution_delta={execution_delta!r}. Use a timedelta")
         self.execution_delta = execution_delta
-        kind = TaskState if target_count else RunState
+        kind = self._state_type
         if not self.allowed_states or set(self.allowed_states).difference(kind):
-            raise InvalidArgumentError(
-                f"WaitFor {self.task_id!r} has allowed_states={self.allowed_states}. Use some of: {', '.join(kind)}."
-            )
+            raise self._invalid(f"has allowed_states={self.allowed_states}. Use some of: {', '.join(kind)}")
 
     def poke(self, context: Context) -> bool:
         wait = self.wait_condition(context)

@@ -1,7 +1,6 @@
 """PythonVirtualenvOperator and ExternalPythonOperator, and how they pass a call to another interpreter."""
 
 import contextlib
-import importlib
 import inspect
 import io
 import json
@@ -27,6 +26,7 @@ from windward.sdk.definitions.branching import BranchMixIn
 from windward.sdk.exceptions import AirflowException, AirflowSkipException, InvalidArgumentError
 from windward.sdk.execution.callables import determine_kwargs, function_source, unwrap_function
 from windward.sdk.execution.context import SCRATCH_KEY, Context
+from windward.sdk.extensions import import_required
 from windward.sdk.logs import register_secrets
 
 SERIALIZERS = ("pickle", "cloudpickle", "dill")
@@ -50,12 +50,8 @@ _COPIED_FIELDS = {
 
 def load_serializer(name: str) -> ModuleType:
     """Import pickle, cloudpickle or dill, or raise an error that says how to install it."""
-    try:
-        return importlib.import_module(name)
-    except ImportError:
-        raise AirflowException(
-            f"serializer={name!r} needs that package beside Windward. Run `pip install {name}`."
-        ) from None
+    module: ModuleType = import_required(name, f"serializer={name!r}")
+    return module
 
 
 class _ContextWriter(pickle.Pickler):

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from windward.model.records import UNMAPPED
 from windward.model.states import RunState, RunType
 from windward.protocol.jobs import RunInfo, TaskInfo
 from windward.protocol.task_api import FindRuns, FindTasks, GetDagOutline
@@ -53,45 +52,3 @@ def find_tasks(
         for task in tasks
         if map_index in (None, task.map_index) and (not allowed or task.state in allowed)
     ]
-
-
-class StateQueriesMixin:
-    """The methods of Airflow 3's task instance that count runs and task instances, and read their states."""
-
-    @staticmethod
-    def get_dr_count(dag_id: str, logical_dates: Any = None, run_ids: Any = None, states: Any = None) -> int:
-        return len(find_runs(dag_id, run_ids, logical_dates, states))
-
-    @staticmethod
-    def get_dagrun_state(dag_id: str, run_id: str) -> str:
-        if runs := find_runs(dag_id, run_id):
-            return runs[0].state.value
-        raise LookupError(f"DAG {dag_id!r} has no run {run_id!r}.")
-
-    @staticmethod
-    def get_ti_count(
-        dag_id: str,
-        map_index: int | None = None,
-        task_ids: Any = None,
-        task_group_id: str | None = None,
-        logical_dates: Any = None,
-        run_ids: Any = None,
-        states: Any = None,
-    ) -> int:
-        return len(find_tasks(runs_query(dag_id, run_ids, logical_dates), task_ids, task_group_id, map_index, states))
-
-    @staticmethod
-    def get_task_states(
-        dag_id: str,
-        map_index: int | None = None,
-        task_ids: Any = None,
-        task_group_id: str | None = None,
-        logical_dates: Any = None,
-        run_ids: Any = None,
-    ) -> dict[str, dict[str, str | None]]:
-        """Return states by run id and then by task id. The id of a mapped instance ends in `_` and its map index."""
-        found: dict[str, dict[str, str | None]] = {}
-        for run, task in find_tasks(runs_query(dag_id, run_ids, logical_dates), task_ids, task_group_id, map_index):
-            name = task.task_id if task.map_index == UNMAPPED else f"{task.task_id}_{task.map_index}"
-            found.setdefault(run.run_id, {})[name] = None if task.state == "none" else task.state.value
-        return found

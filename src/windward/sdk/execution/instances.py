@@ -140,7 +140,7 @@ class TaskInstanceKey(NamedTuple):
     map_index: int = UNMAPPED
 
 
-class TaskInstance(history.StateQueriesMixin, metaclass=_NoColumns):
+class TaskInstance(metaclass=_NoColumns):
     """A task in a run, as user code sees it: the `ti` of the context."""
 
     def __init__(self, info: Any = None, dag_run: Any = None, task: Any = None, launch: str = "", **other: Any) -> None:
@@ -247,6 +247,46 @@ class TaskInstance(history.StateQueriesMixin, metaclass=_NoColumns):
 
     def is_eligible_to_retry(self) -> bool:
         return self.try_number <= self.max_tries
+
+    @staticmethod
+    def get_dr_count(dag_id: str, logical_dates: Any = None, run_ids: Any = None, states: Any = None) -> int:
+        return len(history.find_runs(dag_id, run_ids, logical_dates, states))
+
+    @staticmethod
+    def get_dagrun_state(dag_id: str, run_id: str) -> str:
+        if runs := history.find_runs(dag_id, run_id):
+            return runs[0].state.value
+        raise LookupError(f"DAG {dag_id!r} has no run {run_id!r}.")
+
+    @staticmethod
+    def get_ti_count(
+        dag_id: str,
+        map_index: int | None = None,
+        task_ids: Any = None,
+        task_group_id: str | None = None,
+        logical_dates: Any = None,
+        run_ids: Any = None,
+        states: Any = None,
+    ) -> int:
+        runs = history.runs_query(dag_id, run_ids, logical_dates)
+        return len(history.find_tasks(runs, task_ids, task_group_id, map_index, states))
+
+    @staticmethod
+    def get_task_states(
+        dag_id: str,
+        map_index: int | None = None,
+        task_ids: Any = None,
+        task_group_id: str | None = None,
+        logical_dates: Any = None,
+        run_ids: Any = None,
+    ) -> dict[str, dict[str, str | None]]:
+        """Return states by run id and then by task id. The id of a mapped instance ends in `_` and its map index."""
+        found: dict[str, dict[str, str | None]] = {}
+        runs = history.runs_query(dag_id, run_ids, logical_dates)
+        for run, task in history.find_tasks(runs, task_ids, task_group_id, map_index):
+            name = task.task_id if task.map_index == UNMAPPED else f"{task.task_id}_{task.map_index}"
+            found.setdefault(run.run_id, {})[name] = None if task.state == "none" else task.state.value
+        return found
 
     def xcom_push(self, key: str, value: Any) -> None:
         """Store a value as an XCom of this task instance."""
