@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import NamedTuple
 
-from windward.airflow_import import columns, run_conversion, xcom_conversion
+from windward.airflow_import import columns, run_conversion
 from windward.airflow_import.airflow_db import Row
 from windward.airflow_import.job import ImportJob
 from windward.airflow_import.run_conversion import IncomingRun, local_state_digest, run_digest, run_title
@@ -89,7 +89,7 @@ class RunImporter:
             batch[row.run].task_rows.append(row)
         for row in job.source.earlier_tries(list(batch)):
             batch[row.run].earlier_rows.append(row)
-        xcom_conversion.read_xcom_digests(job, batch)
+        run_conversion.read_xcom_digests(job, batch)
         changed = {key: run for key, run in batch.items() if self._has_changed(run, entries.get(run.name))}
         local, imported = self._find_local_runs(changed, entries), Batch()
         for key, incoming in changed.items():
@@ -101,7 +101,7 @@ class RunImporter:
         replaced = [incoming.run.id for key, incoming in imported.items() if local[key].conflicts]
         airflow_imports.delete_run_contents(step.tx, replaced)
         job.replaced_runs.update(replaced)
-        xcom_conversion.import_xcoms(job, imported)
+        run_conversion.import_xcoms(job, imported)
         for key, incoming in imported.items():
             run = incoming.run
             incoming.infer_reasons(lookups.get_graph(step.unflushed_tx, run.graph))

@@ -35,7 +35,7 @@ _COMMANDS = {
     "roles": "auth:roles",
     "tokens": "auth:tokens",
     "audit": "auth:audit",
-    "state-store": "state_store:group",
+    "state-store": "tasks:state_store",
     "config": "config:group",
     "db": "db:group",
     "import-airflow": "import_airflow:import_airflow",

@@ -1,10 +1,11 @@
-"""`windward tasks`."""
+"""`windward tasks`, and `windward state-store` for the state that tasks keep."""
 
 import contextlib
 import getpass
 import json
 import os
 import sys
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +14,18 @@ import msgspec
 
 from windward.cli import options, output, views
 from windward.cli.commands import clear_and_mark
-from windward.cli.home import find_dag_to_test, get_run, open_home
+from windward.cli.home import find_dag_to_test, get_run, open_home, send
 from windward.logs.reader import read_log
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.records import UNMAPPED, Attempt, Run, TaskInstance, Wait
 from windward.model.spec import GraphSpec
 from windward.model.states import TaskState
 from windward.model.waits import QuestionWait
-from windward.protocol.commands import AnswerQuestion
+from windward.protocol.commands import AnswerQuestion, DropExpiredState
 from windward.queries import formatting, lookups, why
+from windward.queries.formatting import pluralize
 from windward.queries.log_reader import LogReader
-from windward.store import runs
+from windward.store import runs, state_stores
 
 _COLUMNS = ("task_id", "map_index", "rendered_map_index", "state", "try_number", "start_date", "duration", "reason")
 _QUESTION_COLUMNS = ("dag_id", "task_id", "map_index", "run_id", "question_id", "subject", "options", "params")
@@ -32,6 +34,7 @@ group = options.Group("tasks", help="List, clear, mark and test tasks, and show 
 group.add_command(clear_and_mark.clear_tasks)
 group.add_command(clear_and_mark.mark_tasks)
 
+state_store = options.Group("state-store", help="Clean up the state that tasks keep between attempts.")
 instance_arguments = options.combine(options.dag_id, options.task_id, options.run, options.map_index)
 
 
@@ -249,3 +252,15 @@ def _run_test(dag_id: str, task_id: str, run_ref: str | None, subdir: Path | Non
 
     if not dag_test.run_task_test(dag, task_id, date, run, **arguments):
         sys.exit(1)
+
+
+@state_store.command()
+@options.dry_run
+def clean(dry_run: bool) -> None:
+    """Delete the expired values. Until this is run, tasks can still read them."""
+    if dry_run:
+        with open_home() as home, home.read() as tx:
+            count = state_stores.count_expired(tx, datetime.now(UTC))
+    else:
+        count = send(DropExpiredState())
+    print(f"{'This would delete' if dry_run else 'Deleted'} {pluralize(count, 'expired value')}.")

@@ -1,29 +1,40 @@
-"""The run list and its filters, and the forms that re-run (clear) and mark runs and tasks, and edit notes."""
+"""The lists of runs and backfills, and the forms that re-run (clear), mark and backfill runs, and edit notes."""
 
 from collections import defaultdict
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from fastapi import Response
 from msgspec.structs import replace
 
+from windward.engine import run_creation
+from windward.engine.backfills import is_blocked_by_dag_pause
 from windward.engine.run_creation import check_note
 from windward.model.access import Permission
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.i18n import Phrase
 from windward.model.ids import digest
 from windward.model.plans import Plan, Selection
-from windward.model.records import Run
+from windward.model.records import Reprocess, Run
 from windward.model.states import RunState, RunType, TaskState
-from windward.protocol.commands import Batch, ClearTaskInstances, MarkRuns, MarkTaskInstances, SetNote
+from windward.protocol.commands import (
+    Batch,
+    ClearTaskInstances,
+    CreateBackfill,
+    MarkRuns,
+    MarkTaskInstances,
+    SetNote,
+    UpdateBackfill,
+)
 from windward.queries import backfills, dag_code, etags, listings, lookups, plans, runs
+from windward.queries.backfills import backfill_status, check_action, check_no_active_backfill
 from windward.queries.listings import Op, Page, Search
 from windward.queries.runs import FailedTask
 from windward.web.core.context import ANY
 from windward.web.ui import links
-from windward.web.ui.components import status
-from windward.web.ui.components.forms import EditForm, Pagination, errors_in_field
+from windward.web.ui.components import params, status
+from windward.web.ui.components.forms import EditForm, Pagination, errors_in_field, paginate
 from windward.web.ui.components.status import Severity, Status
 from windward.web.ui.dags.page import PageSelection, render_dag_tab
 from windward.web.ui.i18n import display_state
@@ -35,6 +46,8 @@ FILTERS = ("state", "type", "from", "to", "q", "error", "backfill", "backfill_st
 #: Only this many of the latest failed runs are grouped by error.
 MAX_GROUPED = 10_000
 ROWS = 50
+#: How many of a backfill's dates one page shows.
+DATES = 1000
 RECENT = timedelta(days=7)
 
 
@@ -287,3 +300,78 @@ def _count_failed_before(view: View) -> int:
         ran = [*search.criteria, *run_search(view, ANY, date_field="end_date").criteria]
         count -= listings.runs(view.ctx.tx, Search(ran, limit=0)).total
     return count
+
+
+@router.get("/backfills", Permission.READ)
+def list_backfills(view: CurrentView) -> Response:
+    tx = view.ctx.tx
+    page = paginate(view.form, backfills.list_backfills(tx), ROWS)
+    statuses = {backfill.id: backfill_status(tx, backfill) for backfill in page.rows}
+    dags = [dag for dag in view.ctx.current_dags(Permission.EDIT) if run_creation.has_time_schedule(dag)]
+    return view.render("backfills.html", page=page, statuses=statuses, dags=dags)
+
+
+@router.get("/backfills/{key}", Permission.READ)
+def show_backfill(view: CurrentView, key: int) -> Response:
+    backfill, tx = view.ctx.backfill(key), view.ctx.tx
+    page = paginate(view.form, backfills.dates_with_states(tx, backfill), DATES)
+    failed_runs = Search().where("run", Op.AMONG, backfills.run_keys(tx, backfill, "failed"))
+    return view.render(
+        "backfill.html",
+        backfill=backfill,
+        dag=view.ctx.dag(backfill.dag_id),
+        backfill_status=backfill_status(tx, backfill),
+        retryable=len(backfills.retryable_dates(tx, backfill)),
+        page=page,
+        runs={run.id: run for run in runs.runs_by_key(tx, [item.run for item, _ in page.rows if item.run])},
+        errors=error_groups(view, failed_runs),
+    )
+
+
+@router.action("/backfills/{key}/{action}", Permission.EDIT)
+def update_backfill(view: CurrentView, key: int, action: Literal["pause", "unpause", "cancel", "retry"]) -> Response:
+    backfill, tx = view.ctx.backfill(key, Permission.EDIT), view.ctx.tx
+    dag, is_allowed = view.ctx.dag(backfill.dag_id), False
+    with view.form.catch_errors():
+        check_action(tx, backfill, dag, action)
+        is_allowed = True
+        if view.form.is_confirmed():
+            view.ctx.send(UpdateBackfill(key, action))
+            return view.redirect(to=f"/backfills/{key}")
+    return view.render(
+        "dialogs/backfill_action.html",
+        backfill=backfill,
+        dag=dag,
+        action=action,
+        is_allowed=is_allowed,
+        is_dag_paused=is_blocked_by_dag_pause(backfill, dag) and not backfill.ended_at,
+        backfill_status=backfill_status(tx, backfill),
+        retryable=len(backfills.retryable_dates(tx, backfill)),
+    )
+
+
+@router.action("/backfill", Permission.EDIT)
+def create_backfill(view: CurrentView) -> Response:
+    form, ctx = view.form, view.ctx
+    dag = ctx.dag(form.required("dag"), Permission.EDIT)
+    fields, plan = params.param_fields(view, dag.spec.params), None
+    with form.catch_errors():
+        lookups.check_defined(dag)
+        check_no_active_backfill(ctx.tx, dag.dag_id)
+        start, end = form.date_range()
+        if start and end:
+            request = ctx.backfill_request(
+                dag,
+                start=start,
+                end=end,
+                task_ids=form.get_all("task"),
+                conf=params.read_conf(view, fields),
+                reprocess=form.choice("mode", Reprocess),
+                max_active_runs=form.number("at_once"),
+                backwards=form.text("order") == "backwards",
+            )
+            plan = ctx.check_plan(plans.plan_backfill(ctx.tx, request, ctx.now))
+            if form.is_confirmed(plan.digest):
+                key = ctx.send(CreateBackfill(request, plan.digest))
+                return view.redirect(Phrase("The backfill has started."), to=f"/backfills/{key}")
+    return view.render("dialogs/backfill.html", dag=dag, graph=ctx.graph(dag), param_fields=fields, plan=plan)
