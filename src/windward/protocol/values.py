@@ -56,16 +56,6 @@ class UnencodableError(TypeError):
     """A value cannot be stored in a form from which it could be rebuilt."""
 
 
-def tagged(tag: str, value: object, **details: object) -> Tagged:
-    """Return a type-tagged JSON object. The web UI shows `value`, and `details` are also needed to rebuild it."""
-    return {TAG: tag, "value": value, **{name: detail for name, detail in details.items() if detail is not None}}
-
-
-def type_name(cls: type) -> str:
-    """Return a type's package and name, which stay the same when a library moves it between its modules."""
-    return f"{cls.__module__.partition('.')[0]}.{cls.__name__}"
-
-
 class UndecodableError(ValueError):
     """A stored value is damaged, or its class cannot be imported."""
 
@@ -117,116 +107,6 @@ def truncate(data: bytes, length: int) -> bytes:
     return b"".join(data[:length].partition(_FRAME)[:2])
 
 
-def init_fields(value: Any) -> dict[str, Any] | None:
-    """Return the constructor arguments of a dataclass or attrs instance, or None for any other value."""
-    cls = type(value)
-    if dataclasses.is_dataclass(cls):
-        return {f.name: getattr(value, f.name) for f in dataclasses.fields(cls) if f.init}
-    if hasattr(cls, "__attrs_attrs__"):
-        return {f.alias: getattr(value, f.name) for f in cls.__attrs_attrs__ if f.init}
-    return None
-
-
-def _zone_name(zone: tzinfo | None) -> str | None:
-    """Return the IANA name of a zoneinfo, pendulum, pytz or dateutil time zone, or None if it has none."""
-    if type_name(type(zone)) == "dateutil.tzfile":
-        path = str(getattr(zone, "_filename", ""))
-        return path.partition("zoneinfo/")[2] or None
-    return getattr(zone, "key", None) or getattr(zone, "zone", None)
-
-
-def _write_datetime(value: datetime) -> Tagged:
-    return tagged("datetime", [value.isoformat(), _zone_name(value.tzinfo)], fold=value.fold or None)
-
-
-def _write_pendulum(value: pendulum.DateTime) -> Tagged:
-    # pendulum sets `fold` on every value, and with a zone the UTC offset already disambiguates the hour.
-    fold = value.fold if value.tzinfo is None else None
-    return tagged("pendulum", [datetime.isoformat(value), _zone_name(value.tzinfo)], fold=fold)
-
-
-def _read_datetime(parts: list[Any], fold: int | None = None) -> datetime:
-    text, zone = parts
-    moment = datetime.fromisoformat(text)
-    if not zone:
-        return moment.replace(fold=fold or 0)
-    # `astimezone` would shift a time in a daylight saving gap, and overflow in the years 1 and 9999.
-    folds = (1, 0) if fold else (0, 1)
-    for candidate_fold in folds:
-        candidate = moment.replace(tzinfo=ZoneInfo(zone), fold=candidate_fold)
-        if candidate.utcoffset() == moment.utcoffset():
-            return candidate
-    return moment.astimezone(ZoneInfo(zone))
-
-
-def _read_pendulum(parts: list[Any], fold: int | None = None) -> pendulum.DateTime:
-    return pendulum.instance(_read_datetime(parts, fold), tz=None)
-
-
-def _write_time(tag: str, value: time) -> Tagged:
-    return tagged(tag, value.isoformat(), zone=_zone_name(value.tzinfo), fold=value.fold or None)
-
-
-def _read_time(text: str, zone: str | None = None, fold: int = 0, *, cls: type[time] = time) -> time:
-    read = time.fromisoformat(text)
-    time_zone = ZoneInfo(zone) if zone else read.tzinfo
-    return cls(read.hour, read.minute, read.second, read.microsecond, time_zone, fold=fold)
-
-
-def _write_timedelta(value: timedelta, **details: object) -> Tagged:
-    exact = timedelta.__add__(timedelta(), value)  # A pendulum Duration splits its fields differently.
-    return tagged("timedelta", [exact.days, exact.seconds, exact.microseconds], **details)
-
-
-def _write_duration(value: pendulum.Duration) -> Tagged:
-    parts = [value.years, value.months, value.weeks, value.remaining_days, value.seconds, value.microseconds]
-    return _write_timedelta(value, duration=parts)
-
-
-def _write_interval(value: "pendulum.Interval[Any]") -> Tagged:
-    return _write_timedelta(value, interval=[WRITERS[type_name(type(end))](end) for end in (value.start, value.end)])
-
-
-def _read_timedelta(parts: list[int], duration: list[int] | None = None, interval: list[Any] | None = None) -> object:
-    if interval:
-        return pendulum.Interval(*interval)
-    if duration:
-        names = ("years", "months", "weeks", "days", "seconds", "microseconds")
-        return pendulum.Duration(**dict(zip(names, duration, strict=True)))
-    return timedelta(*parts)
-
-
-def _write_timestamp(value: Any) -> Tagged:
-    return tagged("pandas.Timestamp", value.isoformat(), zone=_zone_name(value.tzinfo), unit=value.unit)
-
-
-def _read_timestamp(text: str, unit: str, zone: str | None = None) -> object:
-    stamp = pkgutil.resolve_name("pandas:Timestamp")(text).as_unit(unit)
-    return stamp.tz_convert(zone) if zone else stamp
-
-
-def _write_pandas_timedelta(value: Any) -> Tagged:
-    return tagged("pandas.Timedelta", str(value), count=int(value.to_timedelta64().astype("int64")), unit=value.unit)
-
-
-def _read_pandas_timedelta(_shown: str, count: int, unit: str) -> object:
-    return pkgutil.resolve_name("pandas:Timedelta")(pkgutil.resolve_name("numpy:timedelta64")(count, unit))
-
-
-def _tagged_frame(write: Callable[[bool], bytes], has_text: bool, **details: object) -> Tagged:
-    """Return a data frame as tagged base64. `write(compress)` returns the frame's bytes.
-
-    A frame with text is left uncompressed, so that it can be searched for secrets. One that is too large for
-    that is marked as not `searchable`, and is served only to tasks.
-    """
-    data, searchable = write(True), not has_text
-    if has_text and len(data) <= MAX_SEARCHABLE_FRAME_BYTES:
-        plain = write(False)
-        if len(plain) <= MAX_SEARCHABLE_FRAME_BYTES:
-            data, searchable = plain, True
-    return tagged("dataframe", base64.b64encode(data).decode(), searchable=searchable, **details)
-
-
 def searchable_frame_content(frame: dict[str, Any]) -> bytes | None:
     """Return a tagged data frame's bytes with its text uncompressed, or None if that is too large or not possible."""
     data = base64.b64decode(frame["value"])
@@ -254,56 +134,32 @@ def searchable_frame_content(frame: dict[str, Any]) -> bytes | None:
     return data + content.getvalue()
 
 
-def _write_pandas_frame(frame: Any) -> Tagged:
-    has_text = any(dtype.kind not in "biufMm" for dtype in (*frame.dtypes, frame.index.dtype))
-    try:
-        return _tagged_frame(lambda compress: frame.to_parquet(compression="snappy" if compress else None), has_text)
-    except ImportError:
-        raise UnencodableError("a DataFrame is stored as Parquet, which needs `pip install pyarrow`") from None
-    except (ValueError, TypeError, NotImplementedError, OverflowError) as error:
-        cause = "; ".join(map(str, error.args))
-        raise UnencodableError(
-            f"this DataFrame cannot be stored as Parquet ({cause}). Give each column its own name and one plain type"
-        ) from None
+def tagged(tag: str, value: object, **details: object) -> Tagged:
+    """Return a type-tagged JSON object. The web UI shows `value`, and `details` are also needed to rebuild it."""
+    return {TAG: tag, "value": value, **{name: detail for name, detail in details.items() if detail is not None}}
 
 
-def _write_polars(frame: Any, layout: str) -> Tagged:
-    for name, dtype in frame.schema.items():
-        if dtype == pkgutil.resolve_name("polars:Object"):
-            raise UnencodableError(f"the polars column {name!r} contains Python objects. Give it a plain type")
-
-    def write(compress: bool) -> bytes:
-        # Arrow's IPC format preserves every polars type, and Parquet does not.
-        data: bytes = frame.write_ipc(None, compression="lz4" if compress else "uncompressed").getvalue()
-        return data
-
-    has_text = not all(dtype.is_numeric() or dtype.is_temporal() for dtype in frame.dtypes)
-    return _tagged_frame(write, has_text, polars=layout)
+def type_name(cls: type) -> str:
+    """Return a type's package and name, which stay the same when a library moves it between its modules."""
+    return f"{cls.__module__.partition('.')[0]}.{cls.__name__}"
 
 
-def _read_frame(text: str, polars: str | None = None, **_details: object) -> object:
-    data = io.BytesIO(base64.b64decode(text))
-    if polars is None:
-        return pkgutil.resolve_name("pandas:read_parquet")(data)
-    frame = pkgutil.resolve_name("polars:read_ipc")(data)
-    return frame.to_series() if polars == "series" else frame
-
-
-def _read_numpy(item: object, dtype: str) -> object:
-    numpy = pkgutil.resolve_name("numpy")
-    if numpy.dtype(dtype).kind not in "biufMm":
-        raise ValueError(dtype)
-    return numpy.array(item, dtype=dtype)[()]
-
-
-def _read_bytes(text: str, mutable: bool = False) -> object:
-    data = base64.b64decode(text)
-    return bytearray(data) if mutable else data
+def init_fields(value: Any) -> dict[str, Any] | None:
+    """Return the constructor arguments of a dataclass or attrs instance, or None for any other value."""
+    cls = type(value)
+    if dataclasses.is_dataclass(cls):
+        return {f.name: getattr(value, f.name) for f in dataclasses.fields(cls) if f.init}
+    if hasattr(cls, "__attrs_attrs__"):
+        return {f.alias: getattr(value, f.name) for f in cls.__attrs_attrs__ if f.init}
+    return None
 
 
 def _is_digit_limit_error(error: Exception) -> bool:
     """Return whether the error is about Python's limit on the digits of an integer, which has no class of its own."""
     return "integer string conversion" in str(error)
+
+
+# Encoding containers, enums and users' classes
 
 
 def _to_json(value: Any, flatten: bool = False) -> object:
@@ -524,6 +380,9 @@ def _unsupported(cls: type) -> UnencodableError:
     )
 
 
+# Decoding them
+
+
 def _read_enum(value: object, of: str) -> object:
     return _import_class(of, lambda cls: issubclass(cls, Enum))(value)
 
@@ -610,6 +469,156 @@ def _rebuild_object(tag: str, name: str, state: Any, more: list[Any]) -> object:
         for field, value in more[0].items():
             object.__setattr__(instance, field, value)  # Also for a frozen class.
     return instance
+
+
+# Types with a fixed tag: dates, data frames and others
+
+
+def _zone_name(zone: tzinfo | None) -> str | None:
+    """Return the IANA name of a zoneinfo, pendulum, pytz or dateutil time zone, or None if it has none."""
+    if type_name(type(zone)) == "dateutil.tzfile":
+        path = str(getattr(zone, "_filename", ""))
+        return path.partition("zoneinfo/")[2] or None
+    return getattr(zone, "key", None) or getattr(zone, "zone", None)
+
+
+def _write_datetime(value: datetime) -> Tagged:
+    return tagged("datetime", [value.isoformat(), _zone_name(value.tzinfo)], fold=value.fold or None)
+
+
+def _write_pendulum(value: pendulum.DateTime) -> Tagged:
+    # pendulum sets `fold` on every value, and with a zone the UTC offset already disambiguates the hour.
+    fold = value.fold if value.tzinfo is None else None
+    return tagged("pendulum", [datetime.isoformat(value), _zone_name(value.tzinfo)], fold=fold)
+
+
+def _read_datetime(parts: list[Any], fold: int | None = None) -> datetime:
+    text, zone = parts
+    moment = datetime.fromisoformat(text)
+    if not zone:
+        return moment.replace(fold=fold or 0)
+    # `astimezone` would shift a time in a daylight saving gap, and overflow in the years 1 and 9999.
+    folds = (1, 0) if fold else (0, 1)
+    for candidate_fold in folds:
+        candidate = moment.replace(tzinfo=ZoneInfo(zone), fold=candidate_fold)
+        if candidate.utcoffset() == moment.utcoffset():
+            return candidate
+    return moment.astimezone(ZoneInfo(zone))
+
+
+def _read_pendulum(parts: list[Any], fold: int | None = None) -> pendulum.DateTime:
+    return pendulum.instance(_read_datetime(parts, fold), tz=None)
+
+
+def _write_time(tag: str, value: time) -> Tagged:
+    return tagged(tag, value.isoformat(), zone=_zone_name(value.tzinfo), fold=value.fold or None)
+
+
+def _read_time(text: str, zone: str | None = None, fold: int = 0, *, cls: type[time] = time) -> time:
+    read = time.fromisoformat(text)
+    time_zone = ZoneInfo(zone) if zone else read.tzinfo
+    return cls(read.hour, read.minute, read.second, read.microsecond, time_zone, fold=fold)
+
+
+def _write_timedelta(value: timedelta, **details: object) -> Tagged:
+    exact = timedelta.__add__(timedelta(), value)  # A pendulum Duration splits its fields differently.
+    return tagged("timedelta", [exact.days, exact.seconds, exact.microseconds], **details)
+
+
+def _write_duration(value: pendulum.Duration) -> Tagged:
+    parts = [value.years, value.months, value.weeks, value.remaining_days, value.seconds, value.microseconds]
+    return _write_timedelta(value, duration=parts)
+
+
+def _write_interval(value: "pendulum.Interval[Any]") -> Tagged:
+    return _write_timedelta(value, interval=[WRITERS[type_name(type(end))](end) for end in (value.start, value.end)])
+
+
+def _read_timedelta(parts: list[int], duration: list[int] | None = None, interval: list[Any] | None = None) -> object:
+    if interval:
+        return pendulum.Interval(*interval)
+    if duration:
+        names = ("years", "months", "weeks", "days", "seconds", "microseconds")
+        return pendulum.Duration(**dict(zip(names, duration, strict=True)))
+    return timedelta(*parts)
+
+
+def _write_timestamp(value: Any) -> Tagged:
+    return tagged("pandas.Timestamp", value.isoformat(), zone=_zone_name(value.tzinfo), unit=value.unit)
+
+
+def _read_timestamp(text: str, unit: str, zone: str | None = None) -> object:
+    stamp = pkgutil.resolve_name("pandas:Timestamp")(text).as_unit(unit)
+    return stamp.tz_convert(zone) if zone else stamp
+
+
+def _write_pandas_timedelta(value: Any) -> Tagged:
+    return tagged("pandas.Timedelta", str(value), count=int(value.to_timedelta64().astype("int64")), unit=value.unit)
+
+
+def _read_pandas_timedelta(_shown: str, count: int, unit: str) -> object:
+    return pkgutil.resolve_name("pandas:Timedelta")(pkgutil.resolve_name("numpy:timedelta64")(count, unit))
+
+
+def _tagged_frame(write: Callable[[bool], bytes], has_text: bool, **details: object) -> Tagged:
+    """Return a data frame as tagged base64. `write(compress)` returns the frame's bytes.
+
+    A frame with text is left uncompressed, so that it can be searched for secrets. One that is too large for
+    that is marked as not `searchable`, and is served only to tasks.
+    """
+    data, searchable = write(True), not has_text
+    if has_text and len(data) <= MAX_SEARCHABLE_FRAME_BYTES:
+        plain = write(False)
+        if len(plain) <= MAX_SEARCHABLE_FRAME_BYTES:
+            data, searchable = plain, True
+    return tagged("dataframe", base64.b64encode(data).decode(), searchable=searchable, **details)
+
+
+def _write_pandas_frame(frame: Any) -> Tagged:
+    has_text = any(dtype.kind not in "biufMm" for dtype in (*frame.dtypes, frame.index.dtype))
+    try:
+        return _tagged_frame(lambda compress: frame.to_parquet(compression="snappy" if compress else None), has_text)
+    except ImportError:
+        raise UnencodableError("a DataFrame is stored as Parquet, which needs `pip install pyarrow`") from None
+    except (ValueError, TypeError, NotImplementedError, OverflowError) as error:
+        cause = "; ".join(map(str, error.args))
+        raise UnencodableError(
+            f"this DataFrame cannot be stored as Parquet ({cause}). Give each column its own name and one plain type"
+        ) from None
+
+
+def _write_polars(frame: Any, layout: str) -> Tagged:
+    for name, dtype in frame.schema.items():
+        if dtype == pkgutil.resolve_name("polars:Object"):
+            raise UnencodableError(f"the polars column {name!r} contains Python objects. Give it a plain type")
+
+    def write(compress: bool) -> bytes:
+        # Arrow's IPC format preserves every polars type, and Parquet does not.
+        data: bytes = frame.write_ipc(None, compression="lz4" if compress else "uncompressed").getvalue()
+        return data
+
+    has_text = not all(dtype.is_numeric() or dtype.is_temporal() for dtype in frame.dtypes)
+    return _tagged_frame(write, has_text, polars=layout)
+
+
+def _read_frame(text: str, polars: str | None = None, **_details: object) -> object:
+    data = io.BytesIO(base64.b64decode(text))
+    if polars is None:
+        return pkgutil.resolve_name("pandas:read_parquet")(data)
+    frame = pkgutil.resolve_name("polars:read_ipc")(data)
+    return frame.to_series() if polars == "series" else frame
+
+
+def _read_numpy(item: object, dtype: str) -> object:
+    numpy = pkgutil.resolve_name("numpy")
+    if numpy.dtype(dtype).kind not in "biufMm":
+        raise ValueError(dtype)
+    return numpy.array(item, dtype=dtype)[()]
+
+
+def _read_bytes(text: str, mutable: bool = False) -> object:
+    data = base64.b64decode(text)
+    return bytearray(data) if mutable else data
 
 
 #: The encoder for each `type_name`. With exact names, a subclass is never mistaken for its base class, and no library
