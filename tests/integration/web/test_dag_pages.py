@@ -7,10 +7,12 @@ from datetime import UTC, datetime
 import pytest
 
 from windward.model.plans import Selection
+from windward.model.reasons import Reason, ReasonCode
 from windward.model.states import TaskState
 from windward.protocol.commands import ClearTaskInstances, MarkTaskInstances
 from windward.queries import lookups
 from windward.store import retention
+from windward.store.db.schema import task_instance
 
 from support.html_pages import page_text
 
@@ -341,8 +343,13 @@ def test_the_gantt_draws_no_slot_wait_before_a_mark_in_an_active_run(windward, a
     windward.wait_for_runs("active")
 
     bars = gantt_of(page(admin, "/dags/active/gantt"))["after"]
+    with windward.store.write() as tx:  # As an earlier version stored the mark, without its time.
+        marked = task_instance.update().where(task_instance.c.run == windward.runs("active")[0].id)
+        tx.execute(marked.where(task_instance.c.task_id == "bad").values(reason=Reason(ReasonCode.MARKED)))
+    old_bars = gantt_of(page(admin, "/dags/active/gantt"))["after"]
 
-    assert [title for title in bars if title != "queued"] == ["Waiting for dependencies", "Try 1, success"]
+    for titles in (bars, old_bars):
+        assert [title for title in titles if title != "queued"] == ["Waiting for dependencies", "Try 1, success"]
 
 
 def test_errors_beyond_the_commonest_are_counted(windward, admin):

@@ -123,10 +123,16 @@ class _ChartBuilder:
         self._start = min([run.started_at or run.queued_at, *(tries[0].queued_at for tries in attempts.values())])
         #: For each task id: the sorted times at which an instance ended or was marked, with that instance's key.
         self._ends: dict[str, list[tuple[datetime, TaskKey]]] = defaultdict(list)
+        #: The ids of the tasks with a mark whose time is unknown, since an earlier version made it.
+        self._untimed_marks: set[str] = set()
         for task in self._tasks:
-            ends = {task.ended_at, *(attempt.ended_at for attempt in attempts.get(task.key, ()))}
+            attempt_ends = {attempt.ended_at for attempt in attempts.get(task.key, ())}
+            ends = {task.ended_at, *attempt_ends}
             if task.reason and task.reason.code is ReasonCode.MARKED:
                 ends.add(task.reason.since)  # Its downstream tasks waited for the mark, not for a slot.
+                # An end that is later than those of its attempts is the time of the mark.
+                if not task.reason.since and (not attempt_ends or task.ended_at in attempt_ends):
+                    self._untimed_marks.add(task.task_id)
             self._ends[task.task_id] += [(end, task.key) for end in ends if end]
         for task_ends in self._ends.values():
             task_ends.sort()
@@ -185,6 +191,8 @@ class _ChartBuilder:
             delay_start = dependency_wait_start = self._run.queued_at  # It was not waiting before the re-run.
         else:
             delay_start = dependency_wait_start = queued_at
+        if self._untimed_marks.intersection(self._graphs.of_task(task.task_id, attempt).parents.get(task.task_id, ())):
+            return delay_start, dependency_wait_start, queued_at
         parent = self._last_parent(task.task_id, attempt, queued_at)
         slot_wait_start = max(parent[0], dependency_wait_start) if parent else dependency_wait_start
         return delay_start, dependency_wait_start, slot_wait_start
