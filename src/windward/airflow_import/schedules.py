@@ -282,7 +282,7 @@ def _summarize(job: ImportJob, dag: Dag, summary: DagSummary, held: list[Run]) -
     summary.next_run = upcoming.start if upcoming else None
     backlog = timetables.backlog(timing, dag.last_interval, now) if upcoming and upcoming.due <= now else None
     if backlog:
-        backfilled = backfills.count_complete_runs(tx, dag.dag_id, backlog.first.start, backlog.last.start)
+        backfilled = backfills.count_complete_runs(tx, {dag.dag_id: (backlog.first.start, backlog.last.start)}).total()
         summary.due = backlog.runs - backfilled
     notes = [summary.note]
     if dag.problem and summary.in_airflow == "on":

@@ -25,8 +25,6 @@ from windward.store.assets import (
     EventWithRun as EventWithRun,
     count_triggering_events as count_triggering_events,
     count_waiting_partitions as count_waiting_partitions,
-    delivery_details as delivery_details,
-    delivery_statuses as delivery_statuses,
     events_by_id as events_by_id,
     failing_cursors as failing_cursors,
     latest_deliveries as latest_deliveries,
@@ -114,6 +112,16 @@ class DagDependency:
     task_id: str
     #: The upstream tasks or groups that a sensor waits for. With none, it waits for the whole run.
     targets: tuple[str, ...]
+
+
+class Outcome(NamedTuple):
+    """What became of an event for one consumer. `text` describes the status and its detail."""
+
+    dag_id: str
+    status: DeliveryStatus
+    detail: str | None
+    run: Run | None
+    text: str
 
 
 class Forecast(NamedTuple):
@@ -246,14 +254,20 @@ def with_detail(status_text: str, detail: str | None) -> str:
     return Phrase("{fate}: {detail}", fate=status_text, detail=detail) if detail else status_text
 
 
-def describe_delivery(tx: Transaction, dag_id: str, status: DeliveryStatus, detail: str | None, now: datetime) -> str:
-    """Describe what became of an event for one consumer. If it is enough for a run, say what blocks that run."""
-    dag = dags.get_dag(tx, dag_id) if status is DeliveryStatus.PENDING else None
-    if dag and is_condition_met(tx, dag):
-        reason = blocking_reason(tx, dag, now)
-        cause = reason.phrase if reason else Phrase("its run is about to be created")
-        return with_detail(Phrase("pending, since {cause}", cause=cause), detail)
-    return with_detail(STATUS_TEXT[status], detail)
+def delivery_outcomes(tx: Transaction, events: Sequence[EventWithRun], now: datetime) -> dict[int, list[Outcome]]:
+    """Return what became of events for each consumer, by event id. If one is enough for a run, say what blocks that."""
+    deliveries = assets.deliveries_of_events(tx, [event.id for event, _ in events])
+    blocked = {}
+    for dag in dags.list_dags(tx, {item.dag_id for item, _ in deliveries if item.status is DeliveryStatus.PENDING}):
+        if is_condition_met(tx, dag):
+            reason = blocking_reason(tx, dag, now)
+            cause = reason.phrase if reason else Phrase("its run is about to be created")
+            blocked[dag.dag_id, DeliveryStatus.PENDING] = Phrase("pending, since {cause}", cause=cause)
+    outcomes = defaultdict(list)
+    for item, run in deliveries:
+        text = with_detail(blocked.get((item.dag_id, item.status), STATUS_TEXT[item.status]), item.detail)
+        outcomes[item.event].append(Outcome(item.dag_id, item.status, item.detail, run, text))
+    return outcomes
 
 
 def describe_met_condition(tx: Transaction, dag: Dag, now: datetime) -> Phrase:
@@ -301,7 +315,7 @@ def describe_source(event: AssetEvent, run: Run | None) -> str:
 def describe_waiting_partitions(tx: Transaction, dag_id: str, condition: AssetExpression) -> tuple[str, list[str]]:
     """Return a summary of a consumer's partitions that have no run, and a line for each of the oldest."""
     parts = []
-    if count := count_waiting_partitions(tx, dag_id):
+    if count := count_waiting_partitions(tx)[dag_id]:
         parts.append(f"{pluralize(count, 'partition')} without a run")
     if unpartitioned := assets.unpartitioned_events(tx, dag_id):
         parts.append(f"{pluralize(len(unpartitioned), 'event')} yet to go through its mappers")

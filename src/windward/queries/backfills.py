@@ -196,21 +196,30 @@ def runs_due(tx: Transaction, dag: Dag, now: datetime, counted: DueRuns | None =
 
     For a custom timetable, they are those that a runner has just `counted`, or else those counted at the last parse.
     """
-    if dag.problem or not run_creation.allows_run_type(dag, RunType.SCHEDULED):
-        return None
-    if isinstance(dag.spec.timing.schedule, Custom):
-        due = counted.backlog if counted else dag.backlog
-    else:
-        due = timetables.backlog(dag.spec.timing, dag.last_interval, now)
-    if not due:
-        return None
-    triggered = triggered_dates(tx, dag.dag_id, due.first.start, due.last.start)
-    listed = {due.first.start, due.last.start}
-    if counted:
-        listed.update(interval.start for interval in counted.listed)
-    existing = sum(date in listed or _is_on_schedule(dag, due, date) for date in triggered)
-    existing += backfills.count_complete_runs(tx, dag.dag_id, due.first.start, due.last.start)
-    return due._replace(runs=max(due.runs - existing, 0)) if due.runs > existing or due.truncated else None
+    return runs_due_by_dag(tx, [dag], now, counted).get(dag.dag_id)
+
+
+def runs_due_by_dag(
+    tx: Transaction, dags: Collection[Dag], now: datetime, counted: DueRuns | None = None
+) -> dict[str, Backlog]:
+    """Return `runs_due` for each of some DAGs that has any, by DAG id."""
+    backlogs = []
+    for dag in dags:
+        if isinstance(dag.spec.timing.schedule, Custom):
+            due = counted.backlog if counted else dag.backlog
+        else:
+            due = timetables.backlog(dag.spec.timing, dag.last_interval, now)
+        if due and not dag.problem and run_creation.allows_run_type(dag, RunType.SCHEDULED):
+            backlogs.append((dag, due))
+    ranges = {dag.dag_id: (due.first.start, due.last.start) for dag, due in backlogs}
+    triggered, complete, found = triggered_dates(tx, ranges), backfills.count_complete_runs(tx, ranges), {}
+    for dag, due in backlogs:
+        listed = {*ranges[dag.dag_id], *(interval.start for interval in (counted.listed if counted else ()))}
+        existing = sum(date in listed or _is_on_schedule(dag, due, date) for date in triggered[dag.dag_id])
+        existing += complete[dag.dag_id]
+        if due.runs > existing or due.truncated:
+            found[dag.dag_id] = due._replace(runs=max(due.runs - existing, 0))
+    return found
 
 
 def _is_on_schedule(dag: Dag, due: Backlog, date: datetime) -> bool:

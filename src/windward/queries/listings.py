@@ -189,6 +189,7 @@ class AuditEntry(NamedTuple):
     run_id: str | None
     task_id: str | None
     detail: str
+    logical_date: datetime | None
 
 
 def _state_and_times(table: sa.Table) -> dict[str, Column]:
@@ -333,7 +334,7 @@ def audit_entries(tx: Transaction, search: Search, text: str = "") -> Page[Audit
     fields |= {"when": audit.c.at, "owner": audit.c.actor, "extra": audit.c.detail}
     of_entry = (run.c.dag_id == audit.c.dag_id) & (run.c.run_id == audit.c.run_id)
     fields["logical_date"] = sa.select(run.c.logical_date).where(of_entry).scalar_subquery()
-    query = sa.select(*(audit.c[name] for name in AuditEntry._fields))
+    query = sa.select(*(audit.c[name] for name in AuditEntry._fields[:-1]), fields["logical_date"])
     if text:
         patterns = {audit.c[name]: text for name in ("event", "dag_id", "run_id", "task_id")}
         patterns[audit.c.detail] = json.dumps(text, ensure_ascii=False)[1:-1]

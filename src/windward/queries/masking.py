@@ -164,7 +164,16 @@ def masked_variable(reader: Reader, key: str) -> str | None:
 
 def masked_connection(reader: Reader, conn_id: str) -> ConnectionSpec:
     """Return a connection with its password and other secrets masked."""
-    stored = _stored_connection(reader, conn_id)
+    return _mask_connection(reader, _stored_connection(reader, conn_id))
+
+
+def masked_connections(reader: Reader, conn_ids: Sequence[str] | None = None) -> dict[str, ConnectionSpec]:
+    """Return these connections, or all, masked and by id."""
+    found = variables_and_connections.list_connections(reader.tx, conn_ids)
+    return {conn_id: _mask_connection(reader, stored) for conn_id, stored in found.items()}
+
+
+def _mask_connection(reader: Reader, stored: ConnectionSpec) -> ConnectionSpec:
     # The server's masker omits short or common secrets. Masking one in the login or host would reveal it.
     secrets = secrets_of_connection(stored, reader.settings.core.sensitive_var_conn_names)
     if fields := parse_extra(stored):
@@ -366,10 +375,7 @@ def _stored_variable(reader: Reader, key: str) -> str | None:
 
 
 def _stored_connection(reader: Reader, conn_id: str) -> ConnectionSpec:
-    try:
-        connection = variables_and_connections.get_connection(reader.tx, conn_id)
-    except WindwardError as error:  # A connection whose encryption key is lost must not break the list.
-        return ConnectionSpec(conn_id=conn_id, description=str(error))
+    connection = variables_and_connections.list_connections(reader.tx, [conn_id]).get(conn_id)
     if not connection:
         raise unknown_name_error("connection", conn_id, variables_and_connections.connection_ids(reader.tx))
     return connection

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections import Counter
 from collections.abc import Collection
 from datetime import UTC, datetime
 from functools import cached_property
@@ -57,7 +58,7 @@ class Reader:
 
         If `error` came from the database, this raises the store's own error for it.
         """
-        for name in ("tx", "_all_dags", "failing_cursors", "broken_paths", "pending_asset_keys"):
+        for name in ("tx", "_all_dags", "failing_cursors", "broken_paths", "pending_asset_keys", "partition_counts"):
             vars(self).pop(name, None)
         self._dags.clear()
         self._versions.clear()
@@ -126,7 +127,7 @@ class Reader:
     def preload(self, dag_ids: Collection[str]) -> None:
         """Read many DAGs and their versions at once, so that a list needs no query for each of them."""
         if missing := set(dag_ids) - self._dags.keys():
-            self._dags |= {dag.dag_id: dag for dag in dags.list_dags(self.tx, missing)}
+            self._dags |= dict.fromkeys(missing) | {dag.dag_id: dag for dag in dags.list_dags(self.tx, missing)}
         if missing := set(dag_ids) - self._versions.keys():
             self._versions |= lookups.versions_by_dag(self.tx, missing)
 
@@ -190,6 +191,11 @@ class Reader:
     def pending_asset_keys(self) -> dict[str, set[str]]:
         """For each consumer DAG, the parts of its asset condition that have a pending event."""
         return assets.pending_keys_by_dag(self.tx)
+
+    @cached_property
+    def partition_counts(self) -> Counter[str]:
+        """For each consumer DAG, the number of its partitions that have no run yet."""
+        return assets.count_waiting_partitions(self.tx)
 
     @cached_property
     def failing_cursors(self) -> list[AssetCursor]:

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from windward.model.reasons import Failure, Reason, ReasonCode
 from windward.model.records import UNMAPPED, Attempt, Run, TaskInstance, TaskKey
 from windward.model.states import FAILED_STATES, TERMINAL_STATES, RunState, RunType, TaskState
-from windward.store.backfills import has_reason
+from windward.store.backfills import DateRanges, has_reason, in_ranges
 from windward.store.db.columns import SecondsBetween, among, ordered
 from windward.store.db.database import Transaction
 from windward.store.db.records import build, fetch, fetch_one, select
@@ -245,10 +245,12 @@ def states_by_date(tx: Transaction, dag_id: str, start: datetime, end: datetime)
     return [(date, state, run_id) for date, state, run_id in tx.execute(query.order_by(run.c.run_after, run.c.id))]
 
 
-def triggered_dates(tx: Transaction, dag_id: str, start: datetime, end: datetime) -> list[datetime]:
-    """Return the logical dates in a range that have a run which a person or a task triggered."""
-    query = sa.select(run.c.logical_date).where(run.c.dag_id == dag_id, run.c.logical_date.between(start, end))
-    return list(tx.scalars(query.where(run.c.run_type.in_([RunType.MANUAL, RunType.OPERATOR_TRIGGERED]))))
+def triggered_dates(tx: Transaction, ranges: DateRanges) -> dict[str, list[datetime]]:
+    """Return the logical dates in each DAG's range that have a run which a person or a task triggered."""
+    is_triggered, dates = run.c.run_type.in_([RunType.MANUAL, RunType.OPERATOR_TRIGGERED]), defaultdict(list)
+    for dag_id, date in tx.execute(sa.select(run.c.dag_id, run.c.logical_date).where(is_triggered, in_ranges(ranges))):
+        dates[dag_id].append(date)
+    return dates
 
 
 def first_scheduled_date(tx: Transaction, dag_id: str) -> datetime | None:

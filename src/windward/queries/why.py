@@ -68,7 +68,7 @@ def explain_dag(tx: Transaction, dag_id: str, *, server_is_up: bool) -> list[Cau
     """Return the chain of causes for a DAG's most urgent run, or for why it has no active run."""
     dag = lookups.get_dag(tx, dag_id)
     if unfinished := runs.list_runs(tx, dag_id, states=ACTIVE_RUN_STATES):
-        has_events = assets.count_waiting_partitions(tx, dag_id) or assets.is_condition_met(tx, dag)
+        has_events = assets.count_waiting_partitions(tx)[dag_id] or assets.is_condition_met(tx, dag)
         chain = explain_run(tx, most_urgent_run(tx, unfinished), server_is_up=server_is_up)
         if has_events:
             chain.append(_explain_next_run(tx, dag))
@@ -83,7 +83,21 @@ def explain_dag(tx: Transaction, dag_id: str, *, server_is_up: bool) -> list[Cau
 def most_urgent_run(tx: Transaction, unfinished: Sequence[Run]) -> Run:
     """Return an active run that is blocked, or else the oldest one that has started."""
     blocked = _ChainBuilder(tx).blocked_task(unfinished) if len(unfinished) > 1 else None
-    return blocked[0] if blocked else min(unfinished, key=lambda run: (not run.started_at, run.run_after, run.id))
+    return blocked[0] if blocked else _oldest_started(unfinished)
+
+
+def direct_causes(tx: Transaction, unblocked: Iterable[Sequence[Run]]) -> list[Cause]:
+    """Return, in one query and without details, the cause for each DAG's active runs that one task explains.
+
+    None of the runs may be `possibly_blocked`.
+    """
+    running = {run.id: run for run in map(_oldest_started, unblocked) if run.state is RunState.RUNNING}
+    causes = []
+    for task in runs.worst_unfinished_instances(tx, running):
+        if task.state is not TaskState.NONE:  # Otherwise it waits for another task, which the chain must follow.
+            run, text = running[task.run], task.reason.phrase if task.reason else _describe_state(task)
+            causes.append(Cause(run.dag_id, run.run_id, task, task.state, text, task.reason))
+    return causes
 
 
 def possibly_blocked(tx: Transaction, active: Sequence[Run]) -> set[str]:
@@ -134,6 +148,10 @@ def with_blocking_upstream(tx: Transaction, run: Run, tasks: Sequence[TaskInstan
         parent = chain.stuck_parent(run, task)
         explained.append(_waiting_for(parent, task) if parent else task)
     return explained
+
+
+def _oldest_started(unfinished: Sequence[Run]) -> Run:
+    return min(unfinished, key=lambda run: (not run.started_at, run.run_after, run.id))
 
 
 def _waiting_for(parent: TaskInstance, task: TaskInstance) -> TaskInstance:

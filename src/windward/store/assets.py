@@ -3,7 +3,7 @@
 A delivery is one event for one consumer DAG. An asset `key` identifies an asset or an alias by URI or by name.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from datetime import datetime
 from typing import Any
@@ -128,9 +128,10 @@ def triggering_events(tx: Transaction, run_key: int) -> list[EventWithRun]:
     return events or _events_with_runs(tx, sa.select(delivery.c.event).where(delivery.c.run == run_key))
 
 
-def count_triggering_events(tx: Transaction, run_key: int) -> int:
-    """Count the events that were delivered to a run."""
-    return tx.scalar(sa.select(sa.func.count()).where(delivery.c.run == run_key)) or 0
+def count_triggering_events(tx: Transaction, run_keys: Collection[int]) -> Counter[int]:
+    """Count the events that were delivered to each of some runs."""
+    query = sa.select(delivery.c.run, sa.func.count()).where(among(delivery.c.run, run_keys)).group_by(delivery.c.run)
+    return Counter(dict(tx.execute(query).all()))
 
 
 def events_of_asset(tx: Transaction, key: str) -> list[EventWithRun]:
@@ -150,23 +151,21 @@ def events_by_id(tx: Transaction, event: int) -> list[EventWithRun]:
     return _events_with_runs(tx, sa.select(asset_event.c.id).where(asset_event.c.id == event))
 
 
-def delivery_statuses(tx: Transaction, event: int) -> list[tuple[str, DeliveryStatus, str | None]]:
-    """Return an event's deliveries as (DAG id, status, id of the triggered run), with one entry for each run."""
-    query = sa.select(run.c.dag_id, run.c.run_id).select_from(_PARTITION_EVENTS.join(run)).order_by(run.c.id)
-    partition_runs = defaultdict(list)
-    for dag_id, run_id in tx.execute(query.where(partition_share.c.event == event)):
-        partition_runs[dag_id].append(run_id)
-    query = sa.select(delivery.c.dag_id, delivery.c.fate, run.c.run_id).outerjoin(run, delivery.c.run == run.c.id)
-    statuses = []
-    for row in tx.execute(query.where(delivery.c.event == event).order_by(delivery.c.dag_id)):
-        statuses += [(row.dag_id, row.fate, run_id) for run_id in partition_runs[row.dag_id] or [row.run_id]]
-    return statuses
-
-
-def delivery_details(tx: Transaction, event: int) -> dict[str, str]:
-    """Return what each consumer's partition mapper or event filter reported about an event, by DAG id."""
-    query = sa.select(delivery.c.dag_id, delivery.c.detail).where(delivery.c.event == event)
-    return {dag_id: detail for dag_id, detail in tx.execute(query) if detail}
+def deliveries_of_events(tx: Transaction, events: Collection[int]) -> list[tuple[Delivery, Run | None]]:
+    """Return the deliveries of some events by DAG id, each with the run that it triggered, once for each such run."""
+    shares = select(Run).add_columns(partition_share.c.event).select_from(_PARTITION_EVENTS.join(run))
+    partition_runs: dict[tuple[int, str], list[Run | None]] = defaultdict(list)
+    for *columns, event in tx.execute(shares.where(among(partition_share.c.event, events)).order_by(run.c.id)):
+        created = build(Run, columns)
+        partition_runs[event, created.dag_id].append(created)
+    query = select(Delivery).where(among(delivery.c.event, events)).order_by(delivery.c.dag_id)
+    deliveries = fetch(tx, Delivery, query)
+    of_deliveries = select(Run).where(among(run.c.id, {item.run for item in deliveries if item.run}))
+    by_key: dict[int | None, Run] = {created.id: created for created in fetch(tx, Run, of_deliveries)}
+    found: list[tuple[Delivery, Run | None]] = []
+    for item in deliveries:
+        found += [(item, its_run) for its_run in partition_runs[item.event, item.dag_id] or [by_key.get(item.run)]]
+    return found
 
 
 def assets_with_events(tx: Transaction, key: str) -> list[AssetSpec]:
@@ -205,9 +204,10 @@ def waiting_partitions(
     return [(partition, events[partition.id]) for partition in partitions]
 
 
-def count_waiting_partitions(tx: Transaction, dag_id: str) -> int:
-    """Count a consumer's partitions that have no run yet."""
-    return tx.execute(sa.select(sa.func.count()).where(asset_partition.c.dag_id == dag_id, _NO_RUN)).scalar_one()
+def count_waiting_partitions(tx: Transaction) -> Counter[str]:
+    """Count each consumer's partitions that have no run yet."""
+    query = sa.select(asset_partition.c.dag_id, sa.func.count()).where(_NO_RUN).group_by(asset_partition.c.dag_id)
+    return Counter(dict(tx.execute(query).all()))
 
 
 def partitions_of_events(tx: Transaction, dag_id: str, events: Collection[int]) -> list[tuple[int, str, int | None]]:

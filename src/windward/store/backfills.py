@@ -1,6 +1,7 @@
 """Queries for backfills and their dates. Each date is a `BackfillItem`."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -13,6 +14,9 @@ from windward.store.db.columns import among
 from windward.store.db.database import Transaction
 from windward.store.db.records import build, fetch, fetch_one, select
 from windward.store.db.schema import backfill, backfill_item, run, task_instance
+
+#: A first and a last logical date, by DAG id.
+DateRanges = Mapping[str, tuple[datetime, datetime]]
 
 _item = backfill_item.c
 _WAITING = sa.and_(_item.run.is_(None), _item.left_alone.is_(None))
@@ -102,13 +106,19 @@ def record_results(tx: Transaction, run_key: int) -> None:
         tx.execute(_update_items(job.id).where(follows_run).values(result))
 
 
-def count_complete_runs(tx: Transaction, dag_id: str, start: datetime, end: datetime) -> int:
-    """Count the backfill runs with a logical date in the range that leave nothing for catch-up to do."""
+def count_complete_runs(tx: Transaction, ranges: DateRanges) -> Counter[str]:
+    """Count each DAG's backfill runs with a logical date in its range that leave nothing for catch-up to do."""
     is_excluded = has_reason(task_instance, ReasonCode.NOT_IN_BACKFILL)
     lacks_tasks = sa.exists().where(task_instance.c.run == run.c.id, is_excluded)
     incomplete = sa.and_(run.c.backfill.is_not(None), lacks_tasks | has_reason(run, ReasonCode.BACKFILL_CANCELLED))
-    query = sa.select(sa.func.count()).where(run.c.dag_id == dag_id, run.c.run_type == RunType.BACKFILL, ~incomplete)
-    return tx.scalar(query.where(run.c.logical_date.between(start, end))) or 0
+    query = sa.select(run.c.dag_id, sa.func.count()).where(run.c.run_type == RunType.BACKFILL, ~incomplete)
+    return Counter(dict(tx.execute(query.where(in_ranges(ranges)).group_by(run.c.dag_id)).all()))
+
+
+def in_ranges(ranges: DateRanges) -> sa.ColumnElement[bool]:
+    """Return the SQL condition for a run whose logical date is in the range of its DAG."""
+    conditions = [(run.c.dag_id == dag_id) & run.c.logical_date.between(*ends) for dag_id, ends in ranges.items()]
+    return sa.or_(sa.false(), *conditions)
 
 
 def has_reason(table: sa.Table, code: ReasonCode) -> sa.ColumnElement[bool]:

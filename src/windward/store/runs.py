@@ -8,6 +8,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from datetime import datetime
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -217,9 +218,15 @@ def worst_instance(
     query = select(TaskInstance).where(task_instance.c.run == key)
     if task_id is not None:
         query = query.where(task_instance.c.task_id == task_id)
-    rank = sa.case(*((task_instance.c.state == state, index) for index, state in enumerate(order)), else_=len(order))
-    query = query.order_by(rank, task_instance.c.map_index != near, task_instance.c.map_index, task_instance.c.task_id)
-    return fetch_one(tx, TaskInstance, query.limit(1))
+    return fetch_one(tx, TaskInstance, query.order_by(*_worst_first(order, near)).limit(1))
+
+
+def worst_unfinished_instances(tx: Transaction, keys: Collection[int]) -> list[TaskInstance]:
+    """Return the unfinished instance that is in the worst state, for each of some runs that has one."""
+    place = sa.func.row_number().over(partition_by=task_instance.c.run, order_by=_worst_first(_UNFINISHED, UNMAPPED))
+    query = select(TaskInstance).where(among(task_instance.c.run, keys), task_instance.c.state.in_(_UNFINISHED))
+    *columns, ranked = query.add_columns(place.label("place")).subquery().c
+    return fetch(tx, TaskInstance, sa.select(*columns).where(ranked == 1))
 
 
 def waiting_with_reason(
@@ -336,3 +343,8 @@ def _with_their_runs(tx: Transaction, instances: Collection[TaskInstance]) -> li
     runs = fetch(tx, Run, select(Run).where(among(run.c.id, {instance.run for instance in instances})))
     by_key = {record.id: record for record in runs}
     return [(by_key[instance.run], instance) for instance in sorted(instances, key=lambda instance: instance.key)]
+
+
+def _worst_first(states: list[TaskState], near: int) -> list[sa.ColumnElement[Any]]:
+    rank = sa.case(*((task_instance.c.state == state, index) for index, state in enumerate(states)), else_=len(states))
+    return [rank, task_instance.c.map_index != near, task_instance.c.map_index, task_instance.c.task_id]

@@ -1,7 +1,7 @@
 """Queries for Variables and connections, which are stored encrypted."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import msgspec
 import sqlalchemy as sa
@@ -10,7 +10,7 @@ from windward.model.connections import ConnectionSpec
 from windward.model.errors import WindwardError
 from windward.protocol.task_api import VariableRow
 from windward.secrets.masking import secrets_of_connection, secrets_of_variable
-from windward.store.db.columns import cipher_of
+from windward.store.db.columns import among, cipher_of
 from windward.store.db.database import Transaction
 from windward.store.db.schema import connection, variable
 
@@ -84,9 +84,19 @@ def connection_ids(tx: Transaction) -> list[str]:
 def get_connection(tx: Transaction, conn_id: str) -> ConnectionSpec | None:
     """Return a connection, or None if there is none with that id."""
     token = tx.scalar(sa.select(connection.c.value).where(connection.c.conn_id == conn_id))
-    if token is None:
-        return None
-    return msgspec.json.decode(cipher_of(tx).decrypt(token, f"Connection {conn_id!r}"), type=ConnectionSpec)
+    return None if token is None else _decrypt_connection(tx, conn_id, token)
+
+
+def list_connections(tx: Transaction, conn_ids: Collection[str] | None = None) -> dict[str, ConnectionSpec]:
+    """Return these connections, or all, by id. One whose key is lost has only that error, as its description."""
+    query = sa.select(connection.c.conn_id, connection.c.value).order_by(connection.c.conn_id)
+    found = {}
+    for conn_id, token in tx.execute(query if conn_ids is None else query.where(among(connection.c.conn_id, conn_ids))):
+        try:
+            found[conn_id] = _decrypt_connection(tx, conn_id, token)
+        except WindwardError as error:
+            found[conn_id] = ConnectionSpec(conn_id=conn_id, description=str(error))
+    return found
 
 
 def set_connection(tx: Transaction, conn_id: str, spec: ConnectionSpec | None) -> None:
@@ -110,15 +120,13 @@ def copy_all(source: Transaction, target: Transaction) -> None:
 
 
 def secrets_by_source(tx: Transaction, more_names: str) -> dict[str, list[str]]:
-    """Return the secrets of each Variable and connection, by source name. A value whose key is lost is left out."""
+    """Return the secrets of each Variable and connection, by source name. A value whose key is lost has none."""
     found = {}
     for key in variable_keys(tx):
         with contextlib.suppress(WindwardError):
             found[variable_source(key)] = secrets_of_variable(key, get_variable(tx, key) or "", more_names)
-    for conn_id in connection_ids(tx):
-        with contextlib.suppress(WindwardError):
-            spec = get_connection(tx, conn_id) or ConnectionSpec(conn_id="")
-            found[connection_source(conn_id)] = secrets_of_connection(spec, more_names)
+    for conn_id, spec in list_connections(tx).items():
+        found[connection_source(conn_id)] = secrets_of_connection(spec, more_names)
     return found
 
 
@@ -130,3 +138,7 @@ def variable_source(key: str) -> str:
 def connection_source(conn_id: str) -> str:
     """Return the source name under which a `SharedMasker` keeps the secrets of a connection."""
     return f"connection {conn_id}"
+
+
+def _decrypt_connection(tx: Transaction, conn_id: str, token: bytes) -> ConnectionSpec:
+    return msgspec.json.decode(cipher_of(tx).decrypt(token, f"Connection {conn_id!r}"), type=ConnectionSpec)

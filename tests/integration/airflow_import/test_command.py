@@ -82,7 +82,7 @@ def test_nothing_runs_before_the_cut_over_and_then_just_what_airflow_left(make_c
     assert sorted(windward.notes("ran")) == ["double 1", "double 2", *days, "wait east"]
     assert windward.tasks("showcase")["right"].state == "skipped"
     assert [each.state for each in windward.attempts("slow", "wait")] == ["restarting", "success"]
-    assert windward.query(assets.count_triggering_events, windward.runs("both")[0].id) == 2
+    assert windward.query(assets.count_triggering_events, [windward.runs("both")[0].id]).total() == 2
     assert len(windward.runs("consumer")) == 1
     made = [(run.dag_id, known) for run, known in windward.query(airflow_imports.runs_changed_locally)]
     assert sorted(made) == [

@@ -66,7 +66,8 @@ def test_a_home_is_imported_completely_and_scheduling_continues_as_in_airflow(ma
     check_the_showcase(windward)
     [(event, source)] = windward.query(assets.pending_events, "both")
     assert (event.uri, source.dag_id) == ("s3://shop/orders", "producer")
-    assert windward.query(assets.delivery_statuses, event.id)[1] == (
+    delivery, created = windward.query(assets.deliveries_of_events, [event.id])[1]
+    assert (delivery.dag_id, delivery.status, created.run_id) == (
         "consumer",
         DeliveryStatus.TRIGGERED,
         windward.runs("consumer")[0].run_id,

@@ -5,6 +5,7 @@ import contextlib
 import json
 import re
 import time
+from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
 import pytest
@@ -13,15 +14,18 @@ from fastapi import FastAPI
 
 from windward.model.access import Permission, TokenKind, User
 from windward.model.assets import AssetSpec, AssetUpdated
+from windward.model.connections import ConnectionSpec
 from windward.model.ids import digest
-from windward.model.schedules import Never, Timing
+from windward.model.records import DeliveryStatus
+from windward.model.schedules import DeltaIntervalSchedule, Never, Timing
 from windward.model.spec import AssetUse, DagSpec, GraphSpec, TaskSpec
-from windward.model.states import CallbackEvent, RunState
+from windward.model.states import CallbackEvent, RunState, RunType, TaskState
 from windward.queries import lookups, visibility
 from windward.secrets.masking import Masker
 from windward.settings import load_settings
 from windward.store import dags, runs
 from windward.store.db import schema
+from windward.store.variables_and_connections import set_connection
 from windward.web.app import create_app
 from windward.web.core.context import AppState
 from windward.web.core.security import Ctx, Router
@@ -208,28 +212,61 @@ def test_no_route_opens_a_transaction_of_its_own():
     assert opening == ["context.py"]
 
 
-@pytest.mark.parametrize("path", ["/", "/api/v2/dags/~/dagVersions", "/api/v2/dags/~/dagRuns"])
-def test_a_list_makes_no_query_for_each_dag(store, path):
+@pytest.mark.parametrize(
+    ("path", "shown"),
+    [
+        ("/", ["Paused: 2 runs due", "1 partition without a run", "work: running"]),
+        ("/api/v2/dags/~/dagVersions", ["waiting_{}"]),
+        ("/api/v2/dags/~/dagRuns", ["waiting_{}"]),
+        ("/api/v2/connections", ["host_{}"]),
+        ("/admin/connections", ["host_{}"]),
+        ("/api/v2/assets/events", ['"run_id":"run_{}"']),
+        ("/api/v2/eventLogs", ['"logical_date":"2106']),
+    ],
+)
+def test_a_list_makes_no_query_for_each_row(store, path, shown):
     server = SimpleNamespace(masker=Masker(), worker_api=None, heartbeat=time.monotonic(), scheduler_error=None)
     app, statements = create_app(AppState(load_settings(), store, server)), []
-    timing = Timing(schedule=Never(), assets=AssetUpdated("uri:s3://orders"))
+    orders, day, start = AssetUpdated("uri:s3://orders"), timedelta(days=1), datetime(2024, 1, 1, tzinfo=UTC)
+    timings = {
+        "waiting": Timing(schedule=Never(), assets=orders),
+        "partitioned": Timing(schedule=Never(), assets=orders, mappers="digest"),
+        "paused": Timing(schedule=DeltaIntervalSchedule(day), start=start, end=start + 2 * day, catchup=True),
+        "active": Timing(schedule=Never()),
+    }
     add_users(store, "Admin")
+
+    def add_rows(tx, number):
+        for kind, timing in timings.items():
+            spec = DagSpec(dag_id=f"{kind}_{number}", dialect=2, timing=timing)
+            add(tx, schema.dag, dag_id=spec.dag_id, spec=spec, paused=kind == "paused")
+        dag_id, run_id, ended = f"waiting_{number}", f"run_{number}", {"state": RunState.SUCCESS, "ended_at": start}
+        add(tx, schema.run, id=number, dag_id=dag_id, run_id=run_id, logical_date=FAR_FUTURE, conf={}, **ended)
+        manual = {"run_type": RunType.MANUAL, "logical_date": start}
+        add(tx, schema.run, id=100 + number, dag_id=f"paused_{number}", conf={}, **manual, **ended)
+        add(tx, schema.run, id=200 + number, dag_id=f"active_{number}", state=RunState.RUNNING, conf={})
+        for task_id, state in (("work", TaskState.RUNNING), ("after", TaskState.NONE)):
+            add(tx, schema.task_instance, run=200 + number, task_id=task_id, map_index=-1, state=state)
+        for version in (1, 2):
+            add(tx, schema.dag_version, dag_id=dag_id, number=version)
+        add(tx, schema.asset_partition, id=number, dag_id=f"partitioned_{number}")
+        add(tx, schema.asset_event, id=number, extra={})
+        add(tx, schema.delivery, event=number, dag_id=dag_id, run=number, fate=DeliveryStatus.TRIGGERED)
+        add(tx, schema.audit, dag_id=dag_id, run_id=run_id, event="pause", detail="{}")
+        set_connection(tx, dag_id, ConnectionSpec(conn_id=dag_id, host=f"host_{number}"))
 
     def count_statements(numbers):
         with store.write() as tx:
             for number in numbers:
-                dag_id = f"waiting_{number}"
-                add(tx, schema.dag, dag_id=dag_id, spec=DagSpec(dag_id=dag_id, dialect=2, timing=timing))
-                add(tx, schema.run, id=number, dag_id=dag_id, state=RunState.SUCCESS, ended_at=FAR_FUTURE, conf={})
-                for version in (1, 2):
-                    add(tx, schema.dag_version, dag_id=dag_id, number=version)
+                add_rows(tx, number)
         statements.clear()
-        assert dag_id.encode() in get(app, path, "Admin")
+        body = get(app, path, "Admin").decode()
+        assert [text for text in shown if text.format(number) not in body] == []
         return len(statements)
 
     sa.event.listen(store._engine, "before_cursor_execute", lambda *arguments: statements.append(arguments[2]))
 
-    assert count_statements(range(2)) == count_statements(range(2, 10))
+    assert count_statements(range(1, 3)) == count_statements(range(3, 10))
 
 
 def test_the_graph_cache_is_limited_by_size_even_if_graphs_have_few_tasks(store, monkeypatch):

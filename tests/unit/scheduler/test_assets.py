@@ -121,7 +121,7 @@ def test_the_forecast_of_an_event_is_what_the_scheduler_does_and_the_outcome_is_
     assert forecast.starts == (len(sim.runs(consumer)) > before) == starts
     assert starts or words in forecast.text
     with sim.store.read() as tx:
-        [(_, fate, _)] = assets.delivery_statuses(tx, event)
-        assert words in deliveries.describe_delivery(tx, "consumer", fate, None, sim.now)
+        [outcome] = deliveries.delivery_outcomes(tx, assets.events_by_id(tx, event), sim.now)[event]
+        assert words in outcome.text
         causes = why.explain_dag(tx, "consumer", server_is_up=True)
     assert starts or words in " ".join(text for cause in causes for text in (cause.text, *cause.items))

@@ -130,7 +130,7 @@ def test_catch_up_runs_the_tasks_that_a_backfill_left_out(sim):
     finish_all(sim)
     with sim.store.read() as tx:
         plan = plans.plan_unpause(tx, "d", sim.now)
-        assert backfills.count_complete_runs(tx, "d", START, sim.now) == 0
+        assert backfills.count_complete_runs(tx, {"d": (START, sim.now)})["d"] == 0
 
     sim.ask(SetPaused(["d"], False))
 

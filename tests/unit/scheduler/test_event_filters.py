@@ -146,7 +146,7 @@ def test_what_cannot_be_fingerprinted_fires_and_says_so(sim):
 
     assert fates(sim) == ["triggered"] * 2
     with sim.store.read() as tx:
-        assert "its URI names no files" in assets.delivery_details(tx, events[1])["consumer"]
+        assert "its URI names no files" in assets.deliveries_of_events(tx, [events[1]])[0][0].detail
 
 
 async def refuses_later(_):

@@ -76,7 +76,7 @@ def keys(sim, dag):
 
 def fates(sim, event):
     with sim.store.read() as tx:
-        return [fate for _, fate, _ in assets.delivery_statuses(tx, event)]
+        return [delivery.status for delivery, _ in assets.deliveries_of_events(tx, [event])]
 
 
 def told(sim):

@@ -51,7 +51,7 @@ def events(name: str, limit: int, fmt: str) -> None:
     with open_home() as home:
         key = uri_key(_get_asset(home, name).asset.uri)
         with home.read() as tx:
-            listed = [_event_row(tx, event, run) for event, run in assets.latest_events(tx, key, limit)]
+            listed = _event_rows(tx, assets.latest_events(tx, key, limit))
     output.print_rows(listed, fmt, if_empty="The asset has no events yet.")
 
 
@@ -66,7 +66,7 @@ def emit(name: str, extra: dict[str, Any], partition_key: str | None, fmt: str) 
         asset = _get_asset(home, name).asset
         event_id = home.send(EmitAssetEvent(asset.uri, asset.name, json.dumps(extra).encode(), partition_key))
         with home.read() as tx:
-            output.print_rows([_event_row(tx, event, run) for event, run in assets.events_by_id(tx, event_id)], fmt)
+            output.print_rows(_event_rows(tx, assets.events_by_id(tx, event_id)), fmt)
 
 
 @group.command()
@@ -97,14 +97,17 @@ def _asset_row(tx: Transaction, declared: assets.DeclaredAsset) -> output.Row:
     }
 
 
-def _event_row(tx: Transaction, event: AssetEvent, run: Run | None) -> output.Row:
-    details = assets.delivery_details(tx, event.id)
+def _event_rows(tx: Transaction, events: list[assets.EventWithRun]) -> list[output.Row]:
+    outcomes = assets.delivery_outcomes(tx, events, datetime.now(UTC))
+    return [_event_row(event, run, outcomes[event.id]) for event, run in events]
+
+
+def _event_row(event: AssetEvent, run: Run | None, outcomes: list[assets.Outcome]) -> output.Row:
     consumers, reasons = [], []
-    for dag_id, status, run_id in assets.delivery_statuses(tx, event.id):
-        consumers.append(f"{dag_id}: {status} {run_id or ''}".strip())
-        if not run_id or dag_id in details:
-            reason = assets.describe_delivery(tx, dag_id, status, details.get(dag_id), datetime.now(UTC))
-            reasons.append(f"{dag_id}: {reason}")
+    for dag_id, status, detail, created, text in outcomes:
+        consumers.append(f"{dag_id}: {status} {created.run_id if created else ''}".strip())
+        if not created or detail:
+            reasons.append(f"{dag_id}: {text}")
     return {
         "id": event.id,
         "timestamp": event.created_at,

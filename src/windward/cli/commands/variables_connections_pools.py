@@ -22,6 +22,7 @@ from windward.protocol.task_api import Precondition, SetVariable
 from windward.queries.formatting import pluralize
 from windward.queries.lookups import get_pools, load_masker, unknown_name_error, variable_descriptions
 from windward.secrets.masking import MASK, Masker, mask_url_passwords, secrets_of_connection
+from windward.store import variables_and_connections
 from windward.store.variables_and_connections import connection_ids, get_connection, get_variable, variable_keys
 
 _CONNECTION_COLUMNS = ("conn_id", "conn_type", "host", "port", "schema", "login", "description")
@@ -122,14 +123,8 @@ def export_variables(file: Path, without_secrets: bool) -> None:
 @options.output
 def list_connections(fmt: str) -> None:
     """List the connections. Passwords and the values of extras are masked."""
-    rows = []
     with open_home() as home, home.read() as tx:
-        for conn_id in connection_ids(tx):
-            try:
-                connection = get_connection(tx, conn_id)
-            except WindwardError as error:  # An undecryptable value must not hide the others.
-                connection = ConnectionSpec(conn_id=conn_id, description=str(error))
-            rows.append(_masked_connection_row(connection or ConnectionSpec(conn_id=conn_id)))
+        rows = [_masked_connection_row(stored) for stored in variables_and_connections.list_connections(tx).values()]
     output.print_rows(rows, fmt, _CONNECTION_COLUMNS, if_empty="There are no connections.")
 
 

@@ -16,7 +16,7 @@ from windward.model.errors import ForbiddenError, NotFoundError, WindwardError, 
 from windward.model.states import SUSPENDED_STATES, TaskState
 from windward.protocol.commands import SetConnection, SetPool
 from windward.protocol.task_api import Precondition, SetVariable
-from windward.queries import etags, listings, lookups, masking, pool_usage, runs
+from windward.queries import etags, listings, lookups, masking, pool_usage
 from windward.queries.listings import Op, Search, paginate
 from windward.queries.masking import mask_value
 from windward.secrets.masking import MASK
@@ -266,7 +266,7 @@ def delete_variable(ctx: Ctx, variable_key: str) -> None:
 
 @connections_router.get("/connections", Permission.OPERATE)
 def get_connections(ctx: Ctx, search: Search = _CONNECTIONS) -> Connections:
-    page = paginate((get_connection(ctx, conn_id) for conn_id in lookups.connection_ids(ctx.tx)), search)
+    page = paginate((_connection_response(*item) for item in masking.masked_connections(ctx).items()), search)
     return Connections(connections=page.rows, total_entries=page.total)
 
 
@@ -301,9 +301,7 @@ def test_connection(ctx: Ctx, body: ConnectionBody) -> ConnectionTestResult:
 
 @connections_router.get("/connections/{connection_id:path}", Permission.OPERATE)
 def get_connection(ctx: Ctx, connection_id: str) -> Connection:
-    connection = masking.masked_connection(ctx, connection_id)
-    fields = {name: getattr(connection, name) for name in _CONNECTION_FIELDS}
-    return Connection.model_validate(fields | {"connection_id": connection_id, "conn_type": connection.conn_type or ""})
+    return _connection_response(connection_id, masking.masked_connection(ctx, connection_id))
 
 
 @connections_router.patch("/connections/{connection_id:path}", Permission.OPERATE)
@@ -392,6 +390,7 @@ def get_config_value(ctx: Ctx, section: str, option: str, accept: Accept = "*/*"
 def get_event_logs(ctx: Ctx, search: Search = _EVENT_LOGS) -> EventLogs:
     """List the audit log, which has every change and who made it."""
     page = listings.audit_entries(ctx.tx, search)
+    ctx.preload({entry.dag_id for entry in page.rows if entry.dag_id})
     return EventLogs(event_logs=[_event_log(ctx, entry) for entry in page.rows], total_entries=page.total)
 
 
@@ -418,6 +417,11 @@ def _update_variable_command(ctx: RequestContext, body: VariableBody, mask: list
         stored = lookups.variable_descriptions(ctx.tx).get(body.key) or ""
         description = masking.edited_text(ctx, body.description or "", stored)
     return SetVariable(body.key, text, description, expect="existing", etag=etags.variable_etag(ctx.tx, body.key))
+
+
+def _connection_response(conn_id: str, connection: ConnectionSpec) -> Connection:
+    fields = {name: getattr(connection, name) for name in _CONNECTION_FIELDS}
+    return Connection.model_validate(fields | {"connection_id": conn_id, "conn_type": connection.conn_type or ""})
 
 
 def _create_connection_command(body: ConnectionBody, expect: Precondition = None) -> SetConnection:
@@ -485,7 +489,6 @@ def _config_response(sections: dict[str, dict[str, str]], accept: str) -> Config
 
 def _event_log(ctx: RequestContext, entry: listings.AuditEntry) -> EventLog:
     dag = ctx.find_dag(entry.dag_id) if entry.dag_id else None
-    run = runs.by_run_id(ctx.tx, dag.dag_id, entry.run_id) if dag and entry.run_id else None
     task = ctx.graph(dag).tasks.get(entry.task_id) if dag and entry.task_id else None
     return EventLog(
         event_log_id=entry.id,
@@ -496,7 +499,7 @@ def _event_log(ctx: RequestContext, entry: listings.AuditEntry) -> EventLog:
         run_id=entry.run_id,
         task_id=entry.task_id,
         extra=mask_value(ctx, entry.detail),
-        logical_date=run.logical_date if run else None,
+        logical_date=entry.logical_date,
         dag_display_name=entry.dag_id and ctx.display_name(entry.dag_id),
         task_display_name=(task and task.display_name) or (entry.dag_id and entry.task_id),
     )

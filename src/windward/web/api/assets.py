@@ -17,7 +17,6 @@ from windward.queries import assets, listings
 from windward.queries.assets import DeclaredAsset, assets_of
 from windward.queries.listings import Search, paginate
 from windward.queries.masking import mask_value
-from windward.queries.runs import by_run_id
 from windward.web.api import runs
 from windward.web.api.common import RUN, Body, Collection, Id, Int32, Listing, UtcDatetime, api_router, as_json
 from windward.web.core.context import RequestContext
@@ -342,18 +341,16 @@ def _asset_response(ctx: RequestContext, declared: DeclaredAsset) -> Asset:
 
 def _event_responses(ctx: RequestContext, events: Sequence[assets.EventWithRun]) -> list[Event]:
     groups = {declared.asset.uri: declared.uses[0][1].group for declared in assets_of(ctx.dags())}
-    return [_event_response(ctx, event, source, groups.get(event.uri, "asset")) for event, source in events]
+    outcomes = assets.delivery_outcomes(ctx.tx, events, ctx.now)
+    return [
+        _event_response(ctx, event, source, groups.get(event.uri, "asset"), outcomes[event.id])
+        for event, source in events
+    ]
 
 
-def _event_response(ctx: RequestContext, event: AssetEvent, source: Run | None, group: str) -> Event:
-    statuses = assets.delivery_statuses(ctx.tx, event.id)
-    created = (by_run_id(ctx.tx, dag_id, run_id) for dag_id, _, run_id in statuses if run_id)
-    details = assets.delivery_details(ctx.tx, event.id)
-    reasons = {}
-    for dag_id, status, _ in statuses:
-        text = assets.describe_delivery(ctx.tx, dag_id, status, details.get(dag_id), ctx.now)
-        # The response masking skips a field that is named like an identifier, as a DAG id such as `user_id` is.
-        reasons[dag_id] = ctx.masker.mask(text)
+def _event_response(
+    ctx: RequestContext, event: AssetEvent, source: Run | None, group: str, outcomes: list[assets.Outcome]
+) -> Event:
     return Event(
         id=event.id,
         asset_id=numeric_id(event.uri),
@@ -365,9 +362,10 @@ def _event_response(ctx: RequestContext, event: AssetEvent, source: Run | None, 
         source_dag_id=source.dag_id if source else None,
         source_run_id=source.run_id if source else None,
         source_map_index=event.map_index,
-        created_dagruns=[_created_run(run) for run in created if run],
-        fates={dag_id: status for dag_id, status, _ in statuses},
-        reasons=reasons,
+        created_dagruns=[_created_run(outcome.run) for outcome in outcomes if outcome.run],
+        fates={outcome.dag_id: outcome.status for outcome in outcomes},
+        # The response masking skips a field that is named like an identifier, as a DAG id such as `user_id` is.
+        reasons={outcome.dag_id: ctx.masker.mask(outcome.text) for outcome in outcomes},
         timestamp=event.created_at,
         partition_key=event.partition_key,
     )

@@ -127,7 +127,7 @@ def list_connections(view: CurrentView) -> Response:
     stored = lookups.connection_ids(view.ctx.tx)
     in_environment = _names_in_environment(_CONNECTION_PREFIX)
     page = _page_of_names(view, sorted({*stored, *in_environment}))
-    masked = {name: masking.masked_connection(view.ctx, name) for name in page.rows if name in stored}
+    masked = masking.masked_connections(view.ctx, page.rows)
     undefined = _undefined_names(view, "connection", stored, _CONNECTION_PREFIX)
     return _render_section(
         view, "connections", page=page, stored=masked, in_environment=in_environment, undefined=undefined

@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from fastapi import Response
@@ -98,7 +99,7 @@ def show_asset(view: CurrentView, number: int) -> Response:
         consumers=[_consumer(view, ctx.dag(dag_id), uri) for dag_id in declared.consumers],
         watchers=dict.fromkeys(map(assets.watcher_name, watchers)),
         sensors=sensors,
-        page=Pagination([_event_row(view, *row) for row in events.rows], skip, events.total, EVENTS),
+        page=Pagination(_event_rows(view, events.rows), skip, events.total, EVENTS),
         drawing=_lineage_graph(view, _connected_assets(ctx.assets(), declared), declared),
     )
 
@@ -192,16 +193,16 @@ def _consumer(view: View, dag: Dag, uri: str) -> Consumer:
     return Consumer(dag, checklist, status.describe_asset_condition(view.ctx, dag), filters)
 
 
-def _event_row(view: View, event: AssetEvent, source: Run | None) -> EventRow:
-    tx, deliveries = view.ctx.tx, []
-    details = assets.delivery_details(tx, event.id)
-    for dag_id, delivery_status, run_id in assets.delivery_statuses(tx, event.id):
-        run = runs.by_run_id(tx, dag_id, run_id) if run_id else None
-        others = assets.count_triggering_events(tx, run.id) - 1 if run else 0
-        if others > 0:
-            merged = Phrase("merged with {count:other event} into a run", count=others)
-            text = assets.with_detail(merged, details.get(dag_id))
-        else:
-            text = assets.describe_delivery(tx, dag_id, delivery_status, details.get(dag_id), view.ctx.now)
-        deliveries.append((dag_id, text, run_id))
-    return EventRow(event, source, assets.describe_source(event, source), deliveries)
+def _event_rows(view: View, events: Sequence[assets.EventWithRun]) -> list[EventRow]:
+    outcomes, rows = assets.delivery_outcomes(view.ctx.tx, events, view.ctx.now), []
+    created = {outcome.run.id for of_event in outcomes.values() for outcome in of_event if outcome.run}
+    event_counts = assets.count_triggering_events(view.ctx.tx, created)
+    for event, source in events:
+        deliveries = []
+        for dag_id, _, detail, run, text in outcomes[event.id]:
+            if run and event_counts[run.id] > 1:
+                merged = Phrase("merged with {count:other event} into a run", count=event_counts[run.id] - 1)
+                text = assets.with_detail(merged, detail)
+            deliveries.append((dag_id, text, run.run_id if run else None))
+        rows.append(EventRow(event, source, assets.describe_source(event, source), deliveries))
+    return rows

@@ -13,6 +13,7 @@ from windward.model.assets import expression_keys, is_met
 from windward.model.i18n import Phrase
 from windward.model.reasons import Reason, ReasonCode
 from windward.model.records import AssetCursor, Dag, DeliveryStatus, Run, TaskInstance, Wait
+from windward.model.schedules import Backlog
 from windward.model.states import ACTIVE_RUN_STATES, FAILED_STATES, RunState, TaskState
 from windward.model.waits import ExternalTaskWait, IntervalWait
 from windward.queries import assets, backfills, formatting, runs, why
@@ -115,8 +116,15 @@ class DagStatuses:
         has_failures = dag.dag_id in self.failed_runs or (latest and latest.id in self._failures)
         return Severity.WARNING if has_failures or self.is_late(dag) or dag.pause_reason else Severity.OK
 
-    def status(self, dag: Dag) -> Status:
-        """Return the DAG's status line, which names its most serious problem."""
+    def statuses(self, dags: Sequence[Dag]) -> list[Status]:
+        """Return each DAG's status line, which names its most serious problem."""
+        ctx, unblocked = self.ctx, {dag.dag_id for dag in dags} - self._possibly_blocked
+        for cause in why.direct_causes(ctx.tx, [self.active[dag_id] for dag_id in unblocked & self.active.keys()]):
+            self._causes[cause.dag_id] = [replace(cause, text=formatting.mask_text(ctx.masker, cause.text))]
+        due = backfills.runs_due_by_dag(ctx.tx, [dag for dag in dags if dag.paused], ctx.now)
+        return [self._status(dag, due.get(dag.dag_id)) for dag in dags]
+
+    def _status(self, dag: Dag, due: Backlog | None) -> Status:
         ctx, severity, latest = self.ctx, self.severity(dag), self.latest.get(dag.dag_id)
         if dag.removed_at:
             return Status(text=Phrase("No longer defined in its file"))
@@ -129,7 +137,7 @@ class DagStatuses:
         if severity is Severity.WARNING and latest and latest.id in self._failures and not dag.pause_reason:
             return succeeded_run_status(ctx, latest, self._failures[latest.id])
         if dag.paused:
-            return Status(severity, describe_pause(ctx, dag), links.dag(dag.dag_id))
+            return Status(severity, describe_pause(dag, due), links.dag(dag.dag_id))
         if errors := self._asset_errors(dag):
             cursor, error = errors[0]
             return Status(severity, error, links.asset(cursor.uri))
@@ -219,11 +227,10 @@ def describe_failure(ctx: RequestContext, failed: FailedTask) -> str:
     return f"{failed.task_id}: {failed.failure.kind} {first_line(ctx.masker.mask(failed.failure.message))}".strip()
 
 
-def describe_pause(ctx: RequestContext, dag: Dag) -> str:
+def describe_pause(dag: Dag, due: Backlog | None) -> str:
     """Return a paused DAG's status text, with the reason for the pause or the number of runs due."""
     if dag.pause_reason:
         return Phrase("Paused: {reason}", reason=dag.pause_reason)
-    due = backfills.runs_due(ctx.tx, dag, ctx.now)
     if due and due.truncated:
         return Phrase("Paused: over {count:run} due", count=due.runs)
     return Phrase("Paused: {count:run} due", count=due.runs) if due else Phrase("Paused")
@@ -234,7 +241,7 @@ def describe_asset_condition(ctx: RequestContext, dag: Dag) -> str:
     if not (wanted := list(dict.fromkeys(expression_keys(dag.spec.timing.assets)))):
         return ""
     if dag.spec.timing.mappers:
-        return Phrase("{count:partition} without a run", count=assets.count_waiting_partitions(ctx.tx, dag.dag_id))
+        return Phrase("{count:partition} without a run", count=ctx.partition_counts[dag.dag_id])
     updated = ctx.pending_asset_keys.get(dag.dag_id, set())
     if dag.spec.timing.assets and is_met(dag.spec.timing.assets, updated):
         return assets.describe_met_condition(ctx.tx, dag, ctx.now)

@@ -54,10 +54,10 @@ def list_dags(view: CurrentView) -> Response:
     recent = runs.latest_by_dag(ctx.tx, RECENT_RUNS, [dag.dag_id for dag in page.rows])
     counts = runs.task_counts(ctx.tx, [dag_runs[-1].id for dag_runs in recent.values()])
     rows = []
-    for dag in page.rows:
+    for dag, status in zip(page.rows, statuses.statuses(page.rows), strict=True):
         dag_runs = recent.get(dag.dag_id, [])
         latest_counts = sorted_counts(counts[dag_runs[-1].id]) if dag_runs else []
-        rows.append(Row(dag, statuses.status(dag), dag_runs, latest_counts))
+        rows.append(Row(dag, status, dag_runs, latest_counts))
     filter_counts = {name: (label, sum(bool(test(dag)) for dag in current)) for name, (label, test) in filters.items()}
     filter_counts["broken"] = (filter_counts["broken"][0], len(broken))
     if removed:

@@ -16,7 +16,7 @@ from windward.model.records import UNMAPPED, Attempt, Dag, Run, TaskInstance, Ta
 from windward.model.spec import TaskSpec
 from windward.model.states import SUSPENDED_STATES, TERMINAL_STATES, RunState, TaskState
 from windward.protocol.reports import Rendering
-from windward.queries import assets, dag_code, lookups, runs
+from windward.queries import assets, backfills, dag_code, lookups, runs
 from windward.queries.dag_code import RunGraphs
 from windward.queries.why import Cause, is_blocked
 from windward.web.ui import links
@@ -269,7 +269,9 @@ def render_dag_tab(view: View, selection: PageSelection, tab: str, **context: An
         selection=selection,
         current_tab=tab,
         panel=panel,
-        pause_status=status.describe_pause(view.ctx, dag) if dag.paused else None,
+        pause_status=status.describe_pause(dag, backfills.runs_due(view.ctx.tx, dag, view.ctx.now))
+        if dag.paused
+        else None,
         asset_condition=status.describe_asset_condition(view.ctx, dag),
         no_run_causes=[] if selection.run else view.ctx.explain_dag(dag.dag_id),
         selection_link=partial(selection_link, view),
