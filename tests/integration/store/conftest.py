@@ -31,10 +31,9 @@ def url(kind, empty_home, monkeypatch):
 def store(kind, empty_home, monkeypatch):
     """An open store with empty tables."""
     monkeypatch.setenv(databases.URL_VARIABLE, _shared(kind))
-    with Store.open(load_settings()) as store:
-        with store.write() as tx:
-            for table in reversed(schema.metadata.sorted_tables):
-                tx.execute(table.delete())
-            tx.execute(schema.owner.insert().values(id=1, epoch=0, sequence=0, last_id=0, secrets=0))
+    with Store.open(load_settings()) as store, store.write() as tx:
+        for table in reversed(schema.metadata.sorted_tables):
+            tx.execute(table.delete())
+        tx.execute(schema.owner.insert().values(id=1, epoch=0, sequence=0, last_id=0, secrets=0))
     with Store.open(load_settings()) as store:  # Only a store that is empty when it is opened creates a key.
         yield store
