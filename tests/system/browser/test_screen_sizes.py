@@ -1,6 +1,7 @@
 """Every page and form on a phone, a tablet and a laptop: nothing runs off the edge, and no key column is lost."""
 
 import re
+from datetime import timedelta
 from pathlib import Path
 from urllib.parse import quote
 
@@ -144,7 +145,8 @@ def ids(windward, admin):
         token = UserManager(tx, USER, run.ended_at).create_token(
             USER, TokenKind.API, None, "Nightly deploys from the build server"
         )
-    dates = {"from_date": "2024-01-01T00:00Z", "to_date": "2024-01-03T00:00Z"}
+    start = run.logical_date - timedelta(days=30)  # Recent, so that the range is shown in its short form.
+    dates = {"from_date": start.isoformat(), "to_date": (start + timedelta(days=1)).isoformat()}
     backfill = admin.post("backfills", {"dag_id": DAG, **dates})["id"]
     windward.wait(lambda: admin.get(f"backfills/{backfill}")["completed_at"])
     asking = windward.wait(
