@@ -13,7 +13,7 @@ from typing import NamedTuple
 import argon2
 
 from windward.model.access import ADMIN, ROLES, Token, TokenKind, User
-from windward.model.errors import ConflictError, NotFoundError, WindwardError, suggestion
+from windward.model.errors import ConflictError, NotFoundError, WindwardError, not_found
 from windward.model.i18n import Phrase
 from windward.model.ids import MAX_ID_LENGTH, digest
 from windward.queries import lookups
@@ -70,8 +70,8 @@ def get_user(tx: Transaction, username: str) -> User:
     if found := auth_store.get_user(tx, username):
         return found
     known = [user.username for user in auth_store.list_users(tx)]
-    fix = suggestion(username, known, "`windward users list` shows them all.")
-    raise NotFoundError(f"There is no user {username!r}. {fix}")
+    cause = Phrase("There is no user {name!r}.", name=username)
+    raise not_found(cause, username, known, Phrase("`windward users list` shows them all."))
 
 
 @dataclass(frozen=True)
@@ -171,7 +171,9 @@ class UserManager:
         short_id = token_id[:SHORT_ID_LENGTH]
         found = [token for token in auth_store.list_tokens(self.tx, self.now) if token.id[:SHORT_ID_LENGTH] == short_id]
         if not found:
-            raise NotFoundError(f"There is no token {short_id!r}. `windward tokens list` shows their ids.")
+            raise NotFoundError(
+                Phrase("There is no token {id!r}. `windward tokens list` shows their ids.", id=short_id)
+            )
         for token in found:
             auth_store.delete_token(self.tx, token.id)
             self._audit("revoke_token", username=token.username, token=short_id, name=token.name)
@@ -194,8 +196,10 @@ class UserManager:
         known = list_roles(self.tx)
         for name in names:
             if name not in known:
-                otherwise = f"Use one of {', '.join(known[:20])}, or make it with `windward roles create`."
-                raise NotFoundError(f"There is no role {name!r}. {suggestion(name, known, otherwise)}")
+                fix = Phrase(
+                    "Use one of {roles}, or make it with `windward roles create`.", roles=", ".join(known[:20])
+                )
+                raise not_found(Phrase("There is no role {name!r}.", name=name), name, known, fix)
 
     def _audit(self, event: str, **detail: object) -> None:
         given = {name: value for name, value in detail.items() if value != ""}

@@ -15,7 +15,7 @@ from windward.engine.run import MAX_INSTANCES, preempt_run, start_run
 from windward.engine.state import ActiveRun, Effects
 from windward.engine.trigger_rules import only_waits_for_other_runs
 from windward.model.assets import partition_key_problem
-from windward.model.errors import NotFoundError, WindwardError, suggestion
+from windward.model.errors import WindwardError, not_found
 from windward.model.i18n import Phrase
 from windward.model.ids import digest, run_id_problem
 from windward.model.params import params_problem
@@ -170,7 +170,7 @@ def manual_run(dag: Dag, trigger: TriggerDagRun, now: datetime) -> Run:
 
     interval = trigger.interval
     if interval and (not logical_date or interval.start > interval.end):
-        raise WindwardError("A data interval needs a logical date, and cannot end before it starts.")
+        raise WindwardError(Phrase("A data interval needs a logical date, and cannot end before it starts."))
     if logical_date and not interval and not isinstance(schedule, Custom):
         interval = timetables.manual_interval(schedule, logical_date if trigger.interval_from_logical_date else id_date)
 
@@ -366,8 +366,9 @@ def check_allowed(dag: Dag, run: Run) -> None:
 def check_tasks_exist(dag: Dag, graph: Graph, task_ids: Iterable[str]) -> None:
     for task_id in task_ids:
         if task_id not in graph.tasks:
-            fix = suggestion(task_id, graph.tasks)
-            raise NotFoundError(f"DAG {dag.dag_id!r} has no task {task_id!r}. {fix}".strip())
+            raise not_found(
+                Phrase("DAG {dag!r} has no task {task!r}.", dag=dag.dag_id, task=task_id), task_id, graph.tasks
+            )
 
 
 def check_note(note: str | None) -> None:
@@ -420,8 +421,11 @@ def _set_partition_key(run: Run, dag: Dag, key: str) -> None:
     timing = dag.spec.timing
     if not timing.partitioned:
         raise WindwardError(
-            f"DAG {dag.dag_id!r} is not partitioned, so its runs take no partition key. "
-            "Leave the key out, or give it schedule=PartitionedAtRuntime()."
+            Phrase(
+                "DAG {dag!r} is not partitioned, so its runs take no partition key. "
+                "Leave the key out, or give it schedule=PartitionedAtRuntime().",
+                dag=dag.dag_id,
+            )
         )
     run.partition_key = key
     run.partition_date_pending = bool(timing.mappers) or has_custom_timetable(dag)

@@ -6,7 +6,7 @@ from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
 from msgspec import Struct
 
-from windward.model.errors import WindwardError, suggestion
+from windward.model.errors import WindwardError, not_found
 from windward.model.i18n import Phrase
 
 #: The query parameter that holds an extra which is not a flat mapping of strings.
@@ -61,11 +61,8 @@ def _from_json(conn_id: str, text: str) -> ConnectionSpec:
     known = ConnectionSpec.__struct_fields__
     for name in fields:
         if name not in known:
-            fix = suggestion(name, known, Phrase("Move it into its extra."))
-            message = Phrase(
-                "Connection {conn_id!r} has an unknown field {name!r}. {fix}", conn_id=conn_id, name=name[:50], fix=fix
-            )
-            raise WindwardError(message)
+            cause = Phrase("Connection {conn_id!r} has an unknown field {name!r}.", conn_id=conn_id, name=name[:50])
+            raise WindwardError(*not_found(cause, name, known, Phrase("Move it into its extra.")).args)
     extra, port, conn_type = fields.get("extra"), fields.get("port"), fields.get("conn_type")
     if extra and not isinstance(extra, str):
         extra = json.dumps(extra)

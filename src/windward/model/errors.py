@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+from windward.model.i18n import Phrase
+
 
 class WindwardError(Exception):
     """An error whose message gives the cause and the fix. It is shown without a traceback."""
@@ -37,3 +39,10 @@ def suggestion(given: str, known: Iterable[str], otherwise: str = "") -> str:
     """Return a "Did you mean ...?" sentence with the closest known word, or `otherwise` if none is close."""
     close = closest_match(given, known)
     return otherwise if close is None else f"Did you mean {close!r}?"
+
+
+def not_found(cause: Phrase, given: str, known: Iterable[str], otherwise: str = "") -> NotFoundError:
+    """Return a translatable error for an unknown name. It suggests the closest known name, or else adds `otherwise`."""
+    close = closest_match(given, known)
+    fix = otherwise if close is None else Phrase("Did you mean {close!r}?", close=close)
+    return NotFoundError(Phrase("{cause} {fix}", cause=cause, fix=fix) if fix else cause)

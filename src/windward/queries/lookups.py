@@ -9,7 +9,7 @@ import msgspec
 
 from windward.engine.graph import Graph
 from windward.model.dialects import Dialect
-from windward.model.errors import ConflictError, NotFoundError, suggestion
+from windward.model.errors import ConflictError, NotFoundError, not_found, suggestion
 from windward.model.i18n import Phrase
 from windward.model.ids import MAX_ID_LENGTH
 from windward.model.records import Attempt, Dag, DagFile, Pool, Run, TaskInstance, TaskKey, Wait
@@ -102,11 +102,12 @@ def get_run(tx: Transaction, dag_id: str, run_id: str | None, date: datetime | N
     get_dag(tx, dag_id)
     recent = runs.list_runs(tx, dag_id, limit=100)
     if not recent:
-        raise NotFoundError(f"DAG {dag_id!r} has no runs yet. `windward dags trigger` creates one.")
+        raise NotFoundError(Phrase("DAG {dag!r} has no runs yet. `windward dags trigger` creates one.", dag=dag_id))
     if run_id is None:
         return recent[0]
-    fix = suggestion(run_id, [other.run_id for other in recent], f"Its latest is {recent[0].run_id}.")
-    raise NotFoundError(f"DAG {dag_id!r} has no run {run_id!r}. {fix}")
+    cause = Phrase("DAG {dag!r} has no run {run!r}.", dag=dag_id, run=run_id)
+    latest = Phrase("Its latest is {run}.", run=recent[0].run_id)
+    raise not_found(cause, run_id, [other.run_id for other in recent], latest)
 
 
 def instances_with_attempts(tx: Transaction, run: Run) -> list[tuple[TaskInstance, list[Attempt]]]:
@@ -214,7 +215,8 @@ def unknown_dag_error(dag_id: str, known: list[str], broken_count: int) -> NotFo
 
 def unknown_name_error(noun: str, name: str, known: Iterable[str]) -> NotFoundError:
     """Return the error for an unknown Variable, connection or pool, with a suggestion from the known names."""
-    return NotFoundError(f"There is no {noun} {name[:MAX_ID_LENGTH]!r}. {suggestion(name, known)}".strip())
+    nouns = {"Variable": Phrase("Variable"), "connection": Phrase("connection"), "pool": Phrase("pool")}
+    return not_found(Phrase("There is no {noun} {name!r}.", noun=nouns[noun], name=name[:MAX_ID_LENGTH]), name, known)
 
 
 def get_pools(tx: Transaction, settings: Settings) -> dict[str, Pool]:

@@ -14,7 +14,7 @@ from windward.engine.backfills import DatePlan
 from windward.engine.clear_and_mark import selected_indexes, selected_instances, with_setups_and_teardowns
 from windward.engine.graph import Graph
 from windward.model.assets import expression_keys
-from windward.model.errors import NotFoundError, WindwardError, suggestion
+from windward.model.errors import WindwardError, not_found
 from windward.model.i18n import Phrase
 from windward.model.plans import Plan, PlannedRun, PlannedTask, Selection
 from windward.model.reasons import ReasonCode
@@ -366,9 +366,10 @@ def _selected_runs(tx: Transaction, selection: Selection) -> list[Run]:
         known = {task_id for digest in digests for task_id in lookups.get_graph(tx, digest).tasks}
         if unknown := {task_id for task_id, _ in selection.tasks} - known:
             task_id = min(unknown)
-            is_group = task_id in lookups.get_graph(tx, dag.graph).groups
-            fix = "It is a group: choose its tasks by a pattern." if is_group else suggestion(task_id, known)
-            raise NotFoundError(f"DAG {dag.dag_id!r} has no task {task_id!r}. {fix}".strip())
+            cause = Phrase("DAG {dag!r} has no task {task!r}.", dag=dag.dag_id, task=task_id)
+            if task_id in lookups.get_graph(tx, dag.graph).groups:
+                raise not_found(cause, task_id, (), Phrase("It is a group: choose its tasks by a pattern."))
+            raise not_found(cause, task_id, known)
     return found
 
 

@@ -5,7 +5,7 @@ from functools import cache
 
 from msgspec.structs import replace
 
-from windward.model.errors import ConflictError, NotFoundError, WindwardError, suggestion
+from windward.model.errors import ConflictError, WindwardError
 from windward.model.i18n import Phrase
 from windward.model.ids import MAX_ID_LENGTH, name_problem
 from windward.model.records import Pool
@@ -182,7 +182,7 @@ def _check_pool(step: Step, change: SetPool) -> None:
     name, slots = change.name, change.slots
     _check_name("pool", name, "existing" if slots is None else change.expect, step.state.pools)
     if slots is None and name == DEFAULT_POOL:
-        raise WindwardError(f"{DEFAULT_POOL} cannot be deleted. `windward pools set` changes its size.")
+        raise WindwardError(Phrase("{pool} cannot be deleted. `windward pools set` changes its size.", pool=name))
     if slots is not None and not -1 <= slots < 2**31:
         message = Phrase(
             "Pool '{name}' cannot have {slots} slots. Give 0 or more, or -1 for no limit.", name=name, slots=slots
@@ -192,7 +192,7 @@ def _check_pool(step: Step, change: SetPool) -> None:
 
 def _check_name(kind: str, name: str, expect: Precondition, known: Collection[str]) -> None:
     if expect == "existing" and name not in known:
-        raise NotFoundError(f"There is no {kind} {name[:MAX_ID_LENGTH]!r}. {suggestion(name, known)}".strip())
+        raise lookups.unknown_name_error(kind, name, known)
     if expect == "new" and name in known:
         raise ConflictError(_NAME_IS_TAKEN[kind](name))
     if not 0 < len(name) <= MAX_ID_LENGTH:

@@ -169,7 +169,9 @@ def _get_task(step: Step, run: ActiveRun, task_id: str, map_index: int) -> Activ
     record, _ = lookups.get_instance(step.tx, run.record, task_id, map_index)
     task = run.find(record.task_id, record.map_index)
     if not task:
-        raise NotFoundError(f"Task {task_id!r} has been removed from run {run.record.run_id}.")
+        raise NotFoundError(
+            Phrase("Task {task!r} has been removed from run {run}.", task=task_id, run=run.record.run_id)
+        )
     return task
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from windward.engine.graph import Graph
 from windward.engine.state import ActiveRun, Changes, CheckPreviousRun, Effects
 from windward.model.errors import NotFoundError, WindwardError
+from windward.model.i18n import Phrase
 from windward.model.records import Run, SecretDict, SecretText, stored_secrets
 from windward.scheduler.messages import Actions
 from windward.scheduler.state import CallKind, State
@@ -118,7 +119,9 @@ class Step:
         """Return a run from memory, or else read it from the store. It may have ended."""
         record = runs.by_run_id(self.tx, dag_id, run_id)
         if not record:
-            raise NotFoundError(f"DAG {dag_id!r} has no run {run_id!r}. `windward dags list-runs` shows them.")
+            raise NotFoundError(
+                Phrase("DAG {dag!r} has no run {run!r}. `windward dags list-runs` shows them.", dag=dag_id, run=run_id)
+            )
         if run := self.state.runs.active[dag_id].get(record.id):
             return run
         for task in self.state.launches.values():  # A run that has ended stays in memory while it has a process.
@@ -129,7 +132,9 @@ class Step:
     def read_run(self, record: Run) -> ActiveRun:
         """Read a run's task instances, latest attempts, launches and waits from the store."""
         if isinstance(record.conf, SecretDict) and record.conf.lost:
-            raise WindwardError(f"The conf of run {record.run_id} was encrypted with a key that is gone.")
+            raise WindwardError(
+                Phrase("The conf of run {run} was encrypted with a key that is gone.", run=record.run_id)
+            )
         tx = self.tx
         latest = {key: attempts[-1] for key, attempts in runs.attempts(tx, record.id).items()}
         run = ActiveRun(record, self.get_graph(record.graph), runs.task_instances(tx, record.id), latest)

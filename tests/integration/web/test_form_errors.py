@@ -12,6 +12,7 @@ RANGE = {"dag": "daily", "from": "2024-01-01", "to": "2024-01-01"}
 
 def korean_error(answer):
     error = html.unescape(re.search(r'<p id="problem"[^>]*>(.*?)</p>', answer.text, re.DOTALL)[1])
+    error = re.sub("`.*?`", "", error)  # Commands are not translated.
     return bool(re.search("[가-힣]", error)) and not re.search("[a-z]{2} [a-z]{2}", error)
 
 
@@ -27,6 +28,14 @@ def in_korean(admin, monkeypatch):
         ("/dags/etl/trigger", {"run_id": "a/b"}),
         ("/dags/etl/trigger", {"run_id": "scheduled__1"}),
         ("/dags/etl/trigger", {"note": "n" * 1001}),
+        ("/dags/etl/trigger", {"conf": '{"fail": 1}'}),
+        ("/dags/etl/trigger", {"partition_key": "a"}),
+        ("/admin/pools/delete?id=default_pool", {}),
+        ("/admin/pools/delete?id=default_poo", {}),
+        ("/admin/variables/delete?id=gone", {}),
+        ("/admin/connections/delete?id=gone", {}),
+        ("/admin/users/delete?id=gone", {}),
+        ("/admin/users/edit", {"name": "new", "password": "long enough", "role": "Viewr"}),
         ("/backfill?dag=daily", RANGE | {"at_once": "0"}),
         ("/backfill?dag=daily", RANGE | {"from": "2999-01-01", "to": "2999-01-02"}),
         ("/backfill?dag=etl", RANGE | {"dag": "etl"}),

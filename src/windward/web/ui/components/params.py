@@ -102,6 +102,8 @@ def read_conf(view: View, fields: list[ParamField]) -> dict[str, Any]:
     conf, missing = {}, []
     for param in fields:
         if param.name in overrides:
+            if problem := _describe_violation(view, param.name, overrides[param.name], param.spec.schema):
+                raise FieldError("conf", Phrase("{name}: {cause}", name=param.title, cause=problem))
             continue
         if param.is_required and param.kind != "multiple" and not view.form.raw(param.field):
             missing.append(param)
@@ -120,12 +122,12 @@ def read_conf(view: View, fields: list[ParamField]) -> dict[str, Any]:
 
 
 def _describe_violation(view: View, name: str, value: Any, schema: Mapping[str, Any]) -> str | None:
-    """Return why a value violates a schema, or None. Rare keywords get the validator's English message."""
+    """Return why a value violates a schema, or None. Rare keywords quote the validator's English message."""
     violation = schema_violation(value, schema)
     if violation is None:
         return None
     if violation.keyword not in _VIOLATION_MESSAGES:
-        return str(view.mask(violation.message))
+        return Phrase("The value does not match its schema: {cause}.", cause=view.mask(violation.message))
     shown, limit = view.mask(violation.value, name), view.mask(violation.limit)
     return _VIOLATION_MESSAGES[violation.keyword](value=_quoted(shown), limit=_quoted(limit))
 
