@@ -52,6 +52,11 @@ class Home:
             self.get_dag(dag_id)
         return self.store.read()
 
+    def read_parsed(self) -> contextlib.AbstractContextManager[Transaction]:
+        """Open a read transaction, after making sure that the whole DAG folder has been parsed."""
+        self.parse_dags()
+        return self.store.read()
+
     def send(self, command: Request[T]) -> T:
         """Send a scheduler command and return its reply. With no server running, this process applies it."""
         from windward import client

@@ -31,15 +31,12 @@ class RunGraphs:
             for former in dags.former_graphs(reader.tx, run.id)
         ]
 
-    def of_attempt(self, attempt: Attempt) -> Graph:
-        """Return the graph that an attempt ran on."""
-        return next((graph for until, graph in self._former if attempt.queued_at < until), self.present)
-
     def of_task(self, task_id: str, attempt: Attempt | None = None) -> Graph:
         """Return the graph that an attempt ran on, or else the last one that had the task, or else the present one."""
         candidates = [self.present, *(graph for _, graph in reversed(self._former))]
         if attempt:
-            candidates.insert(0, self.of_attempt(attempt))
+            ran_on = next((graph for until, graph in self._former if attempt.queued_at < until), self.present)
+            candidates.insert(0, ran_on)
         return next((graph for graph in candidates if task_id in graph.tasks), self.present)
 
     def added_at(self, task_id: str) -> datetime | None:

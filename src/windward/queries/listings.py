@@ -17,9 +17,9 @@ import sqlalchemy as sa
 
 from windward.model.errors import WindwardError
 from windward.model.ids import digest
-from windward.model.records import AssetEvent, Run, TaskInstance, TaskKey
+from windward.model.records import Run, TaskInstance, TaskKey
 from windward.queries import lookups
-from windward.store.assets import EventWithRun
+from windward.store.assets import EVENTS_WITH_RUNS, EventWithRun, event_with_run
 from windward.store.db import schema
 from windward.store.db.columns import EnumText, LongText, Name, SecondsBetween, UtcDateTime, among, ordered
 from windward.store.db.database import Transaction
@@ -301,7 +301,7 @@ def xcoms(tx: Transaction, search: Search) -> Page[XComEntry]:
 
 def asset_events(tx: Transaction, search: Search, key: str | None = None) -> Page[EventWithRun]:
     """Return a page of asset events, each with its source run. With a key, only those of that asset or alias."""
-    query = select(Run).add_columns(*select(AssetEvent).selected_columns).select_from(asset_event.outerjoin(run))
+    query = EVENTS_WITH_RUNS
     if key is not None:
         of_key = sa.select(schema.asset_event_key.c.event).where(schema.asset_event_key.c.digest == digest(key))
         query = query.where(asset_event.c.id.in_(of_key))
@@ -315,10 +315,6 @@ def asset_events(tx: Transaction, search: Search, key: str | None = None) -> Pag
         "source_task_id": asset_event.c.task_id,
         "source_map_index": asset_event.c.map_index,
     }
-
-    def event_with_run(row: Sequence[Any]) -> EventWithRun:
-        return build(AssetEvent, row[_RUN_WIDTH:]), None if row[0] is None else build(Run, row[:_RUN_WIDTH])
-
     return _paginate(tx, query, fields, [asset_event.c.id], search).map(event_with_run)
 
 

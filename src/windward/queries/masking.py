@@ -1,7 +1,7 @@
 """Mask the secrets in users' values, and restore them when a masked value is edited and sent back.
 
 The web server masks the secrets that it knows in every response. The functions here also handle what it cannot know:
-secrets that belong to one value, and values under sensitive names.
+secrets that belong to one value, values under sensitive names, and the passwords of URLs.
 """
 
 import base64

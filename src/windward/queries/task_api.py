@@ -2,12 +2,14 @@
 
 import contextlib
 import json
+from typing import TypeVar
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from windward.model.access import ADMIN, ROLES
 from windward.model.errors import WindwardError
-from windward.model.records import UNMAPPED, Dag, Run, TaskInstance, stored_secrets
+from windward.model.records import UNMAPPED, AssetEvent, Dag, Run, TaskInstance, stored_secrets
 from windward.model.states import TaskState
 from windward.protocol import task_api
 from windward.protocol.jobs import DagCode, RenderTemplates, RunInfo, RunTask, TaskInfo
@@ -17,34 +19,18 @@ from windward.store import assets, dags, runs, state_stores, variables_and_conne
 from windward.store.db.database import DamagedRowError, Store, StoreUnavailableError, Transaction
 from windward.store.objects.object_storage import MissingFileError
 
+S = TypeVar("S", bound=Struct)
+
 
 def run_info(run: Run) -> RunInfo:
     """Return a run as user code sees it."""
-    return RunInfo(
-        dag_id=run.dag_id,
-        run_id=run.run_id,
-        run_type=run.run_type,
-        dialect=run.dialect,
-        state=run.state,
-        logical_date=run.logical_date,
-        interval_start=run.interval_start,
-        interval_end=run.interval_end,
-        run_after=run.run_after,
-        partition_key=run.partition_key,
-        partition_date=run.partition_date,
-        conf=json.dumps(run.conf).encode(),
-        secrets=[*stored_secrets(run.conf), *stored_secrets(run.note)],
-        note=run.note and str(run.note),
-        triggered_by=run.triggered_by,
-        queued_at=run.queued_at,
-        started_at=run.started_at,
-        ended_at=run.ended_at,
-    )
+    secrets = [*stored_secrets(run.conf), *stored_secrets(run.note)]
+    return _convert(run, RunInfo, conf=json.dumps(run.conf).encode(), secrets=secrets, note=run.note and str(run.note))
 
 
 def task_info(task: TaskInstance) -> TaskInfo:
     """Return a task instance as user code sees it."""
-    return TaskInfo(**{name: getattr(task, name) for name in TaskInfo.__struct_fields__})
+    return _convert(task, TaskInfo)
 
 
 def render_job(tx: Transaction, dag: Dag, run: Run, instance: TaskInstance) -> RenderTemplates:
@@ -107,7 +93,7 @@ def _look_up(tx: Transaction, query: Query, read_files: bool) -> object:
         case task_api.GetIntervalProgress(wait):
             return wait_for.wait_progress(tx, wait).counts
         case task_api.GetAssetEvents(key):
-            return _event_infos(assets.events_of_asset(tx, key))
+            return [_event_info(*found) for found in assets.events_of_asset(tx, key)]
         case task_api.FindAssets(key):
             uses = (use for dag in lookups.current_dags(tx) for use in dag.spec.assets if key in use.asset.keys)
             return [use.asset for use in uses][:1] or assets.assets_with_events(tx, key)
@@ -119,7 +105,7 @@ def _look_up(tx: Transaction, query: Query, read_files: bool) -> object:
             return state_stores.get(tx, owner, key) if owner else None
         case task_api.GetTriggeringEvents(dag_id, run_id):
             run = runs.by_run_id(tx, dag_id, run_id)
-            return _event_infos(assets.triggering_events(tx, run.id)) if run else []
+            return [_event_info(*found) for found in assets.triggering_events(tx, run.id)] if run else []
 
 
 def _task_infos(tx: Transaction, run: int, task_ids: list[str] | None) -> list[TaskInfo]:
@@ -148,20 +134,11 @@ def _roles_that_see(dag: Dag) -> set[str]:
     return {ADMIN, *(role for role in grants if "read" in grants[role])} if grants else set(ROLES)
 
 
-def _event_infos(events: list[assets.EventWithRun]) -> list[AssetEventInfo]:
-    return [
-        AssetEventInfo(
-            id=event.id,
-            uri=event.uri,
-            name=event.name,
-            aliases=event.aliases,
-            extra=json.dumps(event.extra).encode(),
-            secrets=stored_secrets(event.extra),
-            created_at=event.created_at,
-            partition_key=event.partition_key,
-            task_id=event.task_id,
-            map_index=event.map_index,
-            run=run_info(run) if run else None,
-        )
-        for event, run in events
-    ]
+def _event_info(event: AssetEvent, run: Run | None) -> AssetEventInfo:
+    extra, secrets = json.dumps(event.extra).encode(), stored_secrets(event.extra)
+    return _convert(event, AssetEventInfo, extra=extra, secrets=secrets, run=run_info(run) if run else None)
+
+
+def _convert(record: Struct, kind: type[S], **fields: object) -> S:
+    """Return a `kind` with the given fields. The others come from the record's fields of the same name."""
+    return kind(**{name: getattr(record, name) for name in kind.__struct_fields__ if name not in fields}, **fields)

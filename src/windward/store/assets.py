@@ -29,6 +29,8 @@ DeliveryWithEvent = tuple[Delivery, AssetEvent, Run | None]
 #: A partition, and the events that count for it.
 PartitionWithEvents = tuple[Partition, list[PartitionEvent]]
 
+#: The query for rows that `event_with_run` takes.
+EVENTS_WITH_RUNS = select(AssetEvent).add_columns(*select(Run).selected_columns).select_from(asset_event.outerjoin(run))
 _DELIVERIES_WITH_EVENTS = (
     select(Delivery)
     .add_columns(*select(AssetEvent).selected_columns, *select(Run).selected_columns)
@@ -230,10 +232,11 @@ def _event_ids_of(key: str) -> sa.Select[tuple[int]]:
 
 def _deliveries_with_events(tx: Transaction, query: sa.Select[Any]) -> list[DeliveryWithEvent]:
     split = len(Delivery.__struct_fields__)
-    return [(build(Delivery, row[:split]), *_event_with_run(row[split:])) for row in tx.execute(query)]
+    return [(build(Delivery, row[:split]), *event_with_run(row[split:])) for row in tx.execute(query)]
 
 
-def _event_with_run(row: Sequence[Any]) -> EventWithRun:
+def event_with_run(row: Sequence[Any]) -> EventWithRun:
+    """Return an event and its run from their columns."""
     split = len(AssetEvent.__struct_fields__)
     return build(AssetEvent, row[:split]), build(Run, row[split:]) if row[split] is not None else None
 
@@ -241,6 +244,5 @@ def _event_with_run(row: Sequence[Any]) -> EventWithRun:
 def _events_with_runs(
     tx: Transaction, ids: sa.Select[tuple[int]], *conditions: sa.ColumnElement[bool]
 ) -> list[EventWithRun]:
-    query = select(AssetEvent).add_columns(*select(Run).selected_columns).select_from(asset_event.outerjoin(run))
-    query = query.where(asset_event.c.id.in_(ids), *conditions).order_by(asset_event.c.id)
-    return [_event_with_run(row) for row in tx.execute(query)]
+    query = EVENTS_WITH_RUNS.where(asset_event.c.id.in_(ids), *conditions).order_by(asset_event.c.id)
+    return [event_with_run(row) for row in tx.execute(query)]

@@ -24,10 +24,8 @@ name_option = click.option("--name", "--uri", "name", required=True, help="The a
 @options.output
 def list_assets(fmt: str) -> None:
     """List the assets that DAGs declare, with their producers and consumers."""
-    with open_home() as home:
-        home.parse_dags()
-        with home.read() as tx:
-            listed = [_asset_row(tx, declared) for declared in assets.declared_assets(tx)]
+    with open_home() as home, home.read_parsed() as tx:
+        listed = [_asset_row(tx, declared) for declared in assets.declared_assets(tx)]
     output.print_rows(listed, fmt, if_empty="No DAG declares an asset.")
 
 
@@ -36,10 +34,8 @@ def list_assets(fmt: str) -> None:
 @options.output
 def details(name: str, fmt: str) -> None:
     """Show one asset."""
-    with open_home() as home:
-        declared = _get_asset(home, name)
-        with home.read() as tx:
-            output.print_rows([_asset_row(tx, declared)], fmt)
+    with open_home() as home, home.read_parsed() as tx:
+        output.print_rows([_asset_row(tx, assets.get_asset(tx, name))], fmt)
 
 
 @group.command()
@@ -48,10 +44,9 @@ def details(name: str, fmt: str) -> None:
 @options.output
 def events(name: str, limit: int, fmt: str) -> None:
     """List an asset's latest events, and their outcome for each consumer DAG. ASSET is a name or a URI."""
-    with open_home() as home:
-        key = uri_key(_get_asset(home, name).asset.uri)
-        with home.read() as tx:
-            listed = _event_rows(tx, assets.latest_events(tx, key, limit))
+    with open_home() as home, home.read_parsed() as tx:
+        key = uri_key(assets.get_asset(tx, name).asset.uri)
+        listed = _event_rows(tx, assets.latest_events(tx, key, limit))
     output.print_rows(listed, fmt, if_empty="The asset has no events yet.")
 
 
@@ -82,8 +77,7 @@ def materialize(name: str, fmt: str) -> None:
 
 
 def _get_asset(home: Home, name: str) -> assets.DeclaredAsset:
-    home.parse_dags()
-    with home.read() as tx:
+    with home.read_parsed() as tx:
         return assets.get_asset(tx, name)
 
 

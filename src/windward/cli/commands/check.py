@@ -34,14 +34,12 @@ def check(folder: Path | None, strict: bool, ignore: tuple[str, ...], fmt: str) 
 
     It needs no server and stores nothing. It runs the top-level code of the files, but no tasks.
     """
-    with open_temporary_home(folder) as home:
-        home.parse_dags()
-        with home.read() as tx:
-            linter = CrossDagLinter(tx, home.settings, sees_all=home.parses_whole_folder)
-            dags_by_path = defaultdict(list)
-            for dag in lookups.current_dags(tx):
-                dags_by_path[dag.path].append(dag)
-            rows = [_check_file(home, file, dags_by_path[file.path], linter, ignore) for file in dags.list_files(tx)]
+    with open_temporary_home(folder) as home, home.read_parsed() as tx:
+        linter = CrossDagLinter(tx, home.settings, sees_all=home.parses_whole_folder)
+        dags_by_path = defaultdict(list)
+        for dag in lookups.current_dags(tx):
+            dags_by_path[dag.path].append(dag)
+        rows = [_check_file(home, file, dags_by_path[file.path], linter, ignore) for file in dags.list_files(tx)]
     rows = [row for row in rows if row["dags"] or row["findings"] or not row["loads"]]
     if not rows:
         searched = folder or home.settings.dags_folder

@@ -49,10 +49,8 @@ listing_options = options.combine(options.subdir, options.output, options.bundle
 @listing_options
 def list_dags(columns: str, subdir: Path | None, fmt: str) -> None:
     """List the DAGs, with their schedules and the Airflow version whose behaviour they get."""
-    with open_home(subdir) as home:
-        home.parse_dags()
-        with home.read() as tx:
-            listed, broken = [views.dag_row(dag) for dag in lookups.current_dags(tx)], dags.broken_files(tx)
+    with open_home(subdir) as home, home.read_parsed() as tx:
+        listed, broken = [views.dag_row(dag) for dag in lookups.current_dags(tx)], dags.broken_files(tx)
     names = columns.replace(",", " ").split()
     if names and listed:
         for name in names:
@@ -71,10 +69,8 @@ def list_dags(columns: str, subdir: Path | None, fmt: str) -> None:
 @listing_options
 def list_import_errors(subdir: Path | None, fmt: str) -> None:
     """List the DAG files that fail to import, with their errors. The exit status is 1 if there are any."""
-    with open_home(subdir) as home:
-        home.parse_dags()
-        with home.read() as tx:
-            broken = dags.broken_files(tx)
+    with open_home(subdir) as home, home.read_parsed() as tx:
+        broken = dags.broken_files(tx)
     if fmt == "table" and broken:
         for file in broken:
             output.print_import_error(file.path, file.error)
@@ -223,8 +219,7 @@ def _preview_unpause(home: Home, dag_id: str, choice: str) -> backfills.UnpauseP
 
 def _matching_dag_ids(home: Home, regex: str) -> list[str]:
     pattern = options.parse_regex(regex)
-    home.parse_dags()
-    with home.read() as tx:
+    with home.read_parsed() as tx:
         if dag_ids := [dag.dag_id for dag in lookups.current_dags(tx) if pattern.search(dag.dag_id)]:
             return dag_ids
     raise NotFoundError(f"No DAG's id matches {regex!r}. `windward dags list` shows them all.")
