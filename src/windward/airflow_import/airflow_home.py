@@ -20,7 +20,6 @@ DATABASE = "database", "sql_alchemy_conn"
 INDIRECT_SUFFIXES = ("_cmd", "_secret")
 
 _LOGGING_KEYS = ("base_log_folder", "remote_logging", "remote_base_log_folder", "logging_level")
-#: The names that some settings had in earlier versions of Airflow.
 _OLD_NAMES = {
     DATABASE: ("core", "sql_alchemy_conn"),
     ("database", "sql_alchemy_schema"): ("core", "sql_alchemy_schema"),

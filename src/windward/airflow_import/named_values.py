@@ -28,7 +28,6 @@ from windward.store import state_stores, variables_and_connections
 
 T = TypeVar("T")
 
-#: The scheduler command that sets or deletes each kind of value.
 _COMMANDS: dict[str, type[Change]] = {"connection": SetConnection, "Variable": SetVariable, "pool": SetPool}
 _KEY_HINT = "Give the key that Airflow runs with, in AIRFLOW__CORE__FERNET_KEY or with --fernet-key"
 _STATE_KIND = "state store value"

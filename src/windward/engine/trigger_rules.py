@@ -191,8 +191,6 @@ def _count_states(task: ActiveInstance, task_ids: Iterable[str]) -> StateCounts:
 
 
 def _best_cause(task: ActiveInstance, task_ids: Iterable[str], decision: Decision) -> str:
-    """Return the one of `task_ids` that best explains the decision."""
-
     def relevance(task_id: str) -> tuple[bool, ...]:
         counts = _count_states(task, [task_id])
         if decision is WAIT:

@@ -106,7 +106,7 @@ class CrossDagLinter:
             through_alias = not key.startswith(alias_key("")) and self._has_aliases
             if key not in self._produced and not through_alias and not assets.latest_events(self._tx, key, 1):
                 name = key.partition(":")[2]
-                visible = _produced_by(self._visible_dags()) if self._may(Permission.BROWSE, None) else ()
+                visible = _asset_keys_produced_by(self._visible_dags()) if self._may(Permission.BROWSE, None) else ()
                 known = {produced.partition(":")[2] for produced in visible}
                 fix = suggestion(name, known, self._broken_file_hint or "Give it to a task as an outlet.")
                 yield Finding(dag.path, dag.spec.line, LintRule.NO_PRODUCER, f"No task updates {name}. {fix}")
@@ -136,7 +136,7 @@ class CrossDagLinter:
 
     @cached_property
     def _produced(self) -> set[str]:
-        return _produced_by(self._dags.values())
+        return _asset_keys_produced_by(self._dags.values())
 
     @cached_property
     def _stored(self) -> dict[str, set[str]]:
@@ -155,8 +155,7 @@ class CrossDagLinter:
         return "It may be in a file that does not load." if dags.broken_files(self._tx) else ""
 
 
-def _produced_by(producers: Iterable[Dag]) -> set[str]:
-    """Return the keys of the assets and aliases that these DAGs update."""
+def _asset_keys_produced_by(producers: Iterable[Dag]) -> set[str]:
     specs = [dag.spec for dag in producers]
     written = [use.asset for spec in specs for use in spec.assets if use.role == "outlet"]
     watched = [watcher.asset for spec in specs for watcher in spec.watchers]

@@ -165,8 +165,6 @@ def tasks_outside_scope(dag: DAG) -> Iterator[Finding]:
 
 
 class _Expression(NamedTuple):
-    """An expression, with the file that it is in."""
-
     path: str
     node: ast.expr
 

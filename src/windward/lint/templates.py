@@ -46,8 +46,6 @@ _INSTEAD = {
 
 
 class _Problem(NamedTuple):
-    """An error in a template."""
-
     #: The text by which its line is found.
     word: str
     description: str

@@ -83,8 +83,6 @@ class FileLogSource:
 
 
 class _TextSource:
-    """A log source with a fixed text."""
-
     def __init__(self, text: str) -> None:
         self._data = text.encode(errors="replace")
 

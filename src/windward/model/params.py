@@ -50,7 +50,6 @@ FORMATS: dict[str, Callable[[str], bool]] = {
     "uri": is_uri,
     "uri-reference": is_uri_reference,
 }
-#: A valid value for each format, for error messages.
 FORMAT_EXAMPLES = {"date-time": "2024-05-06T09:00:00+09:00", "duration": "P1DT12H", "uri": "https://example.com/a%20b"}
 
 

@@ -16,7 +16,6 @@ from windward.model.spec import DagSpec
 from windward.model.states import CallbackEvent, RunState, RunType, TaskState
 from windward.model.waits import WaitCondition
 
-#: The map index of a task instance that is not mapped.
 UNMAPPED = -1
 
 
@@ -418,7 +417,6 @@ class BackfillItem(Record, kw_only=True):
     position: int
     interval: Interval
     run: int | None = None
-    #: Why the date was skipped.
     skip_reason: str | None = field(default=None, name="left_alone")
     #: The date's result. It is kept while a retry is pending, and after a later backfill or catch-up takes the run.
     result: RunState | None = None

@@ -155,8 +155,6 @@ class ParseResult(Struct, frozen=True, kw_only=True, tag="Loaded"):
 
 
 class _TaskJob(Struct, frozen=True, kw_only=True):
-    """The fields of every job for one task instance."""
-
     id: str
     code: DagCode
     #: The path of its log, relative to the log folder.

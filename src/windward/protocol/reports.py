@@ -13,7 +13,6 @@ from windward.protocol.jobs import CodeSnapshot
 from windward.protocol.wire import NO_SECRETS, Secrets
 
 STALE_LAUNCH = "This launch no longer owns its task."
-#: The largest extra of an asset event.
 MAX_EXTRA_BYTES = 1 << 20
 #: More of a rendered field is sent than is stored, so that it is masked before it is truncated.
 MAX_FIELD_SENT, MAX_FIELD_KEPT = 1 << 16, 4096

@@ -365,7 +365,6 @@ def _import_name(cls: type) -> str:
 
 
 def _unsupported(cls: type) -> UnencodableError:
-    """Return the error for a type that cannot be encoded, with advice on converting it."""
     for base in cls.__mro__[1:]:
         if type_name(base) in WRITERS or base in (tuple, set, frozenset, collections.deque):
             return UnencodableError(
@@ -436,10 +435,7 @@ def _from_json(fields: dict[str, Any]) -> object:
 
 
 def _current_name(name: str) -> str:
-    """Return the name that a stored class has in this process.
-
-    A DAG file's module is named after the file's path, which changes when the DAG folder moves.
-    """
+    """Return a stored class's name in this process, since a DAG file's module name changes when its folder moves."""
     module, _, qualified = name.partition(":")
     stored = _DAG_MODULE.fullmatch(module)
     if not stored or module in sys.modules:

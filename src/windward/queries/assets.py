@@ -364,7 +364,6 @@ def _describe_event(item: assets.DeliveryWithEvent) -> str:
 
 
 def _describe_partition(partition: Partition, events: Sequence[PartitionEvent], condition: AssetExpression) -> str:
-    """Describe what a partition still needs from each asset of its DAG's condition."""
     if partition.complete:
         return "complete, and its run is about to be created"
     received, satisfied = received_keys(events), satisfied_assets(partition, events)

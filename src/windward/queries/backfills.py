@@ -53,7 +53,6 @@ class BackfillStatus:
     progress: BackfillProgress
     #: What blocks the backfill, if anything does.
     reason: str | None = None
-    #: The task that `reason` is about.
     blocking_task: tuple[Run, TaskInstance] | None = None
 
     @property

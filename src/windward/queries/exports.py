@@ -148,7 +148,6 @@ def _fill_masks(imported: ConnectionSpec, stored: ConnectionSpec) -> ConnectionS
 
 
 def _without_masks(connection: ConnectionSpec) -> ConnectionSpec:
-    """Return a connection with each masked field removed."""
     changes: dict[str, str | None] = dict.fromkeys(_masked_attributes(connection))
     extra = parse_extra(connection)
     if MASK in extra.values():

@@ -50,7 +50,7 @@ def mask_value(reader: Reader, value: Any, name: str = "", secrets: Iterable[str
 
 
 def mask_params(reader: Reader, params: Mapping[str, ParamSpec]) -> dict[str, Any]:
-    """Return the params of a DAG or an approval in the form of Airflow's API, with their defaults masked."""
+    """Return the params of a DAG or a question in the form of Airflow's API, with their defaults masked."""
     masked = {}
     for name, param in params.items():
         value = mask_value(reader, param.default, name)
@@ -246,7 +246,6 @@ def restore_secrets(edited: Any, shown: Any, stored: Any) -> Any:
 
 
 def _restore_json_text(edited: str, shown: str, stored: str) -> str:
-    """Restore the secrets in a string that holds JSON."""
     try:
         parsed = [json.loads(text) for text in (edited, shown, stored)]
         return json.dumps(restore_secrets(*parsed), ensure_ascii=False)

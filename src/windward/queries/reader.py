@@ -269,7 +269,7 @@ class Reader:
         return all_dags
 
     def _is_in_hidden_dag(self, name: str) -> bool:
-        """Return whether a name of the form `DAG` or `DAG.TASK` is of a hidden DAG. Both ids can contain dots."""
+        """Return whether a name, `DAG` or `DAG.TASK`, belongs to a hidden DAG. Both ids can contain dots."""
         parts, hidden = name.split("."), self.hidden_dags()
         return any(".".join(parts[:count]) in hidden for count in range(1, len(parts) + 1))
 

@@ -28,7 +28,7 @@ from windward.store.db.database import Transaction
 
 Condition = sa.ColumnElement[bool]
 
-#: Tables whose rows belong to no DAG. The right that a route requires protects them.
+#: Tables whose rows belong to no DAG. Only the permission that a route requires protects them.
 SHARED_TABLES = frozenset({"account", "connection", "node", "owner", "pool", "role", "token", "variable"})
 #: Tables with a `dag_id` column. A row with no DAG is visible.
 _DAG_TABLES = frozenset({"asset_partition", "audit", "backfill", "dag", "dag_version", "delivery", "run"})
@@ -202,10 +202,7 @@ class Visibility:
 
 
 def restrict(tx: Transaction, user: User) -> None:
-    """Hide from all later statements of a read transaction the rows that the user may not see.
-
-    If nothing is hidden from the user, the transaction is left as it is.
-    """
+    """Hide from all later statements of a read transaction the rows that the user may not see."""
     if ADMIN in user.roles:
         return
     visibility = Visibility(tx, user)

@@ -23,11 +23,9 @@ from windward.store.db.database import Transaction
 
 #: A longer chain is shown by its two ends.
 MAX_CAUSES_SHOWN = 6
-#: The most links that are followed in one chain.
 _MAX_FOLLOWED = 10_000
 #: How many waits on other runs are followed, in search of one that is blocked.
 _MAX_WAITS_CHECKED = 20
-#: The reasons of a task that waits for another DAG.
 EXTERNAL_WAIT_REASONS = (ReasonCode.EXTERNAL_TASK, ReasonCode.WAIT_FOR)
 _OTHER_RUN_REASONS = (ReasonCode.PREVIOUS_RUN, *EXTERNAL_WAIT_REASONS)
 #: The reasons whose subject is another task of the same run.
@@ -155,7 +153,7 @@ def _oldest_started(unfinished: Sequence[Run]) -> Run:
 
 
 def _waiting_for(parent: TaskInstance, task: TaskInstance) -> TaskInstance:
-    """Return a copy of a task instance whose reason names this upstream instance."""
+    """Return a copy of `task` whose reason names `parent`."""
     return replace(task, reason=Reason(ReasonCode.UPSTREAM, parent.task_id))
 
 
@@ -320,7 +318,6 @@ class _ChainBuilder:
                 return
 
     def _cause(self, run: Run, task: TaskInstance) -> Cause:
-        """Return the link of the chain for one task instance."""
         reason, failure, advice = task.reason, None, _advice(run, task.reason)
         if task.state in (TaskState.FAILED, TaskState.UP_FOR_RETRY, TaskState.RUNNING) and task.try_number:
             attempts = runs.attempts(self._tx, run.id, task.task_id).get(task.key, [])
@@ -344,7 +341,6 @@ class _ChainBuilder:
 
 
 def _explain_next_run(tx: Transaction, dag: Dag) -> Cause:
-    """Return what a DAG's next run waits for."""
     condition, dag_id = dag.spec.timing.assets, dag.dag_id
     if dag.problem:
         return Cause(dag_id, state="stuck", text=dag.problem, advice=("dags", "list-import-errors"))

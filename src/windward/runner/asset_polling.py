@@ -42,8 +42,7 @@ MAX_FILES = 100_000
 SETTLE_SECONDS = 2.0
 #: Files that come together make one event. If more keep arriving, the finished ones wait only this long.
 MAX_BATCH_SECONDS = 60.0
-#: The most file names in an event's extra.
-MAX_NAMED = 100
+MAX_FILE_NAMES_IN_EXTRA = 100
 #: What editors, rsync, browsers, Spark and the like call a file until it is complete.
 _DRAFT_ENDINGS = (".tmp", ".part", ".partial", ".crdownload", ".filepart", "~", "._COPYING_")
 _VERSION_FIELDS = ("ETag", "etag", "generation", "Last-Modified", "Content-MD5", "ino")
@@ -243,7 +242,7 @@ class FileLocation:
         return dict(self._fs.find(folder, detail=True, **({} if self._fs.async_impl else {"on_error": "raise"})))
 
     def _check_absence(self, cause: BaseException | None) -> None:
-        """Raise unless the file is really missing. fsspec also reports an HTTP error or a missing bucket as that."""
+        """Raise unless the file is really missing. fsspec reports an HTTP error or a missing bucket in the same way."""
         if self._is_http:
             if getattr(cause, "status", None) not in (404, 410):
                 raise ConnectionError(f"{self._path} cannot be read: {str(cause or '') or 'no answer'}") from None
@@ -292,7 +291,7 @@ class FilePoller:
         overdue = now - min(self._first_seen.values()) >= MAX_BATCH_SECONDS
         if finished and (overdue or finished == self._first_seen.keys()):
             names = sorted(files[key].name or files[key].path.rpartition("/")[2] for key in finished)
-            update = Update({"files": list(map(sendable_text, names[:MAX_NAMED]))})
+            update = Update({"files": list(map(sendable_text, names[:MAX_FILE_NAMES_IN_EXTRA]))})
             return PollResult(_file_position(known | finished), [update])
         problems = (
             f"{sendable_text(path)} has changed, but process {pid} keeps it open for writing"
@@ -302,7 +301,6 @@ class FilePoller:
 
 
 def _file_key(location: FileLocation, file: File) -> str:
-    """Return a short hash of the file's name and version."""
     identity = ascii((file.name, file.version or location.digest_of(file)))
     return hashlib.blake2b(identity.encode(), digest_size=8).hexdigest()
 
@@ -327,8 +325,6 @@ class _NotFoundError(ConnectionError):
 
 
 class _RemoteEvent(msgspec.Struct):
-    """An asset event, as the other instance's API returns it."""
-
     id: int
     timestamp: datetime
     extra: dict[str, Any] | None = None

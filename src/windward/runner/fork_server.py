@@ -180,7 +180,6 @@ class ForkServer:
             os._exit(1)
 
     def _reap(self) -> list[fork_server.Exited]:
-        """Collect the runners that have exited."""
         exits = []
         with contextlib.suppress(ChildProcessError):
             while True:

@@ -122,7 +122,7 @@ class ObservedModule:
     imports: set[str] = field(default_factory=set)
     #: What makes it volatile, such as "reads the clock".
     volatile: str | None = None
-    #: Set if it may have changed how later imports go: how many modules had begun to load at that moment.
+    #: If its import may affect later imports, the number of modules that had begun to load by then.
     affects_imports_from: int | None = None
 
 

@@ -64,7 +64,6 @@ def _run_exit_handlers() -> None:
 
 
 def _run_job(channel: Channel) -> object:
-    """Do the channel's job, and return its last report."""
     job = channel.job
     match job:
         case jobs.DetectDialects(paths):
@@ -85,7 +84,6 @@ def _run_job(channel: Channel) -> object:
 
 
 def _run_launch(job: LaunchJob, channel: Channel) -> object:
-    """Run a task or a callback, and return its last report."""
     os.environ[JOB_VARIABLE] = job.id
     with _parsing(job.code.path, job.run.dialect, job.run.dag_id, job.task.task_id) as context:
         try:

@@ -93,7 +93,6 @@ def _next_runs(dag: DAG, last: Interval | None, count: int) -> list[Interval]:
 
 
 def _due_runs(dag: DAG, last: Interval | None, request: CountDue) -> DueRuns:
-    """Count and list the runs that are due after `last`."""
     due, following = _list_due(dag, last, request)
     if not due:
         return DueRuns(upcoming=following)
@@ -343,7 +342,6 @@ def _fingerprint_from_extra(extra: dict[str, Any]) -> Fingerprint | None:
 
 
 def _content_fingerprint(asset: Asset) -> Fingerprint:
-    """Return a fingerprint of the asset's query results or files."""
     from windward.runner import asset_polling  # Importing fsspec takes longer than most checks.
 
     if queries := [source for source in asset.sources if isinstance(source, QuerySource)]:

@@ -164,7 +164,6 @@ class WatcherIndex:
     """The asset watchers, by the ids of their jobs."""
 
     running: dict[str, RunWatcher] = field(default_factory=dict)
-    #: When each failed watcher may start again.
     retry_at: dict[str, datetime] = field(default_factory=dict)
     #: True if the set of watchers that should run may have changed.
     is_stale: bool = True

@@ -26,7 +26,6 @@ EventWithRun = tuple[AssetEvent, Run | None]
 
 #: A delivery, its event, and the run that produced the event.
 DeliveryWithEvent = tuple[Delivery, AssetEvent, Run | None]
-#: A partition, and the events that count for it.
 PartitionWithEvents = tuple[Partition, list[PartitionEvent]]
 
 #: The query for rows that `event_with_run` takes.

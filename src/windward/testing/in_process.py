@@ -168,7 +168,6 @@ def isolated_imports() -> Iterator[None]:
 
 
 def _is_local_module(module: object, folders: tuple[str, ...]) -> bool:
-    """Return whether a module is the user's own code, from one of `folders`."""
     names = getattr(module, "__dict__", {})  # Reading its attributes could make a lazy module import.
     if file := names.get("__file__"):
         return str(file).endswith(".py") and str(file).startswith(folders) and is_user_file(str(file))

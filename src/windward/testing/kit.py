@@ -236,7 +236,7 @@ class Kit:
             for known_id in {**sandbox.dags, found.dag_id: found}:
                 latest = self._finder.dags[known_id]
                 sandbox.add_dag(latest, serialize_dag(latest))
-            self._delete_earlier_run(trigger)
+            self._delete_run_with_same_date(trigger)
             info = sandbox.ask(trigger)
             sandbox.run_until_idle(sandbox.run_task)
             with sandbox.store.read() as tx:
@@ -254,7 +254,6 @@ class Kit:
         return self._open_sandbox
 
     def _resolve_task(self, text: str, dag: DAG) -> TaskName:
-        """Parse a key of `replace`, and check that it names an existing task."""
         name = _parse_task_name(text, dag.dag_id)
         owner = self._finder.find(name.dag_id)
         if not owner:
@@ -265,8 +264,7 @@ class Kit:
             raise WindwardError(f"replace= has {text!r}, but task {name.task_id!r} is not mapped. Drop the index.")
         return name
 
-    def _delete_earlier_run(self, trigger: TriggerDagRun) -> None:
-        """Delete the run that has the trigger's logical date, if there is one."""
+    def _delete_run_with_same_date(self, trigger: TriggerDagRun) -> None:
         assert trigger.logical_date
         for moment in {trigger.logical_date, trigger.logical_date.replace(microsecond=0)}:  # Airflow 2 rounds it down.
             with self._sandbox.store.read() as tx:
@@ -346,7 +344,6 @@ def _parse_task_name(text: str, dag_id: str) -> TaskName:
 
 
 def _check_task_exists(name: TaskName, task_ids: Collection[str]) -> None:
-    """Raise NotFoundError, with a suggestion, unless the task is one of `task_ids`."""
     if name.task_id not in task_ids:
         in_group = next((task_id for task_id in task_ids if task_id.endswith(f".{name.task_id}")), None)
         listed = ", ".join(list(task_ids)[:10]) + (" and others" if len(task_ids) > 10 else "")

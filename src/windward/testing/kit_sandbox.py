@@ -191,8 +191,6 @@ class Captured:
 
 @dataclass
 class _Deferral:
-    """A running trigger and its event loop."""
-
     job: RunTrigger
     loop: VirtualTimeLoop
     #: When its sleep ends on the virtual clock. None while it is not sleeping.
@@ -428,7 +426,6 @@ def _apply_replacement(replacement: object, task: BaseOperator, try_number: int)
 
 
 def _execute(replacement: Any, task: BaseOperator, context: Context) -> Any:
-    """Carry out a replacement: return its result, or raise its error."""
     match replacement:
         case Return(value, xcoms):
             for key, pushed in xcoms.items():

@@ -177,7 +177,6 @@ def _redis_tls_options(celery: Celery) -> dict[str, Any]:
 
 
 def _tls_files(celery: Celery) -> dict[str, str]:
-    """Return the paths of the CA's certificate and of the client's certificate and key, where they are set."""
     files = {}
     for option, key in (("ca_certs", "ssl_cacert"), ("certfile", "ssl_cert"), ("keyfile", "ssl_key")):
         if not getattr(celery, key):
@@ -328,10 +327,7 @@ class Broker:
 
     @contextlib.contextmanager
     def _sending(self) -> Iterator[Any]:
-        """Yield the connection for sending, which is replaced after an error.
-
-        Celery's pool is not used, since its connections are not `VerifiedConnection`s.
-        """
+        """Yield the connection for sending, replaced after an error. Celery's pool has no `VerifiedConnection`s."""
         with self._connection_lock:
             self._connection = self._connection or self.app.connection_for_write()
             try:

@@ -109,7 +109,7 @@ class CeleryConsumer:
         await self._worker.drain()
 
     def _log_error(self, error: BaseException) -> None:
-        """Log the first error of an outage, and any refusal that follows it."""
+        """Log the first error of an outage, and any rejection that follows it."""
         cause = self._broker.describe(error)
         if not self._reported or (self._broker.is_rejection(error) and cause not in self._reported):
             log.warning("The broker %s cannot be used: %s", self._broker.shown, cause)

@@ -55,7 +55,6 @@ def check(folder: Path | None, strict: bool, ignore: tuple[str, ...], fmt: str) 
 def _check_file(
     home: Home, file: DagFile, file_dags: list[Dag], linter: CrossDagLinter, ignored: Collection[str]
 ) -> output.Row:
-    """Return the output row for one file, with its DAGs and its findings."""
     findings = set(file.findings).union(*map(linter.of_dag, file_dags))
     findings = {finding for finding in findings if not is_silenced(linecache.getline(finding.path, finding.line))}
     if error := file.error:

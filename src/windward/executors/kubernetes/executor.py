@@ -55,8 +55,6 @@ _SAMPLE = Offer(
 
 @dataclass(eq=False)
 class _PodLaunch:
-    """An offered launch and the state of its pod."""
-
     offer: Offer
     name: str
     #: The pending timeout counts from here. Like all times here, it is on the monotonic clock.

@@ -325,7 +325,6 @@ class PodInformer:
         self.pods: dict[str, PodStatus] = {}
         #: When the last listing began, on the monotonic clock. An older pod that is not in `pods` is gone.
         self.listed_at: float | None = None
-        #: Why the pods cannot be listed, if they cannot.
         self.error: str | None = None
         self._cluster, self._selector, self._on_change = cluster, f"{INSTALLATION_LABEL}={installation}", on_change
         self._loop, self._stopping = asyncio.get_running_loop(), threading.Event()

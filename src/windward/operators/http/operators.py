@@ -162,8 +162,6 @@ def deserialize_response(fields: Mapping[str, Any]) -> Response:
 
 
 class _BaseHttpOperator(BaseOperator):
-    """The arguments that HttpOperator and HttpSensor share."""
-
     def __init__(
         self,
         *,
@@ -339,7 +337,6 @@ class HttpSensor(_BaseHttpOperator, BaseSensorOperator):
 
 
 def _keep_alive_arguments(task: BaseOperator) -> dict[str, Any]:
-    """Return a task's TCP keep-alive arguments, to pass to its hook."""
     names = ("tcp_keep_alive", "tcp_keep_alive_idle", "tcp_keep_alive_count", "tcp_keep_alive_interval")
     return {name: getattr(task, name) for name in names}
 

@@ -187,6 +187,5 @@ def _default_email(context: Mapping[str, Any], happened: str = "", cause: str = 
 
 
 def _render_file(path: str, names: Mapping[str, Any], *, as_html: bool) -> str:
-    """Render a template file with the variables in `names`."""
     environment = templates.create_environment(names.get("dag")).overlay(autoescape=as_html)
     return environment.from_string(read_template(path)).render(names)

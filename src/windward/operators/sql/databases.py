@@ -406,7 +406,6 @@ class MySqlHook(DbApiHook):
         return parameters | {key: value for key, value in given.items() if value} | self._tls_parameters(driver, extra)
 
     def _tls_parameters(self, driver: Any, extra: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the driver's TLS arguments for the `ssl` and `ssl_mode` extras."""
         files = json.loads(extra["ssl"]) if isinstance(extra.get("ssl"), str) else extra.get("ssl") or {}
         mode = _check_extra(self, "ssl_mode", extra.get("ssl_mode", "").upper(), _SSL_MODES)
         mode = mode or ("VERIFY_IDENTITY" if files else "")

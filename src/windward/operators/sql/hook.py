@@ -411,7 +411,6 @@ def _is_code(token: Any) -> bool:
 
 
 def _read_frame(kind: str, connection: Any, sql: str, parameters: Any, options: dict[str, Any]) -> Any:
-    """Run a query, and return its result as a pandas or polars data frame."""
     if kind == "polars":
         polars = import_required("polars", "A polars data frame")
         # polars passes the parameters as a keyword argument, whose name differs between drivers.

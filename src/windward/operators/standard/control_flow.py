@@ -90,8 +90,6 @@ def reference_time(context: Context, use_logical_date: bool, zone: tzinfo) -> da
 
 
 class _DateBranchOperator(BaseBranchOperator):
-    """The base of operators that follow one of two branches, depending on a date."""
-
     def __init__(
         self,
         *,

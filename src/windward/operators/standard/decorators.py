@@ -17,7 +17,6 @@ from windward.sdk.exceptions import AirflowException, AirflowSkipException
 from windward.sdk.execution.callables import call_with_context
 from windward.sdk.execution.context import Context
 
-#: The provider that supplies each well-known `@task.NAME`.
 _PROVIDER_DECORATORS = {
     "docker": "docker",
     "kubernetes": "cncf-kubernetes",

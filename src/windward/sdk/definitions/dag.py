@@ -191,7 +191,6 @@ class ScheduleMixin:
 class DAG(ScheduleMixin, LoggingMixin):
     """A workflow: tasks, their dependencies and a schedule. Omitted arguments get the dialect's defaults."""
 
-    #: Whether the cluster policies have run on it.
     policies_applied = False
     #: The error from a cluster policy, and the line that it is about.
     policy_violation: tuple[str, SourceLine] | None = None

@@ -92,7 +92,6 @@ class TaskNode(DependencyMixin):
     task_group: TaskGroup | None = None
     upstream_task_ids: set[str]
     downstream_task_ids: set[str]
-    #: The line that created the task.
     defined_at: parse_context.SourceLine
     trigger_rule: TriggerRule
     is_setup = is_teardown = on_failure_fail_dagrun = False

@@ -142,7 +142,6 @@ class ResumableJobMixin(ABC):
     Put it before the operator in the base classes, and return `execute_resumable(context)` from `execute`.
     """
 
-    #: The key of the job's id in the task's state store.
     external_id_key = "remote_job_id"
     durable = True
 

@@ -309,8 +309,6 @@ def bypass_secrets_backend(kind: Kind, names: Iterable[str]) -> Iterator[None]:
 
 
 class _BackendResult(NamedTuple):
-    """The value that the secrets backend returned, or the error that it failed with."""
-
     value: Any = None
     error: str = ""
 

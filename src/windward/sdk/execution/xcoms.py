@@ -25,7 +25,6 @@ from windward.secrets.masking import secrets_of_xcom
 
 log = logging.getLogger("airflow.task")
 
-#: The key of the XCom that holds a task's return value.
 RETURN_KEY = "return_value"
 _WARN_ABOVE_BYTES = 16 << 20
 

@@ -32,7 +32,6 @@ router = common.api_router("Clear and mark")
 Note = Annotated[str, Field(max_length=MAX_NOTE_LENGTH)]
 _TaskSelector = list[tuple[str, int | None]]
 _Commands = list[commands.BatchableCommand]
-#: The most runs that one request can clear.
 MAX_RUNS = 1000
 _PARTITION_DATE_HELP = "Inclusive. As in Airflow, it is read in the time zone of the schedule, whatever its offset."
 _CRON_SCHEDULES = (CronIntervalSchedule, CronTriggerSchedule)

@@ -448,7 +448,6 @@ def list_dag_warnings(ctx: Ctx, search: Search = _WARNINGS) -> DagWarnings:
 def _matching_dags(
     ctx: RequestContext, permission: Permission, search: Search, tags_match_mode: str, exclude_stale: bool
 ) -> Page[Dag]:
-    """Return a page of the DAGs that match a search, of those on which the user has a permission."""
     run_search, search = search.split({"dag_run_start_date", "dag_run_end_date", "dag_run_state"})
     if run_search.criteria:
         criteria = [item._replace(field=item.field.removeprefix("dag_run_")) for item in run_search.criteria]
@@ -523,7 +522,6 @@ def _summary_fields(ctx: RequestContext, dag: Dag) -> dict[str, Any]:
 
 
 def _asset_expression(condition: AssetExpression) -> dict[str, Any]:
-    """Return an asset condition in the form of Airflow's API."""
     if isinstance(condition, AssetUpdated):
         kind, _, name = condition.key.partition(":")
         if kind == "alias":

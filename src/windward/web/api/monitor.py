@@ -152,8 +152,6 @@ def docs(request: Request) -> HTMLResponse:
 
 @dataclass
 class _MetricsCollector(Collector):
-    """Computes the Prometheus metrics for one request."""
-
     ctx: RequestContext
 
     def collect(self) -> Iterator[Metric]:
@@ -214,7 +212,6 @@ def _status(is_healthy: bool) -> Literal["healthy", "unhealthy"]:
 
 
 def _describe_schema(schema: dict[str, Any]) -> Markup:
-    """Describe a JSON schema in a few words, with links to the schemas that it names."""
     if name := schema.get("$ref", "").rpartition("/")[2]:
         return Markup('<a href="#schema-{0}">{0}</a>').format(name)
     if choices := schema.get("anyOf") or schema.get("oneOf"):
@@ -229,6 +226,5 @@ def _describe_schema(schema: dict[str, Any]) -> Markup:
 
 
 def _format_code_spans(text: str) -> Markup:
-    """Return the text as HTML, with each part between backticks as code."""
     parts = enumerate(text.split("`"))
     return Markup().join(Markup("<code>{}</code>").format(part) if index % 2 else part for index, part in parts)

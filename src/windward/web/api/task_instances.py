@@ -62,8 +62,7 @@ _BATCH = (
 )
 TaskSearch: Any = _BATCH.body_model("TaskSearch")
 _NDJSON = "application/x-ndjson"
-#: How many task instances have their attempts read in one query.
-_BATCH_SIZE = 500
+_INSTANCES_PER_ATTEMPT_QUERY = 500
 
 #: Airflow also sorts by these. They are the same for every open question, or have no meaning here.
 _OTHER_ORDERS = ("ti_id", "responded_at", "responded_by_user_id", "responded_by_user_name", "task_instance_state")
@@ -227,8 +226,8 @@ def instance_responses(ctx: RequestContext, found: Sequence[tuple[Run, TaskInsta
         by_run.setdefault(run.id, (run, []))[1].append(task)
     explained = {task.key: task for group in by_run.values() for task in why.with_blocking_upstream(ctx.tx, *group)}
     responses = []
-    for start in range(0, len(found), _BATCH_SIZE):
-        batch = found[start : start + _BATCH_SIZE]
+    for start in range(0, len(found), _INSTANCES_PER_ATTEMPT_QUERY):
+        batch = found[start : start + _INSTANCES_PER_ATTEMPT_QUERY]
         attempts = runs.last_attempts(ctx.tx, [task for _, task in batch])
         responses += [_instance_response(ctx, run, explained[task.key], attempts.get(task.key)) for run, task in batch]
     return responses

@@ -38,7 +38,6 @@ STALLED_SECONDS = 30
 #: How many seconds a request waits for a part of a log in object storage.
 LOG_TIMEOUT = 15
 
-#: Limits how many requests run user code at once.
 _user_code_slots = threading.BoundedSemaphore(2)
 
 

@@ -256,7 +256,6 @@ def _mask_fields(masker: Masker, value: Any, field: str = "") -> Any:
 
 
 def _describe_error(request: Request, error: Exception) -> tuple[int, object, dict[str, str]]:
-    """Return the status code, the detail and the headers of the response to an exception."""
     headers = {}
     detail: object
     match error:

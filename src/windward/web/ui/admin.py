@@ -332,7 +332,6 @@ class NodeRow(NamedTuple):
     """A server or a worker in the table."""
 
     node: Node
-    #: The task state whose icon to show.
     icon_state: str
     status: str
     task_count: int
@@ -508,7 +507,6 @@ def _delete_form(view: View, kind: str, delete: Callable[[str], None]) -> Respon
 
 
 def _names_in_environment(prefix: str) -> list[str]:
-    """Return the names of the connections or Variables that environment variables with a prefix define."""
     return sorted(name.removeprefix(prefix).lower() for name in os.environ if name.startswith(prefix))
 
 

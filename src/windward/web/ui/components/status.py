@@ -24,7 +24,6 @@ from windward.web.ui import links
 from windward.web.ui.i18n import STATE_LABELS, Localizer, display_state
 from windward.web.ui.view import first_line
 
-#: Task states, in the order in which they need attention.
 WORST_FIRST = [
     *(TaskState.FAILED, TaskState.UPSTREAM_FAILED, TaskState.UP_FOR_RETRY, TaskState.AWAITING_INPUT),
     *(TaskState.RESTARTING, TaskState.RUNNING, TaskState.DEFERRED, TaskState.UP_FOR_RESCHEDULE, TaskState.QUEUED),

@@ -28,7 +28,7 @@ _DAY, _HOUR = timedelta(days=1), timedelta(hours=1)
 class Cell(NamedTuple):
     """One day or hour of the calendar."""
 
-    #: Its range, in the format of a form's `from` and `to`.
+    #: The start and the end of the cell's period, in the format of a form's `from` and `to`.
     first: str
     last: str
     #: How many runs it has in each state, worst first.

@@ -143,7 +143,6 @@ def _find_task_line(text: str, task_id: str | None) -> int | None:
 
 @lru_cache(maxsize=16)
 def _highlight_python(text: str) -> list[str]:
-    """Return the lines of Python source as HTML with syntax highlighting."""
     lines = [""]
     for kind, piece in PythonLexer(stripnl=False).get_tokens(text):
         style = next((style for token, style in _TOKEN_CLASSES.items() if kind[: len(token)] == token), None)

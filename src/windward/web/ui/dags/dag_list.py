@@ -28,7 +28,6 @@ router = UiRouter()
 
 ROWS = 100
 RECENT_RUNS = 14
-#: How many of the due runs the unpause form lists.
 _RUNS_LISTED = 8
 
 

@@ -99,8 +99,6 @@ class _ExternalNodes:
 
 
 class _TaskGraph:
-    """Builds the drawing of a run's tasks, groups and dependencies."""
-
     def __init__(self, view: View, selection: PageSelection) -> None:
         self._view, self._selection, self._graph = view, selection, selection.graph
         self._collapsed_groups = CollapsedGroups(selection.graph, view.form, selection.task_id)

@@ -202,7 +202,6 @@ def rows_by_dependency(graph: Graph, *, upwards: bool) -> list[TaskRow]:
 
 
 def _flat_rows(specs: Iterable[TaskSpec]) -> list[TaskRow]:
-    """Return a row for each task, ignoring groups."""
     return [TaskRow(spec.task_id, spec.display_name or spec.task_id, spec=spec) for spec in specs]
 
 

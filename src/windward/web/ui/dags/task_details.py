@@ -120,7 +120,6 @@ class LogExcerpt:
     is_search: bool
     #: Whether this is the end of the log, which the page follows as it grows.
     is_tail: bool
-    #: Why the log cannot be read.
     error: str | None = None
 
 
