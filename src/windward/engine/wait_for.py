@@ -11,8 +11,7 @@ from windward.engine.run_creation import allows_run_type
 from windward.model.records import Backfill, Dag, Run
 from windward.model.schedules import Custom, Never
 from windward.model.states import RunType
-from windward.timetables import MICROSECOND, periods
-from windward.timetables.periods import Period
+from windward.timetables import MICROSECOND, Period
 from windward.timetables.ticks import PeriodicSchedule, ticks_of
 
 #: The types of the runs whose dates come from the DAG's schedule.
@@ -53,9 +52,9 @@ def required_runs(dag: Dag, window: Period, known: Sequence[Run], backfill: Back
 def no_run_reason(dag: Dag, period: Period, backfill: Backfill | None) -> NoRunReason | None:
     """Return why a period of the schedule that has no run will not get one, or None if it will."""
     timing = dag.spec.timing
-    if backfill and backfill.start <= periods.logical_date_for(timing.schedule, period) <= backfill.end:
+    if backfill and backfill.start <= timetables.logical_date_for(timing.schedule, period) <= backfill.end:
         return None
-    moment = periods.schedule_time_for(timing.schedule, period)
+    moment = timetables.schedule_time_for(timing.schedule, period)
     if timing.start and moment < timing.start:
         return NoRunReason.BEFORE_START
     if timing.end and moment > timing.end:
@@ -85,12 +84,12 @@ class _PeriodicRuns:
         self._scheduled: list[tuple[Period, Run | None]] = []
         for run in known:
             if run.run_type in PLANNED:
-                self._scheduled.append((periods.scheduled_period(schedule, *_interval(run)), run))
+                self._scheduled.append((timetables.scheduled_period(schedule, *_interval(run)), run))
             else:
-                self._manual[periods.period_of(schedule, *_interval(run))] = run
+                self._manual[timetables.period_of(schedule, *_interval(run))] = run
         upcoming = dag.next_interval
-        if upcoming and periods.is_delta_schedule(schedule):
-            self._scheduled.append((periods.scheduled_period(schedule, upcoming.start, upcoming.end), None))
+        if upcoming and timetables.is_delta_schedule(schedule):
+            self._scheduled.append((timetables.scheduled_period(schedule, upcoming.start, upcoming.end), None))
         self._scheduled.sort(key=lambda entry: entry[0].end)
 
     def covering(self, window: Period) -> Iterator[RequiredRun]:
@@ -111,18 +110,18 @@ class _PeriodicRuns:
         index = bisect_right(self._scheduled, moment, key=lambda entry: entry[0].end)
         if index < len(self._scheduled) and (self._scheduled[index][0].start <= moment or self._has_short_gap(index)):
             return self._scheduled[index]
-        anchor = anchor_tick(self._dag, moment, self._known) if periods.is_delta_schedule(self._schedule) else moment
-        return periods.period_containing(self._schedule, moment, anchor), None
+        anchor = anchor_tick(self._dag, moment, self._known) if timetables.is_delta_schedule(self._schedule) else moment
+        return timetables.period_containing(self._schedule, moment, anchor), None
 
     def _has_short_gap(self, index: int) -> bool:
         """Return whether a timedelta schedule has no room for a missing run between run `index` and the one before."""
-        if not index or not periods.is_delta_schedule(self._schedule):
+        if not index or not timetables.is_delta_schedule(self._schedule):
             return False
         missed = timetables.next_due_time(self._schedule, self._scheduled[index - 1][0].end)
         return missed is not None and missed > self._scheduled[index][0].start
 
     def _without_scheduled_run(self, period: Period) -> RequiredRun:
-        date = periods.logical_date_for(self._schedule, period)
+        date = timetables.logical_date_for(self._schedule, period)
         if date in self._by_date:  # A manual run has taken the scheduled run's date.
             return RequiredRun(date, self._by_date[date])
         reason = no_run_reason(self._dag, period, self._backfill)

@@ -18,8 +18,7 @@ from windward.model.waits import IntervalProgress, IntervalWait
 from windward.queries import formatting, lookups, visibility
 from windward.store import backfills, dags, runs
 from windward.store.db.database import Transaction
-from windward.timetables import periods
-from windward.timetables.periods import Period
+from windward.timetables import Period
 from windward.timetables.ticks import PeriodicSchedule
 
 #: The most runs that one `WaitFor` may need. They are all counted again whenever one of them changes.
@@ -69,8 +68,8 @@ def explain_missing_run(
     reason, fix = None, None
     if isinstance(schedule, PeriodicSchedule):
         anchor = wait_for.anchor_tick(dag, date, runs.runs_around(tx, dag.dag_id, date, date))
-        period = periods.period_for_logical_date(schedule, date, anchor)
-        if period and periods.logical_date_for(schedule, period) == date:
+        period = timetables.period_for_logical_date(schedule, date, anchor)
+        if period and timetables.logical_date_for(schedule, period) == date:
             reason = wait_for.no_run_reason(dag, period, active_backfill(tx, dag.dag_id))
         else:
             waiting = dags.get_dag(tx, waiter.dag_id) if waiter.run_type in wait_for.PLANNED else None
@@ -144,8 +143,8 @@ def _is_triggered(tx: Transaction, dag: Dag) -> bool:
 
 def _logical_date_at(schedule: PeriodicSchedule, moment: datetime, anchor: datetime) -> datetime | None:
     """Return a schedule's latest logical date at or before a moment."""
-    period = periods.period_for_logical_date(schedule, moment, anchor)
-    return period and periods.logical_date_for(schedule, period)
+    period = timetables.period_for_logical_date(schedule, moment, anchor)
+    return period and timetables.logical_date_for(schedule, period)
 
 
 def _is_logical_date(schedule: PeriodicSchedule, moment: datetime, anchor: datetime) -> bool:
@@ -180,7 +179,7 @@ def _sample_dates(schedule: Schedule, own: datetime, count: int = 8) -> list[dat
     found = [own]
     while len(found) < count and (date := timetables.next_logical_date(schedule, found[-1])):
         found.append(date)
-    if not periods.is_delta_schedule(schedule):
+    if not timetables.is_delta_schedule(schedule):
         # Sample each season, since only one of the two time zones may have daylight saving time.
         seasons = [timetables.next_logical_date(schedule, own + timedelta(days)) for days in (91, 182, 273)]
         found += filter(None, seasons)

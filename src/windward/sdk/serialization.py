@@ -13,7 +13,6 @@ from typing import Any, Literal, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from windward import timetables
 from windward.model import assets, spec
 from windward.model.assets import AssetSource, EventFilter, describe_source, format_expression
 from windward.model.errors import suggestion
@@ -39,6 +38,7 @@ from windward.sdk.execution import templates
 from windward.sdk.parse_context import NOTSET, InvalidDagError
 from windward.sdk.timetables import PartitionedAssetTimetable
 from windward.secrets.masking import Masker
+from windward.timetables import datetimes, descriptions
 
 S = TypeVar("S", bound=msgspec.Struct)
 
@@ -102,7 +102,7 @@ def serialize_dag(dag: DAG) -> SerializedDag:
 def serialize_timing(dag: DAG) -> Timing:
     """Return when a DAG runs: its schedule, assets, start and end. Raises ValueError if they are invalid."""
     schedule, timetable, tasks = dag.schedule_data, dag.timetable, dag.tasks
-    timetables.validate(schedule)
+    descriptions.validate(schedule)
     starts = list(filter(None, (dag.start_date, *(task.start_date for task in tasks))))
     ends = [task.end_date for task in tasks] if all(task.end_date for task in tasks) else []
     timing = Timing(
@@ -188,7 +188,7 @@ def _dag_spec(dag: DAG, timing: Timing) -> DagSpec:
         assets=tuple(_asset_uses(dag)),
         watchers=(*trigger_watchers(dag), *_polled_watchers(dag)),
         references=external_references(dag.tasks),
-        zone=timetables.zone_of(dag.timezone),
+        zone=datetimes.zone_of(dag.timezone),
         render_template_as_native_obj=bool(dag.render_template_as_native_obj),
         template_folders=tuple(map(plain_str, dag.template_searchpath or ())),
         access_control=_access_control(dag.access_control or {}),

@@ -22,13 +22,14 @@ from windward.sdk import dates
 from windward.sdk.arguments import plain_str
 from windward.sdk.assets import AssetAll, BaseAsset
 from windward.sdk.partition_mappers import DEFAULT_KEY_FORMAT, IdentityMapper, PartitionMapper, Window, require_mapper
+from windward.timetables import datetimes, descriptions, ticks
 
 Delta = timedelta | relativedelta
 
 #: The largest `run_offset`, which is limited because the server steps through the ticks one by one.
 MAX_RUN_OFFSET = 1000
 
-cron_presets = dict(timetables.PRESETS)
+cron_presets = dict(ticks.PRESETS)
 
 
 class DataInterval(NamedTuple):
@@ -161,7 +162,7 @@ class BuiltInTimetable(Timetable):
         return _data_interval(timetables.manual_interval(self._schedule, _to_utc(run_after)))
 
     def validate(self) -> None:
-        timetables.validate(self._schedule)
+        descriptions.validate(self._schedule)
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and other._schedule == self._schedule
@@ -437,7 +438,7 @@ def to_timetable(value: str | Delta | Timetable | None, *, zone: Zone, data_inte
 
 
 def to_schedule_data(timetable: Timetable, dialect: Dialect) -> Schedule:
-    """Return a timetable as plain data. `windward.timetables.validate` checks the result."""
+    """Return a timetable as plain data. `windward.timetables.descriptions.validate` checks the result."""
     # A user's subclass may override anything, so treating it as its base class could silently give wrong dates.
     if isinstance(timetable, BuiltInTimetable) and type(timetable).__module__.startswith("windward."):
         return timetable.to_schedule(dialect)
@@ -469,12 +470,12 @@ def _cron_text(cron: object) -> str:
 def _to_span(delta: object) -> Span:
     if not isinstance(delta, Delta):
         raise ScheduleError(f"{delta!r} is not a length of time. Use a timedelta or a relativedelta.")
-    return timetables.to_span(delta)
+    return datetimes.to_span(delta)
 
 
 def _to_zone(timezone: object) -> Zone:
     if isinstance(timezone, tzinfo):
-        return timetables.zone_of(timezone)
+        return datetimes.zone_of(timezone)
     if not isinstance(timezone, Zone):
         raise ScheduleError(f"{timezone!r} is not a time zone. Use an IANA name, such as 'Europe/Paris'.")
     return timezone

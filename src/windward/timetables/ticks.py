@@ -32,8 +32,7 @@ _RANGE = re.compile(r"(?<![^,])(\w+)-(\w+)(?:/0*[1-9]\d*)?(?![^,#])")
 _YEARS_TO_SEARCH = 130
 
 CronSchedule = CronIntervalSchedule | CronTriggerSchedule
-DeltaSchedule = schedules.DeltaIntervalSchedule | schedules.DeltaTriggerSchedule
-PeriodicSchedule = CronSchedule | DeltaSchedule | Events
+PeriodicSchedule = CronSchedule | schedules.DeltaIntervalSchedule | schedules.DeltaTriggerSchedule | Events
 
 #: The scheduler always reaches a tick slightly late. A tick does not count as missed until this much later.
 GRACE = timedelta(minutes=1)

@@ -16,8 +16,7 @@ from windward.queries import wait_for, why
 from windward.sdk import dates, parse_context
 from windward.sdk.serialization import serialize_dag
 from windward.sdk.timetables import EventsTimetable
-from windward.timetables import runs_between
-from windward.timetables.periods import Period, period_of
+from windward.timetables import Period, period_of, runs_between
 
 from support.simulation import START, work
 

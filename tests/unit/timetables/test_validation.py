@@ -4,7 +4,7 @@ import pytest
 
 from windward.model.errors import ScheduleError
 from windward.model.schedules import CalendarDelta, CronIntervalSchedule, CronTriggerSchedule, DeltaIntervalSchedule
-from windward.timetables import validate
+from windward.timetables.descriptions import validate
 
 
 def complaint_about(schedule) -> str:

@@ -15,7 +15,8 @@ from windward.model.dialects import Dialect
 from windward.model.errors import ScheduleError
 from windward.model.schedules import Interval, Schedule, Timing
 from windward.sdk import timetables as sdk
-from windward.timetables import describe, manual_interval, validate
+from windward.timetables import describe, manual_interval
+from windward.timetables.descriptions import validate
 
 from support.instance import ROOT
 from unit.timetables.examples import interval, runs_of, utc

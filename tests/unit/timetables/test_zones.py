@@ -6,7 +6,7 @@ import pytest
 from dateutil import tz
 
 from windward.model.errors import ScheduleError
-from windward.timetables import tzinfo_of, zone_of
+from windward.timetables.datetimes import tzinfo_of, zone_of
 
 from unit.timetables.examples import utc
 

@@ -25,7 +25,7 @@ from windward.sdk.execution.context import Context
 from windward.sdk.execution.history import find_runs
 from windward.sdk.parse_context import NOTSET
 from windward.sdk.triggers import BaseTrigger, TaskSuspended, TriggerEvent
-from windward.timetables.periods import period_of
+from windward.timetables import period_of
 
 _TRIGGER_MODULE = "airflow.providers.standard.triggers.external_task"
 _NO_DETAILS = "The details are left out, since some users who see this log may not see that DAG."

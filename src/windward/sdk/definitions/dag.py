@@ -47,6 +47,7 @@ from windward.sdk.timetables import (
     to_schedule_data,
     to_timetable,
 )
+from windward.timetables.datetimes import zone_of
 
 if TYPE_CHECKING:
     from windward.sdk.definitions.callbacks import DeadlineAlert
@@ -145,7 +146,7 @@ class ScheduleMixin:
     def timetable(self) -> Timetable:
         configured = runtime.settings().scheduler.create_cron_data_intervals
         data_intervals = self.dialect.rules.data_intervals if configured is None else configured
-        return to_timetable(self._time_schedule, zone=timetables.zone_of(self.timezone), data_intervals=data_intervals)
+        return to_timetable(self._time_schedule, zone=zone_of(self.timezone), data_intervals=data_intervals)
 
     @property
     def schedule_data(self) -> Schedule:

@@ -23,6 +23,7 @@ from windward.protocol.commands import DeleteDag, SetPaused
 from windward.queries import dag_code, formatting, listings, lookups, masking, runs
 from windward.queries.listings import Op, Page, Search, paginate
 from windward.queries.masking import mask_value
+from windward.timetables.ticks import PRESETS
 from windward.web.api import common
 from windward.web.api.common import BUNDLE, Accept, Body, Collection, Id, Int32, Listing, UpdateMask
 from windward.web.core.context import ANY, RequestContext
@@ -501,7 +502,7 @@ def _summary_fields(ctx: RequestContext, dag: Dag) -> dict[str, Any]:
         "fileloc": dag.path,
         "file_token": digest(dag.path),
         "description": mask_value(ctx, spec.description),
-        "timetable_summary": None if summary == "manual" else timetables.PRESETS.get(summary, summary),
+        "timetable_summary": None if summary == "manual" else PRESETS.get(summary, summary),
         "timetable_description": timetables.describe(schedule) if periodic or not spec.timing.assets else summary,
         "timetable_partitioned": spec.timing.partitioned,
         "timetable_periodic": periodic,
