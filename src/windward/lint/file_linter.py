@@ -22,7 +22,6 @@ from typing import Literal
 from msgspec.structs import replace
 
 from windward.compat import import_hints
-from windward.compat.dialect_detection import walk_unguarded
 from windward.compat.finder import moved_modules
 from windward.compat.names import airflow_modules, provider_of
 from windward.lint import dag_structure, syntax, templates
@@ -101,11 +100,11 @@ def missing_imports(path: str, dags: list[DAG] | None) -> Iterator[Finding]:
             yield from _missing_among(syntax.syntax_tree(file).body, file, is_top_level=True)
         for function in syntax.functions_in(path).values():
             if any(syntax.dotted_name(decorator) in _LOCAL_DECORATORS for decorator in function.decorator_list):
-                yield from _missing_among(walk_unguarded(function), path, is_top_level=False)
+                yield from _missing_among(syntax.walk_unguarded(function), path, is_top_level=False)
     else:
         tasks = (task for dag in dags for task in dag.tasks if _uses_our_environment(task))
         for _, file, function in syntax.task_functions(tasks):
-            yield from _missing_among(walk_unguarded(function), file, is_top_level=False)
+            yield from _missing_among(syntax.walk_unguarded(function), file, is_top_level=False)
 
 
 def _uses_our_environment(task: BaseOperator) -> bool:
@@ -199,7 +198,7 @@ def lookups_in_functions(dag: DAG) -> Iterator[ExternalReference]:
             continue
         path, node = definition
         seen.add(node)
-        for call in walk_unguarded(node):
+        for call in syntax.walk_unguarded(node):
             if not isinstance(call, ast.Call):
                 continue
             helper = syntax.outer_value(function, call.func.id) if isinstance(call.func, ast.Name) else None

@@ -5,8 +5,8 @@ import linecache
 import sys
 import traceback
 
-from windward.compat.dialect_detection import MixedDialectsError
 from windward.compat.import_hints import hint_for_attribute, hint_for_import_error
+from windward.lint.syntax import MixedDialectsError
 from windward.model.errors import suggestion
 from windward.model.reasons import Failure, StackFrame
 from windward.protocol.reports import MAX_FIELD_SENT

@@ -2,7 +2,7 @@ import ast
 
 import pytest
 
-from windward.compat.dialect_detection import MixedDialectsError, combine_signs, find_signs
+from windward.lint.syntax import MixedDialectsError, combine_signs, find_signs
 
 
 def marks(source):
