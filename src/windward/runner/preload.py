@@ -12,7 +12,7 @@ import socket
 import sys
 import traceback
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, NoReturn
 
@@ -20,6 +20,7 @@ import msgspec
 
 from windward.compat.finder import activate_airflow_shim, modules_to_preload
 from windward.compat.names import provider_of
+from windward.engine.graph import reachable
 from windward.lint.syntax import local_files, modules_named, syntax_tree
 from windward.model.dialects import Dialect
 from windward.model.errors import WindwardError
@@ -195,19 +196,13 @@ def cannot_preload_report(observer: ImportObserver) -> CannotPreload | None:
     return CannotPreload(volatile, tuple(instead), observer.inputs)
 
 
-def _with_dependents(names: Iterable[str], modules: Mapping[str, ObservedModule]) -> set[str]:
+def _with_dependents(names: Collection[str], modules: Mapping[str, ObservedModule]) -> set[str]:
     """Return `names`, and every module that cannot be imported without one of them."""
     dependents = defaultdict(list)
     for module in modules.values():
         for needed in (*module.imports, module.name.rpartition(".")[0]):
             dependents[needed].append(module.name)
-    found, pending = set(), list(names)
-    while pending:
-        name = pending.pop()
-        if name not in found:
-            found.add(name)
-            pending += dependents[name]
-    return found
+    return {*names, *reachable(names, dependents)}
 
 
 class _PreloadRuntime:

@@ -14,22 +14,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from windward.model.errors import WindwardError
-from windward.protocol import wire
-from windward.protocol.fork_server import (
-    PING,
-    RENEWED,
-    SPAWN,
-    CannotPreload,
-    Exited,
-    FromForkServer,
-    ImportInputs,
-    NotSpawned,
-    Outdated,
-    Pong,
-    Ready,
-    Spawned,
-    file_stamp,
-)
+from windward.protocol import fork_server as protocol, wire
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +25,7 @@ MAX_AGE_SECONDS = 600
 #: How many times a failed preload is retried with the libraries' dependencies, before nothing is preloaded.
 MAX_REPLACEMENTS = 3
 
-_DECODER = wire.decoder(FromForkServer)
+_DECODER = wire.decoder(protocol.FromForkServer)
 
 
 class Child(NamedTuple):
@@ -67,7 +52,7 @@ class ForkServerClient:
         self.expires_at = self.used_at + MAX_AGE_SECONDS if libraries else math.inf
         self.replacements: int = replaced.replacements + 1 if replaced else 0
         self.is_gone = self.was_ready = self.is_outdated = False
-        self.cannot_preload: CannotPreload | None = None
+        self.cannot_preload: protocol.CannotPreload | None = None
         self._loop = asyncio.get_running_loop()
         self._ready = asyncio.Event()
         self._in_flight = asyncio.Semaphore(16)  # Few enough to fit in the socket buffer, so sends never block.
@@ -108,7 +93,7 @@ class ForkServerClient:
             async with self._in_flight:
                 if self.is_gone:
                     raise ForkServerGoneError(f"the fork server exited with status {self._process.returncode}")
-                socket.send_fds(self._control, [SPAWN + bytes([len(job)]) + job.encode()], [channel, output])
+                socket.send_fds(self._control, [protocol.SPAWN + bytes([len(job)]) + job.encode()], [channel, output])
                 self._spawns.append(self._loop.create_future())
                 return await self._spawns[-1]
         except (TimeoutError, ConnectionError) as error:
@@ -124,14 +109,14 @@ class ForkServerClient:
                 answered = asyncio.Event()
                 self._pings.append(answered)
                 with contextlib.suppress(ConnectionError):  # `_read` handles the lost connection.
-                    self._control.send(PING)
+                    self._control.send(protocol.PING)
                 await answered.wait()
 
     def reset_watchdog(self) -> None:
         """Tell the fork server that the leases of its runners have been renewed."""
         with contextlib.suppress(OSError):  # The fork server has exited, or already has unread renewals.
             if self._children:
-                self._control.send(RENEWED)
+                self._control.send(protocol.RENEWED)
 
     def close(self) -> None:
         """Kill the fork server, and wake everything that waits for it."""
@@ -152,7 +137,7 @@ class ForkServerClient:
             exited.set_result(None)
         self._children.clear()
 
-    async def _send_inputs(self, inputs: ImportInputs) -> None:
+    async def _send_inputs(self, inputs: protocol.ImportInputs) -> None:
         with contextlib.suppress(OSError):  # `_read` notices that the fork server is gone.
             await self._loop.sock_sendall(self._control, wire.pack_frame(inputs))
 
@@ -166,23 +151,23 @@ class ForkServerClient:
         if not data:
             self.close()
 
-    def _handle(self, message: FromForkServer) -> None:
+    def _handle(self, message: protocol.FromForkServer) -> None:
         match message:
-            case Ready():
+            case protocol.Ready():
                 self.was_ready = True
                 self._ready.set()
-            case Pong():
+            case protocol.Pong():
                 self._pings.popleft().set()
-            case CannotPreload():
+            case protocol.CannotPreload():
                 self.cannot_preload = message
-            case Exited(pid, status):
+            case protocol.Exited(pid, status):
                 self._children.pop(pid).set_result(status)
-            case Spawned(pid):
+            case protocol.Spawned(pid):
                 self._children[pid] = self._loop.create_future()
                 self._answer_spawn(Child(pid, self._children[pid], self))
-            case NotSpawned(why):
+            case protocol.NotSpawned(why):
                 self._answer_spawn(OSError(why))
-            case Outdated():
+            case protocol.Outdated():
                 self.is_outdated = True
                 self._answer_spawn(ForkServerGoneError("installed packages, or files that they read, keep changing"))
 
@@ -269,7 +254,7 @@ class ForkServerPool:
         return self._current[libraries]
 
 
-def _site_packages() -> ImportInputs:
+def _site_packages() -> protocol.ImportInputs:
     """Return the folders of installed packages, which change whenever a package is installed or removed."""
     folders = [entry for entry in sys.path if os.path.basename(entry) in ("site-packages", "dist-packages")]
-    return ImportInputs({folder: file_stamp(folder) for folder in folders}, {})
+    return protocol.ImportInputs({folder: protocol.file_stamp(folder) for folder in folders}, {})
