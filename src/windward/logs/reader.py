@@ -27,7 +27,8 @@ _LEVEL_NAMES = "DEBUG|INFO|WARNING|ERROR|CRITICAL"
 _RECORD = re.compile(rf'({_LEVEL_NAMES}) - |^({_LEVEL_NAMES}):|^\{{.*?"level": ?"((?i:{_LEVEL_NAMES}))"')
 #: What a runner writes for an exception, and what a supervisor writes for a process that ended without a result.
 _FAILURE = re.compile(
-    r"(?:Failed|The DAG file does not load|(?:Handling that|The trigger|on_\w+_callback) failed(?: too)?"
+    r"(?:Failed|The DAG file does not load|(?:The trigger|on_\w+_callback) failed"
+    r"|(?:on_kill or the retry policy|Handling that) failed too"
     r"|(?:Sending email|A deadline's \w+|Reporting a missed SLA) failed): [^\W\d]\w*(?:[:.]|$)"
     r"|.*Failed: \w*(?:Error|Exception|Timeout)\b"
     r"|(?:Killed|Exited): the process |Lost: its parent |AirflowTaskTimeout: it was |No process could be started: "

@@ -45,6 +45,8 @@ E 4     run(sql)
 - 5 the callback prints
 E 6 on_failure_callback failed: OSError: no route
 E 7 Killed: the process got signal 9 (Killed)
+- 8 the next attempt prints
+E 9 on_kill or the retry policy failed too: OSError: no route
 """
 
 
