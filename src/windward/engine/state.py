@@ -9,17 +9,11 @@ from datetime import datetime
 from typing import Any, NamedTuple, TypeVar
 
 from windward.engine.graph import Graph
+from windward.model import states
 from windward.model.reasons import STOPPED, Failure, Reason
 from windward.model.records import UNMAPPED, Attempt, Callback, Launch, Record, Run, TaskInstance, TaskKey, Wait
 from windward.model.spec import TaskSpec
-from windward.model.states import (
-    CALLBACK_FOR_STATE,
-    SUSPENDED_STATES,
-    TERMINAL_STATES,
-    CallbackEvent,
-    RunState,
-    TaskState,
-)
+from windward.model.states import SUSPENDED_STATES, TERMINAL_STATES, CallbackEvent, RunState, TaskState
 from windward.model.waits import TriggerWait
 from windward.protocol.jobs import Stop
 
@@ -320,8 +314,9 @@ class ActiveInstance:
 
     def enqueue_callback(self, effects: Effects, state: TaskState, **fields: Any) -> None:
         """Queue the task's callback for reaching `state`, if it has one."""
-        if CALLBACK_FOR_STATE[state] in self.spec.callbacks:
-            effects.enqueue_callback(CALLBACK_FOR_STATE[state], self.run, self, of_dag=False, **fields)
+        event = states.CALLBACK_FOR_STATE[state]
+        if event in self.spec.callbacks:
+            effects.enqueue_callback(event, self.run, self, of_dag=False, **fields)
 
     def abort_attempt(self, effects: Effects, state: TaskState, cause: str) -> None:
         """Stop the instance's process or trigger, if it has one, and end its attempt in `state`."""

@@ -18,15 +18,8 @@ from windward.model.ids import digest
 from windward.model.plans import Plan, Selection
 from windward.model.records import Reprocess, Run
 from windward.model.states import RunState, RunType, TaskState
-from windward.protocol.commands import (
-    Batch,
-    ClearTaskInstances,
-    CreateBackfill,
-    MarkRuns,
-    MarkTaskInstances,
-    SetNote,
-    UpdateBackfill,
-)
+from windward.protocol import commands
+from windward.protocol.commands import Batch, ClearTaskInstances, MarkRuns, MarkTaskInstances, SetNote
 from windward.queries import backfills, dag_code, etags, listings, lookups, plans, runs
 from windward.queries.backfills import backfill_status, check_action, check_no_active_backfill
 from windward.queries.listings import Op, Page, Search
@@ -336,7 +329,7 @@ def update_backfill(view: CurrentView, key: int, action: Literal["pause", "unpau
         check_action(tx, backfill, dag, action)
         is_allowed = True
         if view.form.is_confirmed():
-            view.ctx.send(UpdateBackfill(key, action))
+            view.ctx.send(commands.UpdateBackfill(key, action))
             return view.redirect(to=f"/backfills/{key}")
     return view.render(
         "dialogs/backfill_action.html",
@@ -372,6 +365,6 @@ def create_backfill(view: CurrentView) -> Response:
             )
             plan = ctx.check_plan(plans.plan_backfill(ctx.tx, request, ctx.now))
             if form.is_confirmed(plan.digest):
-                key = ctx.send(CreateBackfill(request, plan.digest))
+                key = ctx.send(commands.CreateBackfill(request, plan.digest))
                 return view.redirect(Phrase("The backfill has started."), to=f"/backfills/{key}")
     return view.render("dialogs/backfill.html", dag=dag, graph=ctx.graph(dag), param_fields=fields, plan=plan)
