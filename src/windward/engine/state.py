@@ -67,7 +67,6 @@ class Changes:
         self.added: dict[Record, None] = {}
         self.changed: dict[Record, None] = {}
         self.removed: dict[Record, None] = {}
-        #: The ids of the DAGs that have an added or changed run.
         self.dags_with_runs: set[str] = set()
 
     def __bool__(self) -> bool:
@@ -375,7 +374,6 @@ class ActiveRun:
         self.graph = graph
         self.tasks: dict[str, TaskInstances] = {}
         self.unfinished: dict[ActiveInstance, None] = {}
-        #: Instances whose task is no longer in the run's graph.
         self.removed_instances = [instance for instance in instances if instance.task_id not in graph.tasks]
         #: The work lists of `engine.run`: instances that have ended and are not counted yet, and those to evaluate.
         self.uncounted: list[ActiveInstance] = []

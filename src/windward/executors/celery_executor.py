@@ -35,7 +35,6 @@ class _PendingOffer:
     sent_at: float
     times_sent: int = 1
     reported: Reason | None = None
-    #: Why the broker rejected its last message.
     rejection: str | None = None
 
 

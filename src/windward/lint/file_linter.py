@@ -36,8 +36,7 @@ from windward.sdk.parse_context import is_user_file
 
 #: The most findings from one rule, in one file or DAG.
 MAX_FINDINGS = 50
-#: A file that takes this long to import gets a finding.
-SLOW_SECONDS = 1.0
+SLOW_IMPORT_SECONDS = 1.0
 _SAMPLE_SECONDS = 0.05
 #: Decorators whose functions run in Windward's own environment.
 _LOCAL_DECORATORS = ("task", "task.python", "task.branch", "task.short_circuit", "task.sensor", "task.bash")
@@ -325,7 +324,7 @@ class Stopwatch(contextlib.AbstractContextManager["Stopwatch"]):
         """Yield a finding at the slowest line if the file is slow, not counting imports of preloaded libraries."""
         spent = {place: seconds for place, seconds in self._spent.items() if not _imports_any(*place, preloaded)}
         total = sum(spent.values())
-        if total >= SLOW_SECONDS:
+        if total >= SLOW_IMPORT_SECONDS:
             message = (
                 f"The file takes about {total:.0f} s to load, most of all here, and each of its tasks loads it again. "
                 "Move the work into a task; import a slow library there, or else before anything else in the file."

@@ -83,7 +83,7 @@ def explain_missing_run(
         return None
     if fix:
         return Phrase("it never runs for {date}; {fix}", date=date, fix=fix), ()
-    if reason in (NoRunReason.OFF_SCHEDULE, NoRunReason.UNSCHEDULED) and _is_triggered(tx, dag):
+    if reason in (NoRunReason.OFF_SCHEDULE, NoRunReason.UNSCHEDULED) and _is_triggered_by_a_task(tx, dag):
         return None
     text = Phrase("it will get no run for {date}: {cause}", date=date, cause=describe_no_run(dag, reason))
     return text, command_to_create_run(dag, date)
@@ -134,8 +134,7 @@ def wait_progress(tx: Transaction, wait: IntervalWait) -> WaitProgress:
     return WaitProgress(counts, first.run, tasks[0])
 
 
-def _is_triggered(tx: Transaction, dag: Dag) -> bool:
-    """Return whether a task of any DAG triggers this one."""
+def _is_triggered_by_a_task(tx: Transaction, dag: Dag) -> bool:
     all_dags = [*dags.list_dags(tx), *visibility.hidden_dags(tx).values()]
     references = [reference for other in all_dags if not other.removed_at for reference in other.spec.references]
     return any(reference.kind == "triggers" and reference.name == dag.dag_id for reference in references)
@@ -168,7 +167,7 @@ def _suggest_delta(
         return None
     delta = own - min(choices, key=lambda choice: abs(choice - date))
     samples = _sample_dates(waiting.spec.timing.schedule, own) if waiting else []
-    source = _format_timedelta(delta)
+    source = _timedelta_as_python(delta)
     if samples and all(_is_logical_date(schedule, sample - delta, anchor) for sample in samples):
         return Phrase("execution_delta={delta} would fit", delta=source)
     return Phrase("execution_delta={delta} would fit this run but not all, so use WaitFor", delta=source)
@@ -186,8 +185,7 @@ def _sample_dates(schedule: Schedule, own: datetime, count: int = 8) -> list[dat
     return found
 
 
-def _format_timedelta(delta: timedelta) -> str:
-    """Return a timedelta as Python source, such as `-timedelta(hours=1)`."""
+def _timedelta_as_python(delta: timedelta) -> str:
     size, sign = abs(delta), "-" if delta < timedelta(0) else ""
     parts = {
         "days": size.days,
@@ -217,7 +215,9 @@ class _RunChecker:
 
     def __init__(self, tx: Transaction, dag: Dag, wait: IntervalWait, existing: Sequence[Run]) -> None:
         self._tx, self._dag, self._wait = tx, dag, wait
-        self._task_ids = {digest: self._tasks_in(digest) for digest in {dag.graph, *(run.graph for run in existing)}}
+        self._task_ids = {
+            digest: self._awaited_task_ids(digest) for digest in {dag.graph, *(run.graph for run in existing)}
+        }
         named = {task_id for task_ids in self._task_ids.values() for task_id in task_ids if task_id}
         self._states = runs.task_states_by_run(tx, [run.id for run in existing], named) if named else {}
 
@@ -253,8 +253,7 @@ class _RunChecker:
     def _states_of(self, run: Run, task_id: str | None) -> set[str]:
         return self._states.get((run.id, task_id), set()) if task_id else {run.state}
 
-    def _tasks_in(self, digest: str) -> list[str | None]:
-        """Return the ids of the awaited tasks in a graph."""
+    def _awaited_task_ids(self, digest: str) -> list[str | None]:
         if not (group := self._wait.group):
             return [*self._wait.task_ids] or [None]
         return [*lookups.get_graph(self._tx, digest).tasks_in(group)] or [group]

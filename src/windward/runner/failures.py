@@ -84,7 +84,6 @@ def _missing_secret(error: BaseException) -> tuple[str, str] | None:
 
 
 def _suggested_fix(error: BaseException) -> str:
-    """Return advice for a common error, or an empty string."""
     match error:
         case ImportError(msg=str(message)) if "no known parent package" in message:
             return "A DAG file is not part of a package. Import by the path from the DAG folder, with no leading dot."

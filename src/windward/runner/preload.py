@@ -60,7 +60,7 @@ class ImportOrder:
 
     def __init__(self) -> None:
         self._preloaded = set(sys.modules)
-        #: The modules that were imported before that moment. None until it comes.
+        #: The modules imported before the file first did something that can affect imports. None until it does.
         self._unaffected: set[str] | None = None
 
     def on_audit_event(self, event: str, arguments: tuple[Any, ...]) -> None:
@@ -232,11 +232,7 @@ def fill_heap_gaps() -> list[bytes]:
 
 
 def warm_up() -> None:
-    """Run and serialize a sample DAG a few times.
-
-    The first calls of any code fill caches and specialise its bytecode. Done here, that happens once, on shared pages,
-    and not in every runner.
-    """
+    """Run and serialize a sample DAG a few times, so that all runners share warm caches and specialised bytecode."""
     disabled_level = logging.root.manager.disable
     logging.disable()
     for dialect in [*Dialect] * _WARM_UP_ROUNDS:

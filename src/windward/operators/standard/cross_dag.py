@@ -64,8 +64,6 @@ class ExternalTaskGroupFailedError(AirflowExternalTaskSensorException):
 
 
 class _ExternalSensor(BaseSensorOperator):
-    """The base of sensors that wait for some tasks, a task group or whole runs of another DAG."""
-
     template_fields: Collection[str] = (
         *("external_dag_id", "external_task_id"),
         *("external_task_ids", "external_task_group_id"),

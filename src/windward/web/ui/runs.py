@@ -39,8 +39,7 @@ FILTERS = ("state", "type", "from", "to", "q", "error", "backfill", "backfill_st
 #: Only this many of the latest failed runs are grouped by error.
 MAX_GROUPED = 10_000
 ROWS = 50
-#: How many of a backfill's dates one page shows.
-DATES = 1000
+BACKFILL_DATES_PER_PAGE = 1000
 RECENT = timedelta(days=7)
 
 
@@ -165,7 +164,7 @@ def rerun(view: CurrentView) -> Response:
         removed = [target.dag_id for target in targets if ctx.dag(target.dag_id).removed_at]
         parts = _plan_clears(view, [target for target in targets if target.dag_id not in removed])
         plan = _merge_plans([part for part, _ in parts])
-        older_failures = _count_failed_before(view)
+        older_failures = _count_failed_before_range(view)
         if form.is_confirmed(plan.digest):
             ctx.send(Batch([command for part, command in parts if part.runs]))
             notice = Phrase("Re-running {tasks:task} in {runs:run}.", tasks=plan.task_count, runs=len(plan.runs))
@@ -281,8 +280,7 @@ def _merge_plans(parts: list[Plan]) -> Plan:
     return Plan(runs=[run for part in parts for run in part.runs], consumers=consumers, removed_task_ids=removed)
 
 
-def _count_failed_before(view: View) -> int:
-    """Return how many failed runs are excluded because they are before the start of the date range."""
+def _count_failed_before_range(view: View) -> int:
     start, _ = view.form.date_range()
     if not start or view.form.text("matching") or view.form.get_all("run"):
         return 0
@@ -307,7 +305,7 @@ def list_backfills(view: CurrentView) -> Response:
 @router.get("/backfills/{key}", Permission.READ)
 def show_backfill(view: CurrentView, key: int) -> Response:
     backfill, tx = view.ctx.backfill(key), view.ctx.tx
-    page = paginate(view.form, backfills.dates_with_states(tx, backfill), DATES)
+    page = paginate(view.form, backfills.dates_with_states(tx, backfill), BACKFILL_DATES_PER_PAGE)
     failed_runs = Search().where("run", Op.AMONG, backfills.run_keys(tx, backfill, "failed"))
     return view.render(
         "backfill.html",
