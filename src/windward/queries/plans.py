@@ -31,15 +31,12 @@ from windward.store.db.database import Transaction
 #: The most runs and task instances that one command may change. It is one commit, which blocks all scheduling.
 MAX_RUNS = 10_000
 MAX_TASKS = 200_000
-#: How many ExternalTaskMarkers in a row a clear follows.
 _MAX_MARKER_DEPTH = 10
 #: Asks a custom timetable for its intervals in a range.
 AskTimetable = Callable[[Dag, datetime, datetime], list[Interval]]
 
 
 class _Planner:
-    """Collect the runs and task instances of a plan."""
-
     def __init__(self, tx: Transaction) -> None:
         self.tx = tx
         self.planned: list[PlannedRun] = []

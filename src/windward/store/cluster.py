@@ -19,7 +19,6 @@ from windward.store.db.schema import dag, launch, lease, node, owner, run
 
 #: A worker counts as unreachable after this long without a heartbeat. It sends one every few seconds.
 HEARTBEAT_TIMEOUT = timedelta(seconds=15)
-#: How long the row of an unreachable node is kept.
 NODE_RETENTION = timedelta(minutes=10)
 
 _LEASE_LOG = sa.select(lease.c.log).where(

@@ -77,7 +77,7 @@ def _read_command(tx: Transaction, command_id: str) -> bytes:
 
 
 def _decrypt_or_empty(tx: Transaction, token: bytes) -> bytes:
-    """Decrypt a token, or return empty bytes if it has another key. Such a sender must not stop the server."""
+    """Decrypt a token, or return empty bytes if another key encrypted it, which must not stop the server."""
     try:
         return cipher_of(tx).decrypt(token, "A command")
     except WindwardError:

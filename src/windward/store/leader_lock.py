@@ -67,7 +67,7 @@ def _open_lock_file(store: Store) -> FileIO:
 
 
 def _try_lock(file: FileIO, holder: str) -> bool:
-    """Lock the file and write `holder` into it, or return False if it is locked. Only servers name themselves."""
+    """Lock the file and write `holder` into it, or return False if it is locked. Only a server gives a `holder`."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

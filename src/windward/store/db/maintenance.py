@@ -70,10 +70,7 @@ _RUN_CHILD_TABLES = (schema.task_instance, schema.attempt, schema.launch, schema
 def copy_database(
     source: Store, target: Store, on_table: Callable[[str, int], None] = lambda *_: None, *, replace: bool = False
 ) -> int:
-    """Copy every row as it is stored, in one transaction, and return their number.
-
-    If any row reads back differently, the target stays unchanged.
-    """
+    """Copy every row as it is stored and return their number, or copy nothing if any reads back differently."""
     tables, total = schema.metadata.sorted_tables, 0
     with target.long_write() as target_tx, source.read() as source_tx:
         if not replace and (table_name := table_with_data(target_tx)):

@@ -44,7 +44,6 @@ class WorkerRoutes:
         await Response(content, status, {VERSION_HEADER: VERSION}, media_type)(scope, receive, send)
 
     async def _respond(self, request: Request) -> tuple[int, bytes | str]:
-        """Return the status and the content of the response to a request."""
         if request.headers.get(VERSION_HEADER) != VERSION:
             return 409, f"it is Windward {VERSION}, and a worker must be the same version"
         try:
@@ -90,7 +89,6 @@ class WorkerRoutes:
 
 
 async def _read_body(request: Request, body_type: Any, limit: int) -> Any:
-    """Read and decode a request's body. Raise if it has more than `limit` bytes."""
     content = bytearray()
     async for chunk in request.stream():
         content += chunk
