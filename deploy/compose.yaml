@@ -95,7 +95,7 @@ services:
       WINDWARD__API__BASE_URL: http://server-1:8080
     depends_on:
       server-1: {condition: service_healthy}
-    # The time for running tasks to finish. Tasks that take longer run again on another worker.
+    # The time for running tasks to finish. A task that takes longer is killed, which uses a try.
     stop_grace_period: 10m
 
 volumes:

@@ -6,7 +6,7 @@ import getpass
 import os
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from itertools import islice
@@ -36,6 +36,7 @@ from windward.store import inbox
 from windward.store.cluster import LeadershipLostError
 from windward.store.db.database import DamagedRowError, Store, StoreUnavailableError
 from windward.store.leader_lock import try_leader_lock
+from windward.worker.supervisor.short_jobs import ShortJobs
 from windward.worker.supervisor.supervisor import Supervisor
 
 T = TypeVar("T")
@@ -139,13 +140,12 @@ async def parse_dag_folder(
         results = (message.result for message in messages if isinstance(message, FileParsed))
         return any(dag.dag_id == dag_id and not dag.imported_from_module for result in results for dag in result.dags)
 
-    supervisor = _offline_supervisor(store, settings)
     with store.read() as tx:
         stored = lookups.stored_files(tx)
         likely = partial(_likely_defines, dag_id, lookups.dag_file_path(tx, dag_id or ""))
     try:
-        async with asyncio.TaskGroup() as group:
-            processor = DagProcessor(supervisor, group, collect, stored)
+        async with _offline_jobs(store, settings) as jobs, asyncio.TaskGroup() as group:
+            processor = DagProcessor(jobs, group, collect, stored)
             await processor.scan(only=lambda path: allowed(path) and likely(path))
             await processor.wait_for_parses(until=found)
             if not found():
@@ -156,8 +156,6 @@ async def parse_dag_folder(
             processor.close()
     except* WindwardError as errors:
         raise errors.exceptions[0] from None
-    finally:
-        supervisor.fork_servers.close()
     return messages
 
 
@@ -236,8 +234,11 @@ def _likely_defines(dag_id: str | None, last_path: str | None, path: str) -> boo
         return False
 
 
-def _offline_supervisor(store: Store, settings: Settings) -> Supervisor:
-    return Supervisor(settings, OfflineLink(store, settings), owner="a command")
+@contextlib.asynccontextmanager
+async def _offline_jobs(store: Store, settings: Settings) -> AsyncIterator[ShortJobs]:
+    supervisor = Supervisor(settings, owner="a command")
+    with contextlib.closing(supervisor.fork_servers):
+        yield ShortJobs(settings, supervisor.masker, supervisor.run_short_job, OfflineLink(store, settings))
 
 
 def _evaluate_timetable(store: Store, settings: Settings, dag: Dag, **arguments: Any) -> TimetableResult:
@@ -245,9 +246,8 @@ def _evaluate_timetable(store: Store, settings: Settings, dag: Dag, **arguments:
     job = EvaluateTimetable(code=DagCode(path=dag.path), dag_id=dag.dag_id, dialect=dag.spec.dialect, **arguments)
 
     async def evaluate() -> TimetableResult:
-        supervisor = _offline_supervisor(store, settings)
-        with contextlib.closing(supervisor.fork_servers):
-            return await supervisor.evaluate_timetable(job)
+        async with _offline_jobs(store, settings) as jobs:
+            return await jobs.evaluate_timetable(job)
 
     result = asyncio.run(evaluate())
     if error := result.error:

@@ -11,6 +11,8 @@ import textwrap
 import time
 from pathlib import Path
 
+import psutil
+
 from windward import client
 from windward.logs.reader import read_log
 from windward.model.errors import NotFoundError
@@ -86,6 +88,10 @@ class WindwardInstance:
     def __exit__(self, *_):
         if self.server:
             self.stop()
+        # Tasks outlive their server. The fork servers of a killed worker stop them.
+        for process in self.local_workers() + self.relays():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
         if self._store:
             self._store.close()
 
@@ -162,6 +168,22 @@ class WindwardInstance:
             return server.wait(WAIT_TIMEOUT)
         finally:
             server.kill()
+
+    def local_workers(self):
+        """Return the processes of this home's local workers, oldest first."""
+        return self._processes("windward.worker.local")
+
+    def relays(self):
+        return self._processes("windward.server.relay")
+
+    def _processes(self, module):
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                words = process.cmdline()
+                if module in words and words[-1].startswith(f"{self.home}/nodes/"):
+                    found.append(process)
+        return sorted(found, key=lambda process: (process.create_time(), process.pid))
 
     @property
     def output(self):

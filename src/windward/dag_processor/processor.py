@@ -14,7 +14,8 @@ from windward.model.dialects import Dialect, DialectEvidence
 from windward.model.reasons import Failure
 from windward.protocol.jobs import FILE_STABLE_SECONDS, ParseFile, ParseResult, SerializedDag
 from windward.scheduler.messages import FileParsed, FileRemoved
-from windward.worker.supervisor.supervisor import IMPORT_TIMEOUT, Supervisor
+from windward.worker.supervisor.short_jobs import ShortJobs
+from windward.worker.supervisor.supervisor import IMPORT_TIMEOUT
 
 #: A parse that takes longer gives up its slot, so that a stuck file delays no other.
 SLOW_PARSE_SECONDS = 0.5
@@ -71,7 +72,7 @@ class DagProcessor:
 
     def __init__(
         self,
-        supervisor: Supervisor,
+        jobs: ShortJobs,
         group: asyncio.TaskGroup,
         report: Callable[[FileParsed | FileRemoved], Awaitable[object]],
         stored: dict[str, Dialect | None],
@@ -79,7 +80,7 @@ class DagProcessor:
         """Start from `stored`: the files that the store knows, each with the dialect of its DAGs if it has any."""
         self.files = {path: FileState(has_dags=dialect is not None) for path, dialect in stored.items()}
         self.scanned_at: datetime | None = None
-        self._supervisor, self._settings, self._group, self._report = supervisor, supervisor.settings, group, report
+        self._jobs, self._settings, self._group, self._report = jobs, jobs.settings, group, report
         self._stored = stored
         self._fingerprints: dict[str, object] = {}
         #: The fingerprinted paths whose changes raise no file event.
@@ -195,7 +196,7 @@ class DagProcessor:
     async def _detect_dialects(self, paths: list[str], listing: _Listing) -> dict[str, DialectEvidence]:
         """Read files' dialect evidence before they are parsed, if it affects another file or an ignore pattern."""
         if (len(paths) > 1 and not self._settings.core.dialect) or any(listing[path] for path in paths):
-            evidence = await self._supervisor.detect_dialects(paths)
+            evidence = await self._jobs.detect_dialects(paths)
             self._folder_dialects |= dialects_among(evidence[path] for path in evidence if not listing[path])
             return evidence
         return {}
@@ -278,7 +279,7 @@ class DagProcessor:
         # The order matters: a slow parse releases its quick slot, and the task group then waits for it to finish.
         async with self._all_slots, asyncio.TaskGroup() as group, self._quick_slots:
             file.changed_meanwhile = set()
-            task = group.create_task(self._supervisor.parse_file(ParseFile(path, likely_dialect)))
+            task = group.create_task(self._jobs.parse_file(ParseFile(path, likely_dialect)))
             await asyncio.wait([task], timeout=SLOW_PARSE_SECONDS)
         return task.result()
 

@@ -12,10 +12,11 @@ from windward.model.spec import TaskSpec
 from windward.model.states import TaskState
 from windward.protocol.reports import Finished, Interrupted, NotStarted, Outcome, Started, Suspended
 
-#: A task that crashes its worker or the server must not be started again for ever.
+#: A launch that keeps getting lost before it starts must not be repeated for ever.
 MAX_RELAUNCHES = 5
 MAX_RETRY_DELAY = timedelta(days=1)
 
+_INTERRUPTED_FIX = "Its code had begun, so this counts as a try. If the task is safe to repeat, give it retries."
 _STATE_FOR_OUTCOME = {Outcome.SUCCESS: TaskState.SUCCESS, Outcome.SKIPPED: TaskState.SKIPPED}
 
 
@@ -66,9 +67,9 @@ def finish(effects: Effects, task: ActiveInstance, report: Finished) -> TaskStat
 
     A task that retries with no delay is already past that state when this returns.
     """
-    record = task.record
+    record, attempt = task.record, _current_attempt(task)
     state = _STATE_FOR_OUTCOME.get(report.outcome, TaskState.FAILED)
-    transition_attempt(effects, _current_attempt(task), state, failure=report.failure)
+    transition_attempt(effects, attempt, state, failure=report.failure)
     if report.outcome is Outcome.FAILED and record.try_number <= record.max_tries:
         state = TaskState.UP_FOR_RETRY
     task.remove_wait(effects)
@@ -89,13 +90,22 @@ def finish(effects: Effects, task: ActiveInstance, report: Finished) -> TaskStat
         record.result_length, record.skipped_task_ids = report.result_length, report.skip
         reason = Reason(ReasonCode.SKIPPED_ITSELF, detail=report.skip_message) if report.skip_message else None
         finish_task(effects, task, state, reason)
+    if report.at and attempt.started_at and attempt.started_at <= report.at < effects.now:
+        attempt.ended_at = report.at
+        if record.ended_at:
+            record.ended_at = report.at
     return state
 
 
 def relaunch(effects: Effects, task: ActiveInstance, report: NotStarted | Interrupted) -> None:
-    """Schedule a task instance again, without using a retry, after its process was interrupted or did not start."""
+    """Handle a launch that ended without a result. It runs again without using a retry only if nothing is repeated."""
     record, attempt = task.record, _current_attempt(task)
     failure = report.failure if isinstance(report, NotStarted) else Failure("Interrupted", report.why)
+    was_only_waiting = record.reason is not None and record.reason.code is ReasonCode.SENSOR_SLEEPING
+    if task.state is TaskState.RUNNING and not was_only_waiting:
+        failure = Failure(failure.kind, failure.message, failure.frames, _INTERRUPTED_FIX)
+        finish(effects, task, Finished(launch=report.launch, outcome=Outcome.FAILED, failure=failure))
+        return
     if isinstance(report, NotStarted) or not report.planned:
         record.relaunches += 1
     if record.relaunches > MAX_RELAUNCHES:
@@ -103,7 +113,7 @@ def relaunch(effects: Effects, task: ActiveInstance, report: NotStarted | Interr
         finish(effects, task, Finished(launch=report.launch, outcome=Outcome.FAILED, failure=failure))
         return
     if task.state is TaskState.RUNNING:
-        # User code has run and written a log, so the next launch is a separate attempt.
+        # The sensor has poked and written a log, so the next launch is a separate attempt.
         transition_attempt(effects, attempt, TaskState.RESTARTING, failure=failure)
         record.max_tries += 1
         if task.spec.is_poke_sensor:

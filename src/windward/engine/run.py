@@ -222,6 +222,8 @@ def _resume_if_due(effects: Effects, task: ActiveInstance) -> None:
         effects.add(SetTimer(task, due))
         return
     if isinstance(wait.awaited, TriggerWait):
+        if not effects.times_out_triggers:
+            return
         effects.add(Stop(wait.id, "it timed out", task_ended=False))
     effects.changes.update(wait, timed_out=due != resume_at)
     task.transition(effects, TaskState.SCHEDULED)

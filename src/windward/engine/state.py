@@ -176,6 +176,8 @@ class Effects:
     new_id: Callable[[], str]
     changes: Changes = field(default_factory=Changes)
     pending: deque[Effect] = field(default_factory=deque)
+    #: False while a new leader collects the events of triggers that fired in time while no server was running.
+    times_out_triggers: bool = True
 
     def add(self, effect: Effect) -> None:
         self.pending.append(effect)

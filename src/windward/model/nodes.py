@@ -20,10 +20,11 @@ class NodeKind(StrEnum):
     SERVER = "server"
     WORKER = "worker"
     POD = "pod"
+    LOCAL = "local"
 
 
 class Node(Struct, frozen=True, kw_only=True):
-    """A server, a Celery worker or a task's Kubernetes pod."""
+    """A server, a local worker, a Celery worker or a task's Kubernetes pod."""
 
     #: A digest of the secret token that proves the node's ownership of its leases.
     id: str

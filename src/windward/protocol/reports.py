@@ -60,7 +60,7 @@ class Rendered(Struct, frozen=True, tag="Rendered"):
 
 
 class Started(Struct, frozen=True, kw_only=True, tag="Started"):
-    """The DAG file has been executed, and the task's own code runs next."""
+    """The DAG file has been executed. The task's own code runs once this has been recorded."""
 
     launch: str
     hostname: str = ""
@@ -113,6 +113,8 @@ class Finished(Struct, frozen=True, kw_only=True, tag="Finished"):
     runs_callbacks: bool = field(default=False, name="lingers")
     #: Its code called `sys.exit`, or caught the exception that told it to stop. During a stop, that is not a success.
     ended_early: bool = False
+    #: When it ended, if the report had to wait for a server.
+    at: datetime | None = None
     #: The secrets that only its launch knows. The supervisor fills this in.
     secrets: Secrets = NO_SECRETS
 
@@ -163,11 +165,11 @@ class NotStarted(Struct, frozen=True, tag="NotStarted"):
 
 
 class Interrupted(Struct, frozen=True, tag="Interrupted"):
-    """The process was killed or lost through no fault of the task or callback."""
+    """The process was killed or lost through no fault of its own. That uses a try if the task had started."""
 
     launch: str
     why: str
-    #: An orderly stop, which never counts against the task.
+    #: An orderly stop, which does not count toward the limit on relaunches.
     planned: bool = False
 
 

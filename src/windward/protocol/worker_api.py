@@ -17,6 +17,10 @@ from windward.protocol.jobs import RunTask
 from windward.protocol.reports import CallbacksDone, Finished, Interrupted, NotStarted, Suspended
 from windward.protocol.task_api import Query, Request
 
+#: The number of this version's worker protocol, and of the oldest that its servers accept.
+PROTOCOL = 1
+OLDEST_PROTOCOL = 1
+
 #: Every request of a worker goes below this path, and gives its Windward version in this header.
 PATH, VERSION_HEADER = "/workers", "Windward-Version"
 #: Names the launch, so that a server can reject a request before it reads a large body.
@@ -117,6 +121,8 @@ class HeartbeatResponse(Struct, frozen=True):
     leases: dict[str, str | None]
     #: The addresses of all servers, for failover.
     servers: list[str] = []
+    #: For a local worker on a shared database: the leader's epoch, or None while there is no leader.
+    leader_epoch: int | None = None
 
 
 class SyncRequest(Struct, frozen=True):

@@ -37,7 +37,7 @@ class Reporter(Protocol):
     """Where an attempt sends its reports: to a supervisor, or straight to the scheduler of a test."""
 
     def tell(self, report: Started | Rendered | SetTimeout | SensorSleeping) -> None:
-        """Send a report that needs no reply."""
+        """Send a report whose reply has no value."""
 
     def commit_result(self, result: Finished) -> TaskState | None:
         """Have the result stored, and return the task's new state. None if the result is no longer wanted."""
@@ -76,8 +76,11 @@ class Channel:
         return answer
 
     def tell(self, report: object) -> None:
-        message = wire.pack_frame(report)
         flush_output()
+        if isinstance(report, Started) or (isinstance(report, SensorSleeping) and report.interval is None):
+            self._exchange(report).unwrap(None)  # The user code that follows must not run before this is recorded.
+            return
+        message = wire.pack_frame(report)
         with self._locked():
             self._stream.sendall(message)
 

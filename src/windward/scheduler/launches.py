@@ -1,4 +1,4 @@
-"""Sends each launch to where it runs: to this server's own processes, or to an executor as an offer with a lease."""
+"""Sends each launch to where it runs: to this server's local worker, or to an executor as an offer."""
 
 from windward.engine.state import ActiveInstance, OfferWithdrawn
 from windward.model.errors import WindwardError
@@ -22,9 +22,9 @@ def executor_of(step: Step, task: ActiveInstance) -> ExecutorName:
 
 
 def run_locally(step: Step, job: LaunchJob) -> None:
-    """Launch a job on this server. On a shared database it gets a lease, so that it survives a change of leader."""
-    if step.server:
-        _add_lease(step, Lease(id=job.id, executor=ExecutorName.LOCAL, log=job.log, holder=step.server))
+    """Launch a job on this machine, and give the local worker its lease."""
+    if holder := step.actions.local_worker:
+        _add_lease(step, Lease(id=job.id, executor=ExecutorName.LOCAL, log=job.log, holder=holder))
     step.actions.launches.append(job)
 
 

@@ -12,12 +12,12 @@ from windward.model.records import Attempt, Backfill, BackfillProgress, Dag, Dag
 from windward.model.waits import QuestionWait
 from windward.protocol import jobs, wire
 from windward.protocol.commands import AdvanceCursor, Command
-from windward.protocol.reports import OfferDelayed, OfferRevoked, Report
+from windward.protocol.reports import OfferDelayed, OfferRevoked, Report, TriggerFired
 from windward.protocol.task_api import ClaimScratch, PushXCom, Reply, SetState
 from windward.protocol.worker_api import Claim, Offer, TaskMessage
 
-#: What a worker sends about its launches. A server that is not the leader forwards these.
-WorkerMessage = Claim | TaskMessage
+#: What a worker sends about its launches and triggers. A server that is not the leader forwards these.
+WorkerMessage = Claim | TaskMessage | TriggerFired
 #: A job that evaluates user code for the scheduler. Its result comes back as a message.
 RunnerCall = jobs.EvaluateTimetable | jobs.FilterEvents
 
@@ -64,6 +64,11 @@ class Stopping:
 
 
 @dataclass(frozen=True)
+class RestartTriggers:
+    """Start every trigger and watcher again, since some may not be running. The reply lists the triggers' ids."""
+
+
+@dataclass(frozen=True)
 class Barrier:
     """Changes nothing. Its reply shows that all earlier messages have been committed."""
 
@@ -85,6 +90,7 @@ Message = (
     | FileParsed
     | FileRemoved
     | Stopping
+    | RestartTriggers
     | Barrier
     | Reply
 )
@@ -167,6 +173,8 @@ Notice = (
 class Actions:
     """What the scheduler's caller must do once a step has committed."""
 
+    #: The node id of the worker that has the leases of `launches`. None if the caller runs them itself, as a test does.
+    local_worker: str | None = None
     #: Tasks and callbacks to run on this machine.
     launches: list[jobs.LaunchJob] = field(default_factory=list)
     #: Launches to hand to an executor, and the leases that executors can forget.

@@ -1,6 +1,5 @@
 """Reads the work in progress back into memory: when the scheduler starts, and after a transaction has failed."""
 
-from windward.engine import run_creation
 from windward.engine.run import reevaluate_all, set_run_timer
 from windward.engine.state import OfferWithdrawn, transition_run
 from windward.model.errors import WindwardError
@@ -18,7 +17,7 @@ from windward.store.db.database import Transaction
 
 
 def launches_without_lease(tx: Transaction) -> list[str]:
-    """Return the ids of the stored launches that have no lease. They cannot have outlived the last scheduler."""
+    """Return the ids of the stored launches that have no lease. Only an earlier release leaves such launches."""
     launch_ids = {launch.id for launch in records.fetch(tx, Launch)}
     launch_ids |= {callback.launch for callback in records.fetch(tx, Callback) if callback.launch}
     return sorted(launch_ids - {lease.id for lease in records.fetch(tx, Lease)})
@@ -31,8 +30,10 @@ def recover(step: Step) -> None:
         state.assets.pending[delivery.dag_id].add(delivery)
     if not step.mode.runs_tasks:
         return
+    # The results of tasks that an earlier server left running must be stored, even by a scheduler of backfills.
+    launched = {launch.run for launch in records.fetch(step.tx, Launch)} if step.mode.backfills_only else set()
     for record in runs.live_runs(step.tx):
-        if not step.mode.backfills_only or run_creation.backfill_of(record, state.backfills.by_id):
+        if step.schedules(record) or record.id in launched:
             _recover_run(step, record)
     for lease in state.leases.values():
         _recover_lease(step, lease)

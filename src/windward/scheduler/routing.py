@@ -13,7 +13,15 @@ from windward.protocol.task_api import Reply
 from windward.protocol.worker_api import Claim, TaskMessage
 from windward.scheduler import admin, audit, backfills, clear_and_mark, custom_timetables, dag_sync, runs, tasks, waits
 from windward.scheduler.assets import events, filters, watchers
-from windward.scheduler.messages import Barrier, FileParsed, FileRemoved, InboxMessage, Message, Stopping
+from windward.scheduler.messages import (
+    Barrier,
+    FileParsed,
+    FileRemoved,
+    InboxMessage,
+    Message,
+    RestartTriggers,
+    Stopping,
+)
 from windward.scheduler.scheduling_pass import apply_effects
 from windward.scheduler.step import Step
 from windward.store import inbox
@@ -47,6 +55,7 @@ _HANDLERS: dict[type, Callable[[Step, Any], object]] = {
     commands.AdvanceCursor: watchers.advance_cursor,
     jobs.TimetableResult: custom_timetables.on_result,
     jobs.FilterResult: filters.on_result,
+    RestartTriggers: waits.restart_triggers,
     FileParsed: dag_sync.on_file_parsed,
     FileRemoved: dag_sync.on_file_removed,
     # Commands, from users and from tasks.

@@ -34,6 +34,7 @@ from windward.store import cluster
 from windward.store.db import maintenance
 from windward.store.db.database import DamagedRowError, Store, StoreUnavailableError
 from windward.store.objects import blobs
+from windward.worker.node_dir import LocalWorkerDir
 
 log = logging.getLogger(__name__)
 
@@ -67,11 +68,15 @@ class Scheduler:
         self.state: State | None = None
         #: While this is set, no task starts. It takes effect at the next step.
         self.disk_shortage: Reason | None = None
+        #: The node id of the worker that gets the next steps' local launches. See `Actions.local_worker`.
+        self.local_worker: str | None = None
+        #: While this is set, no trigger times out. `RestartTriggers` must follow.
+        self.awaits_triggers = False
+        self.mode = mode
         #: When each DAG file was last parsed.
         self.parsed_at: dict[str, datetime] = {}
         self._store = store
         self._settings = settings
-        self._mode = mode
         self._new_id = new_id
         self._server = server
         self._stopping = False
@@ -96,14 +101,14 @@ class Scheduler:
 
     def has_work(self, now: datetime) -> bool:
         """Return whether `step` has anything to do."""
-        if self.state is None or self._messages or (self._mode.runs_tasks and self.state.dirty_dags):
+        if self.state is None or self._messages or (self.mode.runs_tasks and self.state.dirty_dags):
             return True
         timer = self.next_timer()
         return timer is not None and timer <= now
 
     def next_timer(self) -> datetime | None:
         """Return when the next step is needed even if no message arrives."""
-        if not self.state or not self._mode.runs_tasks:
+        if not self.state or not self.mode.runs_tasks:
             return None
         return min(filter(None, (self.state.timers.earliest(), self.state.queue.refresh_at)), default=None)
 
@@ -139,7 +144,7 @@ class Scheduler:
     def quarantine(self, error: DamagedRowError) -> None:
         """Quarantine the stored values that cannot be decoded. Raise `error` if none is found, or if offline."""
         self.state = None
-        if not self._mode.runs_tasks:
+        if not self.mode.runs_tasks:
             raise error
         with self._store.read() as tx:
             cells = maintenance.find_unreadable(tx, error.decoder)
@@ -173,14 +178,15 @@ class Scheduler:
             state.limits.disk_shortage = self.disk_shortage
             step = Step(
                 unflushed_tx=tx,
-                effects=Effects(now, self._new_id),
+                effects=Effects(now, self._new_id, times_out_triggers=not self.awaits_triggers),
                 state=state,
-                mode=self._mode,
+                mode=self.mode,
                 settings=self._settings,
                 cipher=self._store.cipher,
                 masker=self.masker,
                 parsed_at=self.parsed_at,
                 server=self._server,
+                actions=Actions(local_worker=self.local_worker),
             )
             if self.state is None:
                 # The secrets may have been changed by another server, or by a step that was rolled back.
@@ -197,7 +203,7 @@ class Scheduler:
                 apply_effects(step)
                 if step.reload_state:  # The other messages wait for the next step.
                     break
-            if self._mode.runs_tasks and not step.reload_state:
+            if self.mode.runs_tasks and not step.reload_state:
                 run_pass(step)
             cluster.fence(step.tx, self.epoch, state.counters)
             self._unconfirmed_commit = replies, step
@@ -208,6 +214,8 @@ class Scheduler:
     def _after_commit(self, replies: list[Reply], step: Step) -> Actions:
         self._watchers = dict(step.state.watchers.running)
         if step.actions.retire_old_keys:
+            for folder in LocalWorkerDir.all_in(self._store.home):
+                folder.rotate_key(self._store.cipher)
             self._store.cipher.retire_old_keys()
         remove_logs(self._settings.log_folders, step.actions.logs_to_delete)
         self._retry_singly = max(self._retry_singly - len(replies), 0)

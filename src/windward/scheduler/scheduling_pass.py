@@ -18,7 +18,7 @@ from windward.scheduler.step import Step
 MAX_DAGS_PER_STEP = 250
 
 _EFFECT_HANDLERS: dict[type, Callable[[Step, Any], object]] = {
-    engine.TaskReady: lambda step, effect: step.state.queue.add(effect.task),
+    engine.TaskReady: lambda step, effect: tasks.on_task_ready(step, effect.task),
     engine.TaskFinished: lambda step, effect: tasks.on_task_finished(step, effect.task),
     engine.AttemptAborted: lambda step, effect: step.state.limits.update(effect.task),
     engine.CheckPreviousRun: lambda step, effect: tasks.check_depends_on_past(step, effect.task),

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
+from windward.engine import run_creation
 from windward.engine.graph import Graph
 from windward.engine.state import ActiveRun, Changes, CheckPreviousRun, Effects
 from windward.model.errors import NotFoundError, WindwardError
@@ -31,7 +32,7 @@ class SchedulerMode:
     creates_runs: bool = True
     #: If false, every task runs on this machine, whatever its executor.
     uses_executors: bool = True
-    #: If true, the scheduler ignores the stored runs that are not in a backfill.
+    #: If true, the scheduler starts only the tasks of runs that are in a backfill.
     backfills_only: bool = False
     #: If false, a run starts even if its date is in the future.
     waits_until_due: bool = True
@@ -95,6 +96,10 @@ class Step:
             records.save(self.unflushed_tx, changes, self.state.counters.sequence)
             self.state.on_saved([*changes.added, *changes.changed])
             changes.clear()
+
+    def schedules(self, run: Run) -> bool:
+        """Return whether this scheduler starts the run's tasks."""
+        return not self.mode.backfills_only or run_creation.backfill_of(run, self.state.backfills.by_id) is not None
 
     def mark_dirty(self, dag_id: str) -> None:
         """Have the scheduler check whether the DAG can create or start a run."""

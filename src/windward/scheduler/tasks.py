@@ -30,6 +30,11 @@ from windward.secrets.masking import Masker
 from windward.store import dags, runs, state_stores, xcoms
 
 
+def on_task_ready(step: Step, task: ActiveInstance) -> None:
+    if step.schedules(task.run.record):
+        step.state.queue.add(task)
+
+
 def launch_ready(step: Step) -> None:
     """Launch each ready task instance that gets a slot."""
     cached_run_info = functools.cache(run_info)  # Encode each run's conf once, not once for each task.

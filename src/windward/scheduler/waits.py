@@ -7,6 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from windward.engine import attempts
+from windward.engine.run import try_schedule
 from windward.engine.state import ActiveInstance
 from windward.model.errors import ConflictError, WindwardError, suggestion
 from windward.model.i18n import Phrase
@@ -22,7 +23,7 @@ from windward.queries import lookups, wait_for
 from windward.queries.task_api import run_info, task_info
 from windward.scheduler import launches
 from windward.scheduler.assets import watchers
-from windward.scheduler.messages import QuestionAsked
+from windward.scheduler.messages import QuestionAsked, RestartTriggers
 from windward.scheduler.step import Step
 from windward.store import runs
 
@@ -123,6 +124,22 @@ def start_triggers(step: Step) -> None:
                 secrets=resume.secrets,
             )
             step.actions.triggers.append(job)
+
+
+def restart_triggers(step: Step, _: RestartTriggers) -> list[str]:
+    """Start the triggers of all deferred tasks and all watchers, and return the ids of those triggers."""
+    index = step.state.waits
+    deferred = [
+        wait_id
+        for wait_id, task in index.tasks.items()
+        if task.is_suspended and task.wait and isinstance(task.wait.awaited, TriggerWait)
+    ]
+    index.unstarted_triggers |= dict.fromkeys(deferred)
+    for wait_id in deferred:
+        try_schedule(step.effects, index.tasks[wait_id])  # Its timeout may have been put off until now.
+    if not step.state.limits.stopping:
+        step.actions.triggers += step.state.watchers.running.values()
+    return deferred
 
 
 def on_trigger_fired(step: Step, report: TriggerFired) -> None:

@@ -12,7 +12,7 @@ import re
 import string
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import quote, quote_plus, unquote
 
@@ -254,6 +254,8 @@ class SharedMasker(Masker):
 
     def __init__(self, permanent: Iterable[str] = ()) -> None:
         """Start with `permanent` secrets, which are always masked, even if they are common."""
+        #: Rises whenever `all_secrets` may have changed.
+        self.version = 0
         self._lock = threading.Lock()
         self._by_source: dict[str, set[str]] = {}
         #: An ordered set, oldest first.
@@ -261,6 +263,21 @@ class SharedMasker(Masker):
         #: For each secret, how many sources have it. The recent ones count as one source, as do the permanent ones.
         self._reference_counts = Counter(set(permanent))
         super().__init__(self._reference_counts)
+
+    @property
+    def recent(self) -> list[str]:
+        with self._lock:
+            return list(self._recent)
+
+    def all_secrets(self) -> frozenset[str]:
+        with self._lock:
+            return frozenset(self._reference_counts)
+
+    def mirror(self, added: Iterable[str], removed: Iterable[str]) -> None:
+        """Apply the changes to another masker's `all_secrets`, so that this one masks all that it does."""
+        with self._lock:
+            self._retain(list(added))
+            self._release(removed)
 
     def set_source(self, source: str, secrets: Iterable[str]) -> None:
         """Replace the secrets of one source. Its former secrets stay masked as recent ones."""
@@ -295,9 +312,11 @@ class SharedMasker(Masker):
             del self._recent[secret]
         self._release(oldest)
 
-    def _retain(self, secrets: Iterable[str]) -> None:
-        self._reference_counts.update(secrets)
-        self.add(secrets)
+    def _retain(self, secrets: Collection[str]) -> None:
+        if secrets:
+            self._reference_counts.update(secrets)
+            self.add(secrets)
+            self.version += 1
 
     def _release(self, secrets: Iterable[str]) -> None:
         for secret in secrets:
@@ -305,6 +324,7 @@ class SharedMasker(Masker):
             if not self._reference_counts[secret]:
                 del self._reference_counts[secret]
                 self._remove(secret)
+                self.version += 1
 
 
 @functools.cache

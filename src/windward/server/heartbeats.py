@@ -7,14 +7,15 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
+from windward.executors.local import LocalExecutor
 from windward.model.errors import WindwardError
 from windward.model.nodes import Node, NodeKind
-from windward.protocol.reports import Interrupted
+from windward.protocol.reports import Interrupted, Report, Started
 from windward.protocol.worker_api import WorkerHeartbeat
 from windward.settings import Settings
 from windward.store import cluster
 from windward.store.db.database import Store, StoreUnavailableError
-from windward.worker.lease_holder import stopped_node_ids
+from windward.worker.node_dir import stopped_node_ids
 
 HEARTBEATS_PER_TIMEOUT = 5
 #: A server stops its heartbeat once its event loop has hung this long. One slow step must not cost it the leadership.
@@ -27,16 +28,18 @@ SAVE_INTERVAL = 5.0
 
 
 @contextlib.contextmanager
-def send_heartbeats(store: Store, settings: Settings, node: Node, loop_ran_at: Callable[[], float]) -> Iterator[None]:
+def send_heartbeats(
+    store: Store, settings: Settings, current: Callable[[], Node], loop_ran_at: Callable[[], float]
+) -> Iterator[None]:
     """Register this server in a shared database, and write its heartbeat from a thread until the block ends."""
-    timeout = settings.scheduler.lease_timeout
+    timeout, node = settings.scheduler.lease_timeout, current()
     stopped = threading.Event()
 
     def beat() -> None:
         while not stopped.wait(timeout / HEARTBEATS_PER_TIMEOUT):
             if time.monotonic() - loop_ran_at() < HUNG_SECONDS:
                 with contextlib.suppress(StoreUnavailableError), store.write_unlocked() as tx:
-                    cluster.put_node(tx, node, store.cipher.encrypt(node.id.encode()))
+                    cluster.put_node(tx, current(), store.cipher.encrypt(node.id.encode()))
 
     with store.write() as tx:
         for other in cluster.live_servers(tx, timeout):
@@ -61,8 +64,10 @@ class HeartbeatMonitor:
     It measures time on its own monotonic clock, so it does not depend on any other machine's.
     """
 
-    def __init__(self, store: Store, settings: Settings, report: Callable[[Interrupted], None]) -> None:
-        self._store, self._settings, self._report = store, settings, report
+    def __init__(
+        self, store: Store, settings: Settings, report: Callable[[Report], None], local_executor: LocalExecutor
+    ) -> None:
+        self._store, self._settings, self._report, self._local_executor = store, settings, report, local_executor
         #: When each lease was last renewed, that is, when its holder's heartbeat count was seen to change.
         self._renewed_at: dict[cluster.HeldLease, float] = {}
         #: By node id: the heartbeats received since the last check, and each worker as last saved, with the time.
@@ -80,19 +85,28 @@ class HeartbeatMonitor:
             await asyncio.sleep(CHECK_INTERVAL)
             now = time.monotonic()
             received, self._received = list(self._received.values()), {}
+            local_ids = self._local_executor.worker_ids
             with contextlib.suppress(StoreUnavailableError):
                 leases, nodes, dead_ids = await asyncio.to_thread(self._sync_nodes, received)
                 if now - checked_at > GRACE_SECONDS:
                     healthy_since = now
                 checked_at = now
                 in_grace = now - healthy_since <= GRACE_SECONDS
+                # The local executor watches the workers of this home, and knows what they had started.
+                local_ids += self._local_executor.worker_ids
+                leases = [lease for lease in leases if lease.holder not in local_ids]
                 self._renewed_at = {lease: self._renewed_at.get(lease, time.monotonic()) for lease in leases}
                 for lease, renewed_at in self._renewed_at.items():
                     name, age = _describe(nodes.get(lease.holder)), now - renewed_at
-                    if lease.holder in dead_ids:
-                        self._report(Interrupted(lease.launch, f"its {name} died"))
+                    if lease.holder in dead_ids or (lease.is_local and not self._store.backend.is_shared):
+                        self._interrupt(lease, f"its {name} died")
                     elif not in_grace and age > self._settings.scheduler.launch_lease_timeout:
-                        self._report(Interrupted(lease.launch, f"its {name} was lost: no heartbeat for {age:.0f} s"))
+                        self._interrupt(lease, f"its {name} was lost: no heartbeat for {age:.0f} s")
+
+    def _interrupt(self, lease: cluster.HeldLease, why: str) -> None:
+        if lease.is_local:  # A local worker reports a start only afterwards, so the task may have begun.
+            self._report(Started(launch=lease.launch))
+        self._report(Interrupted(lease.launch, why))
 
     def _sync_nodes(
         self, received: list[WorkerHeartbeat]
@@ -105,9 +119,10 @@ class HeartbeatMonitor:
         expired_ids, overdue_kinds = [], set()
         for node_id, status in nodes.items():
             if node_id in holders:
-                if status.heartbeat_age.total_seconds() > self._settings.scheduler.lease_timeout:
+                is_overdue = status.heartbeat_age.total_seconds() > self._settings.scheduler.lease_timeout
+                if is_overdue and status.node.kind is not NodeKind.LOCAL:
                     overdue_kinds.add(status.node.kind)
-            elif status.node.kind is NodeKind.POD or status.heartbeat_age > cluster.NODE_RETENTION:
+            elif status.node.kind in (NodeKind.POD, NodeKind.LOCAL) or status.heartbeat_age > cluster.NODE_RETENTION:
                 expired_ids.append(node_id)
         self._save(received, expired_ids)
         # For a node that shares this home there is no need to wait: its node folder shows whether it has stopped.
@@ -149,4 +164,7 @@ def _check_same_dags_folder(node: Node, other: Node) -> None:
 
 
 def _describe(status: cluster.NodeStatus | None) -> str:
-    return f"{status.node.kind} {status.node.name}" if status else "worker"
+    if not status:
+        return "worker"
+    kind = "local worker on" if status.node.kind is NodeKind.LOCAL else status.node.kind
+    return f"{kind} {status.node.name}"

@@ -5,6 +5,7 @@ every commit checks, so a former leader can write nothing more. On SQLite the on
 """
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from windward.scheduler.step import SchedulerMode
 from windward.server.leader_loop import LeaderLoop, ServerResources
 from windward.store import cluster
 from windward.store.cluster import LeadershipLostError
-from windward.store.db.database import StoreUnavailableError
+from windward.store.db.database import Store, StoreUnavailableError
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +36,9 @@ class LeaderElection:
         self.leader: LeaderLoop | None = None
         #: When another server was last seen to be the leader, on the monotonic clock.
         self.leader_seen_at = time.monotonic()
+        self.is_stopping = False
         self._policy, self._on_elected = policy, on_elected
-        self._is_stopping = self._was_standby = False
+        self._was_standby = self._has_successor = False
 
     async def run(self, node: Node | None, resources: ServerResources, on_ready: OnReady) -> None:
         """Lead or stand by until cancelled. `node` is None on SQLite, and `on_ready` is called once."""
@@ -48,7 +50,7 @@ class LeaderElection:
                 is_ready = True
                 on_ready(dag_processor)
 
-        while not self._is_stopping:
+        while True:
             try:
                 if scheduler := await asyncio.to_thread(self._try_to_lead, node, resources):
                     await LeaderLoop(scheduler, resources).run(self._on_start, report_ready)
@@ -58,15 +60,29 @@ class LeaderElection:
                     raise
                 if self.leader:
                     log.warning("%s This server is now a standby.", error)
+                if self._should_hand_over:
+                    self.leader = None
+                    with contextlib.suppress(StoreUnavailableError):
+                        await asyncio.to_thread(_give_up_leadership, resources.store, node)
             finally:
                 self.leader, self._was_standby = None, True
             await asyncio.sleep(ELECTION_INTERVAL)
 
     def stop(self) -> None:
-        """Stop trying to become the leader, and have the scheduler start nothing more."""
-        self._is_stopping = True
+        """Have the scheduler start nothing more. From now on this server leads only if no other can."""
+        self.is_stopping = True
         if self.leader:
             self.leader.tell(Stopping())
+
+    def set_has_successor(self, has_successor: bool) -> None:
+        """Note whether another server could lead. If so, a stopping leader must not block scheduling as it drains."""
+        self._has_successor = has_successor
+        if self.leader and self._should_hand_over:
+            self.leader.step_down()
+
+    @property
+    def _should_hand_over(self) -> bool:
+        return self.is_stopping and self._has_successor
 
     def _try_to_lead(self, node: Node | None, resources: ServerResources) -> Scheduler | None:
         """Take the leadership and return a scheduler, or return None if this server must stand by."""
@@ -78,7 +94,7 @@ class LeaderElection:
                 self.leader_seen_at = time.monotonic()
                 return None
             # Until this server's own heartbeat is fresh, any other server could take the leadership straight back.
-            if all(server.node.id != node.id for server in servers):
+            if all(server.node.id != node.id for server in servers) or self._should_hand_over:
                 return None
         return Scheduler(store, settings, self._policy, server=node.id if node else None, masker=resources.masker)
 
@@ -86,6 +102,11 @@ class LeaderElection:
         if self._was_standby:
             log.info("This server is now the leader.")
         self.leader = leader
-        if self._is_stopping:
+        if self.is_stopping:
             leader.tell(Stopping())
         self._on_elected()
+
+
+def _give_up_leadership(store: Store, node: Node) -> None:
+    with store.write() as tx:
+        cluster.give_up_leadership(tx, node.id)

@@ -21,12 +21,12 @@ from windward.model.errors import WindwardError
 from windward.model.nodes import ExecutorName
 from windward.model.records import Lease
 from windward.protocol.commands import SetPaused, TriggerDagRun
-from windward.protocol.jobs import EvaluateTimetable
-from windward.protocol.reports import Interrupted, Rendered, Report, Started
-from windward.protocol.task_api import FindTasks, GetExternalState, Query, Reply
+from windward.protocol.jobs import EvaluateTimetable, Stop
+from windward.protocol.reports import Interrupted, Report
+from windward.protocol.task_api import Query, Reply
 from windward.protocol.worker_api import TaskMessage, WorkerHeartbeat
 from windward.queries import lookups
-from windward.scheduler.messages import Actions, Barrier, InboxMessage, Message, Notice, RunnerCall
+from windward.scheduler.messages import Actions, InboxMessage, Message, Notice, RestartTriggers, RunnerCall
 from windward.scheduler.recovery import launches_without_lease
 from windward.scheduler.scheduler import Scheduler
 from windward.secrets.masking import SharedMasker
@@ -38,11 +38,9 @@ from windward.store import cluster, inbox
 from windward.store.cluster import LeadershipLostError
 from windward.store.db import records
 from windward.store.db.database import DamagedRowError, Store, StoreUnavailableError
-from windward.worker.lease_holder import LeaseHolder
 from windward.worker.supervisor.process import CATCH_UP_SECONDS
 from windward.worker.supervisor.process_tree import kill_orphans
-from windward.worker.supervisor.supervisor import Supervisor
-from windward.worker.supervisor.triggerer import Triggerer
+from windward.worker.supervisor.short_jobs import ShortJobs
 
 log = logging.getLogger(__name__)
 
@@ -50,8 +48,6 @@ POLL_SECONDS = 2.0
 #: Another machine cannot wake the leader, so a shared inbox is polled often, and more often just after a message.
 SHARED_POLL_SECONDS, BUSY_POLL_SECONDS, BUSY_FOR_SECONDS = 0.25, 0.005, 2.0
 RETRY_SECONDS = 1.0
-#: How long a report that needs no reply may be delayed, so that it shares a commit with the next message.
-BATCH_DELAY_SECONDS = 0.05
 #: The loop counts as stalled when it wakes up this much later than planned.
 STALL_SECONDS = 0.5
 #: How long a command waits for its DAG's file to be parsed. Start-up waits half as long for the whole folder.
@@ -65,12 +61,10 @@ class ServerResources:
     settings: Settings
     store: Store
     masker: SharedMasker
-    supervisor: Supervisor
+    local_executor: LocalExecutor
     xcom_storage: XComStorage
     executors: Mapping[ExecutorName, ExecutorFactory]
     on_notice: Callable[[Notice], None]
-    #: On a shared database, runs the server's own tasks under leases, so that they survive a change of leader.
-    lease_holder: LeaseHolder | None
 
 
 class LeaderLoop:
@@ -83,8 +77,11 @@ class LeaderLoop:
         self.scheduler = scheduler
         self.installation, self.epoch = scheduler.installation, scheduler.epoch
         self._resources, self._settings, self._store = resources, resources.settings, resources.store
-        self._supervisor = resources.supervisor.with_link(self)
-        self._heartbeat_monitor = HeartbeatMonitor(self._store, self._settings, self.tell)
+        self._local = resources.local_executor
+        self._jobs = ShortJobs(self._settings, resources.masker, self._local.run_short_job, self)
+        self._heartbeat_monitor = HeartbeatMonitor(self._store, self._settings, self.tell, self._local)
+        self._is_stepping_down = False
+        scheduler.awaits_triggers = True
         self._executors = {name: factory(self) for name, factory in resources.executors.items()}
         self._wakeup = asyncio.Event()
         self._has_stepped = asyncio.Event()
@@ -106,12 +103,11 @@ class LeaderLoop:
             except DamagedRowError as error:
                 self.scheduler.quarantine(error)
         self._interrupt_lost_launches(lost_launches)
-        self._supervisor.fork_servers.warm_up()
+        self._local.on_triggers_lost = lambda: self.tell(RestartTriggers())
         try:
             async with service_group() as self._group:
-                self.dag_processor = DagProcessor(self._supervisor, self._group, self.ask, stored_files)
-                self.local_executor = LocalExecutor(self._supervisor, self._group)
-                self._triggerer = Triggerer(self._supervisor, self._group.create_task)
+                self.dag_processor = DagProcessor(self._jobs, self._group, self.ask, stored_files)
+                self._group.create_task(self._adopt_triggers())
                 self._group.create_task(self._start_dag_processor(on_ready))
                 self._group.create_task(self._serve_inbox())
                 self._group.create_task(run_maintenance(self._store, self._settings, self._resources.masker))
@@ -120,6 +116,7 @@ class LeaderLoop:
                 on_start(self)
                 await self._schedule()
         finally:
+            self._local.on_triggers_lost = lambda: None
             for reply in self._pending_replies:
                 if not reply.done():
                     reply.set_exception(LeadershipLostError("This server is no longer the leader."))
@@ -127,23 +124,23 @@ class LeaderLoop:
     def tell(self, report: Report | Message) -> None:
         """Submit a message to the scheduler without waiting for its commit."""
         self.scheduler.submit(report)
-        if isinstance(report, Started | Rendered):
-            asyncio.get_running_loop().call_later(BATCH_DELAY_SECONDS, self._wakeup.set)
-        else:
-            self._wakeup.set()
+        self._wakeup.set()
+
+    def step_down(self) -> None:
+        """Have `run` raise LeadershipLostError before the next step."""
+        self._is_stepping_down = True
+        self._wakeup.set()
 
     def on_worker_heartbeat(self, heartbeat: WorkerHeartbeat) -> None:
         self._heartbeat_monitor.on_worker_heartbeat(heartbeat)
 
     async def ask(self, message: Query | Message) -> Reply:
-        """Answer a runner's query or commit its message, retrying while the database is unreachable."""
-        if isinstance(message, FindTasks | GetExternalState):  # The caller's own start may not be committed yet.
-            await self.commit(Barrier())
+        """Answer a short job's query or commit its message, retrying while the database is unreachable."""
         while True:
             with contextlib.suppress(StoreUnavailableError):
                 if isinstance(message, Query):
                     return await self._resources.xcom_storage.answer(message)
-                return await self._resources.xcom_storage.deliver(message, self.commit)
+                return await self.commit(message)
             await asyncio.sleep(RETRY_SECONDS)
 
     async def commit(self, message: Message) -> Reply:
@@ -161,8 +158,8 @@ class LeaderLoop:
             self._pending_replies.discard(reply)
 
     def _interrupt_lost_launches(self, launches: list[str]) -> None:
-        """Kill what the previous server left running without a lease, and only then let it be launched again."""
-        if not self._store.backend.is_shared:
+        """End the launches that an earlier release stored without a lease, after killing what it left running."""
+        if launches and not self._store.backend.is_shared:
             kill_orphans(str(self._settings.home), launches, grace=2)
         for launch in launches:
             self.scheduler.submit(Interrupted(launch, "the server died"))
@@ -170,6 +167,9 @@ class LeaderLoop:
     async def _schedule(self) -> NoReturn:
         while True:
             self._wakeup.clear()
+            if self._is_stepping_down:
+                raise LeadershipLostError("Another server takes over while this one drains.")
+            self.scheduler.local_worker = self._local.worker_id
             now, started = datetime.now(UTC), time.monotonic()
             try:
                 if self.scheduler.has_work(now):
@@ -206,13 +206,10 @@ class LeaderLoop:
 
     def _carry_out(self, actions: Actions, leased_since: float) -> None:
         """Do what a committed step decided. `leased_since` is a monotonic time from before its leases began."""
-        lease_holder = self._resources.lease_holder
+        self._local.update_secrets()
         for job in actions.launches:
-            if lease_holder:
-                lease_seconds = self._settings.scheduler.launch_lease_timeout
-                lease_holder.launch(job, self._resources.supervisor, leased_since, lease_seconds)
-            else:
-                self.local_executor.launch(job)
+            assert actions.local_worker
+            self._local.launch(job, actions.local_worker, leased_since)
         for offer in actions.offers:
             if executor := self._executors.get(offer.executor):
                 executor.offer(offer)
@@ -221,13 +218,11 @@ class LeaderLoop:
         for lease in actions.released:
             if executor := self._executors.get(lease.executor):
                 executor.release(lease.id)
-        for trigger in actions.triggers:
-            self._triggerer.start(trigger)
+        if not self.scheduler.awaits_triggers:
+            for trigger in actions.triggers:
+                self._local.start_trigger(trigger, self.epoch)
         for stop in actions.stops:
-            self.local_executor.stop(stop)
-            if lease_holder:
-                lease_holder.stop(stop)
-            self._triggerer.stop(stop)
+            self._local.stop(stop)
         for call in actions.runner_calls:
             self._group.create_task(self._call_runner(call))
         for path in actions.files_to_parse:
@@ -237,14 +232,23 @@ class LeaderLoop:
         for notice in actions.notices:
             self._resources.on_notice(notice)
 
+    async def _adopt_triggers(self) -> None:
+        """Keep the triggers that local workers still run, stop those that no task waits for, and start the rest."""
+        running = await self._local.adopt_triggers(self.epoch)
+        self.scheduler.awaits_triggers = False
+        needed = (await self.commit(RestartTriggers())).unwrap(set[str])
+        if not self.scheduler.mode.backfills_only:  # Such a scheduler does not know the tasks of other runs.
+            for trigger in running - needed:
+                self._local.stop(Stop(trigger, "its task no longer waits for it"))
+
     async def _call_runner(self, call: RunnerCall) -> None:
         """Have a runner evaluate a custom timetable or an event filter, and submit the result."""
         if isinstance(call, EvaluateTimetable):
             async with self._timetable_slots:
-                self.tell(await self._supervisor.evaluate_timetable(call))
+                self.tell(await self._jobs.evaluate_timetable(call))
         else:
             async with self._filter_slots:
-                self.tell(await self._supervisor.filter_events(call))
+                self.tell(await self._jobs.filter_events(call))
 
     async def _run_executors(self) -> None:
         """Run the remote executors and check heartbeats, once the scheduler has loaded its state."""
@@ -271,7 +275,6 @@ class LeaderLoop:
                 interval = BUSY_POLL_SECONDS
                 if time.monotonic() - last_message_at >= BUSY_FOR_SECONDS:
                     interval = SHARED_POLL_SECONDS
-                    self._supervisor.fork_servers.close_idle()
                 await wait_for_event(wakeup, interval if self._store.backend.is_shared else POLL_SECONDS)
 
     def _read_inbox(self) -> bool:

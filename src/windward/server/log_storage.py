@@ -1,47 +1,38 @@
 """Write task logs to files or the database, and archive finished logs to object storage."""
 
 import asyncio
-import contextlib
 import logging
-import os
 import random
-import tempfile
-import uuid
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 
 from windward.async_utils import to_daemon_thread
-from windward.logs.writer import DISK_WAS_FULL, WATCHER_LOG_FOLDER, LogFile, LogFolder, append_lines, gap_notice
+from windward.logs.writer import DISK_WAS_FULL, WATCHER_LOG_FOLDER, append_lines, gap_notice
 from windward.model.errors import WindwardError
 from windward.queries.log_reader import MAX_READ_AHEAD, StoredLog
 from windward.secrets.masking import Masker
 from windward.settings import Settings
 from windward.store import logs
-from windward.store.db.database import Store, StoreUnavailableError
+from windward.store.db.database import Store
 from windward.store.objects import object_storage
-from windward.store.objects.blobs import CHUNK_BYTES
-from windward.worker.lease_holder import LOG_SECONDS
 
 log = logging.getLogger(__name__)
 
 #: Use few threads: the same pool renews leases, and renewals must not queue behind log writes.
 _WRITERS = 3
-_RETRY_SECONDS = 1.0
 _ARCHIVERS = 4
 #: Unreachable storage is slow to fail, so stop after a few failures. One failing log must not block the rest.
 _MAX_FAILURES_PER_ROUND = 3
 
 
-class LogWriter(LogFolder):
+class LogWriter:
     """Writes the logs that reach this server: to files, or as chunks to the database."""
 
     def __init__(self, store: Store, settings: Settings, masker: Masker) -> None:
-        super().__init__(settings.log_folder)
+        self.path = settings.log_folder
         self._store, self._masker = store, masker
         self._in_database = settings.stores_logs_in_chunks(store.backend.is_shared)
         self._write_slots = asyncio.Semaphore(_WRITERS if store.backend.is_shared else 1)
-        self._buffers: dict[_BufferedLog, asyncio.Task[None]] = {}
         #: For each log, how many bytes were lost to a full disk since its last successful write.
         self._lost_bytes: dict[str, int] = {}
         if url := settings.log_url:
@@ -70,80 +61,6 @@ class LogWriter(LogFolder):
             self._lost_bytes[name] = lost + len(lines)
             if not lost:
                 log.warning("Cannot write to the log %s. Its disk may be full.", self.path / name)
-
-    def open(self, name: str) -> LogFile:
-        if not self._in_database:
-            return super().open(name)
-        buffer = _BufferedLog(name, self._store.home)
-        self._buffers[buffer] = asyncio.create_task(self._copy_until_closed(buffer))
-        return buffer
-
-    async def stored(self, name: str | None = None) -> None:
-        """Wait until all that was written to a log is in the database. Without a name, wait for every log."""
-        for buffer in list(self._buffers):
-            if name in (None, buffer.name):
-                await self._copy(buffer)
-
-    async def _copy_until_closed(self, buffer: "_BufferedLog") -> None:
-        with buffer.reader:
-            while not buffer.is_closed or buffer.copied < buffer.size():
-                await buffer.changed.wait()
-                await asyncio.sleep(LOG_SECONDS)
-                buffer.changed.clear()
-                await self._copy(buffer)
-            del self._buffers[buffer]
-
-    async def _copy(self, buffer: "_BufferedLog") -> None:
-        """Copy a buffer's new lines to the database, retrying while that is unreachable."""
-        end = buffer.size()
-        while buffer.copied < end:
-            async with buffer.lock:
-                if buffer.copied >= end:
-                    return
-                with contextlib.suppress(StoreUnavailableError):
-                    await self.append(buffer.name, buffer.next_lines(), f"{buffer.id}:{buffer.copied}")
-                    buffer.advance()
-                    continue
-            await asyncio.sleep(_RETRY_SECONDS)
-
-
-class _BufferedLog(LogFile):
-    """A log buffered in a deleted temporary file, so that a slow database costs neither memory nor the task's time."""
-
-    def __init__(self, name: str, folder: Path) -> None:
-        descriptor, path = tempfile.mkstemp(prefix=".log-", dir=folder)
-        self.reader = os.fdopen(descriptor, "rb", buffering=0)
-        try:
-            super().__init__(Path(path))
-        finally:
-            os.unlink(path)
-        self.name, self.id = name, uuid.uuid4().hex
-        #: How many bytes are in the database.
-        self.copied = 0
-        self.is_closed = False
-        self.changed, self.lock = asyncio.Event(), asyncio.Lock()
-        self._next = b""
-
-    def size(self) -> int:
-        return self.copied if self.reader.closed else os.fstat(self.reader.fileno()).st_size
-
-    def next_lines(self) -> bytes:
-        """Return the next chunk. It stays the same until `advance`, since a failed write may still have committed."""
-        if not self._next:
-            data = os.pread(self.reader.fileno(), CHUNK_BYTES, self.copied)
-            self._next = data[: data.rfind(b"\n") + 1] or data
-        return self._next
-
-    def advance(self) -> None:
-        self.copied, self._next = self.copied + len(self._next), b""
-
-    def close(self) -> None:
-        super().close()
-        self.is_closed = True
-
-    def _append(self, data: bytes) -> None:
-        super()._append(data)
-        self.changed.set()
 
 
 async def archive_finished_logs(store: Store, root: str) -> str | None:

@@ -11,6 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from enum import Enum, auto
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
@@ -19,6 +20,7 @@ from msgspec.structs import replace
 from windward import client
 from windward.async_utils import service_group, to_daemon_thread
 from windward.executors import load_executors
+from windward.executors.local import LocalExecutor
 from windward.model.nodes import Node, NodeKind
 from windward.model.reasons import Reason, ReasonCode
 from windward.model.records import Run, TaskInstance
@@ -26,34 +28,61 @@ from windward.protocol.commands import WriteRequest
 from windward.protocol.reports import Report
 from windward.protocol.task_api import ClaimScratch, PushXCom, Query, Reply, SetState, SetVariable
 from windward.queries import lookups
-from windward.scheduler.messages import Barrier, CallbackFailed, Notice, RunEnded, Stopping, TaskEnded, WorkerMessage
+from windward.scheduler.messages import (
+    Barrier,
+    CallbackFailed,
+    Message,
+    Notice,
+    RunEnded,
+    Stopping,
+    TaskEnded,
+    WorkerMessage,
+)
 from windward.scheduler.step import SERVER, SchedulerMode
 from windward.server import heartbeats
 from windward.server.leader_election import LeaderElection, OnReady
 from windward.server.leader_loop import ServerResources
+from windward.server.local_api import LocalWorkerApi
 from windward.server.log_storage import LogWriter
-from windward.server.worker_api import InProcessClient, LeaderProxy, WorkerApi
+from windward.server.worker_api import LeaderProxy, WorkerApi
 from windward.server.xcom_storage import XComStorage
 from windward.settings import Settings
 from windward.store import cluster
 from windward.store.cluster import LeadershipLostError
 from windward.store.db.backends import Sqlite
 from windward.store.db.database import Store, StoreUnavailableError
-from windward.worker.lease_holder import LeaseHolder, NodeDir, acquire_node_dir, watchdog_env
-from windward.worker.supervisor.supervisor import Supervisor
+from windward.worker.node_dir import acquire_node_dir
+from windward.worker.supervisor.short_jobs import ShortJobs
+from windward.worker.supervisor.supervisor import ServerLink
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 PEER_POLL_SECONDS = 0.5
-SHUTDOWN_TIMEOUT = 12.0
+#: A stopping server waits this long for the database, and for the tasks that it stops. No result is lost after that.
+LAST_COMMIT_TIMEOUT, STOP_TASKS_TIMEOUT = 3.0, 10.0
 
 DISK_CHECK_INTERVAL = 1.0
 #: How long start-up waits for the first disk check. A network mount can hang.
 FIRST_DISK_CHECK_TIMEOUT = 5.0
 #: A disk with fewer free inodes counts as full.
 MIN_FREE_INODES = 16
+
+
+class StopMode(Enum):
+    """What a server that stops does with the tasks on its machine. Tasks on other machines always keep running."""
+
+    #: Exit at once. The tasks keep running, and the next server adopts them.
+    LEAVE_TASKS = auto()
+    #: Start no more tasks, and exit when the last has ended.
+    DRAIN = auto()
+    #: Stop the tasks, which uses a try of each.
+    STOP_TASKS = auto()
+
+
+#: Told how the server stops, and what is running on its machine.
+OnStopping = Callable[[StopMode, list[cluster.LocalLaunch]], None]
 
 
 class Server:
@@ -73,12 +102,16 @@ class Server:
             self.masker = lookups.load_masker(tx, settings)
             self._secrets_version = cluster.secrets_version(tx)
         self._xcom_storage = XComStorage(store, settings, self.masker)
-        self._leader_proxy = LeaderProxy(store)
-        self._log_writer = LogWriter(store, settings, self.masker)
-        self.worker_api = WorkerApi(settings, store, self.masker, self._xcom_storage, self._log_writer, self._submit)
+        self.leader_proxy = LeaderProxy(store)
+        log_writer = LogWriter(store, settings, self.masker)
+        self.worker_api = WorkerApi(settings, store, self.masker, self._xcom_storage, log_writer, self._submit)
+        self.local_api = LocalWorkerApi(
+            settings, store, self.masker, self.worker_api, self._xcom_storage, log_writer, self._submit, self._commit
+        )
+        self._local_executor = LocalExecutor(self.local_api)
         self.disks = DiskMonitor(settings, store)
         self._election = LeaderElection(mode, on_elected=self._report_disk_shortage)
-        self._lease_holder: LeaseHolder | None = None
+        self._has_launches = False
         self._loop_ran_at = time.monotonic()
 
     @property
@@ -108,71 +141,71 @@ class Server:
         leader = self._election.leader
         return leader.dag_processor.scanned_at if leader else None
 
-    async def run(self, stop: asyncio.Event, on_ready: OnReady) -> None:
-        """Serve until `stop` is set. `on_ready` is called once."""
+    async def run(self, stops: asyncio.Queue[StopMode], on_ready: OnReady, on_stopping: OnStopping) -> None:
+        """Serve until `stops` has a request, and then stop in that way. `on_ready` is called once."""
         async with contextlib.AsyncExitStack() as stack:
-            node, directory = self._register_node(stack) if self._store.backend.is_shared else (None, None)
-            self._supervisor = Supervisor(
-                self._settings,
-                owner=str(directory.folder if directory else self._settings.home),
-                masker=self.masker,
-                logs=self._log_writer,
-                environment=watchdog_env(self._settings.scheduler.launch_lease_timeout) if directory else {},
-            )
-            stack.callback(self._supervisor.fork_servers.close)
-            if self._mode == SERVER:
-                await self._supervisor.with_link(client.OfflineLink(self._store, self._settings)).check_policies()
+            node = self._register_node(stack) if self._store.backend.is_shared else None
             group = await stack.enter_async_context(service_group())
-            if node and directory:
-                api_client = InProcessClient(self.worker_api, node)
-                on_renewal = self._supervisor.fork_servers.reset_watchdogs
-                self._lease_holder = LeaseHolder(api_client, directory, group, on_renewal)
-                group.create_task(self._lease_holder.send_heartbeats())
-                group.create_task(self._poll_peers())
-            group.create_task(self.disks.run(self._report_disk_shortage))
-            await self.disks.has_checked.wait()
-            group.create_task(self._leader_proxy.poll_replies())
-            group.create_task(self._election.run(node, self._resources(), on_ready))
-            self.loop = asyncio.get_running_loop()
-            await stop.wait()
-            await self._shut_down()
+            group.create_task(self.leader_proxy.poll_replies())
+            await stack.enter_async_context(self._local_executor.running())
+            try:
+                if node:
+                    group.create_task(self._poll_peers(node))
+                if self._mode == SERVER:
+                    await self._jobs(client.OfflineLink(self._store, self._settings)).check_policies()
+                group.create_task(self.disks.run(self._report_disk_shortage))
+                await self.disks.has_checked.wait()
+                group.create_task(self._election.run(node, self._resources(), on_ready))
+                self.loop = asyncio.get_running_loop()
+                await self._stop(stops, on_stopping)
+            finally:
+                await self._local_executor.close(has_launches=self._has_launches)
 
-    async def run_read_only(self, job: Callable[[Supervisor], Awaitable[T]]) -> T:
+    async def run_read_only(self, job: Callable[[ShortJobs], Awaitable[T]]) -> T:
         """Run user code that may read what a task can, and changes nothing. It must be awaited on `loop`."""
         with tempfile.TemporaryDirectory(prefix="windward-preview-", ignore_cleanup_errors=True) as scratch:
-            return await job(self._supervisor.with_link(ReadOnlyLink(self._xcom_storage, scratch)))
+            return await job(self._jobs(ReadOnlyLink(self._xcom_storage, scratch)))
 
-    def _register_node(self, stack: contextlib.AsyncExitStack) -> tuple[Node, NodeDir]:
+    def _jobs(self, link: ServerLink) -> ShortJobs:
+        return ShortJobs(self._settings, self.masker, self._local_executor.run_short_job, link)
+
+    def _register_node(self, stack: contextlib.AsyncExitStack) -> Node:
         """Register this server as a node: lock a node folder and send heartbeats, until `stack` is closed."""
         directory = stack.enter_context(acquire_node_dir(self._settings.home, NodeKind.SERVER))
         name = f"{socket.gethostname()}:{os.getpid()}"
         node = Node(id=directory.node_id, kind=NodeKind.SERVER, name=name, started_at=datetime.now(UTC))
         if self._mode == SERVER:
             node = replace(node, url=self._settings.base_url, dags_folder=str(self._settings.dags_folder))
-        stack.enter_context(heartbeats.send_heartbeats(self._store, self._settings, node, lambda: self._loop_ran_at))
-        return node, directory
+
+        def current() -> Node:
+            return replace(node, draining=self._election.is_stopping)
+
+        stack.enter_context(heartbeats.send_heartbeats(self._store, self._settings, current, lambda: self._loop_ran_at))
+        return node
 
     def _resources(self) -> ServerResources:
         return ServerResources(
             settings=self._settings,
             store=self._store,
             masker=self.masker,
-            supervisor=self._supervisor,
+            local_executor=self._local_executor,
             xcom_storage=self._xcom_storage,
             executors=self._executors,
             on_notice=self._handle_notice,
-            lease_holder=self._lease_holder,
         )
 
-    async def _poll_peers(self) -> NoReturn:
+    async def _poll_peers(self, node: Node) -> NoReturn:
         while True:
             self._loop_ran_at = time.monotonic()
             with contextlib.suppress(StoreUnavailableError):
-                await asyncio.to_thread(self._read_peers)
+                servers = await asyncio.to_thread(self._read_peers)
+                # A server that only runs a backfill has no URL.
+                successors = [other for other in servers if other.id != node.id and other.url and not other.draining]
+                self._election.set_has_successor(bool(successors))
             await asyncio.sleep(PEER_POLL_SECONDS)
 
-    def _read_peers(self) -> None:
-        """Read the live servers' URLs and, on a standby, any secrets that have changed."""
+    def _read_peers(self) -> list[Node]:
+        """Return the live servers, after reading their URLs and, on a standby, any secrets that have changed."""
         with self._store.read() as tx:
             servers = cluster.live_servers(tx, self._settings.scheduler.lease_timeout)
             version = cluster.secrets_version(tx)
@@ -180,6 +213,7 @@ class Server:
                 lookups.load_masker(tx, self._settings, self.masker)
                 self._secrets_version = version
         self.worker_api.servers = [server.node.url for server in servers if server.node.url]
+        return [server.node for server in servers]
 
     def _report_disk_shortage(self) -> None:
         leader = self._election.leader
@@ -192,25 +226,54 @@ class Server:
         if leader := self._election.leader:
             with contextlib.suppress(LeadershipLostError):
                 return await leader.commit(message)
-        return await self._leader_proxy.send(message)
+        return await self.leader_proxy.send(message)
+
+    async def _commit(self, message: Message) -> Reply:
+        """Commit a message that must not be repeated, and so cannot be forwarded to another server."""
+        if not self._election.leader:
+            raise LeadershipLostError("This server is not the leader.")
+        return await self._election.leader.commit(message)
 
     def _handle_notice(self, notice: Notice) -> None:
         self.metrics.count(notice)
         self._on_notice(notice)
 
-    async def _shut_down(self) -> None:
-        """Stop this server's own tasks and store their results and logs. Tasks on workers keep running."""
+    async def _stop(self, stops: asyncio.Queue[StopMode], on_stopping: OnStopping) -> None:
+        """Wait for a request to stop, and follow it. A later request replaces one that is still being followed."""
+        mode = await stops.get()
         self._election.stop()
-        # If the database is unreachable, the results are lost and those tasks run again.
-        with contextlib.suppress(TimeoutError, LeadershipLostError):
-            async with asyncio.timeout(SHUTDOWN_TIMEOUT):
-                if self._lease_holder:
-                    await self._lease_holder.shut_down()
-                elif self._election.leader:
-                    await self._election.leader.local_executor.shut_down()
+        while True:
+            launches = await self._last_launches()
+            self._has_launches = launches is None or bool(launches)
+            on_stopping(mode, launches or [])
+            if mode is StopMode.LEAVE_TASKS:
+                return
+            stop_tasks = mode is StopMode.STOP_TASKS
+            async with service_group() as group:
+                # A server that only runs a backfill must not wait for the tasks that it has adopted from another.
+                drain = self._local_executor.drain(stop_tasks=stop_tasks, only_own=self._mode != SERVER)
+                waits = group.create_task(drain), group.create_task(stops.get())
+                timeout = STOP_TASKS_TIMEOUT if stop_tasks else None
+                await asyncio.wait(waits, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+            if waits[1].cancelled():
+                self._has_launches = waits[0].cancelled()
+                return
+            mode = waits[1].result()
+
+    async def _last_launches(self) -> list[cluster.LocalLaunch] | None:
+        """Return what the local workers run, once the scheduler adds no more. None if the database does not answer."""
+
+        def read() -> list[cluster.LocalLaunch]:
+            with self._store.read() as tx:
+                return cluster.local_launches(tx, holders)
+
+        with contextlib.suppress(TimeoutError, LeadershipLostError, StoreUnavailableError):
+            async with asyncio.timeout(LAST_COMMIT_TIMEOUT):
                 if self._election.leader:
                     await self._election.leader.commit(Stopping())
-                await self._log_writer.stored()
+                holders = self._local_executor.worker_ids
+                return await to_daemon_thread(read)
+        return None
 
 
 @dataclass

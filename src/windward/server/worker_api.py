@@ -25,7 +25,7 @@ from windward.dag_processor import discovery
 from windward.model.connections import parse_connection
 from windward.model.errors import ForbiddenError, WindwardError
 from windward.model.ids import digest
-from windward.model.nodes import Node, NodeKind
+from windward.model.nodes import Node
 from windward.protocol import wire, worker_api
 from windward.protocol.reports import STALE_LAUNCH, CallbacksDone, Finished, NotStarted, Rendered
 from windward.protocol.task_api import GetConnection, GetVariable, Query, Reply, VariableRow
@@ -37,7 +37,6 @@ from windward.server.xcom_storage import XComStorage
 from windward.settings import Settings, worker_environment
 from windward.store import cluster, inbox
 from windward.store.db.database import Store, StoreUnavailableError
-from windward.worker.lease_holder import HEARTBEAT_TIMEOUT
 from windward.worker.supervisor.process import ProcessOutput
 
 _INVALID_TOKEN = (
@@ -111,7 +110,7 @@ class WorkerApi:
                 return worker_api.HeartbeatResponse({})
         if held:
             with self._store.write_unlocked() as tx:
-                if not cluster.renew_leases(tx, holder) and node.kind is not NodeKind.SERVER:
+                if not cluster.renew_leases(tx, holder):
                     cluster.put_node(tx, replace(node, id=holder))
         return worker_api.HeartbeatResponse(held, self.servers)
 
@@ -159,29 +158,6 @@ class WorkerApi:
         if isinstance(report, Finished | NotStarted | CallbacksDone) and report.failure:
             return replace(report, failure=self._output.masked(report.failure))
         return report
-
-
-class InProcessClient:
-    """Calls the worker API directly, for the tasks that a server runs itself."""
-
-    def __init__(self, api: WorkerApi, node: Node) -> None:
-        self._api, self._node = api, node
-
-    async def post(self, message: worker_api.TaskMessage) -> Reply:
-        while True:
-            try:
-                log = self._api.authorize(self._node.id, message.launch)
-                return await self._api.post(self._node.id, log, message)
-            except StoreUnavailableError:
-                await asyncio.sleep(1)
-            except WindwardError as error:
-                return Reply.from_error(error)
-
-    async def heartbeat(self) -> worker_api.HeartbeatResponse | None:
-        with contextlib.suppress(StoreUnavailableError, TimeoutError):
-            async with asyncio.timeout(HEARTBEAT_TIMEOUT):
-                return await asyncio.to_thread(self._api.renew, self._node.id, self._node)
-        return None
 
 
 class LeaderProxy:

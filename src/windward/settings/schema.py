@@ -120,7 +120,7 @@ class Scheduler(Struct, frozen=True):
     partition_mapper_max_downstream_keys: Positive = 1000
     #: Seconds without a heartbeat from the leader, after which a standby takes over.
     lease_timeout: Annotated[float, Meta(ge=1, le=600)] = 5
-    #: Seconds without a heartbeat from a worker, after which its tasks go to another. It stops them 10 s sooner.
+    #: Seconds without a heartbeat from a worker, after which its tasks count as lost. It stops them 10 s sooner.
     launch_lease_timeout: Annotated[float, Meta(ge=20, le=86_400)] = 90
 
 

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from windward.model.errors import WindwardError
-from windward.model.nodes import Node, NodeKind
+from windward.model.nodes import ExecutorName, Node, NodeKind
 from windward.model.records import TaskKey
 from windward.protocol.worker_api import RequiredFiles
 from windward.store import dags
 from windward.store.db.columns import Now
 from windward.store.db.database import Transaction
-from windward.store.db.schema import dag, launch, lease, node, owner, run
+from windward.store.db.schema import callback, dag, launch, lease, node, owner, run
 
 #: A worker counts as unreachable after this long without a heartbeat. It sends one every few seconds.
 HEARTBEAT_TIMEOUT = timedelta(seconds=15)
@@ -48,6 +48,17 @@ class HeldLease(NamedTuple):
     holder: str
     #: How often the holder has renewed its leases, or None if it has no row in the `node` table.
     renewals: int | None
+    is_local: bool
+
+
+class LocalLaunch(NamedTuple):
+    """A task or a callback that a local worker runs."""
+
+    dag_id: str
+    run_id: str
+    task_id: str
+    map_index: int
+    is_callback: bool
 
 
 class LeadershipLostError(WindwardError):
@@ -82,9 +93,7 @@ def delete_node(tx: Transaction, node_id: str) -> None:
 
 def renew_leases(tx: Transaction, node_id: str) -> bool:
     """Renew all of a node's leases. Return False if the node is unknown."""
-    # A server's `seen_at` is its scheduler's heartbeat, so renewing leases must not update it.
-    seen_at = sa.case((node.c.kind == NodeKind.SERVER, node.c.seen_at), else_=Now())
-    update = node.update().where(node.c.id == node_id).values(renewals=node.c.renewals + 1, seen_at=seen_at)
+    update = node.update().where(node.c.id == node_id).values(renewals=node.c.renewals + 1, seen_at=Now())
     return bool(tx.execute(update).rowcount)
 
 
@@ -135,16 +144,45 @@ def required_files(tx: Transaction, holder: str) -> RequiredFiles:
     return RequiredFiles(tuple(files), tuple(folders))
 
 
-def lease_holders(tx: Transaction) -> dict[TaskKey, str | None]:
-    """Return the node id of each task instance that has a lease, or None if no node has claimed it yet."""
-    query = sa.select(launch.c.run, launch.c.task_id, launch.c.map_index, lease.c.holder)
-    return {TaskKey(*row[:3]): row.holder for row in tx.execute(query.join(lease, lease.c.id == launch.c.id))}
+def lease_holders(tx: Transaction, local_as: str | None = None) -> dict[TaskKey, str | None]:
+    """Return the node id of each task instance that has a lease, or None if no node has claimed it yet.
+
+    With `local_as`, that id stands for all local workers.
+    """
+    holder: sa.ColumnElement[str | None] = lease.c.holder
+    if local_as is not None:
+        holder = sa.case((lease.c.executor == ExecutorName.LOCAL, local_as), else_=holder)
+    query = sa.select(launch.c.run, launch.c.task_id, launch.c.map_index, holder)
+    return {TaskKey(*row[:3]): row[3] for row in tx.execute(query.join(lease, lease.c.id == launch.c.id))}
 
 
 def held_leases(tx: Transaction) -> list[HeldLease]:
     """Return all leases that have been claimed."""
-    query = sa.select(lease.c.id, lease.c.holder, node.c.renewals).outerjoin(node, node.c.id == lease.c.holder)
-    return [HeldLease(*row) for row in tx.execute(query.where(lease.c.holder.is_not(None)))]
+    query = sa.select(lease.c.id, lease.c.holder, node.c.renewals, lease.c.executor == ExecutorName.LOCAL)
+    query = query.outerjoin(node, node.c.id == lease.c.holder).where(lease.c.holder.is_not(None))
+    return [HeldLease(*row) for row in tx.execute(query)]
+
+
+def local_launches(tx: Transaction, holders: list[str]) -> list[LocalLaunch]:
+    """Return the launches whose leases these local workers hold, sorted by DAG."""
+    found = {}
+    for table, launch_id in ((callback, callback.c.launch), (launch, launch.c.id)):
+        query = sa.select(lease.c.id, run.c.dag_id, run.c.run_id, table.c.task_id, table.c.map_index)
+        query = query.select_from(table.join(run).join(lease, lease.c.id == launch_id))
+        for row in tx.execute(query.where(lease.c.holder.in_(holders))):
+            found[row.id] = LocalLaunch(row.dag_id, row.run_id, row.task_id, row.map_index, table is callback)
+    return sorted(found.values())
+
+
+def leader_epoch(tx: Transaction, timeout: float) -> int | None:
+    """Return the leader's epoch, or None if no leader has sent a heartbeat within `timeout` seconds."""
+    has_leader = any(server.is_leader for server in live_servers(tx, timeout))
+    return tx.scalar(sa.select(owner.c.epoch)) if has_leader else None
+
+
+def give_up_leadership(tx: Transaction, server: str) -> None:
+    """Let another server take the leadership at once, if this one has it."""
+    tx.execute(owner.update().where(owner.c.holder == server).values(holder=None))
 
 
 def take_leadership(tx: Transaction, server: str | None, timeout: float) -> int:

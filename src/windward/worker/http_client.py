@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import io
 import ipaddress
 import logging
@@ -36,6 +37,10 @@ class UnreachableError(Exception):
     """No server answered the request. Another try, or another server, may succeed."""
 
 
+class ServerDownError(UnreachableError):
+    """The server's machine, or its proxy, answers that no server is there."""
+
+
 class WrongServerError(UnreachableError):
     """What answers is not a trusted server of this version. During an upgrade, the next server may be one."""
 
@@ -44,12 +49,17 @@ class RejectedError(WindwardError):
     """A server or a proxy rejected the request, and would do so again."""
 
 
+_TEMPORARY_ERRORS = (UnreachableError, ServerDownError, TimeoutError)
+
+
 class HttpClient:
     """Sends a worker's requests, and fails over between the servers of an installation."""
 
     def __init__(self, base_url: str, secret: str) -> None:
         self.is_reachable, self._was_rejected = True, False
         self._base_url, self._servers = base_url, [base_url]
+        #: The servers that were found to be down at their last heartbeat.
+        self._down: set[str] = set()
         self._last_listed: dict[str, float] = {}
         self._requests: set[asyncio.Task[bytes]] = set()
         self._session = aiohttp.ClientSession(
@@ -59,13 +69,18 @@ class HttpClient:
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
         )
 
+    @property
+    def servers_are_down(self) -> bool:
+        """Whether every server is known to be down, and not merely cut off from this worker."""
+        return self._down.issuperset(self._servers)
+
     async def aclose(self) -> None:
         await self._session.close()
 
     async def greet(self, node: Node) -> None:
         """Wait for a server of this version at `[api] base_url`, and raise if there is none."""
         retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception(lambda error: type(error) in (UnreachableError, TimeoutError)),
+            retry=tenacity.retry_if_exception(lambda error: type(error) in _TEMPORARY_ERRORS),
             stop=tenacity.stop_after_delay(STARTUP_TIMEOUT),
             wait=tenacity.wait_fixed(2 * RETRY_SECONDS),
             reraise=True,
@@ -87,11 +102,13 @@ class HttpClient:
             if self.is_reachable:
                 log.warning("The server %s cannot be used: %s", server, str(error) or "it does not answer")
             self.is_reachable = False
+            self._down = self._down | {server} if isinstance(error, ServerDownError) else self._down - {server}
             self._switch_from(server)
             return None
         if not self.is_reachable:
             log.info("The server %s is reachable.", server)
         self.is_reachable = True
+        self._down.clear()
         self._update_servers(response.servers)
         return response
 
@@ -185,7 +202,8 @@ class HttpClient:
                 "set SSL_CERT_FILE to that CA's certificate"
             ) from None
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise UnreachableError(str(error) or type(error).__name__) from None
+            is_refused = isinstance(error, aiohttp.ClientConnectorError) and error.errno == errno.ECONNREFUSED
+            raise (ServerDownError if is_refused else UnreachableError)(str(error) or type(error).__name__) from None
         is_ours = worker_api.VERSION_HEADER in response.headers
         if is_ours and response.status == 200:
             return content
@@ -194,6 +212,8 @@ class HttpClient:
         if response.status == 413:
             raise RejectedError(f"A proxy in front of {url} rejects a request this large. Raise its body size limit.")
         message = content.decode() if is_ours else f"it answered {response.status} {response.reason}"
+        if not is_ours and response.status in (502, 503):
+            raise ServerDownError(message)
         raise (UnreachableError if response.status >= 500 else WrongServerError)(message)
 
 

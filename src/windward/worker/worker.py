@@ -1,4 +1,4 @@
-"""The worker: claim launches from the servers, fetch their code and run them. Celery workers and pods both use it."""
+"""A remote worker, under Celery or in a pod: claim launches from the servers, fetch their code and run them."""
 
 import asyncio
 import contextlib
@@ -8,7 +8,6 @@ import socket
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from datetime import UTC, datetime
-from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -20,12 +19,13 @@ from windward.model.reasons import Failure
 from windward.protocol import worker_api
 from windward.protocol.fork_server import CODE_CACHE_VARIABLE
 from windward.protocol.jobs import RunTask
-from windward.protocol.reports import CallbacksDone, Finished, NotStarted, SensorSleeping
+from windward.protocol.reports import CallbacksDone, Finished, NotStarted
 from windward.protocol.task_api import Reply
-from windward.protocol.worker_api import Claim, ClaimResponse, Progress, SyncRequest, SyncResponse, TaskMessage
+from windward.protocol.worker_api import Claim, ClaimResponse, SyncRequest, SyncResponse, TaskMessage
 from windward.settings import Settings, load_settings
 from windward.worker.http_client import HttpClient
-from windward.worker.lease_holder import LeaseHolder, NodeDir, acquire_node_dir, watchdog_env
+from windward.worker.lease_holder import LeaseHolder, watchdog_env
+from windward.worker.node_dir import NodeDir, acquire_node_dir
 from windward.worker.supervisor.supervisor import Supervisor
 
 
@@ -33,7 +33,8 @@ class Worker:
     """Claims the launches that are offered to it, and runs them under leases."""
 
     def __init__(self, settings: Settings, node_dir: NodeDir, node: Node, client: HttpClient, group: asyncio.TaskGroup):
-        self.lease_holder = LeaseHolder(self, node_dir, group, self._on_renewal)
+        self.lease_holder = LeaseHolder(self, node_dir.spool, group, self._on_renewal)
+        self.lease_holder.on_change = lambda: self.on_change()
         #: Called when `node` or `has_room` may have changed.
         self.on_change: Callable[[], None] = lambda: None
         #: Called with a task and its request or report, each time that a server has answered one.
@@ -43,12 +44,11 @@ class Worker:
         self._supervisors: dict[str, Supervisor] = {}
         self._launches: dict[str, asyncio.Task[None]] = {}
         self._jobs: dict[str, RunTask] = {}
-        self._sleeping: set[str] = set()
 
     @property
     def node(self) -> Node:
         """This worker as a node, with its current load."""
-        return replace(self._node, busy=len(self._launches) - len(self._sleeping))
+        return replace(self._node, busy=len(self._launches) - self.lease_holder.sleeping_count)
 
     @property
     def has_room(self) -> bool:
@@ -82,6 +82,8 @@ class Worker:
 
     async def heartbeat(self) -> worker_api.HeartbeatResponse | None:
         response = await self._client.heartbeat(self.node)
+        if self._client.servers_are_down:
+            self.lease_holder.extend_last_tries()
         self.on_change()
         return response
 
@@ -100,13 +102,11 @@ class Worker:
                     return
                 job = self._jobs[launch] = claim.job
                 job = replace(job, code=replace(job.code, path=str(self._code.path_of(job.code.path))))
-                supervisor, on_progress = self._supervisor_for(claim), partial(self._on_progress, launch)
-                running = self.lease_holder.launch(job, supervisor, since, claim.lease_seconds, on_progress)
+                running = self.lease_holder.launch(job, self._supervisor_for(claim), since, claim.lease_seconds)
             await running
         finally:
             del self._launches[launch]
             self._jobs.pop(launch, None)
-            self._sleeping.discard(launch)
             self.on_change()
 
     async def _sync_code(self, claim: ClaimResponse) -> bool:
@@ -132,14 +132,6 @@ class Worker:
             environment[CODE_CACHE_VARIABLE] = str(self._code.root)
             self._supervisors[key] = Supervisor(settings, owner=str(self._node_dir.folder), environment=environment)
         return self._supervisors[key]
-
-    def _on_progress(self, launch: str, progress: Progress) -> None:
-        if isinstance(progress, SensorSleeping):
-            if progress.interval is None:
-                self._sleeping.discard(launch)
-            else:
-                self._sleeping.add(launch)
-            self.on_change()
 
     def _on_renewal(self) -> None:
         for supervisor in self._supervisors.values():

@@ -1,5 +1,7 @@
 """What would otherwise be swallowed, or wait for ever without a word."""
 
+import signal
+
 import pytest
 
 PLUGIN = "from airflow.plugins_manager import AirflowPlugin\nclass Plugin(AirflowPlugin):\n    name = {!r}\n"
@@ -68,7 +70,7 @@ def test_a_restart_does_not_give_a_poking_sensor_its_timeout_again(windward):
         """,
     )
     windward.start().wait(lambda: windward.notes("since"))
-    windward.stop()
+    windward.stop(signal.SIGINT)
 
     windward.start().wait(lambda: len(windward.notes("since")) == 2)
 

@@ -23,9 +23,9 @@ from windward.server.log_storage import LogWriter
 from windward.settings import load_settings
 from windward.settings.schema import Logging
 from windward.store import logs, retention
-from windward.store.db.database import StoreUnavailableError
 from windward.store.objects import object_storage
 from windward.store.objects.object_storage import BoundedCaller
+from windward.worker.log_forwarding import ForwardedLogs
 
 NAME = "2024-01-01/a.log"
 
@@ -214,31 +214,27 @@ def test_a_log_is_found_in_order_after_its_settings_have_changed_twice(store, tm
 
 
 @on_sqlite
-def test_lines_whose_commit_was_in_doubt_are_stored_once(store, root, monkeypatch, empty_home):
-    append, doubts = logs.append, [StoreUnavailableError("The link dropped.")]
-
+def test_a_triggers_lines_that_are_sent_twice_are_stored_once(store, root, tmp_path):
     async def run():
         log_writer = LogWriter(store, with_logs(base_log_folder=root), Masker())
-        log = log_writer.open(NAME)
 
-        def append_in_doubt(*given):
-            append(*given)
-            if doubts:
-                loop.call_soon_threadsafe(log.write, ["second"])
-                raise doubts.pop()
+        async def append_twice(*given):
+            await log_writer.append(*given)
+            await log_writer.append(*given)
 
-        loop = asyncio.get_running_loop()
-        monkeypatch.setattr(logs, "append", append_in_doubt)
-        log.write(["first"])
-        await log_writer.stored(NAME)
+        forwarded = ForwardedLogs(buffers, append_twice)
+        log = forwarded.open(NAME)
+        for line in ("first", "second"):
+            log.write([line])
+            await forwarded.stored(NAME)
         log.close()
-        await log_writer.stored(NAME)
 
-    monkeypatch.setattr("windward.server.log_storage._RETRY_SECONDS", 0)
+    buffers = tmp_path / "buffers"
+    buffers.mkdir()
     asyncio.run(run())
 
     assert [line.split()[1] for line in text(store).splitlines()] == ["first", "second"]
-    assert list(empty_home.rglob("*log*")) == []
+    assert list(buffers.iterdir()) == []
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ class Server:
         self._reset()
         node = self.name if world.is_shared else None
         self.scheduler = Scheduler(world.store, world.settings, SERVER, world.new_id, server=node)
+        self.scheduler.local_worker = node
         self.files_to_parse, world.leader = dict.fromkeys(world.folder.paths), self
         with world.store.read() as tx:
             for launch in launches_without_lease(tx):

@@ -7,7 +7,7 @@ from windward.protocol.fork_server import CODE_CACHE_VARIABLE, JOB_VARIABLE, OWN
 from windward.protocol.pods import BASE_CONTAINER, OVERRIDE_KEY, TEMPLATE_KEY, TOKEN_VARIABLE
 from windward.protocol.worker_api import LAUNCH_HEADER, PATH, VERSION_HEADER, Claim
 from windward.worker.celery_broker import TASK_NAME, Broker, ConnectionOptions, broker_queue_name
-from windward.worker.lease_holder import acquire_node_dir
+from windward.worker.node_dir import acquire_node_dir
 
 
 def test_the_celery_task_its_queues_and_its_exchange_keep_their_names():

@@ -90,7 +90,7 @@ TAGGED = {
     "Delayed": "launch reason",
     "Dozing": "launch interval",
     "Finished": (
-        "launch outcome failure excuse xcoms events skip result_length label retry_delay lingers ended_early secrets"
+        "launch outcome failure excuse xcoms events skip result_length label retry_delay lingers ended_early at secrets"
     ),
     "Fired": "wait news",
     "Interrupted": "launch why planned",
@@ -212,7 +212,7 @@ UNTAGGED = [
     "files folders",
     "id executor token taken queue dag_id run_id task_id map_index try_number config",
     "node idle gone",
-    "leases servers",
+    "leases servers leader_epoch",
     "digest files",
     "digest executable content",
     "launch have",

@@ -80,14 +80,14 @@ def test_a_new_scheduler_repeats_its_offers_and_leaves_claimed_launches_running(
     assert ({each.claimed for each in sim.offers}, sim.states(dag)["a"]) == ({True}, "running")
 
 
-def test_a_lost_node_costs_no_retry_and_its_late_result_is_rejected(sim, dag, launch):
+def test_a_lost_node_fails_a_task_that_had_started_and_its_late_result_is_rejected(sim, dag, launch):
     sim.ask(Claim(launch, "one"))
     post(sim, launch, 1, None)
 
     sim.send(Interrupted(launch, "its worker was lost"))
 
     assert post(sim, launch, 2, Finished(launch=launch, outcome=Outcome.SUCCESS)).error
-    assert (sim.states(dag)["a"], sim.offers[-1].try_number) == ("queued", 2)
+    assert (sim.states(dag)["a"], sim.offers[-1].try_number) == ("failed", 1)
 
 
 @pytest.mark.parametrize("taken", [False, True])

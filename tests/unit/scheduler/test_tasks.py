@@ -7,7 +7,7 @@ from windward.model.dialects import Dialect
 from windward.model.errors import WindwardError
 from windward.model.reasons import Failure
 from windward.protocol.jobs import RunCallback
-from windward.protocol.reports import CallbacksDone, Finished, Interrupted, NotStarted, Outcome
+from windward.protocol.reports import CallbacksDone, Finished, Interrupted, NotStarted, Outcome, SensorSleeping
 from windward.protocol.task_api import PushXCom
 
 from support.simulation import work
@@ -85,27 +85,44 @@ def test_a_second_report_changes_nothing(sim):
     assert (sim.states(dag)["a"], sim.launched) == ("success", ["b"])
 
 
-def test_an_interrupted_task_runs_again_without_using_a_retry_and_its_old_launch_is_rejected(sim):
-    sim.trigger(dag := chain_of_two())
+@pytest.mark.parametrize("planned", [False, True])
+def test_an_interrupted_task_uses_a_retry_and_its_old_launch_is_rejected(sim, planned):
+    with DAG("d", schedule=None) as dag:
+        work("a", retries=1, retry_delay=timedelta(0)) >> work("b")
+    sim.trigger(dag)
     stale = sim.start("a")
-    sim.send(Interrupted(stale.id, "the server died"))
+    sim.send(Interrupted(stale.id, "its worker died", planned))
 
     sim.finish(stale)
     with pytest.raises(WindwardError, match="no longer owns"):
         sim.ask(PushXCom(stale.id, "k", b"1"))
     assert sim.states(dag) == {"a": "queued", "b": "none"}
 
-    sim.finish("a")
-    assert sim.launched == ["b"]
+    sim.send(Interrupted(sim.start("a").id, "its worker died", planned))
+    assert (sim.states(dag), sim.launched) == ({"a": "failed", "b": "upstream_failed"}, [])
 
 
-def test_a_task_that_keeps_taking_the_server_down_fails_in_the_end(sim):
+def test_a_launch_that_keeps_getting_lost_before_it_starts_fails_in_the_end(sim):
     sim.trigger(dag := chain_of_two())
 
     for _ in range(6):
-        sim.send(Interrupted(sim.start("a").id, "the server died"))
+        assert sim.states(dag)["a"] == "queued"
+        sim.send(Interrupted(sim.jobs.pop().id, "its worker died"))
 
     assert sim.states(dag)["a"] == "failed"
+
+
+@pytest.mark.parametrize(("has_woken", "state"), [(False, "queued"), (True, "failed")])
+def test_a_lost_sensor_is_launched_again_for_free_only_while_it_waits(sim, has_woken, state):
+    sim.trigger(dag := chain_of_two())
+    job = sim.start("a")
+    sim.send(SensorSleeping(job.id, timedelta(seconds=60)))
+    if has_woken:
+        sim.send(SensorSleeping(job.id, None))
+
+    sim.send(Interrupted(job.id, "its worker died"))
+
+    assert sim.states(dag)["a"] == state
 
 
 def test_a_launch_that_never_reached_the_task_keeps_its_try(sim):

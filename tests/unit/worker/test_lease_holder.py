@@ -6,13 +6,13 @@ from windward.async_utils import service_group
 from windward.protocol.reports import Interrupted
 from windward.protocol.task_api import Reply
 from windward.protocol.worker_api import LAST_SERIAL, HeartbeatResponse
-from windward.worker.lease_holder import LeaseHolder, NodeDir
+from windward.worker.lease_holder import LeaseHolder
 from windward.worker.supervisor.supervisor import Supervisor
 
 from support.simulation import Simulation, work
 
 
-class SlowOffice:
+class SlowServer:
     """It lists one lease, and has yet to answer when that is given up."""
 
     def __init__(self, launch):
@@ -35,13 +35,13 @@ def test_a_launch_whose_commit_is_confirmed_after_its_lease_was_given_up_does_no
 
     async def reports():
         async with service_group() as group:
-            crew = LeaseHolder(office := SlowOffice(job.id), NodeDir(tmp_path, "secret"), group, lambda: None)
-            group.create_task(crew.send_heartbeats())
-            given_up = await office.posts.get()
-            await crew.launch(job, Supervisor(sim.settings, owner=str(tmp_path)), time.monotonic(), 90)
-            return [given_up.request, (await office.posts.get()).request]
+            holder = LeaseHolder(server := SlowServer(job.id), tmp_path, group, lambda: None)
+            group.create_task(holder.send_heartbeats())
+            given_up = await server.posts.get()
+            await holder.launch(job, Supervisor(sim.settings, owner=str(tmp_path)), time.monotonic(), 90)
+            return [given_up.request, (await server.posts.get()).request]
 
     assert asyncio.run(reports()) == [
-        Interrupted(job.id, "its supervisor died"),
+        Interrupted(job.id, "its worker died"),
         Interrupted(job.id, "its lease has ended", planned=True),
     ]

@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import signal
 import sys
 from datetime import UTC, datetime
 from functools import partial
@@ -191,21 +190,31 @@ def _row(tx: Transaction, backfill: Backfill) -> output.Row:
 
 async def _wait(home: Home, backfill_id: int) -> None:
     """Wait for the backfill or for Ctrl-C, which does not cancel it. Run it in this process if there is no server."""
+    from windward.cli.stopping import print_stopping, stops_from_signals  # These are slow to import.
     from windward.scheduler.step import SchedulerMode
-    from windward.server.server import Server  # Slow to import.
+    from windward.server.server import Server, StopMode
+    from windward.store.cluster import LocalLaunch
     from windward.store.leader_lock import hold_leader_lock
 
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    stop, stops = asyncio.Event(), stops_from_signals(on_signal=lambda: stop.set())
     progress_task = asyncio.create_task(_show_progress(home, backfill_id, stop))
-    progress_task.add_done_callback(lambda _: stop.set())
-    while not stop.is_set() and home.server_is_up:
+
+    def stop_server(_: object) -> None:
+        if not stop.is_set():  # A signal has made its own request.
+            stops.put_nowait(StopMode.DRAIN)
+
+    progress_task.add_done_callback(stop_server)
+    while not progress_task.done() and home.server_is_up:
         await asyncio.sleep(POLL_SECONDS)
-    if not stop.is_set():
+    if not progress_task.done():
         with hold_leader_lock(home.store, f"for backfill {backfill_id}"):
             mode = SchedulerMode(backfills_only=True, creates_runs=False, uses_executors=False)
-            await Server(home.settings, home.store, lambda _: None, mode).run(stop, lambda _: None)
+
+            def on_stopping(stop_mode: StopMode, launches: list[LocalLaunch]) -> None:
+                if stop.is_set() and launches:
+                    print_stopping(stop_mode, launches)
+
+            await Server(home.settings, home.store, lambda _: None, mode).run(stops, lambda _: None, on_stopping)
     await progress_task
 
 

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from windward.auth import FIRST_ADMIN, UserManager
 from windward.cli import options, output, signals, views
 from windward.cli.output import print_failure, print_line
+from windward.cli.stopping import print_stopping, stops_from_signals
 from windward.client import local_user
 from windward.dag_processor.processor import DagProcessor
 from windward.model.errors import WindwardError
@@ -107,16 +108,7 @@ def _load_server_settings(folder: Path | None) -> Settings:
 
 
 async def _run_until_signal(running: Server, on_ready: OnReady) -> None:
-    stop = asyncio.Event()
-
-    def on_signal() -> None:
-        if not stop.is_set():
-            with contextlib.suppress(OSError):
-                _print_event("stopping", "the server", "tasks that do not finish soon will run again at the next start")
-        stop.set()
-
-    signals.on_stop(on_signal)
-    await running.run(stop, on_ready)
+    await running.run(stops_from_signals(), on_ready, print_stopping)
 
 
 class ServerConsole:

@@ -35,8 +35,8 @@ kubernetes = options.Group("kubernetes", help="Commands that KubernetesExecutor 
 def worker(queues: str | None, concurrency: int | None, name: str | None) -> None:
     """Run tasks from the broker at [celery] broker_url, fetching their code from [api] base_url.
 
-    On SIGTERM or Ctrl-C, the worker lets its running tasks finish. A second signal stops them, and they run again on
-    another worker.
+    On SIGTERM or Ctrl-C, the worker lets its running tasks finish. A second signal stops them, which uses a try of
+    each.
     """
     settings = load_settings()
     require_extra("celery", "celery")
@@ -78,7 +78,7 @@ async def _run_celery_worker(settings: Settings, queues: list[str], slots: int, 
         node.on_result = _log_result
         consumer = CeleryConsumer(broker, node)
         await consumer.wait_until_started()
-        signals.on_stop(stop_signals.release)
+        signals.on_stop(lambda _: stop_signals.release())
         heartbeats = group.create_task(consumer.send_broker_heartbeats())
         ready = f" worker {node.node.name} is ready. Ctrl-C lets its tasks finish."
         output.print_line((f"Windward {VERSION}", "bold"), ready)
@@ -111,14 +111,14 @@ async def _run_pod(settings: Settings, launch: str, token: str) -> None:
 
     name, stop = os.environ.get("HOSTNAME") or socket.gethostname(), asyncio.Event()
     async with running_worker(settings, NodeKind.POD, name=name, queues=[], slots=1) as node, service_group() as group:
-        signals.on_stop(stop.set)
+        signals.on_stop(lambda _: stop.set())
         output.print_line(f"Running a task for {settings.base_url}. The task's log is on that server.")
         node.take(launch, token)
         draining = group.create_task(node.drain())
         await asyncio.wait([draining, group.create_task(stop.wait())], return_when=asyncio.FIRST_COMPLETED)
         if draining.done():
             return
-        # This counts as a relaunch, since the task's own use of disk or time may be what ends its pod each time.
+        # This is not a planned stop, since the task's own use of disk or time may be what ends its pod each time.
         cause = f"its pod {name} was evicted, deleted or past its deadline"
         stopping = group.create_task(node.lease_holder.shut_down(cause, planned=False))
         await asyncio.wait([stopping], timeout=POD_STOP_SECONDS)

@@ -27,7 +27,7 @@ from windward.queries.reader import Reader
 from windward.server.server import Server
 from windward.settings import Settings
 from windward.store.db.database import Store
-from windward.worker.supervisor.supervisor import Supervisor
+from windward.worker.supervisor.short_jobs import ShortJobs
 
 T = TypeVar("T")
 
@@ -99,7 +99,7 @@ class RequestContext(Reader):
     def render_templates(self, run: Run, instance: TaskInstance) -> RenderResult:
         """Render the templates of a task instance that has not run, with the current code. The result is masked."""
         job = task_api.render_job(self.tx, self.dag(run.dag_id), run, instance)
-        return self._run_user_code(lambda supervisor: supervisor.render_templates(job))
+        return self._run_user_code(lambda jobs: jobs.render_templates(job))
 
     def test_connection(self, connection: ConnectionSpec) -> tuple[bool, str]:
         """Return whether a connection works, and its hook's message, masked."""
@@ -108,10 +108,10 @@ class RequestContext(Reader):
                 "Testing connections is disabled, since it contacts other hosts. Set [core] test_connection to Enabled."
             )
             raise ForbiddenError(message)
-        result = self._run_user_code(lambda supervisor: supervisor.try_connection(TryConnection(connection)))
+        result = self._run_user_code(lambda jobs: jobs.try_connection(TryConnection(connection)))
         return result.works, result.message
 
-    def _run_user_code(self, job: Callable[[Supervisor], Awaitable[T]]) -> T:
+    def _run_user_code(self, job: Callable[[ShortJobs], Awaitable[T]]) -> T:
         """Run a job in a supervised runner that can only read. User code never runs in the server."""
         server = self.app.server
         if not server.loop or server.loop.is_closed():

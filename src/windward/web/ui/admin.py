@@ -383,18 +383,23 @@ def list_workers(view: CurrentView) -> Response:
         host, url = socket.gethostname(), app.settings.base_url
         local_server = Node(id="", kind=NodeKind.SERVER, name=host, started_at=app.started_at, url=url)
         nodes.insert(0, lookups.NodeStatus(local_server, view.ctx.now, app.heartbeat_age, is_leader=True, proof=None))
-    names, holders = {status.node.id: status.node.name for status in nodes}, lookups.lease_holders(tx)
+    # A local worker has its server's name, and its tasks count as that server's.
+    names = {status.node.id: status.node.name for status in nodes}
+    holders = lookups.lease_holders(tx, local_as=None if app.store.backend.is_shared else "")
     active = [
-        (run, task, holders.get(task.key, ""))
+        (run, task, holders.get(task.key))
         for run, task in runs.instances_holding_slots(tx)
         if task.state in (TaskState.QUEUED, TaskState.RUNNING)
     ]
-    counts = Counter(holder for *_, holder in active)
+    servers = {status.node.name: status.node.id for status in nodes if status.node.kind is NodeKind.SERVER}
+    local_workers = [status.node for status in nodes if status.node.kind is NodeKind.LOCAL]
+    server_of = {worker.id: servers.get(worker.name) for worker in local_workers}
+    counts = Counter(server_of.get(holder, holder) for *_, holder in active if holder is not None)
     shown = [(run, task, names.get(holder) if holder is not None else None) for run, task, holder in active]
     rows = [
         NodeRow(status.node, *_describe_node(view, status), counts[status.node.id])
         for status in nodes
-        if status.node.kind is not NodeKind.POD
+        if status.node.kind in (NodeKind.SERVER, NodeKind.WORKER)
     ]
     return _render_section(view, "workers", nodes=rows, page=paginate(view.form, shown, ROWS))
 

@@ -22,22 +22,13 @@ from windward.protocol import jobs, reports, wire
 from windward.protocol.commands import WriteRequest
 from windward.protocol.fork_server import ProcessTags
 from windward.protocol.jobs import SetTimeout
+from windward.protocol.local_worker import JobResult
 from windward.protocol.reports import CallbacksDone, Finished, NotStarted, Rendered, SensorSleeping, Started, Suspended
 from windward.protocol.task_api import MaskSecrets, MaskText, Query
 from windward.secrets.masking import Masker
 from windward.worker.supervisor import process_tree
 from windward.worker.supervisor.fork_servers import MAX_REPLACEMENTS, Child, ForkServerGoneError, ForkServerPool
 
-#: The result of a job that is neither a launch nor a triggerer.
-JobResult = (
-    jobs.DetectedDialects
-    | jobs.PolicyCheckResult
-    | jobs.ParseResult
-    | jobs.TimetableResult
-    | jobs.FilterResult
-    | reports.RenderResult
-    | reports.ConnectionTestResult
-)
 RunnerReport = Started | Rendered | SetTimeout | SensorSleeping | Finished | Suspended | NotStarted | CallbacksDone
 TriggerReport = reports.TriggerFired | reports.TriggerOutput
 FromRunner = JobResult | RunnerReport | TriggerReport | MaskSecrets | MaskText | Query | WriteRequest

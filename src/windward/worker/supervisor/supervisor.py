@@ -2,34 +2,30 @@
 
 import contextlib
 import copy
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from msgspec.structs import replace
 
 from windward.logs.writer import LogFile, LogFolder
-from windward.model.dialects import DialectEvidence
 from windward.model.errors import WindwardError
 from windward.model.reasons import Failure
 from windward.protocol import jobs
 from windward.protocol.commands import AdvanceCursor, TriggerDagRun, WriteRequest
 from windward.protocol.fork_server import OWNER_VARIABLE
-from windward.protocol.jobs import FilterEvents, FilterResult, Job, ParseResult, PolicyCheckResult, TimetableResult
-from windward.protocol.reports import MAX_FIELD_KEPT, ConnectionTestResult, Finished, RenderResult, Report, Suspended
+from windward.protocol.jobs import FilterEvents, Job
+from windward.protocol.local_worker import JobOutcome, JobResult, ShortJob
+from windward.protocol.reports import Finished, Report, Suspended
 from windward.protocol.task_api import MaskSecrets, MaskText, PushXCom, Query, Reply, SetState, SetVariable
 from windward.protocol.wire import Secrets
-from windward.secrets.masking import Masker, SharedMasker, secrets_of_connection, secrets_of_environment
+from windward.secrets.masking import Masker, SharedMasker, secrets_of_environment
 from windward.settings import Settings, environment_with_file, runner_environment
 from windward.worker.supervisor.fork_servers import ForkServerPool
-from windward.worker.supervisor.process import FromRunner, JobResult, ProcessOutput, RunnerProcess
-
-ResultT = TypeVar("ResultT", bound=JobResult)
+from windward.worker.supervisor.process import FromRunner, ProcessOutput, RunnerProcess
 
 #: The kind of failure of a DAG file that ran past `[core] dagbag_import_timeout`.
 IMPORT_TIMEOUT = "ImportTimeout"
-#: The most characters in the explanation of an event filter's decision.
-MAX_DETAIL = 500
 
 #: Messages whose values are stored. They carry the launch's secrets, so that the server can detect them in the values.
 _Stored = Finished | Suspended | PushXCom | SetState | SetVariable | TriggerDagRun | AdvanceCursor
@@ -46,7 +42,7 @@ class ServerLink(Protocol):
 
 
 class Supervisor:
-    """Starts runners, masks their output and answers their requests. It also runs the short jobs, such as parses."""
+    """Starts runners, masks their output and answers their requests."""
 
     def __init__(
         self,
@@ -57,6 +53,7 @@ class Supervisor:
         masker: SharedMasker | None = None,
         logs: LogFolder | None = None,
         environment: Mapping[str, str] = {},
+        on_shared_secrets: Callable[[list[str]], object] = lambda _: None,
     ) -> None:
         """Set up a supervisor. `owner` tags its processes for crash cleanup; `environment` has runners' defaults."""
         self.settings = settings
@@ -64,6 +61,7 @@ class Supervisor:
         self.fork_servers = ForkServerPool(
             {**environment, **runner_environment(settings), OWNER_VARIABLE: owner}, settings.core.dagbag_import_timeout
         )
+        self._on_shared_secrets = on_shared_secrets
         #: How often each pending callback has failed to start.
         self.false_starts: dict[object, int] = {}
         sensitive_names = settings.core.sensitive_var_conn_names
@@ -106,6 +104,7 @@ class Supervisor:
                 output.masker.add(message.secrets)
                 if message.everywhere:
                     self.masker.add_recent(message.secrets)
+                    self._on_shared_secrets(message.secrets)
                 await process.send(Reply())
             elif isinstance(message, MaskText):
                 await process.send(Reply.of(output.masker.mask(message.text)))
@@ -114,69 +113,21 @@ class Supervisor:
             else:
                 return message
 
-    async def detect_dialects(self, paths: list[str]) -> dict[str, DialectEvidence]:
-        """Return the evidence of each file's dialect, without running the files. On an error, return an empty dict."""
-        result = await self._run_job(jobs.DetectDialects(paths), jobs.DetectedDialects, self.new_output(None))
-        return {} if isinstance(result, Failure) else result.evidence
-
-    async def check_policies(self) -> None:
-        """Raise if the cluster policies do not load. If the check itself fails, each file's parse shows why."""
-        result = await self._run_job(jobs.CheckPolicies(), PolicyCheckResult, self.new_output(None))
-        if isinstance(result, PolicyCheckResult) and result.error:
-            raise WindwardError(f"The cluster policies do not load. {result.error.with_location}")
-
-    async def parse_file(self, job: jobs.ParseFile) -> ParseResult:
-        """Parse a DAG file in a runner."""
-        output = self.new_output(None)
-        result = await self._run_job(job, ParseResult, output)
-        # A secret that the file read may appear in its DAGs' docs or Params, so mask it until the next parse.
-        self.masker.set_source(f"file {job.path}", output.masker.own_secrets)
-        return ParseResult(path=job.path, error=result) if isinstance(result, Failure) else result
-
-    async def evaluate_timetable(self, job: jobs.EvaluateTimetable) -> TimetableResult:
-        """Evaluate a custom timetable or partition mappers in a runner."""
-        result = await self._run_job(job, TimetableResult, self.new_output(None), job.code.libraries)
-        return TimetableResult(job=job, error=result) if isinstance(result, Failure) else result
-
-    async def filter_events(self, job: FilterEvents) -> FilterResult:
-        """Apply a consumer's event filters in a runner."""
-        output = self.new_output(None, job.secrets)
-        result = await self._run_job(job, FilterResult, output, job.code.libraries)
-        if isinstance(result, Failure):
-            return FilterResult(job=job, error=result)
-        decisions = [
-            replace(decision, detail=output.masked_text(decision.detail or "", MAX_DETAIL) or None)
-            for decision in result.decisions
-        ]
-        return replace(result, decisions=decisions)
-
-    async def render_templates(self, job: jobs.RenderTemplates) -> RenderResult:
-        """Render a task's templates in a runner, without executing the task."""
-        output = self.new_output(None, job.launch.run.secrets)
-        result = await self._run_job(job, RenderResult, output, job.launch.code.libraries)
-        if isinstance(result, Failure):
-            return RenderResult(error=result)
-        return RenderResult(output.masked_rendering(result.rendering), result.error)
-
-    async def try_connection(self, job: jobs.TryConnection) -> ConnectionTestResult:
-        """Test a connection in a runner."""
-        secrets = secrets_of_connection(job.connection, self.settings.core.sensitive_var_conn_names)
+    async def run_short_job(self, job: ShortJob, secrets: Iterable[str], link: ServerLink) -> JobOutcome:
+        """Run a job that has a single result, with these secrets masked, and answer its requests through `link`."""
         output = self.new_output(None, secrets)
-        result = await self._run_job(job, ConnectionTestResult, output)
-        if isinstance(result, Failure):
-            return ConnectionTestResult(False, str(result))
-        return ConnectionTestResult(result.works, output.masked_text(result.message, MAX_FIELD_KEPT))
+        result = await self.with_link(link)._run_job(job, output, retry=True)
+        read = Secrets(output.masker.own_secrets)
+        return (
+            JobOutcome(failure=result, secrets=read) if isinstance(result, Failure) else JobOutcome(result, None, read)
+        )
 
-    async def _run_job(
-        self,
-        job: Job,
-        result_type: type[ResultT],
-        output: ProcessOutput,
-        libraries: Sequence[str] = (),
-        *,
-        retry: bool = True,
-    ) -> ResultT | Failure:
-        """Run a job that has a single result. Return that result, or why the runner gave none."""
+    async def _run_job(self, job: ShortJob, output: ProcessOutput, *, retry: bool) -> JobResult | Failure:
+        libraries: Sequence[str] = ()
+        if isinstance(job, jobs.EvaluateTimetable | FilterEvents):
+            libraries = job.code.libraries
+        elif isinstance(job, jobs.RenderTemplates):
+            libraries = job.launch.code.libraries
         timeout = self.settings.core.dagbag_import_timeout
         if isinstance(job, FilterEvents):
             timeout = self.settings.scheduler.asset_check_timeout
@@ -185,15 +136,14 @@ class Supervisor:
                 process.set_timeout(timeout, lambda: process.terminate(1))
                 result = await self.next_report(process, output)
                 timed_out = process.was_told_to_stop
-                if not isinstance(result, result_type):
+                if not isinstance(result, JobResult):
                     await process.kill_tree()
         except (OSError, WindwardError) as error:
             return Failure("NoProcess", f"no process could be started to load it: {error}")
-        if isinstance(result, result_type):
-            failure = getattr(result, "error", None)
-            return replace(result, error=output.masked(failure)) if failure else result
+        if isinstance(result, JobResult):
+            return result
         if process.status is None and retry:  # The fork server died, which is not the file's fault.
-            return await self._run_job(job, result_type, output, libraries, retry=False)
+            return await self._run_job(job, output, retry=False)
         if not timed_out:
             return output.failure_from_exit(process.status)
         if isinstance(job, FilterEvents):

@@ -1,9 +1,7 @@
 """Supervise launches, each from the start of its runner to the report of how it ended."""
 
 import asyncio
-from collections.abc import Coroutine
 from datetime import UTC, datetime, timedelta
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -12,7 +10,7 @@ from windward.model.ids import MAX_ID_LENGTH
 from windward.model.reasons import Failure
 from windward.model.waits import QuestionWait, TriggerWait
 from windward.protocol import reports
-from windward.protocol.jobs import CALLBACK_TIMEOUT, LaunchJob, RunCallback, RunTask, SetTimeout, Stop
+from windward.protocol.jobs import CALLBACK_TIMEOUT, LaunchJob, RunCallback, RunTask, SetTimeout
 from windward.protocol.reports import CallbacksDone, Finished, Interrupted, NotStarted, Outcome, Report, Suspended
 from windward.protocol.task_api import Reply
 from windward.worker.supervisor.process import FromRunner, ProcessOutput, RunnerProcess
@@ -22,9 +20,6 @@ from windward.worker.supervisor.supervisor import Supervisor
 TIMEOUT_GRACE = 2.0
 #: A callback that cannot start is given up after this many more tries.
 MAX_FALSE_STARTS = 5
-#: At shutdown, tasks get this long to finish, and then this long to clean up. Service managers allow about 10 s.
-FINISH_SECONDS = 3
-CLEAN_UP_SECONDS = 5
 
 _NOT_FAILED = (Outcome.SUCCESS, Outcome.SKIPPED)
 
@@ -104,8 +99,9 @@ class TaskSupervisor:
                 case SetTimeout(timeout):
                     self._set_timeout(timeout)
                 case reports.Started():
-                    self._started = True
-                    self._link.tell(replace(report, at=datetime.now(UTC)))
+                    await self._allow_user_code(process, replace(report, at=datetime.now(UTC)))
+                case reports.SensorSleeping(interval=None):
+                    await self._allow_user_code(process, report)
                 case reports.Rendered() | reports.SensorSleeping():
                     self._link.tell(report)
                 case Suspended():
@@ -123,6 +119,13 @@ class TaskSupervisor:
         await process.kill_tree()
         process.drain_output()
         return self._report_without_result(process, output)
+
+    async def _allow_user_code(self, process: RunnerProcess, report: reports.Started | reports.SensorSleeping) -> None:
+        """Let the runner go on once its report cannot be lost, so that what follows is never repeated for free."""
+        if not self._interruption and (await self._link.ask(report)).error is not None:
+            self.stop("its lease has ended")
+        self._started = True
+        await process.send(Reply(error=f"Stopped: {self._interruption.why}.") if self._interruption else Reply())
 
     async def _is_caused_by_stop(self, process: RunnerProcess, result: Finished | NotStarted) -> bool:
         """Return whether a result shows only that the runner was stopped, and so must be ignored."""
@@ -174,36 +177,6 @@ class TaskSupervisor:
         self._timed_out = True
         if self._process:
             self._process.terminate(self._grace)
-
-
-class RunningTasks:
-    """The launches that run under one server or worker."""
-
-    def __init__(self, group: asyncio.TaskGroup) -> None:
-        self._group = group
-        self._running: dict[str, TaskSupervisor] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
-
-    def stop(self, order: Stop) -> None:
-        """Stop a launch, if it runs here."""
-        if order.launch in self._running:
-            self._running[order.launch].stop(order.why)
-
-    async def shut_down(self, why: str = "the server was stopped", *, planned: bool = True) -> None:
-        """Let the launches finish for a moment, stop the rest, and return when each has sent its last report."""
-        if tasks := list(self._tasks):
-            await asyncio.wait(tasks, timeout=FINISH_SECONDS)
-            for launch in list(self._running.values()):
-                launch.stop(why, CLEAN_UP_SECONDS, planned=planned)
-            await asyncio.wait(tasks)
-
-    def _start(self, launch: str, supervisor: TaskSupervisor, run: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = self._group.create_task(run)
-        self._running[launch] = supervisor
-        self._tasks.add(task)
-        task.add_done_callback(lambda _: self._running.pop(launch))
-        task.add_done_callback(self._tasks.discard)
-        return task
 
 
 def _masked(report: FromRunner, output: ProcessOutput) -> FromRunner:

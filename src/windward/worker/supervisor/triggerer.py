@@ -1,8 +1,6 @@
 """The triggerer: keep triggers running, in one process for each DAG file's tasks or each DAG's watchers."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
-from typing import Any
 
 from windward.model.errors import WindwardError
 from windward.protocol import values
@@ -20,9 +18,14 @@ MAX_DEATHS = 3
 class Triggerer:
     """Starts and stops triggers, and restarts those whose process has died."""
 
-    def __init__(self, supervisor: Supervisor, spawn: Callable[[Coroutine[Any, Any, None]], object]) -> None:
-        self._supervisor, self._spawn = supervisor, spawn
-        self._processes: list[_TriggerProcess] = []
+    def __init__(self, supervisor: Supervisor, group: asyncio.TaskGroup) -> None:
+        self._supervisor, self._group = supervisor, group
+        self._processes: dict[_TriggerProcess, asyncio.Task[None]] = {}
+
+    @property
+    def job_ids(self) -> list[str]:
+        """The ids of the triggers that are running."""
+        return [job_id for host in self._processes for job_id in host.jobs]
 
     def start(self, job: TriggerJob, deaths: int = 0) -> None:
         """Start a trigger, unless it is running. `deaths` is how often its process has died."""
@@ -34,8 +37,7 @@ class Triggerer:
         host = next((host for host in self._processes if not alone and host.has_room_for(wanted)), None)
         if not host:
             host = _TriggerProcess(self._supervisor, wanted, 1 if alone else MAX_PER_PROCESS)
-            self._processes.append(host)
-            self._spawn(self._run_process(host))
+            self._processes[host] = self._group.create_task(self._run_process(host))
         host.add(job, deaths)
 
     def stop(self, order: Stop) -> None:
@@ -44,12 +46,17 @@ class Triggerer:
             if order.launch in host.jobs:
                 host.stop(order)
 
+    def kill_all(self) -> None:
+        """Kill all triggers without a report. They run again wherever the scheduler next starts them."""
+        while self._processes:
+            self._processes.popitem()[1].cancel()
+
     async def _run_process(self, host: "_TriggerProcess") -> None:
         """Run a trigger process until it ends, and restart or fail the triggers that it still had."""
         try:
             why = await host.run()
         finally:
-            self._processes.remove(host)
+            self._processes.pop(host, None)
         for job in host.jobs.values():
             # If we terminated the process to stop one trigger, that does not count against the others.
             deaths = host.deaths[job.id] if host.stopped else host.deaths[job.id] + 1
