@@ -40,6 +40,8 @@ _COMMANDS = {
     "db": "db:group",
     "import-airflow": "import_airflow:import_airflow",
 }
+#: The commands that run until they are stopped, and so must survive the installation of another version.
+_LONG_RUNNING = (["standalone"], ["server"], ["celery", "worker"])
 
 
 @contextlib.contextmanager
@@ -72,6 +74,16 @@ class _LazyGroup(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         with _quiet_if_output_is_closed():
             return super().invoke(ctx)
+
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        is_long_running = any(args[: len(words)] == words for words in _LONG_RUNNING)
+        if is_long_running and not ctx.resilient_parsing and set(args).isdisjoint(ctx.help_option_names):
+            # Before the command is imported, so that its modules come from the copy.
+            from windward.code_copy import keep_code
+            from windward.settings import load_settings
+
+            keep_code(load_settings().home)
+        return super().resolve_command(ctx, args)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return [*_COMMANDS, *self.commands]

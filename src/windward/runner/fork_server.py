@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NoReturn
 
+from windward.code_copy import python_command
 from windward.protocol import fork_server, wire
 from windward.runner import main, preload, process_state
 from windward.sdk import runtime
@@ -174,7 +175,7 @@ class ForkServer:
             os.close(output)
             if runtime.settings().core.execute_tasks_new_python_interpreter:
                 os.set_inheritable(channel, True)
-                os.execv(sys.executable, [sys.executable, "-P", "-m", "windward.runner", "child", str(channel)])
+                os.execv(sys.executable, python_command("windward.runner", "child", str(channel)))
             main.run_job_and_exit(channel)
         finally:
             os._exit(1)

@@ -8,12 +8,15 @@ Variables and connections, as a fork would.
 import importlib.util
 import multiprocessing.context
 import multiprocessing.process
+import operator
 import pkgutil
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+from windward.code_copy import SameCode
 
 #: By module name, the arguments of `dag_files.run_in_spawned_process`.
 dag_files: dict[str, tuple[Any, ...]] = {}
@@ -39,7 +42,18 @@ class _OriginalDirectory(str):
     def __reduce__(self) -> tuple[Any, ...]:
         if multiprocessing.context.get_spawning_popen() is None:
             return str, (str(self),)
-        return _prepare_process, (str(self), dag_files, [preparer() for preparer in preparers])
+        # In this order, since the new process imports Windward as soon as it reads the name of one of its functions.
+        return operator.getitem, ((SameCode(), _Preparation(str(self))), -1)
+
+
+class _Preparation:
+    """Unpickling this calls `_prepare_process`."""
+
+    def __init__(self, directory: str) -> None:
+        self._directory = directory
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _prepare_process, (self._directory, dag_files, [preparer() for preparer in preparers])
 
 
 def _prepare_process(directory: str, files: dict[str, tuple[Any, ...]], steps: list[Callable[[], object]]) -> str:

@@ -13,6 +13,7 @@ from windward.async_utils import wait_for_event
 from windward.cli import options, output, views
 from windward.cli.commands.clear_and_mark import matching_task_ids
 from windward.cli.home import Home, open_home
+from windward.code_copy import keep_code
 from windward.model.errors import WindwardError
 from windward.model.records import Backfill, BackfillProgress, Reprocess
 from windward.model.states import TaskState
@@ -207,6 +208,7 @@ async def _wait(home: Home, backfill_id: int) -> None:
     while not progress_task.done() and home.server_is_up:
         await asyncio.sleep(POLL_SECONDS)
     if not progress_task.done():
+        keep_code(home.settings.home)
         with hold_leader_lock(home.store, f"for backfill {backfill_id}"):
             mode = SchedulerMode(backfills_only=True, creates_runs=False, uses_executors=False)
 

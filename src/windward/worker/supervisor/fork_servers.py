@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from windward.code_copy import python_command
 from windward.model.errors import WindwardError
 from windward.protocol import fork_server as protocol, wire
 
@@ -67,7 +68,7 @@ class ForkServerClient:
         with theirs:
             # In its own session, the fork server survives a kill of our process group and can kill its runners.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "windward.runner", "parent", str(theirs.fileno()), *libraries],
+                python_command("windward.runner", "parent", str(theirs.fileno()), *libraries),
                 env=environment,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
