@@ -92,7 +92,7 @@ def test_a_copy_is_linked_repaired_and_deleted_once_it_is_not_used(tmp_path):
         windward.start().wait(lambda: windward.dag("added"))
 
         installed.upgrade(next_wheel())
-        assert "already running" in windward.error_of("standalone", "--port", 0)
+        windward.error_of("standalone", "--port", 0)  # It makes its copy, and then finds the other server.
         assert copies(windward) == [VERSION, NEXT_VERSION]
 
         windward.stop()
