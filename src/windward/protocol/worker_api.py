@@ -2,6 +2,9 @@
 
 An executor gets an `Offer` for a launch, and passes its token to a worker. The worker sends a `Claim`, which gives it
 the lease and the job. It then sends a `TaskMessage` for all that the launch reports, and heartbeats to renew the lease.
+
+A server accepts the workers of the previous release, so read "Changing the worker protocol" in docs/development.md
+before you change these messages, or any that they contain.
 """
 
 from typing import Any
@@ -11,6 +14,7 @@ from msgspec import Struct, field
 from windward.model.nodes import ExecutorName, Node
 from windward.model.records import DagFile
 from windward.model.spec import DagSpec
+from windward.model.version import VERSION
 from windward.protocol import reports
 from windward.protocol.commands import TaskCommand
 from windward.protocol.jobs import RunTask
@@ -21,8 +25,10 @@ from windward.protocol.task_api import Query, Request
 PROTOCOL = 1
 OLDEST_PROTOCOL = 1
 
-#: Every request of a worker goes below this path, and gives its Windward version in this header.
-PATH, VERSION_HEADER = "/workers", "Windward-Version"
+#: Every request of a worker goes below this path, and gives its `PROTOCOL` in this header.
+PATH, PROTOCOL_HEADER = "/workers", "Windward-Protocol"
+#: Gives the server's version in every response, which tells it from a proxy's.
+VERSION_HEADER = "Windward-Version"
 #: Names the launch, so that a server can reject a request before it reads a large body.
 LAUNCH_HEADER = "Windward-Launch"
 #: The serial for a launch's last report, if its earlier serials are not known.
@@ -32,6 +38,19 @@ LAST_SERIAL = 2**62
 TaskWrite = Finished | Suspended | NotStarted | Interrupted | CallbacksDone | TaskCommand
 #: The reports that need no reply.
 Progress = reports.Started | reports.Rendered | reports.SensorSleeping
+
+
+def protocol_problem(protocol: int | str | None, sender: str = "worker") -> str | None:
+    """Return why this server cannot accept messages of that protocol, or None if it can."""
+    text = str(protocol)
+    if not (text.isdecimal() and len(text) < 10):
+        # Such a worker starts a task before its start is stored, so the task could run twice.
+        return f"it is Windward {VERSION}, and the {sender} is from before protocol 1. Upgrade the {sender}"
+    if OLDEST_PROTOCOL <= int(text) <= PROTOCOL:
+        return None
+    accepted = f"protocols {OLDEST_PROTOCOL} to {PROTOCOL}" if OLDEST_PROTOCOL < PROTOCOL else f"protocol {PROTOCOL}"
+    fix = f"Upgrade the {sender}" if int(text) < OLDEST_PROTOCOL else "Upgrade every server first"
+    return f"it is Windward {VERSION} and accepts {accepted}, and the {sender} uses protocol {text}. {fix}"
 
 
 class Offer(Struct, frozen=True, kw_only=True):

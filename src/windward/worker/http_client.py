@@ -16,7 +16,6 @@ import tenacity
 
 from windward.model.errors import WindwardError
 from windward.model.nodes import Node
-from windward.model.version import VERSION
 from windward.protocol import wire, worker_api
 from windward.protocol.task_api import Reply
 from windward.protocol.worker_api import Claim, ClaimResponse, HeartbeatResponse, SyncRequest, SyncResponse, TaskMessage
@@ -42,7 +41,11 @@ class ServerDownError(UnreachableError):
 
 
 class WrongServerError(UnreachableError):
-    """What answers is not a trusted server of this version. During an upgrade, the next server may be one."""
+    """What answers is not a trusted Windward server. The next address may be one."""
+
+
+class IncompatibleServerError(UnreachableError):
+    """The server does not accept this worker's protocol. During an upgrade, the next server may."""
 
 
 class RejectedError(WindwardError):
@@ -63,7 +66,7 @@ class HttpClient:
         self._last_listed: dict[str, float] = {}
         self._requests: set[asyncio.Task[bytes]] = set()
         self._session = aiohttp.ClientSession(
-            headers={"Authorization": f"Bearer {secret}", worker_api.VERSION_HEADER: VERSION},
+            headers={"Authorization": f"Bearer {secret}", worker_api.PROTOCOL_HEADER: str(worker_api.PROTOCOL)},
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=HEARTBEAT_TIMEOUT),
             # The server closes a connection that has been idle for 5 s.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
@@ -78,7 +81,7 @@ class HttpClient:
         await self._session.close()
 
     async def greet(self, node: Node) -> None:
-        """Wait for a server of this version at `[api] base_url`, and raise if there is none."""
+        """Wait for a server at `[api] base_url`, and raise if there is none that accepts this worker."""
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception(lambda error: type(error) in _TEMPORARY_ERRORS),
             stop=tenacity.stop_after_delay(STARTUP_TIMEOUT),
@@ -88,6 +91,8 @@ class HttpClient:
         fix = "Set [api] base_url to the address of a Windward server."
         try:
             await retrying(self._send_heartbeat, node)
+        except IncompatibleServerError as error:
+            raise WindwardError(f"{self._base_url} cannot be used: {error}.") from None
         except WrongServerError as error:
             raise WindwardError(f"{self._base_url} cannot be used: {error}. {fix}") from None
         except (UnreachableError, TimeoutError) as error:
@@ -209,6 +214,8 @@ class HttpClient:
             return content
         if is_ours and response.status in (400, 403):
             raise RejectedError(content.decode())
+        if is_ours and response.status == 409:
+            raise IncompatibleServerError(content.decode())
         if response.status == 413:
             raise RejectedError(f"A proxy in front of {url} rejects a request this large. Raise its body size limit.")
         message = content.decode() if is_ours else f"it answered {response.status} {response.reason}"

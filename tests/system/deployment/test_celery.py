@@ -17,11 +17,10 @@ import redis
 import requests
 
 from windward.model.records import DagFile
-from windward.model.version import VERSION
 from windward.protocol import wire
 from windward.protocol.reports import Finished, Outcome
 from windward.protocol.task_api import GetVariable
-from windward.protocol.worker_api import Claim, ClaimResponse, TaskMessage
+from windward.protocol.worker_api import PROTOCOL, Claim, ClaimResponse, TaskMessage
 from windward.store.db import records
 from windward.store.db.database import Store
 
@@ -219,7 +218,7 @@ def test_a_token_opens_one_launch_for_one_node_while_it_lives(windward, broker):
     def call(what, body, secret="mine", launch=None):
         headers = {
             "Authorization": f"Bearer {secret}",
-            "Windward-Version": VERSION,
+            "Windward-Protocol": str(PROTOCOL),
             "Windward-Launch": launch or body.launch,
         }
         return requests.post(f"{windward.admin.base}/workers/{what}", wire.encode(body), headers=headers)

@@ -5,7 +5,7 @@ from windward.model.nodes import NodeKind
 from windward.protocol import wire
 from windward.protocol.fork_server import CODE_CACHE_VARIABLE, JOB_VARIABLE, OWNER_VARIABLE, WATCHDOG_VARIABLE
 from windward.protocol.pods import BASE_CONTAINER, OVERRIDE_KEY, TEMPLATE_KEY, TOKEN_VARIABLE
-from windward.protocol.worker_api import LAUNCH_HEADER, PATH, VERSION_HEADER, Claim
+from windward.protocol.worker_api import LAUNCH_HEADER, PATH, PROTOCOL_HEADER, VERSION_HEADER, Claim
 from windward.worker.celery_broker import TASK_NAME, Broker, ConnectionOptions, broker_queue_name
 from windward.worker.node_dir import acquire_node_dir
 
@@ -27,6 +27,7 @@ def test_pods_keep_their_labels_and_variables():
 
 def test_workers_keep_their_path_and_headers():
     assert (PATH, VERSION_HEADER, LAUNCH_HEADER) == ("/workers", "Windward-Version", "Windward-Launch")
+    assert PROTOCOL_HEADER == "Windward-Protocol"
 
 
 def test_runners_keep_their_environment_variables():

@@ -17,7 +17,16 @@ from windward.model.nodes import Node
 from windward.model.version import VERSION
 from windward.protocol import wire
 from windward.protocol.task_api import MAX_XCOM_BYTES
-from windward.protocol.worker_api import LAUNCH_HEADER, PATH, VERSION_HEADER, Claim, SyncRequest, TaskMessage
+from windward.protocol.worker_api import (
+    LAUNCH_HEADER,
+    PATH,
+    PROTOCOL_HEADER,
+    VERSION_HEADER,
+    Claim,
+    SyncRequest,
+    TaskMessage,
+    protocol_problem,
+)
 from windward.queries.lookups import StoreUnavailableError
 from windward.web.core.context import AppState
 
@@ -44,8 +53,8 @@ class WorkerRoutes:
         await Response(content, status, {VERSION_HEADER: VERSION}, media_type)(scope, receive, send)
 
     async def _respond(self, request: Request) -> tuple[int, bytes | str]:
-        if request.headers.get(VERSION_HEADER) != VERSION:
-            return 409, f"it is Windward {VERSION}, and a worker must be the same version"
+        if problem := protocol_problem(request.headers.get(PROTOCOL_HEADER)):
+            return 409, problem
         try:
             return 200, msgspec.msgpack.encode(await self._dispatch(request))
         except StoreUnavailableError:
