@@ -8,9 +8,15 @@ import contextlib
 import functools
 import os
 import uuid
+from pathlib import Path
 
 import pytest
 import sqlalchemy as sa
+from alembic import command
+from alembic.config import Config
+
+from windward.store import migrations
+from windward.store.db.backends import backend_from_settings
 
 from support import servers
 
@@ -62,6 +68,18 @@ def fresh(kind, options=None):
     name = f"test_{uuid.uuid4().hex}"
     execute(kind, f"CREATE DATABASE {name} {options or _CREATE_OPTIONS[kind]}")
     return server(kind).url(_SCHEMES[kind], name)
+
+
+def create_schema(settings, revision):
+    """Create the tables of the configured database as they were after that migration."""
+    settings.make_home()
+    config = Config()
+    config.set_main_option("script_location", str(Path(migrations.__file__).parent))
+    made = backend_from_settings(settings).engine()
+    with made.begin() as tx:
+        config.attributes["connection"] = tx
+        command.upgrade(config, revision)
+    made.dispose()
 
 
 def environment(kind=SELECTED):

@@ -36,6 +36,7 @@ from windward.server.log_storage import LogWriter
 from windward.server.xcom_storage import XComStorage
 from windward.settings import Settings, worker_environment
 from windward.store import cluster, inbox
+from windward.store.db.backends import UPGRADE_BACKUP_FOLDER
 from windward.store.db.database import Store, StoreUnavailableError
 from windward.worker.supervisor.process import ProcessOutput
 
@@ -57,6 +58,7 @@ RESCAN_SECONDS = 1.0
 _PROJECT_FOLDERS = ("config", "include")
 #: Files and folders of the home that are never sent.
 _PRIVATE_NAMES = ("fernet.key", "windward.cfg", "windward.db", "logs", "xcoms", "scratch", "cache", "nodes")
+_PRIVATE_NAMES += (UPGRADE_BACKUP_FOLDER,)
 
 
 class WorkerApi:

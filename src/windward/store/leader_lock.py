@@ -15,8 +15,14 @@ from pathlib import Path
 from windward.model.errors import WindwardError
 from windward.settings import Settings
 from windward.store import cluster
+from windward.store.db import schema
 from windward.store.db.backends import Sqlite
 from windward.store.db.database import Store
+
+#: A killed server's name stays in the lock file until the next holder replaces it, so it counts only after 1 s.
+_TRIES, _RETRY_SECONDS = 20, 0.05
+#: Follows a server's name in the lock file.
+_SCHEMA_LINE = f"\nschema {schema.REVISION}"
 
 
 @contextlib.contextmanager
@@ -48,18 +54,28 @@ def hold_leader_lock(store: Store, description: str) -> Iterator[None]:
         yield
         return
     with _open_lock_file(store) as file:
-        # A killed server's name stays in the file until the next holder replaces it, so trust it only after 1 s.
         times_seen = 0
-        while not _try_lock(file, f"process {os.getpid()}, {description}"):
-            holder = _lock_path(store).read_text("utf-8")
+        while not _try_lock(file, f"process {os.getpid()}, {description}{_SCHEMA_LINE}"):
+            holder = _lock_path(store).read_text("utf-8").partition("\n")[0]
             times_seen = times_seen + 1 if holder else 0
-            if times_seen > 20:
+            if times_seen > _TRIES:
                 raise WindwardError(
                     f"A server is already running for {store.home} ({holder}). Stop it, or set WINDWARD_HOME. "
                     "Several servers need PostgreSQL or MySQL."
                 )
-            time.sleep(0.05)
+            time.sleep(_RETRY_SECONDS)
         yield
+
+
+def older_server(store: Store) -> str | None:
+    """Return the server that holds SQLite's lock, unless it is of a version with this schema."""
+    with _open_lock_file(store) as file:
+        for _ in range(_TRIES):
+            holder = "" if _try_lock(file, holder="") else _lock_path(store).read_text("utf-8")
+            if not holder or holder.endswith(_SCHEMA_LINE):
+                return None
+            time.sleep(_RETRY_SECONDS)
+    return holder.partition("\n")[0]
 
 
 def _open_lock_file(store: Store) -> FileIO:

@@ -1,18 +1,15 @@
 """0.1.0 wrote the secrets of a large XCom to the audit log."""
 
 from datetime import UTC, datetime
-from pathlib import Path
-
-from alembic import command
-from alembic.config import Config
 
 from windward.queries import listings
 from windward.queries.listings import Search
 from windward.settings import load_settings
-from windward.store import migrations
 from windward.store.db import schema
 from windward.store.db.backends import backend_from_settings
 from windward.store.db.database import Store
+
+from support import databases
 
 FILE = '"offloaded":{"blob":"4f1c","size":70020'
 #: Each detail as 0.1.0 wrote it, and as it is after the upgrade.
@@ -25,13 +22,9 @@ DETAILS = {
 
 def test_an_upgrade_removes_the_secrets_and_keeps_the_entries(url, empty_home):
     settings = load_settings()
-    settings.make_home()
-    config = Config()
-    config.set_main_option("script_location", str(Path(migrations.__file__).parent))
+    databases.create_schema(settings, "0001")
     engine = backend_from_settings(settings).engine()
     with engine.begin() as tx:
-        config.attributes["connection"] = tx
-        command.upgrade(config, "0001")
         for detail in DETAILS:
             tx.execute(schema.audit.insert().values(at=datetime.now(UTC), actor="ana", event="set_xcom", detail=detail))
     engine.dispose()

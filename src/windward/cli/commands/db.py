@@ -19,7 +19,7 @@ from windward.queries.log_reader import LogReader
 from windward.secrets.cipher import KEY_FILE, read_keys
 from windward.secrets.masking import mask_url_passwords
 from windward.settings import Settings, load_settings
-from windward.store import auth, backup, cluster, leader_lock, logs, retention
+from windward.store import auth, backup, cluster, leader_lock, logs, retention, upgrade
 from windward.store.db import database, maintenance
 from windward.store.db.backends import SQLITE_FILE, Backend, Sqlite, backend_from_settings, backend_from_url
 from windward.store.db.database import Store, cipher_for
@@ -28,10 +28,13 @@ group = options.Group("db", help="Back up, restore, copy, clean, repair and upgr
 
 
 @group.command()
-def migrate() -> None:
-    """Create the database, or upgrade it to this version. Other commands also do this when they open it."""
-    with open_home() as home:
-        print(f"The database {home.store.backend} is up to date.")
+@click.option("--no-backup", is_flag=True, help="Do not back up a SQLite database first.")
+def migrate(no_backup: bool) -> None:
+    """Create the database, or migrate it to this version. Stop the servers of the older version first."""
+    settings = load_settings()
+    with Store.open(settings, migrate=False) as store:
+        upgrade.migrate_if_no_server(store, settings, back_up=not no_backup)
+    print(f"The database {store.backend} is up to date.")
 
 
 @group.command("backup")

@@ -24,6 +24,8 @@ LOCK_RETRY_INTERVAL = 1
 URL_SETTING = "[database] sql_alchemy_conn"
 
 SQLITE_FILE = "windward.db"
+#: The folder beside a SQLite file in which it is backed up before a migration.
+UPGRADE_BACKUP_FOLDER = "upgrade-backups"
 
 #: Network file systems, as Linux and macOS name them. They lack the shared memory and locks that WAL mode needs.
 _NETWORK_FILE_SYSTEMS = {

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from windward.model.errors import WindwardError
+from windward.model.version import VERSION
 from windward.secrets.cipher import KEY_FILE, Cipher
 from windward.settings import Settings
 from windward.store.db import schema
@@ -19,6 +21,8 @@ from windward.store.db.columns import CIPHERS, UnreadableValueError
 Transaction = sa.Connection
 
 _MAINTENANCE_TIMEOUT = 600
+#: A write first checks the schema, unless one has done so this recently. A migration holds the write lock for longer.
+SCHEMA_CHECK_SECONDS = 0.25
 
 
 class StoreUnavailableError(WindwardError):
@@ -44,6 +48,8 @@ class Store(contextlib.AbstractContextManager["Store"]):
         self._write_failed = False
         #: A longer idle timeout, and the monotonic time until which it applies.
         self._extended_idle_timeout = 0.0, 0.0
+        #: When a write last checked the schema, by whether it held the write lock. Empty for a temporary database.
+        self._schema_checked_at: dict[bool, float] = {}
         self._engine = backend.engine(
             execution_options={"windward_home": home},
             hide_parameters=True,
@@ -53,8 +59,11 @@ class Store(contextlib.AbstractContextManager["Store"]):
         CIPHERS[self._engine.dialect] = cipher
 
     @classmethod
-    def open(cls, settings: Settings, backend: Backend | None = None) -> "Store":
-        """Open the configured database, or `backend` with the same key. Create or upgrade it if necessary."""
+    def open(cls, settings: Settings, backend: Backend | None = None, *, migrate: bool = True) -> "Store":
+        """Open the configured database, or `backend` with the same key. Create it if necessary.
+
+        One with an older schema is migrated if no server is using it. With `migrate=False`, that is left to the caller.
+        """
         if not backend and not settings.database.sql_alchemy_conn:
             _check_default_is_current(settings)
         backend = backend or backend_from_settings(settings)
@@ -72,7 +81,7 @@ class Store(contextlib.AbstractContextManager["Store"]):
             ) from None
         store = cls(backend, settings.home, cipher_for(settings), settings.scheduler.lease_timeout)
         try:
-            store._upgrade()
+            store._prepare_schema(settings, migrate)
             store.cipher.may_create_key = not store.cipher.keys() and not store._has_encrypted_values()
         except BaseException:
             store.close()
@@ -105,6 +114,13 @@ class Store(contextlib.AbstractContextManager["Store"]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def check_schema(self, tx: Transaction) -> str | None:
+        """Return the database's last migration, or None if it has had none. Raise if it is from a newer version."""
+        revision = schema.revision_of(tx)
+        if problem := self._newer_schema_problem(revision):
+            raise WindwardError(problem)
+        return revision
+
     def read(self) -> contextlib.AbstractContextManager[Transaction]:
         """Begin a read-only transaction on a consistent snapshot. It never waits for a writer."""
         return self._connection(self.backend.begin_read)
@@ -125,6 +141,7 @@ class Store(contextlib.AbstractContextManager["Store"]):
         try:
             with self._connection(begin, self._end_write) as tx:
                 started, cpu_started = time.monotonic(), time.process_time()
+                self._check_schema_for_write(tx, is_locked=True)
                 yield tx
         except StoreUnavailableError:
             self._write_failed = True
@@ -147,9 +164,12 @@ class Store(contextlib.AbstractContextManager["Store"]):
             if not isinstance(error, sa.exc.DBAPIError):
                 raise
 
-    def write_unlocked(self) -> contextlib.AbstractContextManager[Transaction]:
+    @contextlib.contextmanager
+    def write_unlocked(self) -> Iterator[Transaction]:
         """Begin an independent write, such as a heartbeat. On a database server it waits for no other writer."""
-        return self._connection(self.backend.begin_unlocked_write)
+        with self._connection(self.backend.begin_unlocked_write) as tx:
+            self._check_schema_for_write(tx, is_locked=False)
+            yield tx
 
     def accepts_writes(self, timeout: float) -> bool:
         """Return whether the database can be written. Unless a write has failed lately, it only takes the lock."""
@@ -218,13 +238,33 @@ class Store(contextlib.AbstractContextManager["Store"]):
         with self.read() as tx:
             return bool(maintenance.sample_ciphertexts(tx))
 
-    def _upgrade(self) -> None:
+    def _prepare_schema(self, settings: Settings, migrate: bool) -> None:
         with self.read() as tx:
-            if schema.revision_of(tx) == schema.REVISION:
-                return
-        from windward.store import migrations  # Alembic is slow to import, and rarely needed.
+            revision = self.check_schema(tx)
+        if revision != schema.REVISION:
+            from windward.store import upgrade  # Alembic is slow to import, and rarely needed.
 
-        migrations.upgrade(self)
+            if revision is None:
+                upgrade.create(self)
+            if migrate:
+                upgrade.migrate_if_no_server(self, settings)
+        self._schema_checked_at = dict.fromkeys([True, False], -math.inf)
+
+    def _check_schema_for_write(self, tx: Transaction, *, is_locked: bool) -> None:
+        """Raise if a newer version has migrated the database since it was opened, as when this process was frozen."""
+        now = time.monotonic()
+        if now - self._schema_checked_at.get(is_locked, now) >= SCHEMA_CHECK_SECONDS:
+            if problem := self._newer_schema_problem(schema.stored_revision(tx)):
+                raise StoreUnavailableError(problem)
+            self._schema_checked_at[is_locked] = now
+
+    def _newer_schema_problem(self, revision: str | None) -> str | None:
+        if revision is None or revision <= schema.REVISION:
+            return None
+        return (
+            f"{self.backend} was written by a newer Windward: it has schema {revision}, and Windward {VERSION} has "
+            f"{schema.REVISION}. Upgrade this one, or go back to a backup from before the upgrade."
+        )
 
 
 def home_of(tx: Transaction) -> Path:

@@ -50,9 +50,12 @@ metadata = sa.MetaData(
 
 def revision_of(tx: sa.Connection) -> str | None:
     """Return the last migration that a database has had, or None if it has had none."""
-    if not sa.inspect(tx).has_table(VERSION_TABLE):
-        return None
-    revision: str | None = tx.scalar(sa.text(f"SELECT version_num FROM {VERSION_TABLE}"))
+    return stored_revision(tx) if sa.inspect(tx).has_table(VERSION_TABLE) else None
+
+
+def stored_revision(tx: sa.Connection) -> str | None:
+    """Like `revision_of`, but faster, for a database that is known to have its tables."""
+    revision: str | None = tx.exec_driver_sql(f"SELECT version_num FROM {VERSION_TABLE}").scalar()
     return revision
 
 

@@ -7,6 +7,7 @@ any value that it cannot convert, which is then reported and quarantined.
 import contextlib
 import fcntl
 import sqlite3
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,8 +26,11 @@ if TYPE_CHECKING:
 _OWN_DATABASE = "Give Windward a database of its own."
 
 
-def upgrade(store: "Store") -> None:
-    """Create the tables, or run the migrations that the database has not had yet."""
+def upgrade(store: "Store", prepare: Callable[[sa.Connection, str], None] = lambda *_: None) -> None:
+    """Create the tables, or run the migrations that the database has not had yet. `store.upgrade` decides when.
+
+    `prepare` is called under the write lock before an existing database is changed, with its last migration.
+    """
     config = Config()
     config.set_main_option("script_location", str(Path(__file__).parent).replace("%", "%%"))
     # SQLite does not wait for its lock to change the journal mode, so concurrent first starts queue here instead.
@@ -37,16 +41,19 @@ def upgrade(store: "Store") -> None:
                 raise WindwardError(f"{store.backend} holds Airflow's tables. {_OWN_DATABASE}")
         _run_sqlite_pragma(store, "journal_mode = WAL")
         with store.long_write() as tx:
-            if (before := schema.revision_of(tx)) is None:
+            before = store.check_schema(tx)
+            if before == schema.REVISION:
+                return
+            if before is None:
                 _drop_incomplete_schema(tx, str(store.backend))
+            else:
+                prepare(tx, before)
             config.attributes["connection"] = tx
             try:
                 command.upgrade(config, "head")
             except CommandError as error:
-                raise WindwardError(
-                    f"{store.backend} was written by a newer Windward ({error}). Upgrade this one."
-                ) from None
-            if before not in (None, schema.REVISION):
+                raise WindwardError(f"{store.backend} has an unknown schema ({error}). {_OWN_DATABASE}") from None
+            if before is not None:
                 maintenance.quarantine_values(tx, maintenance.find_unreadable(tx))
         if before is not None:
             # A secret that a migration removed must not stay in the write-ahead log, or in the file behind it.
