@@ -73,7 +73,7 @@ def _values(info, parents):
         case inspect.UnionType(types=members):
             return [value for member in members for value in _values(member, parents)]
         case inspect.CollectionType(item_type=item):
-            return [_values(item, parents), []]
+            return [_values(item, parents), () if isinstance(info, inspect.VarTupleType) else []]
         case inspect.TupleType(item_types=items):
             return _rows([_values(item, parents) for item in items])
         case inspect.DictType(key_type=key, value_type=value):

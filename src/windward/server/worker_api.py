@@ -57,8 +57,10 @@ RESCAN_SECONDS = 1.0
 #: Folders beside a folder named `dags` that are sent too.
 _PROJECT_FOLDERS = ("config", "include")
 #: Files and folders of the home that are never sent.
-_PRIVATE_NAMES = ("fernet.key", "windward.cfg", "windward.db", "logs", "xcoms", "scratch", "cache", "nodes")
-_PRIVATE_NAMES += (UPGRADE_BACKUP_FOLDER,)
+_PRIVATE_NAMES = (
+    *("fernet.key", "windward.cfg", "windward.db"),
+    *("logs", "xcoms", "scratch", "cache", "nodes", UPGRADE_BACKUP_FOLDER),
+)
 
 
 class WorkerApi:
