@@ -25,7 +25,7 @@ NEXT_TITLE = "Next release"
 _GUARD = f"""
 __import__("sys").modules["windward.model.version"].VERSION == "{NEXT_VERSION}" or exit(f"{{__name__}} is too new")
 """
-#: If $SIGNALS has the file `migration.closed`, the migration waits halfway until that is deleted.
+#: It locks the table of leases on PostgreSQL, and then waits for as long as $SIGNALS has the file `migration.closed`.
 _MIGRATION = f"""
 import os, time
 from pathlib import Path
@@ -36,8 +36,8 @@ from alembic import op
 revision, down_revision = "{NEXT_REVISION}", "{schema.REVISION}"
 
 def upgrade():
-    if "colour" not in [column["name"] for column in sa.inspect(op.get_bind()).get_columns("run")]:
-        op.add_column("run", sa.Column("colour", sa.String(9)))
+    if "colour" not in [column["name"] for column in sa.inspect(op.get_bind()).get_columns("lease")]:
+        op.add_column("lease", sa.Column("colour", sa.String(9)))
     with open(Path(os.environ["SIGNALS"], "migration.notes"), "a") as notes:
         notes.write("began\\n")
     while Path(os.environ["SIGNALS"], "migration.closed").exists():

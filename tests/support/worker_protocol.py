@@ -13,9 +13,11 @@ import msgspec
 from msgspec import inspect
 
 from windward.model.nodes import Node
-from windward.protocol import wire, worker_api
+from windward.protocol import local_worker, wire, worker_api
+from windward.protocol.jobs import Stop
 from windward.protocol.task_api import Query, Reply, Request
 from windward.protocol.worker_api import TaskWrite
+from windward.scheduler.messages import WorkerMessage
 
 RECORDINGS = Path(__file__).parents[1] / "unit/protocol/recordings"
 
@@ -26,12 +28,19 @@ FROM_WORKER = {
     "files": worker_api.SyncRequest,
     "post": worker_api.TaskMessage,
     "broker heartbeat": worker_api.WorkerHeartbeat,
+    "from a local worker": local_worker.FromWorker,
+    "a local worker's folder": local_worker.WorkerInfo,
+    "forwarded by a standby": WorkerMessage,
 }
 TO_WORKER = {
     "response to claim": worker_api.ClaimResponse | None,
     "response to renew": worker_api.HeartbeatResponse,
     "response to files": worker_api.SyncResponse,
     "response to post": Reply,
+    # Only the server that has started a local worker gives it new work.
+    "to an adopted local worker": (
+        local_worker.Attach | local_worker.UpdateSecrets | Stop | local_worker.AdoptTriggers | local_worker.Drain
+    ),
     "leader's reply to claim": worker_api.Claim.reply_type,
     **{
         f"reply to {request.__struct_config__.tag}": request.reply_type

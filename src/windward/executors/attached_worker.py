@@ -16,7 +16,7 @@ from windward.protocol import local_worker, wire
 from windward.protocol.local_worker import Ask, FromWorker
 from windward.protocol.reports import Interrupted, Started, TriggerFired
 from windward.protocol.wire import Secrets
-from windward.protocol.worker_api import LAST_SERIAL, OLDEST_PROTOCOL, PROTOCOL, TaskMessage
+from windward.protocol.worker_api import LAST_SERIAL, TaskMessage, protocol_problem
 from windward.secrets.cipher import Cipher
 from windward.secrets.masking import SharedMasker
 from windward.settings import Settings
@@ -60,7 +60,6 @@ class AttachedWorker:
         #: Whether its process has ended, and whether all that it left has been stored since.
         self.has_ended = self.is_done = False
         self._host, self._links = host, links
-        self._is_compatible = OLDEST_PROTOCOL <= folder.info.protocol <= PROTOCOL
         self._secrets: frozenset[str] = frozenset()
         self._secrets_version = -1
         self._silent_seconds = 0
@@ -116,18 +115,9 @@ class AttachedWorker:
         self.has_ended = self.is_done = True
 
     def _try_to_connect(self, as_relay: bool) -> None:
-        if not self._is_compatible:
-            return
-        stream = socket.socket(socket.AF_UNIX)
-        stream.setblocking(False)
-        try:
-            with self.folder.socket_address() as address:
-                stream.connect(address)
-        except OSError:  # It is exiting, or runs on another machine that mounts this home.
-            stream.close()
-            return
-        self.connect(stream)
-        self.notify(local_worker.Attach(as_relay))
+        if stream := self.folder.connect():
+            self.connect(stream)
+            self.notify(local_worker.Attach(as_relay))
 
     async def _watch(self, connection: Connection) -> None:
         """Return when the connection closes. Kill a worker that has stopped sending heartbeats."""
@@ -181,7 +171,7 @@ class AttachedWorker:
     async def _deliver_outbox(self) -> bool:
         """Deliver the outbox, and return whether all that the worker wrote could be read."""
         try:
-            if not self._is_compatible:
+            if protocol_problem(self.folder.info.protocol):
                 raise WindwardError(f"It is from a release with worker protocol {self.folder.info.protocol}.")
             outbox = Outbox(self.folder, self.folder.outbox_key(self._host.cipher))
             while outbox:

@@ -207,6 +207,7 @@ class Server:
     def _read_peers(self) -> list[Node]:
         """Return the live servers, after reading their URLs and, on a standby, any secrets that have changed."""
         with self._store.read() as tx:
+            self._store.check_schema(tx)  # A newer version may have migrated it while this server was frozen.
             servers = cluster.live_servers(tx, self._settings.scheduler.lease_timeout)
             version = cluster.secrets_version(tx)
             if version != self._secrets_version and not self.is_leader:

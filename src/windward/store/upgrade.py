@@ -48,15 +48,9 @@ def create(store: Store) -> None:
         migrations.upgrade(store, _reject_migration)
 
 
-def is_needed(store: Store) -> bool:
-    """Return whether the database has an older schema. Raise if it has a newer one."""
-    with store.read() as tx:
-        return store.check_schema(tx) != schema.REVISION
-
-
 def migrate_if_no_server(store: Store, settings: Settings, *, back_up: bool = True) -> None:
     """Take the leader lock and migrate the database, or wait for the process that does. This is for commands."""
-    while is_needed(store):
+    while not store.is_up_to_date():
         if servers := older_servers(store, settings):
             raise OlderServerError(store, servers)
         with leader_lock.try_leader_lock(store, settings) as held:

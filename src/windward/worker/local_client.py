@@ -15,6 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from windward.async_utils import wait_for_event
+from windward.code_copy import python_command
 from windward.model.errors import WindwardError
 from windward.protocol import reports
 from windward.protocol.local_worker import Durable, FromWorker, Heartbeat
@@ -201,7 +202,7 @@ def start_process(
 ) -> subprocess.Popen[bytes]:
     """Start a local worker or a relay in its own session, so that it outlives this process and its terminal."""
     process = subprocess.Popen(
-        [sys.executable, "-P", "-m", module, *map(str, descriptors), folder.folder],
+        python_command(module, *map(str, descriptors), str(folder.folder)),
         env=environment,
         pass_fds=descriptors,
         stdin=subprocess.PIPE,

@@ -24,7 +24,7 @@ from windward.model.ids import digest
 from windward.model.nodes import NodeKind
 from windward.protocol import wire
 from windward.protocol.local_worker import Durable, WorkerInfo
-from windward.protocol.worker_api import PROTOCOL
+from windward.protocol.worker_api import PROTOCOL, protocol_problem
 from windward.worker.supervisor.process_tree import kill_orphans
 
 if TYPE_CHECKING:
@@ -162,6 +162,20 @@ class LocalWorkerDir:
             yield f"/proc/self/fd/{descriptor}/socket"
         finally:
             os.close(descriptor)
+
+    def connect(self) -> socket.socket | None:
+        """Return a connection to the worker, or None if it does not listen or has a protocol that is not accepted."""
+        if protocol_problem(self.info.protocol):
+            return None
+        stream = socket.socket(socket.AF_UNIX)
+        stream.setblocking(False)
+        try:
+            with self.socket_address() as address:
+                stream.connect(address)
+        except OSError:  # It is exiting, or runs on another machine that mounts this home.
+            stream.close()
+            return None
+        return stream
 
     def outbox_key(self, cipher: "Cipher") -> str:
         """Return the key of the worker's outbox."""

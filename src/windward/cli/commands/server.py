@@ -68,10 +68,15 @@ def serve(folder: Path | None, port: int | None, *, is_standalone: bool) -> None
     settings = _load_server_settings(folder)
     with contextlib.ExitStack() as stack:
         backend_from_settings(settings).check_disk_is_local()
-        store = stack.enter_context(Store.open(settings))
+        store = stack.enter_context(Store.open(settings, migrate=False))
         stack.enter_context(hold_leader_lock(store, f"for {settings.dags_folder}"))
         listener = stack.enter_context(listen(settings.api.host, settings.api.port if port is None else port))
         settings = replace(settings, api=replace(settings.api, port=listener.getsockname()[1]))
+        signals.log_to_terminal()
+        if not store.is_up_to_date():
+            from windward.cli.server_upgrade import upgrade_database  # Slow to import, and rarely needed.
+
+            upgrade_database(store, settings, listener)
         if is_standalone and store.backend.is_shared:
             settings = settings.with_local_storage()
         if folder:
@@ -80,7 +85,6 @@ def serve(folder: Path | None, port: int | None, *, is_standalone: bool) -> None
             settings.dags_folder.mkdir(exist_ok=True)
         signals.raise_open_file_limit()
         tune_garbage_collector()
-        signals.log_to_terminal()
         console = ServerConsole(settings, store)
         running = Server(settings, store, console.print_notice)
         write_database_pointer(settings, store.backend)

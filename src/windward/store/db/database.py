@@ -114,6 +114,11 @@ class Store(contextlib.AbstractContextManager["Store"]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def is_up_to_date(self) -> bool:
+        """Return whether the database has this version's schema. Raise if it has a newer one."""
+        with self.read() as tx:
+            return self.check_schema(tx) == schema.REVISION
+
     def check_schema(self, tx: Transaction) -> str | None:
         """Return the database's last migration, or None if it has had none. Raise if it is from a newer version."""
         revision = schema.revision_of(tx)
