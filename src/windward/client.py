@@ -6,12 +6,12 @@ import getpass
 import os
 import time
 import uuid
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 
@@ -21,18 +21,18 @@ from windward.model.records import Dag
 from windward.model.schedules import Custom, Interval
 from windward.model.states import RunType
 from windward.protocol import wire
-from windward.protocol.commands import WriteRequest
+from windward.protocol.commands import Command, WriteRequest
 from windward.protocol.jobs import CountDue, DagCode, DueRuns, EvaluateTimetable, TimetableResult
 from windward.protocol.reports import Report
 from windward.protocol.task_api import Query, Reply, Request, SetVariable
 from windward.queries import lookups, plans
 from windward.queries.task_api import answer
-from windward.scheduler import admin
+from windward.scheduler import admin, bulk
 from windward.scheduler.messages import FileParsed, FileRemoved, InboxMessage, Message
-from windward.scheduler.scheduler import Scheduler
+from windward.scheduler.scheduler import BULK_PAUSE_SECONDS, Scheduler
 from windward.scheduler.step import OFFLINE
 from windward.settings import Settings
-from windward.store import inbox
+from windward.store import bulk_commands, inbox
 from windward.store.cluster import LeadershipLostError
 from windward.store.db.database import DamagedRowError, Store, StoreUnavailableError
 from windward.store.leader_lock import try_leader_lock
@@ -43,13 +43,31 @@ T = TypeVar("T")
 
 COMMAND_TIMEOUT = timedelta(seconds=60)
 RETRY_SECONDS = 0.25
+#: How often a sender looks for its reply, and how often once its command is known to take several steps.
+POLL_SECONDS, BULK_POLL_SECONDS = 0.004, 0.05
+#: A sender takes over its bulk command, if no server is running, once no other process has advanced it for this long.
+TAKE_OVER_SECONDS = 1.0
 #: The named pipe in the home that wakes the leader. A wake-up is only a hint: the leader also polls its inbox.
 WAKEUP_PIPE = "bell"
 #: Ends the audit log's name for someone who acts without a login. No username can have brackets.
 COMMAND_LINE_SUFFIX = "(command line)"
 
 
-def send(store: Store, settings: Settings, command: Request[T], actor: str | None = None) -> T:
+#: Called repeatedly while a bulk command runs, with the part that is done: from 0 to 1, or None if that is unknown.
+OnProgress = Callable[[float | None], None]
+
+
+class BulkCommandInterrupt(KeyboardInterrupt):
+    """Ctrl-C has ended the wait for a bulk command. The command itself stays stored, and will be finished."""
+
+
+def send(
+    store: Store,
+    settings: Settings,
+    command: Request[T],
+    actor: str | None = None,
+    on_progress: OnProgress = lambda _: None,
+) -> T:
     """Have the scheduler apply a command exactly once, and return its reply. `actor` is for the audit log.
 
     The command goes through the inbox table. If no server is running, this process applies it.
@@ -73,21 +91,39 @@ def send(store: Store, settings: Settings, command: Request[T], actor: str | Non
             raise
         commit_error = error  # The commit may have arrived all the same, and then the command will be applied.
     wake_leader(settings.home)
+    waiter = _ReplyWaiter(store, settings, InboxMessage.decode(row, body, actor), on_progress)
+    is_bulk, chunks = False, None
     try:
-        reply = _wait_for_reply(store, settings, InboxMessage.decode(row, body, actor))
-    finally:
         try:
-            with store.write() as tx:
-                reply = inbox.withdraw(tx, row) or reply
-        except StoreUnavailableError as error:
-            if reply is None:
-                message = f"{error} The change may still be applied: check before you repeat it."
-                raise StoreUnavailableError(message) from None
+            reply, chunks = waiter.wait()
+        finally:
+            try:
+                with store.write() as tx:
+                    is_bulk = bulk_commands.progress(tx, row) is not None
+                    if is_bulk and chunks is None:  # It may have ended just now.
+                        chunks = bulk_commands.results(tx, row)
+                    reply = inbox.withdraw(tx, row) or reply
+            except StoreUnavailableError as error:
+                if reply is None:
+                    message = f"{error} The change may still be applied: check before you repeat it."
+                    raise StoreUnavailableError(message) from None
+    except KeyboardInterrupt:
+        if is_bulk and reply is None:
+            raise BulkCommandInterrupt from None
+        raise
+    if reply is None and is_bulk:
+        raise WindwardError(
+            f"The command has made no progress for {COMMAND_TIMEOUT.seconds} s. It has been accepted, and continues "
+            "when the scheduler does, so do not repeat it. See the server's output."
+        )
     if reply is None:
         raise commit_error or WindwardError(
             f"The server did not answer in {COMMAND_TIMEOUT.seconds} s, so nothing was changed. See its output."
         )
-    value: T = msgspec.msgpack.decode(reply, type=Reply).unwrap(command.reply_type)
+    decoded = msgspec.msgpack.decode(reply, type=Reply)
+    if chunks and decoded.error is None:
+        decoded = bulk.merged_reply(cast(Command, command), chunks)
+    value: T = decoded.unwrap(command.reply_type)
     return value
 
 
@@ -99,8 +135,13 @@ def local_user() -> str:
         return f"user {os.getuid()} {COMMAND_LINE_SUFFIX}"
 
 
-def apply_if_no_server(store: Store, settings: Settings, messages: Sequence[Message]) -> bool:
-    """Commit messages with a scheduler that launches nothing. Return False if another process is the leader."""
+def apply_if_no_server(
+    store: Store, settings: Settings, messages: Sequence[Message], after_bulk_step: Callable[[], object] = lambda: None
+) -> bool:
+    """Commit messages with a scheduler that launches nothing. Return False if another process is the leader.
+
+    It also finishes the bulk commands that are stored, and meanwhile applies the commands of other processes.
+    """
     with try_leader_lock(store, settings) as held, contextlib.suppress(LeadershipLostError):
         if held:
             scheduler = Scheduler(store, settings, OFFLINE)
@@ -108,6 +149,10 @@ def apply_if_no_server(store: Store, settings: Settings, messages: Sequence[Mess
                 scheduler.submit(message)
             while scheduler.has_work(now := datetime.now(UTC)):
                 scheduler.step(now)
+                if scheduler.has_work(now) and not scheduler.has_urgent_work(now):
+                    after_bulk_step()
+                    time.sleep(BULK_PAUSE_SECONDS)
+                    _submit_inbox(store, scheduler)
         return held
     return False
 
@@ -205,21 +250,50 @@ def wake_leader(home: Path) -> None:
             os.close(descriptor)
 
 
-def _wait_for_reply(store: Store, settings: Settings, message: InboxMessage) -> bytes | None:
-    """Return a command's encoded reply, or None if its inbox row is missing or the timeout passes."""
-    deadline = time.monotonic() + COMMAND_TIMEOUT.total_seconds()
-    while time.monotonic() < deadline:
-        try:
-            with store.read() as tx:
-                if not inbox.is_unanswered(tx, message.row):
-                    return inbox.replies(tx, [message.row]).get(message.row)
-            apply_if_no_server(store, settings, [message])
-            time.sleep(0.004)
-        except DamagedRowError:
-            raise
-        except StoreUnavailableError:
-            time.sleep(RETRY_SECONDS)
-    return None
+class _ReplyWaiter:
+    """Waits for the reply to a command in the inbox, for as long as the scheduler keeps working on it."""
+
+    def __init__(self, store: Store, settings: Settings, message: InboxMessage, on_progress: OnProgress) -> None:
+        self._store, self._settings, self._message, self._on_progress = store, settings, message, on_progress
+        self._progress: bulk_commands.Progress | None = None
+        self._progressed_at = time.monotonic()
+
+    def wait(self) -> tuple[bytes | None, list[bytes] | None]:
+        """Return the encoded reply and a bulk command's results. There is no reply if the wait times out."""
+        row = self._message.row
+        while time.monotonic() - self._progressed_at < COMMAND_TIMEOUT.total_seconds():
+            try:
+                with self._store.read() as tx:
+                    if not inbox.is_unanswered(tx, row):
+                        return inbox.replies(tx, [row]).get(row), bulk_commands.results(tx, row)
+                self._read_progress()
+                # On a shared database, two senders would otherwise keep taking the leadership from each other.
+                if not self._progress or time.monotonic() - self._progressed_at > TAKE_OVER_SECONDS:
+                    apply_if_no_server(self._store, self._settings, [self._message], self._read_progress)
+                time.sleep(BULK_POLL_SECONDS if self._progress else POLL_SECONDS)
+            except DamagedRowError:
+                raise
+            except StoreUnavailableError:
+                time.sleep(RETRY_SECONDS)
+        return None, None
+
+    def _read_progress(self) -> None:
+        with self._store.read() as tx:
+            progress = bulk_commands.progress(tx, self._message.row)
+        if progress != self._progress:
+            self._progress, self._progressed_at = progress, time.monotonic()
+        if progress:
+            self._on_progress(progress.fraction)
+
+
+def _submit_inbox(store: Store, scheduler: Scheduler) -> None:
+    """Submit the waiting commands of other processes. Workers' messages are left for a server."""
+    with store.read() as tx:
+        waiting = inbox.unanswered_commands(tx)
+    for row, body, actor in waiting:
+        message = InboxMessage.decode(row, body, actor)
+        if isinstance(message.command, Command):
+            scheduler.submit(message)
 
 
 def _likely_defines(dag_id: str | None, last_path: str | None, path: str) -> bool:

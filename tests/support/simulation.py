@@ -47,11 +47,12 @@ class Simulation:
         self.now = START + timedelta(days=10, hours=12)
         self.jobs, self.stops, self.notices, self.triggers, self.timetable_calls = [], [], [], [], []
         self.filter_calls, self.offers, self._files = [], [], {}
+        self.mode = SERVER
         self.restart()
 
     def restart(self):
         """A new scheduler that knows only what is stored."""
-        self.scheduler = Scheduler(self.store, self.settings, SERVER)
+        self.scheduler = Scheduler(self.store, self.settings, self.mode)
         self.settle()
         for message in self._files.values():
             self.send(message)
@@ -77,17 +78,28 @@ class Simulation:
     def ask(self, question):
         return self.send(question).unwrap(question.reply_type)
 
+    def ask_now(self, question):
+        """Like `ask`, but take no more steps than the reply needs."""
+        replies = []
+        self.scheduler.submit(question, replies.append)
+        while not replies:
+            self.step()
+        return replies[0].unwrap(question.reply_type)
+
     def settle(self):
         while self.scheduler.has_work(self.now):
-            actions = self.scheduler.step(self.now)
-            self.jobs += actions.launches
-            self.stops += actions.stops
-            self.triggers += actions.triggers
-            for call in actions.runner_calls:
-                calls = self.timetable_calls if isinstance(call, EvaluateTimetable) else self.filter_calls
-                calls.append(call)
-            self.offers += actions.offers
-            self.notices += actions.notices
+            self.step()
+
+    def step(self):
+        actions = self.scheduler.step(self.now)
+        self.jobs += actions.launches
+        self.stops += actions.stops
+        self.triggers += actions.triggers
+        for call in actions.runner_calls:
+            calls = self.timetable_calls if isinstance(call, EvaluateTimetable) else self.filter_calls
+            calls.append(call)
+        self.offers += actions.offers
+        self.notices += actions.notices
 
     def wait(self, **time):
         self.now += timedelta(**time)

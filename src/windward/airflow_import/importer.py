@@ -30,7 +30,7 @@ from windward.scheduler.state import State
 from windward.scheduler.step import OFFLINE, Step
 from windward.settings import Settings, load_settings
 from windward.settings.schema import Database
-from windward.store import airflow_imports, auth, cluster, leader_lock, variables_and_connections
+from windward.store import airflow_imports, auth, bulk_commands, cluster, leader_lock, variables_and_connections
 from windward.store.db.backends import Backend, Sqlite, backend_from_settings, backend_from_url
 from windward.store.db.database import Store, Transaction
 
@@ -132,6 +132,8 @@ def _open_store(settings: Settings, scratch: Path, *, dry_run: bool) -> Iterator
 
 
 def _begin_step(tx: Transaction, store: Store, settings: Settings, now: datetime) -> Step:
+    if bulk_commands.unfinished(tx):
+        raise WindwardError("A bulk command is partly done. Start the server until it has finished, and import then.")
     state, effects = State(tx, settings), Effects(now, lambda: uuid.uuid4().hex)
     state.counters.sequence += 1
     step = Step(tx, effects, state, OFFLINE, settings, store.cipher, lookups.load_masker(tx, settings), {})

@@ -61,7 +61,17 @@ class Home:
         """Send a scheduler command and return its reply. With no server running, this process applies it."""
         from windward import client
 
-        return client.send(self.store, self.settings, command)
+        try:
+            with output.progress_line() as show_progress:
+                return client.send(self.store, self.settings, command, on_progress=show_progress)
+        except client.BulkCommandInterrupt:
+            if self.server_is_up:
+                output.note("The command has been accepted, and the server goes on with it.")
+            else:
+                output.note(
+                    "The command is partly done. The next server, or command that changes anything, finishes it."
+                )
+            raise
 
     def parse_dags(self, dag_id: str | None = None) -> None:
         """Parse the DAG folder, or just enough of it to find `dag_id`, unless a running server already does so."""
@@ -103,7 +113,7 @@ class Home:
         """Delete the files of rows that were just deleted, since there may be no server to do it."""
         from windward.server import garbage_collection
 
-        if problem := garbage_collection.delete_orphans(self.store):
+        if problem := garbage_collection.delete_orphans(self.store, self.settings.log_folders):
             output.note(problem)
 
     def note_if_no_server(self, runs: Iterable[Run]) -> None:

@@ -8,7 +8,7 @@ import json
 import re
 import sys
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
@@ -105,6 +105,23 @@ def print_import_error(path: str, error: Failure | None) -> None:
 def note(text: str) -> None:
     """Print a message on stderr, so that it does not mix with output that a script reads."""
     print(escape(text), file=sys.stderr)
+
+
+@contextlib.contextmanager
+def progress_line() -> Iterator[Callable[[float | None], None]]:
+    """Yield a function that shows on a terminal what part of a command is done. The line is erased afterwards."""
+    shown = ""
+
+    def show(text: str) -> None:
+        nonlocal shown
+        if text != shown and sys.stderr.isatty():
+            print(f"\r{' ' * len(shown)}\r{text}", end="", file=sys.stderr, flush=True)
+            shown = text
+
+    try:
+        yield lambda fraction: show("Preparing..." if fraction is None else f"Applying: {int(100 * fraction)}%")
+    finally:
+        show("")
 
 
 def confirm(verb: str, what: str, *, yes: bool) -> None:

@@ -35,7 +35,7 @@ class Selection(Struct, frozen=True, kw_only=True, omit_defaults=True):
     latest_graph: bool = True
 
 
-class PlannedTask(Struct, frozen=True):
+class PlannedTask(Struct, frozen=True, gc=False):
     """A task instance that a plan affects, with its current state."""
 
     task_id: str
@@ -61,6 +61,11 @@ class PlannedRun(Struct, frozen=True, kw_only=True):
     def ds(self) -> str | None:
         """The `ds` that its tasks get: the day of the logical date in UTC."""
         return self.logical_date.date().isoformat() if self.logical_date else None
+
+    @property
+    def digest(self) -> str:
+        """A hash of the run's ids and its affected task instances."""
+        return digest(repr((self.dag_id, self.run_id, [(task.task_id, task.map_index) for task in self.tasks])))
 
 
 class Plan(Struct, frozen=True, kw_only=True):
@@ -88,7 +93,9 @@ class Plan(Struct, frozen=True, kw_only=True):
     @property
     def digest(self) -> str:
         """A hash of the affected runs and task instances. It also changes if a task to be marked succeeds."""
-        affected = [
-            (run.dag_id, run.run_id, [(task.task_id, task.map_index) for task in run.tasks]) for run in self.runs
-        ]
-        return digest(repr((affected, self.overridden_successes)))
+        return plan_digest([run.digest for run in self.runs], self.overridden_successes)
+
+
+def plan_digest(run_digests: list[str], overridden_successes: int) -> str:
+    """Return the digest of a plan from those of its runs, which can be computed one at a time."""
+    return digest(repr((run_digests, overridden_successes)))

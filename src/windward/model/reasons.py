@@ -42,6 +42,7 @@ class ReasonCode(StrEnum):
     UNFINISHED_IN_AIRFLOW = "in_airflow", "it was unfinished in Airflow at the last import, and waits for the cut-over"
     DAG_BROKEN = "no_code", "{detail}"
     STOPPING = "stopping", "the server is not running"
+    BULK_COMMAND = "bulk_command", "waits for a bulk command that is changing the runs of this DAG"
     LOW_DISK = (
         "low_disk",
         "the disk of {subject} has under {limit} MiB free; make room, or lower [storage] min_free_mib",
@@ -97,6 +98,7 @@ class ReasonCode(StrEnum):
         "no task will run, since the logical date is before the start_date of {until}",
     )
     AFTER_END_DATE = "after_end_date", "no task will run, since the logical date is after the end_date of {until}"
+    BEING_DELETED = "being_deleted", "it is being deleted"
     UNREADABLE = "unreadable", "the stored run cannot be read: {detail}"
 
 
@@ -118,6 +120,8 @@ NEEDS_ATTENTION = (
 STOPPED_WITH_RUN = (ReasonCode.FAIL_FAST, ReasonCode.RUN_TIMEOUT, ReasonCode.RUN_MARKED)
 #: The `pause_reason` of a DAG between an Airflow import and the cut-over.
 AWAITS_CUT_OVER = "Airflow may be running it. It waits for `windward import-airflow --cut-over`"
+#: The `pause_reason` of a DAG from the start of its deletion to the end.
+BEING_DELETED = "it is being deleted"
 #: The `Failure.kind` of an attempt that was cleared or marked while it was running.
 STOPPED = "Stopped"
 

@@ -10,7 +10,7 @@ from msgspec import Struct, field
 from windward.model.assets import AssetSpec, RequiredKeys, alias_key
 from windward.model.dialects import Dialect
 from windward.model.nodes import ExecutorName
-from windward.model.reasons import Failure, Finding, Reason
+from windward.model.reasons import BEING_DELETED, Failure, Finding, Reason, ReasonCode
 from windward.model.schedules import Backlog, Interval, ParseDelay
 from windward.model.spec import DagSpec
 from windward.model.states import CallbackEvent, RunState, RunType, TaskState
@@ -86,6 +86,11 @@ class Dag(Record, kw_only=True):
     #: The runs that fell due in this period are created even without catch-up.
     parse_delay: ParseDelay | None = None
 
+    @property
+    def is_being_deleted(self) -> bool:
+        """Whether some of its history may be gone already. Nothing but a deletion may change it then."""
+        return self.pause_reason == BEING_DELETED
+
 
 class Run(Record, kw_only=True):
     """A DAG run. Other records refer to it by `id`, and `graph` is the digest of its `GraphSpec`."""
@@ -117,6 +122,11 @@ class Run(Record, kw_only=True):
     queued_at: datetime
     started_at: datetime | None = None
     ended_at: datetime | None = None
+
+    @property
+    def is_being_deleted(self) -> bool:
+        """Whether some of its rows may be gone already. Nothing but a deletion may change it then."""
+        return self.reason is not None and self.reason.code is ReasonCode.BEING_DELETED
 
 
 class FormerGraph(Record, kw_only=True):

@@ -209,16 +209,8 @@ class DeleteDag(Request[None], frozen=True, tag="DeleteDag"):
     dag_id: str
 
 
-class PruneResult(Struct, frozen=True):
-    """The number of runs that `PruneRuns` deleted, and their logs."""
-
-    runs: int
-    #: Paths relative to the log folder. The sender deletes the files.
-    logs: list[str]
-
-
-class PruneRuns(Request[PruneResult], frozen=True, tag="Prune"):
-    """Delete one batch of the runs that ended before a date. Each DAG's latest run is kept."""
+class PruneRuns(Request[int], frozen=True, tag="Prune"):
+    """Delete the runs that ended before a date, but for each DAG's latest. The reply is their number."""
 
     before: datetime
     dag_ids: tuple[str, ...] = ()
@@ -253,7 +245,7 @@ class SetConnection(Request[None], frozen=True, tag="SetConnection"):
 
 
 class SetMany(Request[None], frozen=True, tag="SetMany"):
-    """Set several Variables, connections and pools atomically. If one is rejected, nothing changes."""
+    """Set several Variables, connections and pools. If one is rejected, nothing changes."""
 
     changes: list[SetVariable | SetConnection | SetPool]
 
@@ -292,7 +284,7 @@ BatchableCommand = (
 
 
 class Batch(Request[list[Reply]], frozen=True, tag="Together"):
-    """Apply commands in order and atomically. Each has its own reply and its own entry in the audit log."""
+    """Check commands, and then apply them in order. Each has its own reply and its own entry in the audit log."""
 
     commands: Sequence[BatchableCommand]
 

@@ -124,7 +124,7 @@ def check_action(tx: Transaction, backfill: Backfill, dag: Dag, action: str) -> 
     if action != "retry":
         return
     check_no_active_backfill(tx, backfill.dag_id, besides=backfill.id)
-    if not retryable_dates(tx, backfill):
+    if not retryable_dates(tx, backfill, limit=1):
         raise ConflictError(Phrase("Backfill {key} has no date that is still failed.", key=str(backfill.id)))
 
 

@@ -1,8 +1,8 @@
 """Work out which runs and task instances a command would change. Previews and the scheduler both use these plans."""
 
 import json
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from datetime import datetime
 from itertools import takewhile
 
@@ -28,20 +28,32 @@ from windward.queries.runs import runs_with_failures
 from windward.store import backfills, dags, runs, xcoms
 from windward.store.db.database import Transaction
 
-#: The most runs and task instances that one command may change. It is one commit, which blocks all scheduling.
+#: The most runs and task instances that one command may change. Its result lists them all.
 MAX_RUNS = 10_000
 MAX_TASKS = 200_000
 _MAX_MARKER_DEPTH = 10
+#: How many runs a planner reads with one query.
+_RUNS_PER_QUERY = 100
 #: Asks a custom timetable for its intervals in a range.
 AskTimetable = Callable[[Dag, datetime, datetime], list[Interval]]
 
 
-class _Planner:
+class Planner:
+    """Collects the runs and task instances of a plan."""
+
     def __init__(self, tx: Transaction) -> None:
+        #: The scheduler replaces this whenever `visit` yields, so that planning can span its transactions.
         self.tx = tx
-        self.planned: list[PlannedRun] = []
+        #: The runs that have been added, each with its key, which is 0 for a new run. The caller may empty it.
+        self.planned: list[tuple[int, PlannedRun]] = []
+        #: The fields of the plan that are about all its runs.
+        self.summary = Plan()
         self._updated_keys: set[str] = set()
         self._task_count = 0
+
+    def visit(self) -> Iterator[int]:
+        """Add all runs to the plan. After each, yield the number of rows that it took to plan it."""
+        yield from ()
 
     def add(
         self, run: Run, tasks: Sequence[TaskInstance], *, will_run: Graph | None, unblocked: Sequence[TaskInstance] = ()
@@ -62,7 +74,7 @@ class _Planner:
             tasks=_planned_tasks(tasks),
             unblocked=_planned_tasks(unblocked),
         )
-        self.planned.append(planned)
+        self.planned.append((run.id, planned))
         if will_run:
             specs = [will_run.tasks.get(task.task_id) for task in unblocked or tasks]
             self._updated_keys.update(key for spec in specs if spec for asset in spec.outlets for key in asset.keys)
@@ -74,32 +86,143 @@ class _Planner:
             for dag in lookups.current_dags(self.tx):
                 if not dag.paused and not self._updated_keys.isdisjoint(expression_keys(dag.spec.timing.assets)):
                     consumers.append(dag.dag_id)
-        return replace(Plan(runs=self.planned, consumers=consumers), **fields)
+        return replace(self.summary, runs=[run for _, run in self.planned], consumers=consumers, **fields)
+
+    def whole_plan(self) -> Plan:
+        """Visit all runs, and return the plan."""
+        for _ in self.visit():
+            pass
+        return self.plan()
 
 
-def plan_clear(tx: Transaction, selection: Selection) -> Plan:
-    """Return the task instances that clearing a selection would run again, in other DAGs too."""
-    planner, pending = _ClearPlanner(tx), deque([(selection, 0)])
-    while pending:
-        selection, depth = pending.popleft()
-        dag, dag_runs = lookups.get_dag(tx, selection.dag_id), _selected_runs(tx, selection)
-        if selection.only_failed:
-            dag_runs = _with_failures(tx, dag_runs)
-        for run in dag_runs:
-            graph, tasks = planner.add_run(selection, dag, run)
-            if selection.downstream and depth < _MAX_MARKER_DEPTH:
-                pending += [(target, depth + 1) for target in _marker_targets(tx, selection, run, graph, tasks)]
-    return planner.plan(removed_task_ids=sorted(planner.removed_task_ids))
+class SelectionPlanner(Planner):
+    """A planner for a command that changes the runs of a selection."""
+
+    def __init__(self, tx: Transaction, selection: Selection) -> None:
+        super().__init__(tx)
+        self.selection = selection
+        #: By run key, the selections that change each run. Only a clear has others than its own.
+        self.selections: dict[int, list[Selection]] = {}
+
+    def visit(self) -> Iterator[int]:
+        return self._visit_selection(self.selection)
+
+    def add_run(self, selection: Selection, dag: Dag, run: Run) -> int:
+        """Add what a selection changes in one run, and return the number of task instances that were considered."""
+        raise NotImplementedError
+
+    def _visit_selection(self, selection: Selection) -> Iterator[int]:
+        dag = lookups.get_dag(self.tx, selection.dag_id)
+        keys = yield from self._selected_keys(selection, dag)
+        for start in range(0, len(keys), _RUNS_PER_QUERY):
+            page = runs.by_keys(self.tx, keys[start : start + _RUNS_PER_QUERY])
+            for run in self._candidates(selection, page):
+                if not run.is_being_deleted:
+                    yield self.add_run(selection, dag, run)
+            yield len(page)
+
+    def _candidates(self, selection: Selection, found: list[Run]) -> list[Run]:
+        """Return the runs whose tasks must be read."""
+        return found
+
+    def _selected_keys(self, selection: Selection, dag: Dag) -> Generator[int, None, list[int]]:
+        """Return the keys of a selection's runs. Raise if there are too many, or if it names an unknown task."""
+        start, end = selection.start, selection.end
+        _check_range(start, end)
+        run_ids, named = list(dict.fromkeys(selection.run_ids)), list[Run]()
+        for first in range(0, len(run_ids), _RUNS_PER_QUERY):
+            page = run_ids[first : first + _RUNS_PER_QUERY]
+            by_id = {run.run_id: run for run in runs.find_runs(self.tx, FindRuns(dag_ids=[dag.dag_id], run_ids=page))}
+            named += [by_id.get(run_id) or lookups.get_run(self.tx, dag.dag_id, run_id) for run_id in page]
+            yield len(page)
+        graphs = {run.id: run.graph for run in named}
+        if named and (selection.past or selection.future):
+            dates = [run.logical_date or run.run_after for run in named]
+            start = None if selection.past else min(dates)
+            end = None if selection.future else max(dates)
+        if not named or selection.past or selection.future:
+            graphs = runs.graphs_by_key(
+                self.tx, FindRuns(dag_ids=[dag.dag_id], start=start, end=end, last=MAX_RUNS + 1)
+            )
+            yield len(graphs)
+        if len(graphs) > MAX_RUNS:
+            raise WindwardError(
+                Phrase("That is more than {limit} runs, the limit of one command. Narrow the dates.", limit=MAX_RUNS)
+            )
+        if selection.tasks:
+            _check_tasks_exist(self.tx, dag, {task_id for task_id, _ in selection.tasks}, set(graphs.values()))
+        return list(graphs)
 
 
-def plan_mark(tx: Transaction, selection: Selection, state: TaskState) -> Plan:
-    """Return the task instances that a mark would change, and those that could run as a result."""
-    if state not in (TaskState.SUCCESS, TaskState.FAILED, TaskState.SKIPPED):
-        raise WindwardError(f"A task cannot be marked {state}. Use success, failed or skipped, or clear it.")
-    planner = _Planner(tx)
-    for run in _selected_runs(tx, selection):
-        graph = lookups.get_graph(tx, run.graph)
-        stored = [task for task in runs.task_instances(tx, run.id) if task.task_id in graph.tasks]
+class ClearPlanner(SelectionPlanner):
+    """A planner for a clear, which may reach one run several times through ExternalTaskMarkers."""
+
+    def __init__(self, tx: Transaction, selection: Selection) -> None:
+        super().__init__(tx, selection)
+        self._cleared: set[TaskKey] = set()
+        self._marker_targets: list[Selection] = []
+
+    def visit(self) -> Iterator[int]:
+        selections = [self.selection]
+        for _ in range(_MAX_MARKER_DEPTH + 1):
+            self._marker_targets = []
+            for selection in selections:
+                yield from self._visit_selection(selection)
+            selections = self._marker_targets
+
+    def _candidates(self, selection: Selection, found: list[Run]) -> list[Run]:
+        return _with_failures(self.tx, found) if selection.only_failed else found
+
+    def add_run(self, selection: Selection, dag: Dag, run: Run) -> int:
+        digest = dag.graph if takes_latest_graph(selection, run, dag, self.tx) else run.graph
+        graph, old_graph = lookups.get_graph(self.tx, digest), lookups.get_graph(self.tx, run.graph)
+        all_stored = runs.task_instances(self.tx, run.id)
+        stored = [task for task in all_stored if task.task_id in graph.tasks]
+        known = {task.task_id for task in stored if not _is_removed(task)}
+        added = []
+        if run.graph != dag.graph:
+            added = [task for task in run_creation.create_instances(run, dag, graph) if task.task_id not in known]
+
+        indexes = selected_indexes(selection, graph, with_setups=not selection.only_failed)
+        selected = {task.key: task for task in selected_instances(selection, indexes, graph, stored)}
+        selected_before = []
+        if digest != run.graph:
+            selected_before = _select(selection, old_graph, [task for task in all_stored if not _is_removed(task)])
+        # A task that is gone may have been renamed, so the tasks that the DAG has gained run in its place.
+        removed = {task.task_id for task in selected_before} - graph.tasks.keys()
+        if removed:
+            self.summary = replace(self.summary, removed_task_ids=sorted({*self.summary.removed_task_ids, *removed}))
+            selected |= {task.key: task for task in selected_before}
+
+        tasks = [task for task in selected.values() if task.key not in self._cleared and task.task_id in known]
+        stopped = clear_and_mark.stopped_by(list(selected.values()), graph, stored)
+        related = with_setups_and_teardowns([*tasks, *stopped] if selection.only_failed else stopped, graph, stored)
+        tasks = list({task.key: task for task in (*tasks, *related) if task.key not in self._cleared}.values())
+        selects_added = removed or (indexes is not None and selected_instances(selection, indexes, graph, added))
+        if tasks or (added and selects_added):
+            self._cleared.update(task.key for task in tasks)
+            # A task that has become mapped, or is no longer mapped, is replaced whether or not it was selected.
+            remapped = (known & (graph.lengths.keys() ^ old_graph.lengths.keys())) - {task.task_id for task in tasks}
+            tasks += [task for task in stored if task.task_id in remapped]
+            self.add(run, _in_order(tasks + added if digest == dag.graph else tasks, graph), will_run=graph)
+            self.selections.setdefault(run.id, []).append(selection)
+        if selection.downstream:
+            self._marker_targets += _marker_targets(self.tx, selection, run, graph, tasks)
+        return len(all_stored) + len(added)
+
+
+class MarkPlanner(SelectionPlanner):
+    """A planner for a mark on task instances."""
+
+    def __init__(self, tx: Transaction, selection: Selection, state: TaskState) -> None:
+        if state not in (TaskState.SUCCESS, TaskState.FAILED, TaskState.SKIPPED):
+            raise WindwardError(f"A task cannot be marked {state}. Use success, failed or skipped, or clear it.")
+        super().__init__(tx, selection)
+        self._state = state
+
+    def add_run(self, selection: Selection, dag: Dag, run: Run) -> int:
+        state, graph = self._state, lookups.get_graph(self.tx, run.graph)
+        stored = [task for task in runs.task_instances(self.tx, run.id) if task.task_id in graph.tasks]
         chosen = _select(selection, graph, stored)
         # A stopped task may have that state already, and the mark then accepts it as its result.
         changed = [
@@ -110,63 +233,109 @@ def plan_mark(tx: Transaction, selection: Selection, state: TaskState) -> Plan:
             marked = {task.key for task in tasks}
             rest = [task for task in stored if task.key not in marked]
             unblocked = _in_order(with_setups_and_teardowns(blocked, graph, rest), graph)
-            planner.add(run, tasks, will_run=graph if unblocked else None, unblocked=unblocked)
-    successes = sum(task.state is TaskState.SUCCESS for run in planner.planned for task in run.tasks)
-    return planner.plan(overridden_successes=successes)
+            self.add(run, tasks, will_run=graph if unblocked else None, unblocked=unblocked)
+            successes = self.summary.overridden_successes + sum(task.state is TaskState.SUCCESS for task in tasks)
+            self.summary = replace(self.summary, overridden_successes=successes)
+        return len(stored)
+
+
+class RunMarkPlanner(SelectionPlanner):
+    """A planner for a mark on whole runs."""
+
+    def __init__(self, tx: Transaction, selection: Selection, state: RunState) -> None:
+        if state is RunState.RUNNING:
+            raise WindwardError("A run cannot be marked running. Use success, failed or queued.")
+        super().__init__(tx, replace(selection, tasks=None))
+        self._state = state
+
+    def add_run(self, selection: Selection, dag: Dag, run: Run) -> int:
+        state = self._state
+        if run.state is state or (state is RunState.QUEUED and run.state in ACTIVE_RUN_STATES):
+            return 0
+        stored, graph = runs.task_instances(self.tx, run.id), lookups.get_graph(self.tx, run.graph)
+        if state is RunState.QUEUED:
+            resumed = with_setups_and_teardowns(clear_and_mark.stopped_instances(graph, stored), graph, stored)
+            self.add(run, _in_order(resumed, graph), will_run=graph)
+        else:
+            teardowns = clear_and_mark.pending_teardowns(graph, stored) if state is RunState.FAILED else set()
+            others = [task for task in stored if task.task_id not in teardowns]
+            changed = [task for task in others if clear_and_mark.changed_by_run_mark(task, state)]
+            self.add(run, changed, will_run=None, unblocked=[task for task in stored if task.task_id in teardowns])
+        return len(stored)
+
+
+class BackfillPlanner(Planner):
+    """A planner for a new backfill."""
+
+    def __init__(self, tx: Transaction, request: BackfillRequest, now: datetime) -> None:
+        super().__init__(tx)
+        #: For each planned run, the index of its interval in the request.
+        self.interval_indexes: list[int] = []
+        self._request, self._now = request, now
+
+    def visit(self) -> Iterator[int]:
+        request, intervals = self._request, self._request.intervals
+        dag = lookups.get_dag(self.tx, request.dag_id)
+        graph = lookups.get_graph(self.tx, dag.graph)
+        backfill_rules.check_request(dag, graph, request)
+        conf, differing, skip_reasons = json.loads(request.conf), 0, Counter[str]()
+        dates = [interval.partition_date or interval.start for interval in intervals]
+        order = sorted(range(len(intervals)), key=dates.__getitem__, reverse=request.backwards)
+        for start in range(0, len(order), _RUNS_PER_QUERY):
+            page = {index: intervals[index] for index in order[start : start + _RUNS_PER_QUERY]}
+            wanted = FindRuns(dag_ids=[dag.dag_id], logical_dates=[interval.start for interval in page.values()])
+            existing = {run.logical_date: run for run in runs.find_runs(self.tx, wanted)}
+            for index, interval in page.items():
+                run = (
+                    existing.get(interval.start) if interval.dated else runs.for_interval(self.tx, dag.dag_id, interval)
+                )
+                if run:
+                    date_plan = plan_existing_run(self.tx, dag, run, request.task_ids, request.reprocess)
+                else:
+                    run = run_creation.backfill_run(dag, interval, {}, self._now)
+                    tasks = run_creation.create_instances(run, dag, graph)
+                    date_plan = DatePlan(
+                        [task for task in tasks if not request.task_ids or task.task_id in request.task_ids]
+                    )
+                if date_plan.skip_reason:
+                    skip_reasons[date_plan.skip_reason] += 1
+                else:
+                    self.add(run, _in_order(date_plan.tasks, graph), will_run=graph)
+                    self.interval_indexes.append(index)
+                    if run.conf and run.conf != conf:
+                        differing += 1
+                yield max(len(graph.tasks), len(date_plan.tasks))
+        self.summary = Plan(
+            skip_reasons=dict(skip_reasons),
+            conf_replaced=differing if request.replaces_conf else 0,
+            conf_kept=0 if request.replaces_conf else differing,
+        )
+
+
+def plan_clear(tx: Transaction, selection: Selection) -> Plan:
+    """Return the task instances that clearing a selection would run again, in other DAGs too."""
+    return ClearPlanner(tx, selection).whole_plan()
+
+
+def plan_mark(tx: Transaction, selection: Selection, state: TaskState) -> Plan:
+    """Return the task instances that a mark would change, and those that could run as a result."""
+    return MarkPlanner(tx, selection, state).whole_plan()
 
 
 def plan_mark_runs(tx: Transaction, selection: Selection, state: RunState) -> Plan:
     """Return the runs that marking with a state would change, with their affected task instances."""
-    if state is RunState.RUNNING:
-        raise WindwardError("A run cannot be marked running. Use success, failed or queued.")
-    planner = _Planner(tx)
-    for run in _selected_runs(tx, replace(selection, tasks=None)):
-        if run.state is state or (state is RunState.QUEUED and run.state in ACTIVE_RUN_STATES):
-            continue
-        stored, graph = runs.task_instances(tx, run.id), lookups.get_graph(tx, run.graph)
-        if state is RunState.QUEUED:
-            resumed = with_setups_and_teardowns(clear_and_mark.stopped_instances(graph, stored), graph, stored)
-            planner.add(run, _in_order(resumed, graph), will_run=graph)
-            continue
-        teardowns = clear_and_mark.pending_teardowns(graph, stored) if state is RunState.FAILED else set()
-        others = [task for task in stored if task.task_id not in teardowns]
-        changed = [task for task in others if clear_and_mark.changed_by_run_mark(task, state)]
-        planner.add(run, changed, will_run=None, unblocked=[task for task in stored if task.task_id in teardowns])
-    return planner.plan()
+    return RunMarkPlanner(tx, selection, state).whole_plan()
 
 
 def plan_backfill(tx: Transaction, request: BackfillRequest, now: datetime) -> Plan:
     """Return the runs that a backfill would create or run again, and how many dates it would skip and why."""
-    dag, planner, skip_reasons = lookups.get_dag(tx, request.dag_id), _Planner(tx), Counter[str]()
-    graph = lookups.get_graph(tx, dag.graph)
-    backfill_rules.check_request(dag, graph, request)
-    in_range = runs.find_runs(tx, FindRuns(dag_ids=[dag.dag_id], start=request.start, end=request.end))
-    existing = {run.logical_date: run for run in in_range}
-    conf, differing = json.loads(request.conf), 0
-    intervals = sorted(request.intervals, key=lambda item: item.partition_date or item.start, reverse=request.backwards)
-    for interval in intervals:
-        run = existing.get(interval.start) if interval.dated else runs.for_interval(tx, dag.dag_id, interval)
-        if run:
-            date_plan = plan_existing_run(tx, dag, run, request.task_ids, request.reprocess)
-        else:
-            run = run_creation.backfill_run(dag, interval, {}, now)
-            tasks = run_creation.create_instances(run, dag, graph)
-            date_plan = DatePlan([task for task in tasks if not request.task_ids or task.task_id in request.task_ids])
-        if date_plan.skip_reason:
-            skip_reasons[date_plan.skip_reason] += 1
-            continue
-        planner.add(run, _in_order(date_plan.tasks, graph), will_run=graph)
-        if run.conf and run.conf != conf:
-            differing += 1
-    return planner.plan(
-        skip_reasons=dict(skip_reasons),
-        conf_replaced=differing if request.replaces_conf else 0,
-        conf_kept=0 if request.replaces_conf else differing,
-    )
+    return BackfillPlanner(tx, request, now).whole_plan()
 
 
 def plan_existing_run(tx: Transaction, dag: Dag, run: Run, task_ids: Sequence[str], reprocess: Reprocess) -> DatePlan:
     """Return what a backfill does with a date that has this run."""
+    if run.is_being_deleted:
+        return DatePlan(skip_reason="its run was deleted")
     if run.state in ACTIVE_RUN_STATES:
         owner = backfills.by_id(tx, run.backfill) if run.backfill else None
         if not (owner and owner.cancelled):
@@ -180,7 +349,7 @@ def plan_existing_run(tx: Transaction, dag: Dag, run: Run, task_ids: Sequence[st
 
 def tasks_to_catch_up(tx: Transaction, dag: Dag, run: Run) -> list[TaskInstance]:
     """Return the tasks that a scheduled run would have had, but that a backfill left out of this one."""
-    if not run.backfill:
+    if not run.backfill or run.is_being_deleted:
         return []
     if run.state in ACTIVE_RUN_STATES:
         return [task for task in runs.task_instances(tx, run.id) if backfill_rules.is_excluded(run, task)]
@@ -197,7 +366,7 @@ def backfill_takes_latest_graph(tx: Transaction, dag: Dag, run: Run) -> bool:
 
 def plan_trigger(tx: Transaction, dag: Dag, run: Run) -> Plan:
     """Return the task instances that a new run would have."""
-    planner, graph = _Planner(tx), lookups.get_graph(tx, dag.graph)
+    planner, graph = Planner(tx), lookups.get_graph(tx, dag.graph)
     planner.add(run, run_creation.create_instances(run, dag, graph), will_run=graph)
     return planner.plan()
 
@@ -209,7 +378,7 @@ def plan_unpause(
 
     `intervals` replaces the schedule's own runs, for a custom timetable or when some are skipped.
     """
-    dag, planner = lookups.get_dag(tx, dag_id), _Planner(tx)
+    dag, planner = lookups.get_dag(tx, dag_id), Planner(tx)
     graph = lookups.get_graph(tx, dag.graph)
     for run in runs.find_runs(tx, FindRuns(dag_ids=[dag_id], states=list(ACTIVE_RUN_STATES))):
         if not run_creation.is_running_in_airflow(run):
@@ -278,51 +447,6 @@ def takes_latest_graph(selection: Selection, run: Run, dag: Dag, tx: Transaction
     return outdated and not dag.problem and not runs.launches(tx, run.id)
 
 
-class _ClearPlanner(_Planner):
-    """A planner for a clear, which may reach one run several times through ExternalTaskMarkers."""
-
-    def __init__(self, tx: Transaction) -> None:
-        super().__init__(tx)
-        #: The selected tasks that the latest graph no longer has.
-        self.removed_task_ids: set[str] = set()
-        self._cleared: set[TaskKey] = set()
-
-    def add_run(self, selection: Selection, dag: Dag, run: Run) -> tuple[Graph, list[TaskInstance]]:
-        """Add what a selection clears in one run. Return the graph that the run will use, and the cleared instances."""
-        digest = dag.graph if takes_latest_graph(selection, run, dag, self.tx) else run.graph
-        graph, old_graph = lookups.get_graph(self.tx, digest), lookups.get_graph(self.tx, run.graph)
-        all_stored = runs.task_instances(self.tx, run.id)
-        stored = [task for task in all_stored if task.task_id in graph.tasks]
-        known = {task.task_id for task in stored if not _is_removed(task)}
-        added = []
-        if run.graph != dag.graph:
-            added = [task for task in run_creation.create_instances(run, dag, graph) if task.task_id not in known]
-
-        indexes = selected_indexes(selection, graph, with_setups=not selection.only_failed)
-        selected = {task.key: task for task in selected_instances(selection, indexes, graph, stored)}
-        selected_before = []
-        if digest != run.graph:
-            selected_before = _select(selection, old_graph, [task for task in all_stored if not _is_removed(task)])
-        # A task that is gone may have been renamed, so the tasks that the DAG has gained run in its place.
-        removed = {task.task_id for task in selected_before} - graph.tasks.keys()
-        if removed:
-            self.removed_task_ids |= removed
-            selected |= {task.key: task for task in selected_before}
-
-        tasks = [task for task in selected.values() if task.key not in self._cleared and task.task_id in known]
-        stopped = clear_and_mark.stopped_by(list(selected.values()), graph, stored)
-        related = with_setups_and_teardowns([*tasks, *stopped] if selection.only_failed else stopped, graph, stored)
-        tasks = list({task.key: task for task in (*tasks, *related) if task.key not in self._cleared}.values())
-        selects_added = removed or (indexes is not None and selected_instances(selection, indexes, graph, added))
-        if tasks or (added and selects_added):
-            self._cleared.update(task.key for task in tasks)
-            # A task that has become mapped, or is no longer mapped, is replaced whether or not it was selected.
-            remapped = (known & (graph.lengths.keys() ^ old_graph.lengths.keys())) - {task.task_id for task in tasks}
-            tasks += [task for task in stored if task.task_id in remapped]
-            self.add(run, _in_order(tasks + added if digest == dag.graph else tasks, graph), will_run=graph)
-        return graph, tasks
-
-
 def _plan_date(tx: Transaction, dag: Dag, run: Run, task_ids: Sequence[str], reprocess: Reprocess) -> DatePlan:
     """Return the task instances that a backfill would run in an existing run."""
     graph = lookups.get_graph(tx, run.graph)
@@ -343,31 +467,15 @@ def _check_range(start: datetime | None, end: datetime | None) -> None:
         raise WindwardError(f"The range is reversed: {start.isoformat()} is after {end.isoformat()}. Swap the dates.")
 
 
-def _selected_runs(tx: Transaction, selection: Selection) -> list[Run]:
-    """Return the runs of a selection. Raise if there are too many, or if it names an unknown task."""
-    start, end = selection.start, selection.end
-    dag = lookups.get_dag(tx, selection.dag_id)
-    _check_range(start, end)
-    found = [lookups.get_run(tx, dag.dag_id, run_id) for run_id in dict.fromkeys(selection.run_ids)]
-    if found and (selection.past or selection.future):
-        dates = [run.logical_date or run.run_after for run in found]
-        start = None if selection.past else min(dates)
-        end = None if selection.future else max(dates)
-    if not found or selection.past or selection.future:
-        found = runs.find_runs(tx, FindRuns(dag_ids=[dag.dag_id], start=start, end=end, last=MAX_RUNS + 1))
-    if len(found) > MAX_RUNS:
-        message = Phrase("That is more than {limit} runs, the limit of one command. Narrow the dates.", limit=MAX_RUNS)
-        raise WindwardError(message)
-    if selection.tasks:
-        digests = {dag.graph, *(run.graph for run in found)}
-        known = {task_id for digest in digests for task_id in lookups.get_graph(tx, digest).tasks}
-        if unknown := {task_id for task_id, _ in selection.tasks} - known:
-            task_id = min(unknown)
-            cause = Phrase("DAG {dag!r} has no task {task!r}.", dag=dag.dag_id, task=task_id)
-            if task_id in lookups.get_graph(tx, dag.graph).groups:
-                raise not_found(cause, task_id, (), Phrase("It is a group: choose its tasks by a pattern."))
-            raise not_found(cause, task_id, known)
-    return found
+def _check_tasks_exist(tx: Transaction, dag: Dag, task_ids: set[str], run_graphs: set[str]) -> None:
+    """Raise if a task is neither in the DAG's latest graph nor in one of the graphs with those digests."""
+    known = {task_id for digest in {dag.graph, *run_graphs} for task_id in lookups.get_graph(tx, digest).tasks}
+    if unknown := task_ids - known:
+        task_id = min(unknown)
+        cause = Phrase("DAG {dag!r} has no task {task!r}.", dag=dag.dag_id, task=task_id)
+        if task_id in lookups.get_graph(tx, dag.graph).groups:
+            raise not_found(cause, task_id, (), Phrase("It is a group: choose its tasks by a pattern."))
+        raise not_found(cause, task_id, known)
 
 
 def _with_failures(tx: Transaction, found: list[Run]) -> list[Run]:

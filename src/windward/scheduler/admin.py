@@ -1,29 +1,26 @@
-"""Handles administrative commands: Variables, connections, pools, the encryption key, and deleting history."""
+"""Handles administrative commands: Variables, connections, pools, the encryption key, and damaged rows."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from functools import cache
-
-from msgspec.structs import replace
 
 from windward.model.errors import ConflictError, WindwardError
 from windward.model.i18n import Phrase
 from windward.model.ids import MAX_ID_LENGTH, name_problem
-from windward.model.records import Pool
+from windward.model.nodes import ExecutorName
+from windward.model.records import Pool, Record
 from windward.model.spec import DEFAULT_POOL
-from windward.model.states import RunState
 from windward.protocol import commands
-from windward.protocol.commands import SetConnection, SetMany, SetPool
+from windward.protocol.commands import SetConnection, SetPool
 from windward.protocol.task_api import Precondition, SetVariable
 from windward.queries import etags, lookups
-from windward.scheduler import tasks
+from windward.scheduler import audit, launches, tasks
+from windward.scheduler.operation import Operation, Planning, SplitOperation, WorkPlan
 from windward.scheduler.step import Step
 from windward.secrets.masking import secrets_of_connection, secrets_of_variable
-from windward.store import cluster, retention, runs, state_stores, variables_and_connections as stored
+from windward.store import cluster, variables_and_connections as stored
 from windward.store.db import maintenance, schema
 
 MAX_VALUE_BYTES = 16 << 20
-#: How many runs one prune command deletes. It is small, so that scheduling is not held up.
-RUNS_PER_PRUNE = 100
 
 Change = SetVariable | SetConnection | SetPool
 
@@ -39,35 +36,84 @@ _NAME_IS_TAKEN: dict[str, Callable[[str], Phrase]] = {
 
 
 def set_one(step: Step, change: Change) -> None:
-    set_many(step, SetMany([change]))
+    """Set or delete a Variable, a connection or a pool."""
+    _check_change(step, change, lambda: stored.variable_keys(step.tx), lambda: stored.connection_ids(step.tx))
+    step.actions.secrets_changed |= _apply_change(step, change)
 
 
-def set_many(step: Step, command: SetMany) -> None:
-    """Set or delete Variables, connections and pools. If one change is invalid, none is applied."""
-    # Each list of names is read at most once, however many changes need it.
-    variable_keys = cache(lambda: set(stored.variable_keys(step.tx)))
-    connection_ids = cache(lambda: set(stored.connection_ids(step.tx)))
-    for change in command.changes:
-        check_sizes(change)
-        match change:
-            case SetVariable(key):
-                tasks.check_sender(step, change.launch)
-                _check_name("Variable", key, change.expect, variable_keys() if change.expect else [])
-            case SetConnection(conn_id):
-                _check_name("connection", conn_id, change.expect, connection_ids() if change.expect else [])
-            case SetPool():
-                _check_pool(step, change)
-        if change.etag is not None:
-            etags.check(change.etag, _current_etag(step, change))
-    for change in command.changes:
-        match change:
-            case SetVariable():
-                _set_variable(step, change)
-            case SetConnection():
-                _set_connection(step, change)
-            case SetPool():
-                _set_pool(step, change)
-    cluster.bump_secrets_version(step.unflushed_tx)
+class SetMany(SplitOperation[commands.SetMany]):
+    """Sets or deletes Variables, connections and pools. If one change is invalid, none is applied."""
+
+    _has_changed_secrets = False
+
+    def prepare(self) -> Planning:
+        # Each list of names is read at most once, however many changes need it.
+        variable_keys = cache(lambda: set(stored.variable_keys(self.step.tx)))
+        connection_ids = cache(lambda: set(stored.connection_ids(self.step.tx)))
+        for change in self.command.changes:
+            _check_change(self.step, change, variable_keys, connection_ids)
+            self.step.add_work(rows_read=1)
+            yield
+        return WorkPlan(items=list(range(len(self.command.changes))))
+
+    def apply(self, position: int, item: int) -> None:
+        change = self.command.changes[item]
+        self._has_changed_secrets |= _apply_change(self.step, change)
+        audit.record(self.step, change)
+
+    def finish(self) -> Iterator[int]:
+        # Files are parsed again only now, so that they see all the changes. A new leader parses them anyway.
+        self.step.actions.secrets_changed |= self._has_changed_secrets
+        yield from ()
+
+
+class RotateKey(Operation[commands.RotateKey]):
+    """Encrypts all stored secrets with a new key. The old keys are retired only after the last commit."""
+
+    def prepare(self) -> Planning:
+        for rows in maintenance.named_secrets():
+            while rows:
+                maintenance.check_decryptable(self.step.tx, rows)
+                self.step.add_work(statements=2, rows_read=rows.size // 2)
+                yield
+        return WorkPlan(finish_size=len(maintenance.encrypted_values()))
+
+    def begin(self) -> None:
+        self.step.cipher.add_key()
+
+    def finish(self) -> Iterator[int]:
+        for column, rows in maintenance.encrypted_values():
+            while rows:
+                self.step.add_work(statements=2, rows_scanned=rows.size)
+                for key in maintenance.next_keys(self.step.tx, rows):
+                    size = maintenance.reencrypt(self.step.tx, (column, key))
+                    self.step.add_work(statements=4, kib=size >> 9)
+                    yield 0
+                yield 0
+            yield 1
+        # Memory goes last, since a record that is saved meanwhile brings its old ciphertext back to the store.
+        state = self.step.state
+        for run in [run for active in state.runs.active.values() for run in active.values()]:
+            self.step.add_work(rows_scanned=len(run.unfinished))
+            for task in list(run.unfinished):
+                if task.wait:
+                    self._rotate_fields(task.wait, "resume_state", "event")
+                    yield 0
+        for lease in state.leases.values():
+            self._rotate_fields(lease, "reply")
+            if (
+                lease.executor is not ExecutorName.LOCAL
+                and lease.id in state.launches
+                and self.step.mode.uses_executors
+            ):
+                launches.send_offer(self.step, state.launches[lease.id], lease)  # Its token has the old key.
+        self.step.actions.retire_old_keys = True
+
+    def _rotate_fields(self, record: Record, *names: str) -> None:
+        for name in names:
+            if token := getattr(record, name):
+                self.step.changes.update(record, **{name: self.step.cipher.rotate(token)})
+                self.step.add_work(statements=1)
 
 
 def check_sizes(command: object) -> None:
@@ -78,61 +124,9 @@ def check_sizes(command: object) -> None:
         case SetConnection(conn_id, connection) if connection:
             what = Phrase("The extra of connection {conn_id!r}", conn_id=conn_id[:MAX_ID_LENGTH])
             _check_size(what, connection.extra)
-        case SetMany(changes):
+        case commands.SetMany(changes):
             for change in changes:
                 check_sizes(change)
-
-
-def rotate_key(step: Step, _: commands.RotateKey) -> None:
-    """Encrypt all stored secrets with a new key. The old keys are retired only after the commit."""
-    maintenance.check_decryptable(step.tx)
-    step.cipher.add_key()
-    maintenance.reencrypt(step.tx)
-    step.actions.retire_old_keys = True
-    step.reload_state = True
-
-
-def delete_run(step: Step, command: commands.DeleteRun) -> None:
-    """Delete a run with its history and logs, unless it is running or still has a process."""
-    run = lookups.get_run(step.tx, command.dag_id, command.run_id)
-    if run.state is RunState.RUNNING or runs.launches(step.tx, run.id):
-        raise ConflictError(
-            Phrase("Run {run_id} is still running. Mark it failed first, and let its tasks stop.", run_id=run.run_id)
-        )
-    step.actions.logs_to_delete += retention.delete_runs(step.tx, [run.id])
-    step.reload_state = True
-
-
-def delete_dag(step: Step, command: commands.DeleteDag) -> None:
-    """Delete a DAG's history and logs, unless one of its runs is running."""
-    dag = lookups.get_dag(step.tx, command.dag_id)
-    for run in runs.live_runs(step.tx):
-        if run.dag_id == dag.dag_id and run.state is not RunState.QUEUED:
-            message = Phrase(
-                "Run {run_id} of DAG {dag_id!r} is still running. Mark it failed first.",
-                run_id=run.run_id,
-                dag_id=dag.dag_id,
-            )
-            raise ConflictError(message)
-    step.actions.logs_to_delete += retention.delete_dag(step.tx, dag.dag_id)
-    if not dag.removed_at:  # Keep it paused, or it could come back as a new DAG and catch up on all its history.
-        reset = replace(dag, last_interval=None, next_interval=None, backlog=None, parse_delay=None)
-        step.changes.add(replace(reset, paused=True, pause_reason="it was deleted, but its file is still there"))
-    step.reload_state = True
-
-
-def prune(step: Step, command: commands.PruneRuns) -> commands.PruneResult:
-    """Delete one batch of old runs. After the last batch, also delete the rows that no run uses any more."""
-    old = retention.prunable_runs(step.tx, command.before, command.dag_ids, RUNS_PER_PRUNE)
-    logs = retention.delete_runs(step.tx, old)
-    if len(old) < RUNS_PER_PRUNE and not command.dag_ids:
-        retention.delete_unused(step.tx, command.before)
-        state_stores.delete_expired(step.tx, min(command.before, step.now))
-    return commands.PruneResult(len(old), logs)
-
-
-def drop_expired_state(step: Step, _: commands.DropExpiredState) -> int:
-    return state_stores.delete_expired(step.tx, step.now)
 
 
 def repair_rows(step: Step, command: commands.RepairRows) -> int:
@@ -143,7 +137,43 @@ def repair_rows(step: Step, command: commands.RepairRows) -> int:
     return count
 
 
-def _set_variable(step: Step, change: SetVariable) -> None:
+def _check_change(
+    step: Step,
+    change: Change,
+    variable_keys: Callable[[], Collection[str]],
+    connection_ids: Callable[[], Collection[str]],
+) -> None:
+    check_sizes(change)
+    match change:
+        case SetVariable(key):
+            tasks.check_sender(step, change.launch)
+            _check_name("Variable", key, change.expect, variable_keys() if change.expect else [])
+        case SetConnection(conn_id):
+            _check_name("connection", conn_id, change.expect, connection_ids() if change.expect else [])
+        case SetPool():
+            _check_pool(step, change)
+    if change.etag is not None:
+        step.add_work(statements=2)
+        etags.check(change.etag, _current_etag(step, change))
+
+
+def _apply_change(step: Step, change: Change) -> bool:
+    """Apply a change, and return whether the files that read Variables or connections must be parsed again."""
+    cluster.bump_secrets_version(step.unflushed_tx)
+    step.add_work(statements=6)
+    match change:
+        case SetVariable():
+            step.add_work(kib=len(change.value or "") >> 8)
+            return _set_variable(step, change)
+        case SetConnection():
+            _set_connection(step, change)
+            return True
+        case SetPool():
+            _set_pool(step, change)
+            return False
+
+
+def _set_variable(step: Step, change: SetVariable) -> bool:
     tx, key, value, description = step.unflushed_tx, change.key, change.value, change.description
     by_name = secrets_of_variable(key, value or "", step.settings.core.sensitive_var_conn_names)
     step.masker.set_source(stored.variable_source(key), by_name)
@@ -152,8 +182,7 @@ def _set_variable(step: Step, change: SetVariable) -> None:
         old = stored.variable_description(tx, key)
         description = step.stored_text(description, [*secrets, *change.secrets, *by_name], old)
     has_changed = stored.set_variable(tx, key, value, description, secrets)
-    if has_changed and not change.while_loading:  # Otherwise a file that sets a Variable is parsed in a loop.
-        step.actions.secrets_changed = True
+    return has_changed and not change.while_loading  # Otherwise a file that sets a Variable is parsed in a loop.
 
 
 def _set_connection(step: Step, change: SetConnection) -> None:
@@ -161,7 +190,6 @@ def _set_connection(step: Step, change: SetConnection) -> None:
     secrets = secrets_of_connection(connection, step.settings.core.sensitive_var_conn_names) if connection else []
     step.masker.set_source(stored.connection_source(change.conn_id), secrets)
     stored.set_connection(step.unflushed_tx, change.conn_id, connection)
-    step.actions.secrets_changed = True
 
 
 def _set_pool(step: Step, change: SetPool) -> None:

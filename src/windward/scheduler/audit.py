@@ -1,10 +1,10 @@
 """Writes each command to the audit log: what it changed and how, but none of the user's data."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
-from windward.model.plans import Plan
 from windward.protocol import commands
 from windward.protocol.jobs import RunInfo
 from windward.protocol.task_api import SetVariable
@@ -29,17 +29,12 @@ _AUDITED_FIELDS = frozenset(
 _NESTED_FIELDS = frozenset({"selection", "request"})
 
 
-def record(step: Step, actor: str, command: Any, result: object) -> None:
-    """Write an entry for a command that has been applied, one for each DAG or value that it names."""
-    if isinstance(command, commands.SetMany):
-        for change in command.changes:
-            record(step, actor, change, None)
+def record(step: Step, command: Any, result: object = None, more_fields: Mapping[str, Any] | None = None) -> None:
+    """Write an entry for a command that `step.actor` has sent, one for each DAG that it names."""
+    if not step.actor:
         return
-    fields = _audited_fields(command)
-    if isinstance(result, Plan):
-        fields |= {"runs": len(result.runs), "task_count": result.task_count}
-        fields["run_id"] = result.runs[0].run_id if len(result.runs) == 1 else None
-    elif isinstance(result, RunInfo):
+    fields = {**_audited_fields(command), **(more_fields or {})}
+    if isinstance(result, RunInfo):
         fields["run_id"] = result.run_id
     elif isinstance(command, commands.CreateBackfill):
         fields["id"] = result
@@ -49,7 +44,8 @@ def record(step: Step, actor: str, command: Any, result: object) -> None:
     detail = {name: masker.mask_strings(msgspec.to_builtins(value)) for name, value in fields.items()}
     event = _event_name(command)
     for dag_id in dag_ids:
-        auth.add_audit_entry(step.unflushed_tx, step.now, actor, event, dag_id=dag_id, detail=detail, **where)
+        auth.add_audit_entry(step.unflushed_tx, step.now, step.actor, event, dag_id=dag_id, detail=detail, **where)
+        step.add_work(statements=1)
 
 
 def _audited_fields(command: msgspec.Struct) -> dict[str, Any]:

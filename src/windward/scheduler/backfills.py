@@ -1,6 +1,7 @@
 """Creates and controls backfills, and starts their stored dates. `engine.backfills` makes the decisions."""
 
 import json
+from collections.abc import Iterator
 
 from windward.engine import backfills, run_creation
 from windward.model.errors import WindwardError
@@ -9,52 +10,88 @@ from windward.model.states import ACTIVE_RUN_STATES, RunState
 from windward.protocol.commands import CreateBackfill, UpdateBackfill
 from windward.queries import plans
 from windward.queries.backfills import check_action, check_no_active_backfill, get_backfill
-from windward.scheduler.clear_and_mark import check_plan_unchanged, rerun
+from windward.scheduler.clear_and_mark import planned_runs, rerun
 from windward.scheduler.messages import BackfillEnded
+from windward.scheduler.operation import Operation, Planning, WorkPlan
 from windward.scheduler.runs import create_run
 from windward.scheduler.step import Step
 from windward.store import backfills as stored, runs
 
-
-def create(step: Step, command: CreateBackfill) -> int:
-    """Store a backfill with its list of dates, and return its id."""
-    request = command.request
-    dag = step.state.get_dag(request.dag_id)
-    plan = plans.plan_backfill(step.tx, request, step.now)
-    check_plan_unchanged(plan, command.plan_digest)
-    check_no_active_backfill(step.tx, dag.dag_id)
-    conf = step.encrypt_if_secret(json.loads(request.conf))
-    backfill = backfills.new_backfill(stored.next_id(step.tx), dag, request, conf, step.now)
-    step.changes.add(backfill)
-    by_date = {interval.start: interval for interval in request.intervals}
-    by_partition = {(interval.partition_key, interval.partition_date): interval for interval in request.intervals}
-    for position, run in enumerate(plan.runs):
-        date = run.logical_date
-        interval = by_date[date] if date else by_partition[run.partition_key, run.partition_date]
-        step.changes.add(BackfillItem(backfill=backfill.id, position=position, interval=interval))
-    step.state.backfills.add(backfill)
-    step.mark_dirty(dag.dag_id)
-    return backfill.id
+#: How many dates are read with one query.
+_DATES_AT_ONCE = 100
 
 
-def update(step: Step, command: UpdateBackfill) -> None:
-    """Pause, unpause or cancel a backfill, or retry its failed dates."""
-    backfill = step.state.backfills.by_id.get(command.id) or get_backfill(step.tx, command.id)
-    dag = step.state.dags[backfill.dag_id]
-    check_action(step.tx, backfill, dag, command.action)
-    backfills.transition(step.effects, backfill, dag, command.action)
-    step.state.backfills.add(backfill)
-    if command.action == "pause":
-        stored.hold_retries(step.tx, backfill.id)
-    elif command.action == "cancel":
-        _skip_waiting_dates(step, backfill)
-        for record in runs.of_backfill(step.tx, backfill.id, ACTIVE_RUN_STATES):
-            if backfills.cancel_if_idle(step.effects, step.get_run(record.dag_id, record.run_id)):
-                stored.skip_date(step.tx, backfill.id, record.id, "cancelled")
-    elif command.action == "retry":
-        for item in stored.retryable_dates(step.tx, backfill):
-            step.changes.update(item, run=None, result=RunState.FAILED, despite_pause=True)
-    step.mark_dirty(dag.dag_id)
+class Create(Operation[CreateBackfill]):
+    """Stores a backfill with its list of dates. Its result is the backfill's id."""
+
+    def subjects(self) -> set[str | type]:
+        return {self.command.request.dag_id}
+
+    def prepare(self) -> Planning:
+        request = self.command.request
+        self.step.state.get_dag(request.dag_id)
+        planner = plans.BackfillPlanner(self.step.tx, request, self.step.now)
+        for _ in planned_runs(self, planner, self.command.plan_digest):
+            yield
+        return WorkPlan(items=planner.interval_indexes)
+
+    def begin(self) -> int:
+        step, request = self.step, self.command.request
+        dag = step.state.get_dag(request.dag_id)
+        check_no_active_backfill(step.tx, dag.dag_id)
+        conf = step.encrypt_if_secret(json.loads(request.conf))
+        backfill = backfills.new_backfill(stored.next_id(step.tx), dag, request, conf, step.now)
+        step.changes.add(backfill)
+        step.state.backfills.add(backfill)
+        step.mark_dirty(dag.dag_id)
+        return backfill.id
+
+    def apply(self, position: int, item: int) -> None:
+        request = self.command.request
+        newest = max(self.step.state.backfills.by_dag[request.dag_id])
+        self.step.changes.add(BackfillItem(backfill=newest, position=position, interval=request.intervals[item]))
+
+
+class Update(Operation[UpdateBackfill]):
+    """Pauses, unpauses or cancels a backfill, or retries its failed dates."""
+
+    def subjects(self) -> set[str | type]:
+        backfill = stored.by_id(self.step.tx, self.command.id)
+        return {backfill.dag_id} if backfill else set()
+
+    def begin(self) -> None:
+        step, action = self.step, self.command.action
+        backfill = step.state.backfills.by_id.get(self.command.id) or get_backfill(step.tx, self.command.id)
+        dag = step.state.dags[backfill.dag_id]
+        step.state.check_not_being_deleted(dag.dag_id)
+        check_action(step.tx, backfill, dag, action)
+        backfills.transition(step.effects, backfill, dag, action)
+        step.state.backfills.add(backfill)
+        if action == "pause":
+            stored.hold_retries(step.tx, backfill.id)
+        step.mark_dirty(dag.dag_id)
+
+    def finish(self) -> Iterator[int]:
+        backfill = self.step.state.backfills.by_id[self.command.id]
+        if self.command.action == "cancel":
+            yield from self._cancel(backfill)
+        elif self.command.action == "retry":
+            while failed := stored.retryable_dates(self.step.tx, backfill, _DATES_AT_ONCE):
+                self.step.add_work(statements=10, rows_read=len(failed))
+                for item in failed:
+                    self.step.changes.update(item, run=None, result=RunState.FAILED, despite_pause=True)
+                yield 0
+
+    def _cancel(self, backfill: Backfill) -> Iterator[int]:
+        while not _skip_waiting_dates(self.step, backfill):
+            yield 0
+        for run_id in runs.run_ids_of_backfill(self.step.tx, backfill.id, ACTIVE_RUN_STATES):
+            step = self.step
+            step.add_work(statements=3)
+            run = step.get_run(backfill.dag_id, run_id)
+            if run.record.state in ACTIVE_RUN_STATES and backfills.cancel_if_idle(step.effects, run):
+                stored.skip_date(step.tx, backfill.id, run.record.id, "cancelled")
+            yield 0
 
 
 def advance(step: Step, dag: Dag) -> None:
@@ -67,18 +104,24 @@ def _advance_one(step: Step, dag: Dag, backfill: Backfill) -> None:
     is_blocked = backfills.is_blocked_by_dag_pause(backfill, dag)
     if backfill.cancelled and is_blocked:
         # The backfill's runs cannot finish now. They become ordinary runs, and continue when the DAG is unpaused.
-        _skip_waiting_dates(step, backfill)
-        _end(step, dag, backfill)
+        if _skip_waiting_dates(step, backfill):
+            _end(step, dag, backfill)
+        else:
+            step.mark_dirty(dag.dag_id)
         return
     active = [run.record for run in step.state.runs.active[dag.dag_id].values() if run.record.backfill == backfill.id]
     waiting: list[BackfillItem] = []
     if not (is_blocked or dag.problem or step.state.limits.stopping):
-        limit = max(backfill.max_active_runs - len(active), 1)
+        limit = min(max(backfill.max_active_runs - len(active), 1), _DATES_AT_ONCE)
         is_paused = backfills.state_of(backfill, dag) is backfills.BackfillState.PAUSED
         waiting = stored.waiting_dates(step.tx, backfill.id, limit, despite_pause=is_paused)
+    work_limit = step.work + step.mode.work_per_step
     for item in backfills.dates_to_start(backfill, waiting, active):
         _start_date(step, dag, backfill, item)
         step.mark_dirty(dag.dag_id)
+        step.add_work(statements=4)
+        if step.work >= work_limit:
+            break
     if not (active or waiting or stored.waiting_dates(step.tx, backfill.id, 1)):
         _end(step, dag, backfill)
 
@@ -121,9 +164,16 @@ def _start_existing_run(step: Step, dag: Dag, backfill: Backfill, item: Backfill
     step.changes.update(item, run=run.id, result=None)
 
 
-def _skip_waiting_dates(step: Step, backfill: Backfill) -> None:
-    """Skip the dates that have not started. One that waits for a retry goes back to being failed."""
-    for item in stored.dates_waiting_for_retry(step.tx, backfill.id):
+def _skip_waiting_dates(step: Step, backfill: Backfill) -> bool:
+    """Skip some dates that have not started, and return whether that was all. A retried one is failed again."""
+    retried = stored.dates_waiting_for_retry(step.tx, backfill.id, _DATES_AT_ONCE)
+    for item in retried:
+        step.add_work(statements=1)
         if run := runs.for_interval(step.tx, backfill.dag_id, item.interval):
             step.changes.update(item, run=run.id, result=None if run.backfill == backfill.id else item.result)
+        else:
+            step.changes.update(item, skip_reason="cancelled")
+    if len(retried) == _DATES_AT_ONCE:
+        return False
     stored.skip_waiting_dates(step.tx, backfill.id, "cancelled")
+    return True

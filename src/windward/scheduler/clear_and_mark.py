@@ -1,10 +1,15 @@
 """Handles the commands that change existing runs: clear, mark, and set a note or an XCom.
 
-A clear or a mark applies the same plan that `queries.plans` computes for its preview.
+A clear or a mark is planned by the same code as its preview. Each run is then changed in one commit.
 """
 
 import json
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+from msgspec import Raw, msgpack
+from msgspec.structs import replace
 
 from windward.engine import backfills, clear_and_mark
 from windward.engine.graph import Graph
@@ -13,7 +18,7 @@ from windward.engine.state import ActiveInstance, ActiveRun
 from windward.model.errors import ConflictError, NotFoundError, WindwardError
 from windward.model.i18n import Phrase
 from windward.model.ids import name_problem
-from windward.model.plans import Plan, PlannedTask
+from windward.model.plans import Plan, PlannedRun, PlannedTask, plan_digest
 from windward.model.records import Backfill, Dag, Run, TaskInstance, stored_secrets
 from windward.model.spec import FOLLOWED, SKIP_KEY
 from windward.model.states import ACTIVE_RUN_STATES, TaskState
@@ -22,54 +27,150 @@ from windward.protocol.task_api import MAX_XCOM_BYTES, MAX_XCOM_KEY_LENGTH
 from windward.queries import etags, lookups, plans
 from windward.scheduler import tasks
 from windward.scheduler.assets import filters
+from windward.scheduler.operation import Operation, Planning, WorkPlan
 from windward.scheduler.step import Step
 from windward.secrets.masking import secrets_of_xcom
-from windward.store import xcoms
+from windward.store import runs, xcoms
 from windward.store.backfills import record_results
 
+_PLAN_DECODER = msgpack.Decoder(Plan)
+_RunCommand = TypeVar("_RunCommand", ClearTaskInstances, MarkTaskInstances, MarkRuns)
 
-def clear(step: Step, command: ClearTaskInstances) -> Plan:
-    """Clear the selected task instances, and return what was cleared."""
-    tasks.check_sender(step, command.launch)
-    check_note(command.note)
-    plan = plans.plan_clear(step.tx, command.selection)
-    check_plan_unchanged(plan, command.plan_digest)
-    for planned in plan.runs:
-        run = step.get_run(planned.dag_id, planned.run_id)
-        if plans.takes_latest_graph(command.selection, run.record, step.state.dags[planned.dag_id], step.tx):
+
+class _ChangeRuns(Operation[_RunCommand]):
+    """Changes the runs of a selection one at a time. Its result is the plan that was applied."""
+
+    def subjects(self) -> set[str | type]:
+        return {self.command.selection.dag_id}
+
+    def new_planner(self) -> plans.SelectionPlanner:
+        raise NotImplementedError
+
+    def change(self, run: ActiveRun, planned: PlannedRun) -> None:
+        raise NotImplementedError
+
+    def prepare(self) -> Planning:
+        tasks.check_sender(self.step, self.command.launch)
+        planner, plan = self.new_planner(), WorkPlan()
+        run_ids, dag_ids, keys, task_count = [], set(), [], 0
+        for found in planned_runs(self, planner, self.command.plan_digest):
+            if found:
+                key, run = found
+                keys.append(key)
+                run_ids.append(run.run_id)
+                dag_ids.add(run.dag_id)
+                task_count += len(run.tasks)
+                self.note_planned(plan, key, run)
+            yield
+        plan.items, plan.dag_ids, plan.summary = list(dict.fromkeys(keys)), sorted(dag_ids), planner.plan()
+        plan.selections = {key: found for key, found in planner.selections.items() if found != [planner.selection]}
+        only_run_id = run_ids[0] if len(run_ids) == 1 else None
+        plan.audit_fields = {"runs": len(run_ids), "task_count": task_count, "run_id": only_run_id}
+        return plan
+
+    def note_planned(self, plan: WorkPlan, key: int, run: PlannedRun) -> None:
+        """Keep what `skip_reason` needs to know about a planned run."""
+
+    def skip_reason(self, key: int, planned: PlannedRun) -> str | None:
+        """Return why a run must be left alone, given what would change in it now."""
+        return None
+
+    def begin(self) -> Plan | None:
+        return self.plan.summary
+
+    def apply(self, position: int, item: int) -> None:
+        step = self.step
+        for record in runs.by_keys(step.tx, [item]):
+            dag = step.state.dags[record.dag_id]
+            if record.is_being_deleted or dag.is_being_deleted:
+                return
+            # The run may have moved on since it was planned, so its own part of the plan is made again.
+            planner = self.new_planner()
+            for selection in self.plan.selections.get(item, [planner.selection]):
+                step.add_work(statements=3, rows_read=planner.add_run(selection, dag, record))
+            for _, planned in planner.planned:
+                if reason := self.skip_reason(item, planned):
+                    self.add_result(Plan(skip_reasons={reason: 1}))
+                    return
+                self.change(step.get_run(record.dag_id, record.run_id), planned)
+                self.add_result(Plan(runs=[planned]))
+
+    @classmethod
+    def merge_results(cls, parts: list[Raw]) -> Plan:
+        summary, *of_runs = map(_PLAN_DECODER.decode, parts)
+        skip_reasons = Counter(reason for plan in of_runs for reason in plan.skip_reasons)
+        return replace(summary, runs=[run for plan in of_runs for run in plan.runs], skip_reasons=dict(skip_reasons))
+
+
+class Clear(_ChangeRuns[ClearTaskInstances]):
+    """Clears the selected task instances."""
+
+    def new_planner(self) -> plans.SelectionPlanner:
+        check_note(self.command.note)
+        return plans.ClearPlanner(self.step.tx, self.command.selection)
+
+    def change(self, run: ActiveRun, planned: PlannedRun) -> None:
+        step = self.step
+        if plans.takes_latest_graph(self.command.selection, run.record, step.state.dags[planned.dag_id], step.tx):
             run = _upgrade_graph(step, run)
         instances = _find_all(run, planned.tasks)
         clear_and_mark.clear(step.effects, run, instances)
-        _set_notes(step, instances, command.note)
+        _set_notes(step, instances, self.command.note)
         _reactivate(step, run)
-    return plan
 
 
-def mark(step: Step, command: MarkTaskInstances) -> Plan:
-    """Set the state of the selected task instances, and return what was changed."""
-    tasks.check_sender(step, command.launch)
-    check_note(command.note)
-    plan = plans.plan_mark(step.tx, command.selection, command.state)
-    check_plan_unchanged(plan, command.plan_digest)
-    for planned in plan.runs:
-        run = step.get_run(planned.dag_id, planned.run_id)
-        unblocked = _find_all(run, planned.unblocked)
-        clear_and_mark.mark(step.effects, run, _find_all(run, planned.tasks), command.state, unblocked)
-        _set_notes(step, _find_all(run, planned.tasks), command.note)
+class MarkTasks(_ChangeRuns[MarkTaskInstances]):
+    """Sets the state of the selected task instances."""
+
+    def new_planner(self) -> plans.SelectionPlanner:
+        check_note(self.command.note)
+        return plans.MarkPlanner(self.step.tx, self.command.selection, self.command.state)
+
+    def note_planned(self, plan: WorkPlan, key: int, run: PlannedRun) -> None:
+        if count := _count_successes(run):
+            plan.successes[key] = count
+
+    def skip_reason(self, key: int, planned: PlannedRun) -> str | None:
+        if self.command.plan_digest and _count_successes(planned) > self.plan.successes.get(key, 0):
+            return "a task succeeded after the preview"
+        return None
+
+    def change(self, run: ActiveRun, planned: PlannedRun) -> None:
+        step, marked = self.step, _find_all(run, planned.tasks)
+        clear_and_mark.mark(step.effects, run, marked, self.command.state, _find_all(run, planned.unblocked))
+        _set_notes(step, marked, self.command.note)
         _reactivate(step, run)
-    return plan
 
 
-def mark_runs(step: Step, command: MarkRuns) -> Plan:
-    """Set the state of the selected runs, and return what was changed."""
-    tasks.check_sender(step, command.launch)
-    plan = plans.plan_mark_runs(step.tx, command.selection, command.state)
-    check_plan_unchanged(plan, command.plan_digest)
-    for planned in plan.runs:
-        run = step.get_run(planned.dag_id, planned.run_id)
-        clear_and_mark.mark_run(step.effects, run, command.state)
-        _reactivate(step, run)
-    return plan
+class MarkWholeRuns(_ChangeRuns[MarkRuns]):
+    """Sets the state of the selected runs."""
+
+    def new_planner(self) -> plans.SelectionPlanner:
+        return plans.RunMarkPlanner(self.step.tx, self.command.selection, self.command.state)
+
+    def change(self, run: ActiveRun, planned: PlannedRun) -> None:
+        clear_and_mark.mark_run(self.step.effects, run, self.command.state)
+        _reactivate(self.step, run)
+
+
+def planned_runs(
+    operation: Operation[Any], planner: plans.Planner, previewed_digest: str | None
+) -> Iterator[tuple[int, PlannedRun] | None]:
+    """Yield each run of a plan with its key, and None after other work. The step may end after any of those.
+
+    At the end, raise if the command was previewed and would now do something else.
+    """
+    digests = []
+    for rows in planner.visit():
+        operation.step.add_work(statements=1, rows_read=rows)
+        found, planner.planned = planner.planned, []
+        digests += [run.digest for _, run in found]
+        yield from found
+        if not found:
+            yield None
+        planner.tx = operation.step.tx
+    if previewed_digest not in (None, plan_digest(digests, planner.summary.overridden_successes)):
+        raise ConflictError(Phrase("The affected tasks changed after the preview. Nothing was applied; preview again."))
 
 
 def rerun(step: Step, dag: Dag, record: Run, instances: Iterable[TaskInstance], backfill: Backfill | None) -> None:
@@ -80,12 +181,6 @@ def rerun(step: Step, dag: Dag, record: Run, instances: Iterable[TaskInstance], 
         run = _upgrade_graph(step, run)
     backfills.rerun(step.effects, run, instances, backfill)
     _reactivate(step, run)
-
-
-def check_plan_unchanged(plan: Plan, previewed_digest: str | None) -> None:
-    """Raise if the command was previewed, and would now do something else."""
-    if previewed_digest not in (None, plan.digest):
-        raise ConflictError(Phrase("The affected tasks changed after the preview. Nothing was applied; preview again."))
 
 
 def set_note(step: Step, command: SetNote) -> None:
@@ -158,6 +253,10 @@ def _reactivate(step: Step, run: ActiveRun) -> None:
     step.mark_dirty(record.dag_id)
     if record.partition_date_pending:
         step.evaluate_timetable(record.dag_id)
+
+
+def _count_successes(run: PlannedRun) -> int:
+    return sum(task.state is TaskState.SUCCESS for task in run.tasks)
 
 
 def _find_all(run: ActiveRun, planned: Iterable[PlannedTask]) -> list[ActiveInstance]:

@@ -17,8 +17,8 @@ COUNT_SECONDS = 1.0
 
 def build_call(step: Step, dag_id: str) -> EvaluateTimetable | None:
     """Return the job that asks for all that the DAG needs from its timetable, or None if it needs nothing."""
-    dag = step.state.dags[dag_id]
-    if dag.problem:
+    dag = step.state.dags.get(dag_id)
+    if not dag or dag.problem:
         return None
     is_custom = run_creation.has_custom_timetable(dag)
     events = partitions.unmapped_events(step, dag)
@@ -42,9 +42,9 @@ def build_call(step: Step, dag_id: str) -> EvaluateTimetable | None:
 
 def on_result(step: Step, result: TimetableResult) -> None:
     """Store the next run, the dates of manual runs and the partitions of events that a runner has computed."""
-    dag = step.state.dags[result.job.dag_id]
-    step.state.runner_calls.finish(CallKind.TIMETABLE, dag.dag_id)
-    if dag.problem:
+    dag = step.state.dags.get(result.job.dag_id)
+    step.state.runner_calls.finish(CallKind.TIMETABLE, result.job.dag_id)
+    if not dag or dag.problem:
         return
     if problem := _problem_with(result):
         step.changes.update(dag, problem=f"its timetable fails ({problem})")

@@ -187,6 +187,5 @@ class Actions:
     #: A Variable or a connection has changed, so files that read them must be parsed again.
     secrets_changed: bool = False
     notices: list[Notice] = field(default_factory=list)
-    #: The scheduler carries out these two actions itself.
-    logs_to_delete: list[str] = field(default_factory=list)
+    #: The scheduler carries out this action itself.
     retire_old_keys: bool = False

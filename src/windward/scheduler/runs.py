@@ -4,6 +4,8 @@ import functools
 import logging
 from datetime import UTC, datetime, timedelta
 
+from msgspec.structs import replace
+
 from windward import timetables
 from windward.engine import assets, deadlines, run_creation
 from windward.engine.run import set_run_timer
@@ -17,9 +19,10 @@ from windward.protocol.commands import SetPaused, TriggerDagRun
 from windward.protocol.jobs import RunInfo
 from windward.queries import lookups, plans
 from windward.queries.task_api import run_info
-from windward.scheduler import clear_and_mark, tasks
+from windward.scheduler import audit, clear_and_mark, tasks
 from windward.scheduler.assets import filters, partitions
 from windward.scheduler.messages import DagChanged, RunEnded
+from windward.scheduler.operation import Planning, SplitOperation, WorkPlan
 from windward.scheduler.step import Step
 from windward.store import runs
 from windward.store.assets import pending_events
@@ -95,6 +98,14 @@ def start_queued_runs(step: Step, dag: Dag) -> list[datetime]:
     return queued.due_times
 
 
+def hold_queued_runs(step: Step, dag: Dag) -> None:
+    """Give a reason to the runs that have just been queued, in a DAG that a bulk command is changing."""
+    step.state.runs.blockers.pop(dag.dag_id, None)
+    for run in step.state.runs.active[dag.dag_id].values():
+        if run.record.reason and run.record.reason.code is ReasonCode.STOPPING:
+            step.changes.update(run.record, reason=Reason(ReasonCode.BULK_COMMAND))
+
+
 def plan_next_run(step: Step, dag: Dag) -> None:
     """Compute the DAG's next scheduled run. For a custom timetable, a runner does that after the commit."""
     try:
@@ -127,9 +138,21 @@ def on_run_finished(step: Step, run: ActiveRun) -> None:
             step.actions.notices.append(DagChanged(dag, "paused"))
 
 
-def set_paused(step: Step, command: SetPaused) -> None:
-    """Pause or unpause DAGs. Unpausing can skip the runs that fell due meanwhile."""
-    for dag in [step.state.get_dag(dag_id) for dag_id in command.dag_ids]:
+class Pause(SplitOperation[SetPaused]):
+    """Pauses or unpauses DAGs. Unpausing can skip the runs that fell due meanwhile."""
+
+    def subjects(self) -> set[str | type]:
+        return set()  # A pause never waits for another command.
+
+    def prepare(self) -> Planning:
+        for dag_id in self.command.dag_ids:
+            self.step.state.get_dag(dag_id)
+        yield from ()
+        return WorkPlan(items=list(range(len(self.command.dag_ids))))
+
+    def apply(self, position: int, item: int) -> None:
+        step, command = self.step, self.command
+        dag = step.state.get_dag(command.dag_ids[item])
         if dag.paused and not command.paused:
             if command.catch_up != "as_specified":
                 _skip_due_runs(step, dag, command)
@@ -140,6 +163,7 @@ def set_paused(step: Step, command: SetPaused) -> None:
         step.changes.update(dag, paused=command.paused, pause_reason=None)
         step.evaluate_timetable(dag.dag_id)
         step.mark_dirty(dag.dag_id)
+        audit.record(step, replace(command, dag_ids=[dag.dag_id]))
 
 
 def _skip_due_runs(step: Step, dag: Dag, command: SetPaused) -> None:

@@ -7,24 +7,25 @@ import gc
 import itertools
 import logging
 import uuid
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from typing import cast
 
 from msgspec.structs import replace
 
 from windward.engine.state import Effects
-from windward.logs.writer import remove_logs
+from windward.model.errors import WindwardError
 from windward.model.reasons import Failure, Reason
 from windward.protocol.jobs import ParseResult, RunWatcher
 from windward.protocol.reports import Finished, Outcome, Suspended
 from windward.protocol.task_api import Reply
 from windward.protocol.worker_api import TaskMessage
 from windward.queries import lookups
+from windward.scheduler import bulk
 from windward.scheduler.messages import Actions, FileParsed, InboxMessage, Message, Stopping
 from windward.scheduler.recovery import recover
-from windward.scheduler.routing import PartialBatchError, handle
+from windward.scheduler.routing import handle
 from windward.scheduler.scheduling_pass import apply_effects, run_pass
 from windward.scheduler.state import State
 from windward.scheduler.step import SchedulerMode, Step
@@ -41,6 +42,12 @@ log = logging.getLogger(__name__)
 OnReply = Callable[[Reply], object]
 
 MAX_BATCH = 500
+#: A bulk command is ended with an error after this many of its steps have failed.
+MAX_BULK_FAILURES = 3
+#: While other messages keep arriving, a bulk command gets a step this often.
+BULK_INTERVAL = timedelta(milliseconds=100)
+#: How long a caller should wait between two steps that only advance a bulk command, so that other writers get the lock.
+BULK_PAUSE_SECONDS = 0.01
 
 
 def tune_garbage_collector() -> None:
@@ -87,6 +94,10 @@ class Scheduler:
         self._watchers: dict[str, RunWatcher] = {}
         #: A step whose commit was sent and not confirmed, with its replies.
         self._unconfirmed_commit: tuple[list[Reply], Step] | None = None
+        self._bulk_advanced_at = datetime.min.replace(tzinfo=UTC)
+        #: The id of the bulk command that is being advanced, so that a failed step can be attributed to it.
+        self._advancing: str | None = None
+        self._bulk_failures: Counter[str] = Counter()
         with store.write() as tx:
             self.epoch = cluster.take_leadership(tx, server, settings.scheduler.lease_timeout)
             self.installation = cluster.installation_id(tx)
@@ -101,6 +112,10 @@ class Scheduler:
 
     def has_work(self, now: datetime) -> bool:
         """Return whether `step` has anything to do."""
+        return self.has_urgent_work(now) or bool(self.state and self.state.bulk)
+
+    def has_urgent_work(self, now: datetime) -> bool:
+        """Return whether `step` has anything to do besides advancing a bulk command."""
         if self.state is None or self._messages or (self.mode.runs_tasks and self.state.dirty_dags):
             return True
         timer = self.next_timer()
@@ -116,10 +131,11 @@ class Scheduler:
         """Commit the queued messages and all that follows from them. If this raises, no message is lost."""
         if committed := self._check_unconfirmed_commit():
             return self._after_commit(*committed)
-        batch = [message for message, _ in itertools.islice(self._messages, self._batch_size())]
+        batch = [message for message, _ in itertools.islice(self._messages, self._batch_size(now))]
+        self._advancing = None
         try:
             replies, step = self._commit(batch, now)
-        except PartialBatchError:  # The next step repeats the batch, with an error in place of that command.
+        except bulk.PartlyAppliedError:  # The next step repeats the batch, with an error in place of that command.
             self.state = None
         except DamagedRowError as error:
             self.quarantine(error)
@@ -130,10 +146,12 @@ class Scheduler:
                 raise
             with self._store.read() as tx:  # A former leader's writes can conflict before the epoch check rejects them.
                 cluster.last_commit(tx, self.epoch)
-            if not batch:
+            if not batch and not self._advancing:
                 raise
             log.exception("A step failed, and has been rolled back")
-            if self._retry_singly:
+            if self._advancing:
+                self._bulk_failures[self._advancing] += 1
+            elif self._retry_singly:
                 self._replace_poison_message(error)
             else:
                 self._retry_singly = len(batch)
@@ -154,7 +172,9 @@ class Scheduler:
             cluster.last_commit(tx, self.epoch)
             maintenance.quarantine_values(tx, cells)
 
-    def _batch_size(self) -> int:
+    def _batch_size(self, now: datetime) -> int:
+        if self.state and self.state.bulk and abs(now - self._bulk_advanced_at) >= BULK_INTERVAL:
+            return 0  # A bulk command advances only in a step with no messages.
         if not self._retry_singly:
             return MAX_BATCH
         # After a failure, run one step with no messages: if that fails too, the messages are not the cause.
@@ -192,17 +212,20 @@ class Scheduler:
                 # The secrets may have been changed by another server, or by a step that was rolled back.
                 lookups.load_masker(tx, self._settings, self.masker)
                 state.watchers.running = dict(self._watchers)
+                bulk.recover(step)
                 recover(step)
-            replies = []
+            replies, work_limit = [], step.work + self.mode.work_per_step
             for position, message in enumerate(messages):
                 try:
                     replies.append(handle(step, message))
-                except PartialBatchError as error:
+                except bulk.PartlyAppliedError as error:
                     self._reject(position, error.reply)
                     raise
                 apply_effects(step)
-                if step.reload_state:  # The other messages wait for the next step.
+                if step.reload_state or step.work >= work_limit:  # The other messages wait for the next step.
                     break
+            if state.bulk and not messages:
+                self._advance_bulk_command(step)
             if self.mode.runs_tasks and not step.reload_state:
                 run_pass(step)
             cluster.fence(step.tx, self.epoch, state.counters)
@@ -211,13 +234,25 @@ class Scheduler:
         self.state = None if step.reload_state else state
         return replies, step
 
+    def _advance_bulk_command(self, step: Step) -> None:
+        self._bulk_advanced_at = step.now
+        command = step.state.bulk.next_turn()
+        if self._bulk_failures[command.id] >= MAX_BULK_FAILURES:
+            bulk.fail(
+                step, command, WindwardError("The command failed with an internal error; see the server's output.")
+            )
+            return
+        self._advancing = command.id
+        bulk.advance(step, command)
+        step.flush()
+        self._advancing = None
+
     def _after_commit(self, replies: list[Reply], step: Step) -> Actions:
         self._watchers = dict(step.state.watchers.running)
         if step.actions.retire_old_keys:
             for folder in LocalWorkerDir.all_in(self._store.home):
                 folder.rotate_key(self._store.cipher)
             self._store.cipher.retire_old_keys()
-        remove_logs(self._settings.log_folders, step.actions.logs_to_delete)
         self._retry_singly = max(self._retry_singly - len(replies), 0)
         for reply in replies:
             _, on_reply = self._messages.popleft()

@@ -83,7 +83,12 @@ def _fire_timers(step: Step) -> None:
 
 def _schedule_dag(step: Step, dag_id: str) -> None:
     """Create the DAG's due runs, start its queued ones, and set a timer for when more will be due."""
-    dag = step.state.dags[dag_id]
+    dag = step.state.dags.get(dag_id)
+    if not dag:  # It has been deleted.
+        return
+    if step.state.bulk.holds(dag_id) or dag.is_being_deleted:
+        runs.hold_queued_runs(step, dag)
+        return
     due_times = runs.create_due_runs(step, dag)
     backfills.advance(step, dag)
     due_times += runs.start_queued_runs(step, dag)

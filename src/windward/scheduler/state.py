@@ -8,16 +8,21 @@ from datetime import datetime
 from enum import Enum, auto
 from weakref import WeakValueDictionary
 
+from msgspec import Raw
+
 from windward.engine.admission import Limits, ReadyQueue
 from windward.engine.assets import PendingDeliveries
 from windward.engine.graph import Graph
 from windward.engine.state import ActiveInstance, ActiveRun, validate_state
 from windward.engine.timers import Timers
 from windward.model.assets import expression_keys
+from windward.model.errors import ConflictError
+from windward.model.i18n import Phrase
 from windward.model.records import AssetCursor, Backfill, Callback, Dag, DagFile, Lease, Record, Run, TaskInstance
 from windward.model.spec import WatcherSpec
 from windward.model.states import ACTIVE_RUN_STATES
 from windward.model.waits import ExternalTaskWait, IntervalWait
+from windward.protocol.commands import Command
 from windward.protocol.jobs import RunInfo, RunWatcher
 from windward.queries.lookups import get_pools, unknown_dag_error
 from windward.settings import Settings
@@ -70,6 +75,9 @@ class RunIndex:
         #: Running runs that keep an earlier run queued. They are preempted once they only wait for other runs.
         self.blockers: dict[str, list[ActiveRun]] = {}
 
+    def remove(self, run: ActiveRun) -> None:
+        self.active[run.record.dag_id].pop(run.record.id, None)
+
 
 class DirtyDags:
     """The DAGs that may be able to create or start a run. Dicts serve as ordered sets."""
@@ -120,6 +128,12 @@ class CallbackQueue:
     pending: dict[str, deque[Callback]] = field(default_factory=lambda: defaultdict(deque))
     #: The callbacks that have a process, by launch id.
     running: dict[str, Callback] = field(default_factory=dict)
+
+    def remove_run(self, run: Run) -> None:
+        """Forget the callbacks of a run that is deleted."""
+        self.running = {launch: callback for launch, callback in self.running.items() if callback.run != run.id}
+        if kept := deque(callback for callback in self.pending.pop(run.dag_id, ()) if callback.run != run.id):
+            self.pending[run.dag_id] = kept
 
 
 class WaitIndex:
@@ -199,6 +213,60 @@ class RunnerCalls:
         return startable
 
 
+@dataclass(eq=False)
+class BulkCommand:
+    """A command that may take several steps, and how far it has got."""
+
+    #: The id of its inbox row.
+    id: str
+    actor: str | None
+    command: Command
+    #: The fields of its stored `Position`.
+    operation: int = 0
+    stage: int = 0
+    chunk: int = 0
+    done: int = 0
+    total: int = 0
+    #: The parts of its result that have not been stored, each with the index of its operation.
+    results: list[tuple[int, Raw]] = field(default_factory=list)
+    #: What it changes, and the DAGs among those that must create and start no runs meanwhile.
+    subjects: set[str | type] = field(default_factory=set)
+    held_dags: set[str] = field(default_factory=set)
+    #: What runs it. Only the module `bulk` uses this.
+    execution: object = None
+
+
+class BulkQueue:
+    """The unfinished bulk commands. Those with a common subject are applied in order, and the others take turns."""
+
+    def __init__(self) -> None:
+        self._commands: list[BulkCommand] = []
+        self._turns = itertools.count()
+
+    def __bool__(self) -> bool:
+        return bool(self._commands)
+
+    def add(self, command: BulkCommand) -> None:
+        self._commands.append(command)
+
+    def remove(self, command: BulkCommand) -> None:
+        self._commands.remove(command)
+
+    def must_wait(self, command: BulkCommand) -> bool:
+        """Return whether an earlier command changes the same things."""
+        earlier = itertools.takewhile(lambda other: other is not command, self._commands)
+        return any(not other.subjects.isdisjoint(command.subjects) for other in earlier)
+
+    def next_turn(self) -> BulkCommand:
+        """Return the command to advance in this step."""
+        ready = [command for command in self._commands if not self.must_wait(command)]
+        return ready[next(self._turns) % len(ready)]
+
+    def holds(self, dag_id: str) -> bool:
+        """Return whether a command is changing the DAG's runs, so that none may be created or started."""
+        return any(dag_id in command.held_dags for command in self._commands)
+
+
 class State:
     """All of the scheduler's memory. This reads the DAGs, pools and leases; `recovery` adds the runs in progress."""
 
@@ -225,17 +293,26 @@ class State:
         self.assets = AssetIndex({cursor.id: cursor for cursor in records.fetch(tx, AssetCursor)})
         self.watchers = WatcherIndex()
         self.runner_calls = RunnerCalls()
+        self.bulk = BulkQueue()
         self.timers: Timers[TimerKey] = Timers()
         #: By digest, for as long as a run uses them.
         self.graphs: WeakValueDictionary[str, Graph] = WeakValueDictionary()
 
     def get_dag(self, dag_id: str) -> Dag:
         """Return a DAG that a file still defines, or raise an error that suggests a similar id."""
+        self.check_not_being_deleted(dag_id)
         dag = self.dags.get(dag_id)
         if dag and not dag.removed_at:
             return dag
         known = [other.dag_id for other in self.dags.values() if not other.removed_at]
         raise unknown_dag_error(dag_id, known, sum(1 for file in self.files.values() if file.error))
+
+    def check_not_being_deleted(self, dag_id: str, run: Run | None = None) -> None:
+        """Raise if the DAG or the run is partly deleted."""
+        if dag_id in self.dags and self.dags[dag_id].is_being_deleted:
+            raise ConflictError(Phrase("DAG {dag_id!r} is being deleted. Wait until that has ended.", dag_id=dag_id))
+        if run and run.is_being_deleted:
+            raise ConflictError(Phrase("Run {run_id} is being deleted.", run_id=run.run_id))
 
     def on_saved(self, saved: list[Record]) -> None:
         """Tell the wait index which records were saved, and mark the watchers stale if a DAG or file was."""

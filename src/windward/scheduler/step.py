@@ -12,6 +12,7 @@ from windward.engine.state import ActiveRun, Changes, CheckPreviousRun, Effects
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.i18n import Phrase
 from windward.model.records import Run, SecretDict, SecretText, stored_secrets
+from windward.protocol.task_api import Reply
 from windward.scheduler.messages import Actions
 from windward.scheduler.state import CallKind, State
 from windward.secrets.cipher import Cipher
@@ -20,6 +21,9 @@ from windward.settings import Settings
 from windward.store import dags, runs
 from windward.store.db import records
 from windward.store.db.database import Transaction
+
+#: The work of one statement, and of reading, writing and deleting one row. A unit is about 10 microseconds.
+_STATEMENT, _READ, _WRITE, _DELETE = 12, 2, 4, 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +42,8 @@ class SchedulerMode:
     waits_until_due: bool = True
     #: Whether the scheduler rejects a run type that the DAG does not allow, and an executor that is not configured.
     checks_deployment: bool = True
+    #: How much work, as `Step.add_work` counts it, a command may do before the step ends. It takes about 40 ms.
+    work_per_step: int = 4000
 
 
 SERVER = SchedulerMode()
@@ -67,6 +73,7 @@ class Step:
     reload_state: bool = False
     #: Who sent the command that is being handled.
     actor: str | None = None
+    _work: int = 0
 
     @property
     def now(self) -> datetime:
@@ -82,6 +89,22 @@ class Step:
         self.flush()
         return self.unflushed_tx
 
+    @property
+    def work(self) -> int:
+        """An estimate of the step's work so far. It is counted, since the scheduler has no clock."""
+        return self._work + _WRITE * (len(self.changes.added) + len(self.changes.changed))
+
+    def add_work(
+        self, *, statements: int = 0, rows_read: int = 0, rows_deleted: int = 0, rows_scanned: int = 0, kib: int = 0
+    ) -> None:
+        """Count work towards `work`. Changed records, and runs read by `read_run`, are counted without this."""
+        self._work += _STATEMENT * statements + _READ * rows_read + _DELETE * rows_deleted + rows_scanned // 20 + kib
+
+    def error_reply(self, error: WindwardError) -> Reply:
+        """Return the reply for a rejected message, with secrets masked."""
+        masked = self.masker.mask(str(error))
+        return Reply.from_error(error if masked == str(error) else type(error)(masked))
+
     def tx_for_runs_of(self, dag_id: str) -> Transaction:
         """Return the transaction for a query on one DAG's runs, flushing only if one of them has changed.
 
@@ -93,6 +116,7 @@ class Step:
         """Write the changed records to the transaction."""
         changes = self.changes
         if changes:
+            self._work = self.work + _STATEMENT
             records.save(self.unflushed_tx, changes, self.state.counters.sequence)
             self.state.on_saved([*changes.added, *changes.changed])
             changes.clear()
@@ -127,6 +151,7 @@ class Step:
             raise NotFoundError(
                 Phrase("DAG {dag!r} has no run {run!r}. `windward dags list-runs` shows them.", dag=dag_id, run=run_id)
             )
+        self.state.check_not_being_deleted(dag_id, record)
         if run := self.state.runs.active[dag_id].get(record.id):
             return run
         for task in self.state.launches.values():  # A run that has ended stays in memory while it has a process.
@@ -149,6 +174,7 @@ class Step:
         for wait in runs.waits(tx, record.id):
             if task := run.find(wait.task_id, wait.map_index):
                 task.wait = wait
+        self.add_work(statements=4, rows_read=len(latest) + sum(len(task.instances) for task in run.tasks.values()))
         return run
 
     def secrets_in(self, encoded: bytes, sender_secrets: Iterable[str] = ()) -> list[str]:

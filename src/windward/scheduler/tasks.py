@@ -195,6 +195,10 @@ def check_depends_on_past(step: Step, task: ActiveInstance) -> None:
         return
     if run.state is not RunState.RUNNING:  # The run was preempted, and is checked again when it restarts.
         return
+    if step.state.bulk.holds(run.dag_id):  # The previous run may be about to change. Check again at the end.
+        task.set_reason(step.effects, Reason(ReasonCode.BULK_COMMAND))
+        step.state.runs.blocked_by_past[run.dag_id].setdefault((run.id, ""), []).append(task)
+        return
     scheduled_only = step.state.dags[run.dag_id].spec.timing.catchup
     previous = runs.previous_run(step.tx, run, scheduled_only=scheduled_only) if run.logical_date else None
     if previous:

@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import itertools
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from datetime import timedelta
 from functools import partial
+from pathlib import Path
 from typing import NoReturn
 
 import tenacity
@@ -40,9 +41,9 @@ async def run_maintenance(store: Store, settings: Settings, masker: Masker) -> N
             group.create_task(_repeat(partial(archive_finished_logs, store, url), MAX_ARCHIVE_INTERVAL, masker))
 
 
-def delete_orphans(store: Store) -> str | None:
+def delete_orphans(store: Store, log_folders: Sequence[Path]) -> str | None:
     """Delete the files that no row refers to, and return an error message if some remain. Safe to run concurrently."""
-    logs.purge(store)
+    logs.purge(store, log_folders)
     with store.read() as tx:
         orphans = retention.list_orphans(tx)
     failures: dict[str, list[WindwardError]] = {}
@@ -79,7 +80,7 @@ def _collect_garbage(store: Store, settings: Settings) -> str | None:
     blobs.abandon_older_than(store, timedelta(seconds=settings.storage.timeout) + MESSAGE_TTL)
     with store.read() as tx:
         has_orphans = retention.has_orphans(tx)
-    return delete_orphans(store) if has_orphans else None
+    return delete_orphans(store, settings.log_folders) if has_orphans else None
 
 
 def _try_delete(store: Store, location: str, failures: dict[str, list[WindwardError]]) -> bool:

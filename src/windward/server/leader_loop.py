@@ -28,7 +28,7 @@ from windward.protocol.worker_api import TaskMessage, WorkerHeartbeat
 from windward.queries import lookups
 from windward.scheduler.messages import Actions, InboxMessage, Message, Notice, RestartTriggers, RunnerCall
 from windward.scheduler.recovery import launches_without_lease
-from windward.scheduler.scheduler import Scheduler
+from windward.scheduler.scheduler import BULK_PAUSE_SECONDS, Scheduler
 from windward.secrets.masking import SharedMasker
 from windward.server.garbage_collection import run_maintenance
 from windward.server.heartbeats import HeartbeatMonitor
@@ -193,8 +193,10 @@ class LeaderLoop:
         # during each commit, so batches grow by themselves.
         now, next_timer = datetime.now(UTC), self.scheduler.next_timer()
         seconds = min((next_timer - now).total_seconds(), POLL_SECONDS) if next_timer else POLL_SECONDS
-        if self.scheduler.has_work(now):
+        if self.scheduler.has_urgent_work(now):
             seconds = 0
+        elif self.scheduler.has_work(now):
+            seconds = min(seconds, BULK_PAUSE_SECONDS)
         timer = asyncio.get_running_loop().call_later(seconds, self._wakeup.set)
         await asyncio.sleep(0)
         await self._wakeup.wait()

@@ -69,14 +69,14 @@ def waiting_dates(tx: Transaction, backfill_id: int, limit: int, *, despite_paus
     return fetch(tx, BackfillItem, query.where(_item.despite_pause) if despite_pause else query)
 
 
-def dates_waiting_for_retry(tx: Transaction, backfill_id: int) -> list[BackfillItem]:
-    """Return the dates that have failed and are waiting to run again."""
-    return fetch(tx, BackfillItem, _items(backfill_id).where(_WAITING, _item.result.is_not(None)))
+def dates_waiting_for_retry(tx: Transaction, backfill_id: int, limit: int) -> list[BackfillItem]:
+    """Return the first dates that have failed and are waiting to run again."""
+    return fetch(tx, BackfillItem, _items(backfill_id).where(_WAITING, _item.result.is_not(None)).limit(limit))
 
 
-def retryable_dates(tx: Transaction, job: Backfill) -> list[BackfillItem]:
+def retryable_dates(tx: Transaction, job: Backfill, limit: int | None = None) -> list[BackfillItem]:
     """Return the failed dates that have not been re-run successfully since."""
-    query = _items(job.id).select_from(_WITH_RUNS)
+    query = _items(job.id).select_from(_WITH_RUNS).limit(limit)
     return fetch(tx, BackfillItem, query.where(_date_state(job) == "failed", _run_state(job) == "failed"))
 
 

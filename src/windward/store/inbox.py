@@ -9,9 +9,12 @@ from windward.model.errors import WindwardError
 from windward.model.ids import MAX_ID_LENGTH
 from windward.store.db.columns import Now, among, cipher_of
 from windward.store.db.database import Transaction
-from windward.store.db.schema import inbox
+from windward.store.db.schema import bulk_command, inbox
 
 _UNANSWERED = inbox.c.reply.is_(None)
+#: It has not been accepted as a bulk command either, so its sender can still withdraw it.
+_WAITING = _UNANSWERED & ~sa.exists().where(bulk_command.c.id == inbox.c.id)
+_IN_PROGRESS = _UNANSWERED & sa.exists().where(bulk_command.c.id == inbox.c.id)
 _COMMAND = sa.select(inbox.c.command).where(inbox.c.id == sa.bindparam("name"))
 
 
@@ -22,7 +25,7 @@ def database_time(tx: Transaction) -> datetime:
 
 def delete_expired(tx: Transaction, now: datetime) -> None:
     """Delete the commands that expired over an hour ago. A sender that was killed never collects its reply."""
-    tx.execute(inbox.delete().where(inbox.c.expires_at < now - timedelta(hours=1)))
+    tx.execute(inbox.delete().where(inbox.c.expires_at < now - timedelta(hours=1), ~_IN_PROGRESS))
 
 
 def add_command(
@@ -35,14 +38,19 @@ def add_command(
 
 def unanswered_commands(tx: Transaction, taken: Collection[str] = ()) -> list[tuple[str, bytes, str]]:
     """Return (id, command, actor) for each waiting command but those `taken`, since one can have megabytes."""
-    query = sa.select(inbox.c.id, inbox.c.actor).where(_UNANSWERED, inbox.c.expires_at > Now())
+    query = sa.select(inbox.c.id, inbox.c.actor).where(_WAITING, inbox.c.expires_at > Now())
     found = tx.execute(query.order_by(inbox.c.created_at)).all()
-    return [(key, _read_command(tx, key), actor) for key, actor in found if key not in taken]
+    return [(key, read_command(tx, key), actor) for key, actor in found if key not in taken]
 
 
 def is_unanswered(tx: Transaction, command_id: str) -> bool:
     """Return whether a command is still in the inbox and has no reply."""
     return tx.scalar(sa.select(inbox.c.id).where(inbox.c.id == command_id, _UNANSWERED)) is not None
+
+
+def is_waiting(tx: Transaction, command_id: str) -> bool:
+    """Return whether a command is still in the inbox, and the scheduler has neither answered nor accepted it."""
+    return tx.scalar(sa.select(inbox.c.id).where(inbox.c.id == command_id, _WAITING)) is not None
 
 
 def set_reply(tx: Transaction, command_id: str, reply: bytes) -> None:
@@ -51,9 +59,9 @@ def set_reply(tx: Transaction, command_id: str, reply: bytes) -> None:
 
 
 def withdraw(tx: Transaction, command_id: str) -> bytes | None:
-    """Delete a command, and return its reply if it had one by then."""
+    """Delete a command, and return its reply if it had one by then. A bulk command stays until it has ended."""
     reply = tx.scalar(sa.select(inbox.c.reply).where(inbox.c.id == command_id))
-    tx.execute(inbox.delete().where(inbox.c.id == command_id))
+    tx.execute(inbox.delete().where(inbox.c.id == command_id, ~_IN_PROGRESS))
     return None if reply is None else cipher_of(tx).decrypt(reply, "The server's reply")
 
 
@@ -68,7 +76,7 @@ def delete_commands(tx: Transaction, command_ids: Collection[str]) -> None:
     tx.execute(inbox.delete().where(among(inbox.c.id, command_ids)))
 
 
-def _read_command(tx: Transaction, command_id: str) -> bytes:
+def read_command(tx: Transaction, command_id: str) -> bytes:
     """Return a command, or empty bytes if it does not fit into memory. The leader rejects an empty one."""
     try:
         return _decrypt_or_empty(tx, tx.execute(_COMMAND, {"name": command_id}).scalar_one())

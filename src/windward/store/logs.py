@@ -5,19 +5,23 @@ none waits for the scheduler, and any number of servers can write to one log.
 """
 
 import uuid
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from windward.logs.writer import remove_logs
 from windward.model.ids import digest
 from windward.model.states import SUSPENDED_STATES
 from windward.store.db import schema
-from windward.store.db.columns import Now
+from windward.store.db.columns import Now, among
 from windward.store.db.database import Store, Transaction
 from windward.store.db.schema import attempt, log_folder, log_object, log_piece, stale_log
 from windward.store.objects import blobs
+
+_PURGED_AT_ONCE = 500
 
 
 class LogObject(NamedTuple):
@@ -123,18 +127,16 @@ def delete_archived(store: Store, log: str, archived: LogObject) -> None:
     blobs.delete_chunks(store, log_piece, _chunk_of(log), log_piece.c.start < archived.size)
 
 
-def mark_for_deletion(tx: Transaction, logs: sa.Select[tuple[str]]) -> None:
-    """List logs for `purge` to delete. Deleting a large one here would hold up the scheduler."""
-    names = logs.subquery()
-    [name] = names.c
-    stored = sa.exists().where(_chunk_of(name)) | sa.exists().where(log_object.c.log == name)
-    is_marked = sa.exists().where(stale_log.c.log == name)
-    if found := set(tx.scalars(sa.select(name).where(stored, ~is_marked))):
-        tx.execute(stale_log.insert(), [{"log": log} for log in found])
+def mark_for_deletion(tx: Transaction, names: Iterable[str]) -> None:
+    """List logs for `purge` to delete. Deleting them here would hold up the scheduler."""
+    new = set(names)
+    new.difference_update(tx.scalars(sa.select(stale_log.c.log).where(among(stale_log.c.log, new))))
+    if new:
+        tx.execute(stale_log.insert(), [{"log": log} for log in sorted(new)])
 
 
-def select_non_task_logs(before: datetime | None = None) -> sa.Select[tuple[str]]:
-    """Return a query for the logs of DAG callbacks and asset watchers, or for those begun `before` a time."""
+def non_task_logs(tx: Transaction, before: datetime | None = None) -> list[str]:
+    """Return the names of the logs of DAG callbacks and asset watchers, or of those begun `before` a time."""
     first_writes = sa.union_all(
         sa.select(log_piece.c.log, log_piece.c.written_at).where(log_piece.c.start == 0),
         sa.select(log_object.c.log, log_object.c.written_at).where(log_object.c.log.is_not(None)),
@@ -142,24 +144,33 @@ def select_non_task_logs(before: datetime | None = None) -> sa.Select[tuple[str]
     query = sa.select(first_writes.c.log).outerjoin(attempt, attempt.c.log == first_writes.c.log)
     if before:
         query = query.where(first_writes.c.written_at < before)
-    return query.where(attempt.c.log.is_(None)).distinct()
+    return sorted(tx.scalars(query.where(attempt.c.log.is_(None)).distinct()))
 
 
-def non_task_logs(tx: Transaction) -> list[str]:
-    """Return the names of the logs of DAG callbacks and asset watchers."""
-    return sorted(tx.scalars(select_non_task_logs()))
-
-
-def purge(store: Store) -> None:
-    """Delete the chunks of the logs that are marked for deletion, and leave their objects to garbage collection."""
+def mark_non_task_logs(store: Store, before: datetime) -> None:
+    """Mark the old logs of DAG callbacks and asset watchers for deletion. The search is slow, so it takes no lock."""
     with store.read() as tx:
-        stale = list(tx.scalars(sa.select(stale_log.c.log)))
-    for log in stale:
-        # Chunks go first, so that the log cannot be archived to a new object meanwhile.
-        blobs.delete_chunks(store, log_piece, _chunk_of(log))
-        _orphan_objects(store, log_object.c.log == log)
+        names = non_task_logs(tx, before)
+    for start in range(0, len(names), _PURGED_AT_ONCE):
+        with store.write() as tx:
+            mark_for_deletion(tx, names[start : start + _PURGED_AT_ONCE])
+
+
+def purge(store: Store, log_folders: Sequence[Path]) -> None:
+    """Delete the files and chunks of the logs that are marked for deletion. Their objects become orphans."""
+    is_stored = sa.exists().where(_chunk_of(stale_log.c.log)) | sa.exists().where(log_object.c.log == stale_log.c.log)
+    while True:
+        with store.read() as tx:
+            stale = dict(tx.execute(sa.select(stale_log.c.log, is_stored).limit(_PURGED_AT_ONCE)).all())
+        if not stale:
+            return
+        remove_logs(log_folders, stale)
+        for log in filter(stale.get, stale):
+            # Chunks go first, so that the log cannot be archived to a new object meanwhile.
+            blobs.delete_chunks(store, log_piece, _chunk_of(log))
+            _orphan_objects(store, log_object.c.log == log)
         with store.write_unlocked() as tx:
-            tx.execute(stale_log.delete().where(stale_log.c.log == log))
+            tx.execute(stale_log.delete().where(among(stale_log.c.log, stale.keys())))
 
 
 def record_folder(tx: Transaction, folder: Path) -> None:

@@ -6,7 +6,7 @@ A run's `key` is its numeric `Run.id`, as opposed to its `run_id`, which is the 
 import operator
 import uuid
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -38,6 +38,7 @@ _UNFINISHED = [
 _OF_DAG = select(Run).where(run.c.dag_id == sa.bindparam("dag"))
 _BY_RUN_ID = _OF_DAG.where(run.c.run_id == sa.bindparam("name"))
 _BY_LOGICAL_DATE = _OF_DAG.where(run.c.logical_date == sa.bindparam("date"))
+_BY_KEYS = select(Run).where(run.c.id.in_(sa.bindparam("keys", expanding=True)))
 _LIVE = sa.select(run.c.id).where(run.c.state.in_(ACTIVE_RUN_STATES)).union(sa.select(launch.c.run))
 
 _EARLIER = _OF_DAG.where(run.c.logical_date < sa.bindparam("before")).order_by(run.c.logical_date.desc()).limit(1)
@@ -55,6 +56,12 @@ def live_runs(tx: Transaction) -> list[Run]:
 def by_id(tx: Transaction, key: int) -> Run:
     """Return the run with this key, which must exist."""
     return fetch(tx, Run, select(Run).where(run.c.id == key))[0]
+
+
+def by_keys(tx: Transaction, keys: Sequence[int]) -> list[Run]:
+    """Return those of the runs with these keys that exist, in that order."""
+    found = {record.id: record for record in fetch(tx, Run, _BY_KEYS, keys=keys)}
+    return [found[key] for key in keys if key in found]
 
 
 def by_run_id(tx: Transaction, dag_id: str, run_id: str) -> Run | None:
@@ -99,8 +106,12 @@ def list_runs(
 
 def find_runs(tx: Transaction, wanted: FindRuns) -> list[Run]:
     """Return the runs that a task's request asks for, oldest first."""
-    query = select(Run).where(*conditions_of(wanted)).order_by(DATE_OR_DUE.desc(), run.c.id.desc())
-    return fetch(tx, Run, query.limit(wanted.last))[::-1]
+    return fetch(tx, Run, _newest_matching(wanted))[::-1]
+
+
+def graphs_by_key(tx: Transaction, wanted: FindRuns) -> dict[int, str]:
+    """Return only the key and the graph's digest of each run that `find_runs` returns."""
+    return dict(tx.execute(_newest_matching(wanted).with_only_columns(run.c.id, run.c.graph)).all()[::-1])
 
 
 def conditions_of(wanted: FindRuns) -> Iterator[sa.ColumnElement[bool]]:
@@ -292,6 +303,12 @@ def of_backfill(tx: Transaction, backfill_id: int, states: Collection[RunState])
     return fetch(tx, Run, select(Run).where(run.c.backfill == backfill_id, run.c.state.in_(states)).order_by(run.c.id))
 
 
+def run_ids_of_backfill(tx: Transaction, backfill_id: int, states: Collection[RunState]) -> list[str]:
+    """Return only the run ids of the runs that `of_backfill` returns."""
+    query = sa.select(run.c.run_id).where(run.c.backfill == backfill_id, run.c.state.in_(states))
+    return list(tx.scalars(query.order_by(run.c.id)))
+
+
 def launches(tx: Transaction, key: int) -> list[Launch]:
     """Return the current launches of a run."""
     return fetch(tx, Launch, select(Launch).where(launch.c.run == key).order_by(launch.c.task_id, launch.c.map_index))
@@ -333,6 +350,10 @@ def claim_scratch_folder(tx: Transaction, key: int, root: str) -> str:
 def release_scratch_folders(tx: Transaction) -> None:
     """Leave all scratch folders to garbage collection."""
     tx.execute(scratch.update().values(run=None))
+
+
+def _newest_matching(wanted: FindRuns) -> sa.Select[Any]:
+    return select(Run).where(*conditions_of(wanted)).order_by(DATE_OR_DUE.desc(), run.c.id.desc()).limit(wanted.last)
 
 
 def _same_task(table: sa.Table) -> sa.ColumnElement[bool]:

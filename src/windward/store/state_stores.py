@@ -12,6 +12,7 @@ from windward.protocol.task_api import AssetScope, StateValue, TaskScope
 from windward.store import runs
 from windward.store.db.columns import cipher_of
 from windward.store.db.database import Transaction
+from windward.store.db.pages import Pages
 from windward.store.db.schema import asset_state, task_state
 
 Owner = TaskKey | AssetScope
@@ -59,9 +60,9 @@ def count_expired(tx: Transaction, now: datetime) -> int:
     return tx.execute(sa.select(sa.func.count()).where(task_state.c.expires_at <= now)).scalar_one()
 
 
-def delete_expired(tx: Transaction, now: datetime) -> int:
-    """Delete the task state values that have expired, and return their number."""
-    return tx.execute(task_state.delete().where(task_state.c.expires_at <= now)).rowcount
+def expired_values(now: datetime) -> Pages:
+    """Return the task state values that have expired."""
+    return Pages(task_state, only=[task_state.c.expires_at <= now])
 
 
 def _table_and_key(owner: Owner) -> tuple[sa.Table, dict[str, Any]]:

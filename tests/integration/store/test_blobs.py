@@ -28,14 +28,14 @@ on_sqlite = pytest.mark.parametrize("kind", ["sqlite"])
 @on_sqlite
 def test_a_file_is_kept_while_it_is_written_and_collected_if_its_writer_died(store, empty_home):
     blobs.write(store, "xcoms", "a", b"value")
-    assert delete_orphans(store) is None
+    assert delete_orphans(store, []) is None
     assert (empty_home / "xcoms/a").exists()
 
     Scheduler(store, load_settings(), SERVER)
 
     with store.read() as tx, pytest.raises(WindwardError, match="Set it again"):
         blobs.check_pending(tx, "a")
-    assert delete_orphans(store) is None
+    assert delete_orphans(store, []) is None
     assert not (empty_home / "xcoms/a").exists()
 
 
@@ -60,7 +60,7 @@ def test_what_cannot_be_deleted_stays_on_the_list_and_holds_up_nothing_else(stor
     blobs.abandon(store, "a")
     blobs.abandon(store, "b")
 
-    assert "nosuchstore://bucket/a cannot be deleted" in delete_orphans(store)
+    assert "nosuchstore://bucket/a cannot be deleted" in delete_orphans(store, [])
 
     with store.read() as tx:
         assert [each.id for each in retention.list_orphans(tx)] == ["a"]
@@ -83,7 +83,7 @@ def test_a_write_that_outlasts_the_timeout_fails_and_is_collected_once_it_ends(s
     may_write.set()
     assert given_up.wait(120)
     assert len(list(empty_home.glob("xcoms/*"))) == 1
-    assert delete_orphans(store) is None
+    assert delete_orphans(store, []) is None
     assert list(empty_home.glob("xcoms/*")) == []
 
 
@@ -95,7 +95,7 @@ def test_a_value_in_the_database_is_whole_and_goes_with_its_entry(store, empty_h
 
     blobs.abandon(store, "a")
 
-    assert delete_orphans(store) is None
+    assert delete_orphans(store, []) is None
     with store.read() as tx:
         assert tx.execute(schema.blob_piece.select()).first() is None
     assert not list(empty_home.rglob("a"))
@@ -105,18 +105,18 @@ def test_with_several_servers_a_file_becomes_an_orphan_only_by_its_age(store, em
     blobs.write(store, "xcoms", "a", b"value")
 
     blobs.abandon_older_than(store, timedelta(hours=1))
-    delete_orphans(store)
+    delete_orphans(store, [])
     assert (empty_home / "xcoms/a").exists()
 
     blobs.abandon_older_than(store, timedelta(hours=-1))
-    delete_orphans(store)
+    delete_orphans(store, [])
     assert not (empty_home / "xcoms/a").exists()
 
 
 def test_a_writer_that_was_taken_for_dead_removes_its_own_file(store, empty_home, monkeypatch):
     def write_late(*given):
         blobs.abandon_older_than(store, timedelta(hours=-1))
-        delete_orphans(store)
+        delete_orphans(store, [])
         write(*given)
 
     write = object_storage.write

@@ -32,7 +32,9 @@ def test_text_with_a_secret_is_encrypted_and_survives_a_key_rotation(store):
 
     store.cipher.add_key()
     with store.write() as tx:
-        maintenance.reencrypt(tx)
+        for column, rows in maintenance.encrypted_values():
+            for key in maintenance.next_keys(tx, rows):
+                maintenance.reencrypt(tx, (column, key))
     store.cipher.retire_old_keys()
 
     assert (read_description(store), stored_secrets(read_description(store))) == (TEXT, ["hunter2"])

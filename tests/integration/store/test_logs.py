@@ -22,7 +22,7 @@ from windward.server.garbage_collection import delete_orphans
 from windward.server.log_storage import LogWriter
 from windward.settings import load_settings
 from windward.settings.schema import Logging
-from windward.store import logs, retention
+from windward.store import logs
 from windward.store.objects import object_storage
 from windward.store.objects.object_storage import BoundedCaller
 from windward.worker.log_forwarding import ForwardedLogs
@@ -62,8 +62,7 @@ def archive(store, root):
 
 
 def clean(store):
-    with store.write() as tx:
-        retention.delete_unused(tx, datetime.now(UTC) + timedelta(days=1))
+    logs.mark_non_task_logs(store, datetime.now(UTC) + timedelta(days=1))
 
 
 def with_logs(**given):
@@ -102,7 +101,7 @@ def test_a_log_that_grows_after_its_move_ends_as_one_object_and_its_reader_conti
     write(store, "callback")
 
     assert archive(store, root) is None
-    assert delete_orphans(store) is None
+    assert delete_orphans(store, []) is None
 
     assert (objects(root), with_pieces(store)) == (["task\ncallback\n"], [])
     assert [line.text for line in pages.page_from(reader, end).lines] == ["callback"]
@@ -132,7 +131,7 @@ def test_a_move_that_fails_loses_no_line_and_leaves_no_fragment(store, root, mon
     assert text(store) == "line\n"
 
     assert archive(store, root) is None
-    assert delete_orphans(store) is None
+    assert delete_orphans(store, []) is None
     assert objects(root) == ["line\n"]
 
 
@@ -141,7 +140,7 @@ def test_a_log_that_is_deleted_during_its_move_leaves_no_object(store, root, mon
     def upload_late(url, parts):
         content = b"".join(parts)
         clean(store)
-        delete_orphans(store)
+        delete_orphans(store, [])
         object_storage.write(url, content)
 
     write(store, "line")
@@ -159,18 +158,17 @@ def test_cleaning_deletes_old_logs_that_belong_to_no_task_and_retries_their_obje
     write(store, "of a DAG's callback")
     write(store, "of a watcher", name="watchers/a.log")
     archive(store, root)
-    with store.write() as tx:
-        retention.delete_unused(tx, datetime.now(UTC) - timedelta(days=1))
-    delete_orphans(store)
+    logs.mark_non_task_logs(store, datetime.now(UTC) - timedelta(days=1))
+    delete_orphans(store, [])
     with store.read() as tx:
         assert logs.non_task_logs(tx) == [NAME, "watchers/a.log"]
 
     clean(store)
     with monkeypatch.context() as patch:
         patch.setattr(object_storage, "remove", refuse)
-        assert "1 left to delete" in delete_orphans(store)
+        assert "1 left to delete" in delete_orphans(store, [])
     assert with_pieces(store) == []
-    assert delete_orphans(store) is None
+    assert delete_orphans(store, []) is None
     assert objects(root) == []
 
 

@@ -229,7 +229,8 @@ def test_deleting_a_dag_deletes_its_rows_and_orphans_its_files(store):
                 add(tx, table, **{name: value for name, value in links.items() if name in table.c})
 
         retention.delete_dag(tx, UNUSUAL_TEXT)
-        retention.delete_unused(tx, FAR_FUTURE + TICK)
+        for rows in retention.unused_rows(FAR_FUTURE + TICK):
+            retention.delete_page(tx, rows)
 
         left = {table.name for table in schema.metadata.sorted_tables if tx.execute(sa.select(table)).first()}
         assert not left & {"run", "task_instance", "xcom", "delivery", "asset_event", "asset_event_key", "backfill"}

@@ -37,7 +37,7 @@ TABLES = schema.metadata.tables
 #: A restricted transaction cannot read these at all.
 UNREADABLE = {
     *("asset_state", "code_version", "import_memo", "imported_event", "imported_run", "inbox", "log_folder"),
-    *("log_object", "log_piece", "scratch", "set_aside", "source", "stale_log"),
+    *("log_object", "log_piece", "scratch", "set_aside", "source", "stale_log", "bulk_command", "bulk_chunk"),
 }
 FILTERED = sorted(TABLES.keys() - UNREADABLE - visibility.SHARED_TABLES)
 

@@ -9,9 +9,8 @@ import pytest
 from windward.model.plans import Selection
 from windward.model.reasons import Reason, ReasonCode
 from windward.model.states import TaskState
-from windward.protocol.commands import ClearTaskInstances, MarkTaskInstances
+from windward.protocol.commands import ClearTaskInstances, MarkTaskInstances, PruneRuns
 from windward.queries import lookups
-from windward.store import retention
 from windward.store.db.schema import task_instance
 
 from support.html_pages import page_text
@@ -251,8 +250,7 @@ def cleared(windward, admin, finish):
     edit(windward, "cleared", **AFTER)
     windward.send(ClearTaskInstances(Selection(dag_id="cleared", run_ids=["one"], only_failed=True, latest_graph=True)))
     windward.wait(lambda: admin.get(path)["state"] == "success")
-    with windward.store.write() as tx:
-        retention.delete_unused(tx, datetime(2000, 1, 1, tzinfo=UTC))
+    windward.send(PruneRuns(datetime(2000, 1, 1, tzinfo=UTC)))
     return path
 
 

@@ -181,7 +181,6 @@ UNTAGGED = [
     "asset name version source",
     "done total subject date problem",
     "dag_id start end intervals task_ids reprocess max_active_runs backwards conf replaces_conf",
-    "runs logs",
     "path version sources libraries",
     "until seconds listed",
     "spec graph",

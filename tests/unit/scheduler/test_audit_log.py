@@ -58,7 +58,8 @@ def entries(sim):
 
 def record(sim, command):
     with sim.store.write() as tx:
-        audit.record(SimpleNamespace(unflushed_tx=tx, now=NOW, masker=Masker()), "ana", command, None)
+        step = SimpleNamespace(unflushed_tx=tx, now=NOW, masker=Masker(), actor="ana", add_work=lambda **_: None)
+        audit.record(step, command)
 
 
 def test_no_field_of_any_command_reaches_the_log_unless_it_names_what_changed(sim):

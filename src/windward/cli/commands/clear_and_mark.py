@@ -1,6 +1,6 @@
 """`windward tasks clear`, `tasks mark` and `dags mark`.
 
-Each command shows its plan first. The scheduler then applies exactly that plan, or nothing.
+Each command shows its plan first. The scheduler applies the command only if its plan is still the same.
 """
 
 import re
@@ -16,6 +16,7 @@ from windward.model.plans import Plan, Selection
 from windward.model.states import RunState, TaskState
 from windward.protocol.commands import ClearTaskInstances, MarkRuns, MarkTaskInstances
 from windward.queries import lookups, plans
+from windward.queries.formatting import pluralize
 from windward.store import dags
 from windward.store.db.database import Transaction
 
@@ -130,6 +131,8 @@ def _select_to_mark(tx: Transaction, dag_id: str, **filters: Any) -> Selection:
 def _report(home: Home, action: str, plan: Plan) -> None:
     """Print what was done, and anything that keeps the affected runs from continuing."""
     output.note(f"{action} {views.describe_size(plan)}.")
+    for reason, count in plan.skip_reasons.items():
+        output.note(f"{pluralize(count, 'run')} stayed unchanged, since {reason}.")
     with home.read() as tx:
         runs = [lookups.get_run(tx, run.dag_id, run.run_id) for run in plan.runs]
         paused = {run.dag_id for run in runs if not run.ended_at and lookups.get_dag(tx, run.dag_id).paused}

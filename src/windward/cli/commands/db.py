@@ -11,7 +11,6 @@ from windward import client
 from windward.cli import options, output
 from windward.cli.home import Home, open_home
 from windward.logs.reader import read_log
-from windward.logs.writer import remove_logs
 from windward.model.errors import NotFoundError, WindwardError
 from windward.protocol.commands import PruneRuns, RepairRows, RotateKey
 from windward.queries.formatting import pluralize
@@ -173,17 +172,16 @@ def clean(before: datetime, dag_ids: tuple[str, ...], dry_run: bool, yes: bool) 
         for dag_id in dag_ids:
             home.get_dag(dag_id)
         with home.read() as tx:
-            summary = pluralize(len(retention.prunable_runs(tx, before, dag_ids, None)), "run")
+            summary = pluralize(retention.count_prunable_runs(tx, before, dag_ids), "run")
         if not dag_ids:
             summary += ", and older asset events and audit entries"
         if dry_run:
             print(f"This would delete {summary}.")
             return
         output.confirm("delete", summary, yes=yes)
-        deleted = 0
-        while (batch := home.send(PruneRuns(before, dag_ids))).runs:
-            remove_logs(home.settings.log_folders, batch.logs)
-            deleted += batch.runs
+        deleted = home.send(PruneRuns(before, dag_ids))
+        if not dag_ids:
+            logs.mark_non_task_logs(home.store, before)
         home.delete_orphans()
     print(f"Deleted {pluralize(deleted, 'run')}.")
 

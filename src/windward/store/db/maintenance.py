@@ -23,6 +23,7 @@ from windward.store.db import columns, schema
 from windward.store.db.backends import Backend
 from windward.store.db.columns import ENCRYPTED_PREFIX, EnumText, StructJson, UserJson, UserText, UtcDateTime, cipher_of
 from windward.store.db.database import Store, Transaction
+from windward.store.db.pages import Pages
 from windward.store.objects import blobs, object_storage
 
 #: Tables with many small rows, which are copied in large batches. Rows of other tables can have megabytes.
@@ -38,6 +39,7 @@ _ENCRYPTED = [
     *((column, column.is_not(None)) for column in (schema.wait.c.notes, schema.wait.c.news, schema.lease.c.reply)),
     *((column, column.is_not(None)) for column in (schema.inbox.c.command, schema.inbox.c.reply)),
     *((column, sa.true()) for column in (schema.blob.c.file_key, schema.import_memo.c.content)),
+    (schema.bulk_chunk.c.content, sa.true()),
     *((table.c.value, table.c.sealed) for table in (schema.xcom, schema.task_state, schema.asset_state)),
 ]
 #: The columns whose own type encrypts a value that holds a secret.
@@ -98,11 +100,16 @@ def table_with_data(tx: Transaction) -> str | None:
     return None
 
 
-def check_decryptable(tx: Transaction) -> None:
-    """Raise if a Variable or a connection is encrypted with a missing key, since rotation would not recover it."""
-    for table, what in ((schema.variable, "Variable"), (schema.connection, "Connection")):
-        for row in tx.execute(sa.select(table)):
-            cipher_of(tx).decrypt(row.value, f"{what} {row[0]!r}")
+def check_decryptable(tx: Transaction, rows: Pages) -> None:
+    """Raise if the next page of `named_secrets` has a value whose key is missing, which rotation would not recover."""
+    what = "Variable" if rows.table is schema.variable else "Connection"
+    for row in tx.execute(sa.select(rows.table).where(*rows.next(tx))):
+        cipher_of(tx).decrypt(row.value, f"{what} {row[0]!r}")
+
+
+def named_secrets() -> list[Pages]:
+    """Return all Variables and connections."""
+    return [Pages(schema.variable), Pages(schema.connection)]
 
 
 def sample_ciphertexts(tx: Transaction) -> list[bytes]:
@@ -117,16 +124,28 @@ def sample_ciphertexts(tx: Transaction) -> list[bytes]:
     return tokens
 
 
-def reencrypt(tx: Transaction) -> None:
-    """Encrypt every encrypted value again, with the first key."""
-    for column, is_encrypted in _ENCRYPTED:
-        for row in _row_filters(tx, column.table, is_encrypted):
-            token = tx.execute(sa.select(column).where(*row)).scalar_one()
-            tx.execute(column.table.update().where(*row).values({column: cipher_of(tx).rotate(token)}))
-    for column in _SELF_ENCRYPTING:
-        for row in _row_filters(tx, column.table, sa.type_coerce(column, sa.Text).startswith(ENCRYPTED_PREFIX)):
-            value = tx.execute(sa.select(column).where(*row)).scalar_one()
-            tx.execute(column.table.update().where(*row).values({column: value}))
+def encrypted_values() -> list[tuple[sa.Column[Any], Pages]]:
+    """Return each column that can hold an encrypted value, with the rows in which it does."""
+    marked = [(column, sa.type_coerce(column, sa.Text).startswith(ENCRYPTED_PREFIX)) for column in _SELF_ENCRYPTING]
+    return [(column, Pages(column.table, only=[is_encrypted])) for column, is_encrypted in (*_ENCRYPTED, *marked)]
+
+
+def next_keys(tx: Transaction, rows: Pages) -> list[tuple[Any, ...]]:
+    """Return the primary keys of the next page of rows. Their values can be too large to read together."""
+    return list(map(tuple, tx.execute(sa.select(*rows.table.primary_key).where(*rows.next(tx)))))
+
+
+def reencrypt(tx: Transaction, cell: Cell) -> int:
+    """Encrypt a value again with the first key, if it still exists, and return its size."""
+    column, key = cell
+    row = [part == value for part, value in zip(column.table.primary_key, key, strict=True)]
+    value = tx.scalar(sa.select(column).where(*row))
+    if value is None:
+        return 0
+    if isinstance(value, bytes):  # Otherwise the column's type encrypts it.
+        value = cipher_of(tx).rotate(value)
+    tx.execute(column.table.update().where(*row).values({column: value}))
+    return len(value)
 
 
 def find_unreadable(tx: sa.Connection, decoder: object = None) -> list[Cell]:
@@ -227,12 +246,6 @@ def _stored_type(kind: sa.types.TypeEngine[Any]) -> sa.types.TypeEngine[Any]:
 def _batches(tx: Transaction, table: sa.TableClause, size: int) -> Iterator[Rows]:
     with tx.execute(sa.select(table).execution_options(yield_per=size)) as result:
         yield from result.partitions()
-
-
-def _row_filters(tx: Transaction, table: sa.Table, is_encrypted: Any) -> Iterator[list[Any]]:
-    """Yield a WHERE clause for each matching row, so that only one large value is in memory at a time."""
-    for key in tx.execute(sa.select(*table.primary_key).where(is_encrypted)).all():
-        yield [column == value for column, value in zip(table.primary_key, key, strict=True)]
 
 
 def _fail_run(tx: sa.Connection, key: int, place: str, now: datetime, even_if_finished: bool) -> None:

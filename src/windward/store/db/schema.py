@@ -34,7 +34,7 @@ from windward.store.db.columns import (
 )
 
 #: The newest migration.
-REVISION = "0005"
+REVISION = "0006"
 VERSION_TABLE = "windward_version"
 
 metadata = sa.MetaData(
@@ -144,6 +144,22 @@ inbox = _table(
     _column("created_at", UtcDateTime),
     _column("expires_at", UtcDateTime),
     _optional("reply", Blob),
+)
+
+#: A command in the inbox that is applied in several commits, and how far it has got.
+bulk_command = _table(
+    "bulk_command",
+    _key("id", Digest, sa.ForeignKey("inbox.id", ondelete="CASCADE")),
+    _column("serial", sa.BigInteger),
+    *(_column(name, sa.BigInteger) for name in ("operation", "stage", "chunk", "done", "total")),
+)
+
+#: The plans and the results of a bulk command, encrypted.
+bulk_chunk = _table(
+    "bulk_chunk",
+    _key("command", Digest, sa.ForeignKey("bulk_command.id", ondelete="CASCADE")),
+    _key("number", sa.Integer),
+    _column("content", Blob),
 )
 
 source = _table("source", _key("digest", Digest), _column("content", Blob))
@@ -393,7 +409,7 @@ log_object = _table(
     sa.Index(None, "pending", "log"),
 )
 
-#: Logs whose run has been deleted, and whose chunks and objects have yet to be deleted.
+#: Logs whose run has been deleted, and whose files, chunks and objects have yet to be deleted.
 stale_log = _table("stale_log", _key("log", Name))
 
 log_folder = _table("log_folder", _key("id", Digest), _column("path", LongText))

@@ -26,7 +26,7 @@ from windward.queries.listings import Op, Search
 from windward.queries.reader import Reader
 from windward.server.server import Server
 from windward.settings import Settings
-from windward.store.db.database import Store
+from windward.store.db.database import Store, StoreUnavailableError
 from windward.worker.supervisor.short_jobs import ShortJobs
 
 T = TypeVar("T")
@@ -77,7 +77,14 @@ class RequestContext(Reader):
     def send(self, command: Request[T]) -> T:
         """Send a command to the scheduler as this user, and return its reply. Later reads see its effect."""
         self.close()
-        return client.send(self._store, self.settings, command, self.user.username)
+        return client.send(self._store, self.settings, command, self.user.username, self._check_not_closing)
+
+    def _check_not_closing(self, _: float | None) -> None:
+        """End the wait for a bulk command if the server stops, since the request would hold up its shutdown."""
+        if self.app.closing.is_set():
+            raise StoreUnavailableError(
+                Phrase("The server is stopping. The change has been accepted, and the next server finishes it.")
+            )
 
     @contextlib.contextmanager
     def user_manager(self) -> Iterator[UserManager]:

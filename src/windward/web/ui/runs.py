@@ -186,7 +186,10 @@ def mark(view: CurrentView) -> Response:
         parts = [_plan_mark(view, target, state) for target in _selections(view, downstream=False)]
         plan = _merge_plans([part for part, _ in parts])
         if form.is_confirmed(f"{state}{plan.digest}"):
-            ctx.send(Batch([command for part, command in parts if part.runs]))
+            replies = ctx.send(Batch([command for part, command in parts if part.runs]))
+            if skipped := sum(count for reply in replies for count in reply.unwrap(Plan).skip_reasons.values()):
+                notice = Phrase("Marked, except for {count:run} in which a task succeeded meanwhile.", count=skipped)
+                return view.redirect(notice)
             return view.redirect(Phrase("Marked as {state}.", state=view.i18n.state(state)))
     return view.render("dialogs/mark.html", plan=plan, states=states, state=state, marks_tasks=marks_tasks)
 
