@@ -266,7 +266,8 @@ class _ReplyWaiter:
                 with self._store.read() as tx:
                     if not inbox.is_unanswered(tx, row):
                         return inbox.replies(tx, [row]).get(row), bulk_commands.results(tx, row)
-                self._read_progress()
+                    progress = bulk_commands.progress(tx, row)
+                self._note(progress)
                 # On a shared database, two senders would otherwise keep taking the leadership from each other.
                 if not self._progress or time.monotonic() - self._progressed_at > TAKE_OVER_SECONDS:
                     apply_if_no_server(self._store, self._settings, [self._message], self._read_progress)
@@ -280,6 +281,9 @@ class _ReplyWaiter:
     def _read_progress(self) -> None:
         with self._store.read() as tx:
             progress = bulk_commands.progress(tx, self._message.row)
+        self._note(progress)
+
+    def _note(self, progress: bulk_commands.Progress | None) -> None:
         if progress != self._progress:
             self._progress, self._progressed_at = progress, time.monotonic()
         if progress:
