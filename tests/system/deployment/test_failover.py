@@ -15,12 +15,13 @@ from cryptography.fernet import Fernet
 
 from windward import client
 from windward.protocol.commands import SetPaused, TriggerDagRun
+from windward.protocol.task_api import SetVariable
 from windward.store import assets, cluster as nodes, runs
 from windward.store.db.database import Store
 
 from support import servers
 from support.celery_workers import CeleryWorker, celery_settings
-from support.instance import WindwardInstance
+from support.instance import WAIT_TIMEOUT, WindwardInstance
 from support.network_namespaces import Network
 from support.tcp_proxy import TcpProxy
 
@@ -38,7 +39,7 @@ def alone(name):
     return lock
 
 with DAG("held"):
-    @task
+    @task(retries=1, retry_delay=0)
     def hold(run_id):
         with alone(run_id):
             note(run_id, os.environ.get("WORKER", "a server"))
@@ -48,7 +49,7 @@ with DAG("held"):
 
 ticks = Asset("ticks")
 with DAG("ticker", schedule=timedelta(seconds=3), start_date=datetime.fromtimestamp(START), catchup=True):
-    @task(outlets=[ticks])
+    @task(outlets=[ticks], retries=2, retry_delay=0)
     def tick(run_id):
         with alone(run_id):
             time.sleep(0.2)
@@ -174,7 +175,7 @@ class Cluster(contextlib.ExitStack):
         assert {events[run.run_id] for run in ticks if run.ended_at} == {1}
         with self.store.read() as tx:
             for attempts in (each for run in every if run.ended_at for each in runs.attempts(tx, run.id).values()):
-                assert [each.state for each in attempts] == ["restarting"] * (len(attempts) - 1) + ["success"]
+                assert [each.state for each in attempts] == ["failed"] * (len(attempts) - 1) + ["success"]
 
 
 @pytest.fixture
@@ -244,8 +245,118 @@ def test_servers_of_one_home_take_over_each_others_own_tasks(tmp_path):
         one.open_gate("paused")
         one.wait_for_runs("held")
         one.stop(signal.SIGKILL)
-        two.wait(lambda: len(one.notes("killed")) > 1)
         one.open_gate("killed")
 
         assert [run.state for run in one.wait_for_runs("held", 2)] == ["success"] * 2
-        assert [len(one.notes(name)) for name in ("paused", "killed", "beside_itself")] == [1, 2, 0]
+        assert [len(one.notes(name)) for name in ("paused", "killed", "beside_itself")] == [1, 1, 0]
+
+
+LOCAL_DAGS = """
+with DAG("local"):
+    @task
+    def hold(run_id):
+        note(run_id, os.getpid())
+        print("before the gate")
+        pass_gate(run_id)
+        print("after the gate", Variable.get("region"))
+        return run_id
+
+    hold() >> task(lambda run_id: note(f"after {run_id}"), task_id="follow")()
+"""
+
+
+@pytest.fixture
+def pair(tmp_path):
+    """A leader and a standby with homes of their own, which run their tasks locally under leases of 20 s."""
+    with servers.postgres() as database, contextlib.ExitStack() as stack:
+        given = {
+            "WINDWARD__DATABASE__SQL_ALCHEMY_CONN": database.url("postgres"),
+            "WINDWARD__CORE__FERNET_KEY": Fernet.generate_key().decode(),
+            "WINDWARD__SCHEDULER__LAUNCH_LEASE_TIMEOUT": "20",
+            "SIGNALS": str(tmp_path),
+        }
+        leader = stack.enter_context(WindwardInstance(tmp_path, **given))
+        leader.write_dag("dags.py", LOCAL_DAGS)
+        (tmp_path / "standby").mkdir()
+        standby = stack.enter_context(WindwardInstance(tmp_path / "standby", folder=leader.folder, **given))
+        leader.start(command="server").send(SetVariable("region", "seoul"))
+        standby.start(command="server")
+        leader.send(TriggerDagRun(dag_id="local", run_id="first"))
+        leader.wait(lambda: leader.notes("first") and leader.tasks("local")["hold"].state == "running")
+        yield leader, standby
+
+
+def check_first_run_was_not_interrupted(leader, standby):
+    assert standby.wait_for_runs("local")[0].state == "success"
+    assert (len(leader.notes("first")), len(leader.notes("after first"))) == (1, 1)
+    log = standby.log("local", "hold", "first")
+    assert (log.count("before the gate"), log.count("after the gate seoul")) == (1, 1)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_local_task_outlasts_its_lease_without_its_server_and_reports_to_the_new_leader(pair, number):
+    leader, standby = pair
+
+    leader.stop(number) if number == signal.SIGKILL else leader.server.send_signal(number)
+    try:
+        standby.wait_for_output("This server is now the leader")
+        time.sleep(32)  # The lease, and the grace period of a new leader.
+        leader.open_gate("first")
+        check_first_run_was_not_interrupted(leader, standby)
+    finally:
+        if leader.server:
+            leader.server.send_signal(signal.SIGCONT)
+
+    leader.wait(lambda: not leader.relays() and len(leader.local_workers()) == bool(leader.server))
+
+
+def test_a_draining_leader_lets_the_standby_schedule_meanwhile(pair):
+    leader, standby = pair
+
+    leader.server.send_signal(signal.SIGINT)
+    leader.open_gate("second")
+    standby.send(TriggerDagRun(dag_id="local", run_id="second"))
+    standby.wait(lambda: leader.notes("after second"))
+    server, leader.server = leader.server, None
+    assert server.poll() is None
+    leader.open_gate("first")
+
+    assert server.wait(WAIT_TIMEOUT) == 0
+    standby.wait_for_runs("local", 2)
+    check_first_run_was_not_interrupted(leader, standby)
+
+
+def test_a_local_task_whose_machine_is_lost_fails_when_its_lease_expires(pair):
+    leader, standby = pair
+    [worker] = leader.local_workers()
+
+    worker.suspend()
+    leader.stop(signal.SIGKILL)
+    worker.kill()
+
+    assert standby.wait_for_runs("local")[0].state == "failed"
+    assert "was lost: no heartbeat" in standby.attempts("local", "hold")[0].failure.message
+    assert len(leader.notes("first")) == 1
+
+
+def test_a_celery_task_on_its_last_try_outlasts_its_lease_while_no_server_is_up(tmp_path):
+    with contextlib.ExitStack() as stack:
+        given = celery_settings(stack.enter_context(servers.redis()))
+        windward = stack.enter_context(
+            WindwardInstance(tmp_path, WINDWARD__SCHEDULER__LAUNCH_LEASE_TIMEOUT="20", **given)
+        )
+        windward.write_dag("local.py", LOCAL_DAGS)
+        windward.write_dag("held.py", DAGS.partition("ticks =")[0])
+        windward.start(port := servers.free_port()).send(SetVariable("region", "seoul"))
+        stack.enter_context(CeleryWorker(windward, "worker"))
+        windward.send(TriggerDagRun(dag_id="local", run_id="first"))
+        windward.send(TriggerDagRun(dag_id="held", run_id="retried"))
+        windward.wait(lambda: windward.notes("first") and windward.notes("retried"))
+
+        windward.stop(signal.SIGKILL)
+        time.sleep(22)
+        windward.start(port).wait(lambda: len(windward.notes("retried")) == 2)
+        windward.open_gate("first")
+
+        check_first_run_was_not_interrupted(windward, windward)
+        assert windward.notes("beside_itself") == []

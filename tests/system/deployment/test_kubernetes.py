@@ -70,9 +70,10 @@ with DAG("일별_매출"):
 
     back(there(here()))
 
-for name in ("evicted", "forgotten", "cleared", "outage", "quota", "silent", "copied"):
+for name in ("forgotten", "cleared", "outage", "quota", "silent", "copied"):
     one(name)
 one("greedy", retries=1)
+one("evicted", retries=2)
 one("unschedulable", {"nodeSelector": {"disk": "tape"}})
 one("no_image", image="absent")
 one("no_windward", image="bare")
@@ -80,7 +81,7 @@ one("invalid", {"nodeSelectr": {"disk": "ssd"}})
 """
 
 MIXED = """
-one("vanished")
+one("vanished", retries=1)
 
 with DAG("mixed"):
     @task
@@ -241,17 +242,16 @@ def test_a_manifest_that_the_cluster_rejects_fails_its_task_with_the_clusters_me
     assert 'unknown field "spec.nodeSelectr"' in failure
 
 
-def test_a_running_pod_that_is_deleted_or_evicted_is_followed_by_another(windward, admin, cluster, kubelet):
+def test_a_running_pod_that_is_deleted_or_evicted_uses_a_retry(windward, admin, cluster, kubelet):
     trigger(admin, "evicted")
     cluster.call("DELETE", f"{PODS}/{(first := pod_at_gate(windward, 'evicted'))}")
     kubelet.evict(second := pod_at_gate(windward, "evicted", 2))
     pod_at_gate(windward, "evicted", 3)
 
     evicted = "Evicted: The node was low on resource: ephemeral-storage."
-    assert windward.tasks("evicted")["work"].relaunches == 2
     assert outcome(windward, "evicted") == [
-        ("restarting", f"Interrupted: its pod {first} was evicted, deleted or past its deadline"),
-        ("restarting", f"Interrupted: its pod {second} was removed ({evicted})"),
+        ("failed", f"Interrupted: its pod {first} was evicted, deleted or past its deadline"),
+        ("failed", f"Interrupted: its pod {second} was removed ({evicted})"),
         ("success", None),
     ]
 
@@ -371,7 +371,7 @@ def test_a_success_stands_and_frees_its_slot_though_its_node_never_reports_the_p
 def test_the_task_of_a_node_that_vanished_runs_again_when_its_lease_is_over(with_celery):
     (state, failure), second = outcome(with_celery, "vanished")
 
-    assert (state, second) == ("restarting", ("success", None))
+    assert (state, second) == ("failed", ("success", None))
     assert "was lost: no heartbeat for" in failure
 
 
