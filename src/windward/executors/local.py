@@ -43,6 +43,8 @@ class LocalExecutor:
     def __init__(self, host: LocalWorkerHost) -> None:
         #: Called when a worker has ended whose triggers or watchers must be started again.
         self.on_triggers_lost: Callable[[], None] = lambda: None
+        #: The node id of the worker that gets new launches. If the disk is full, that worker may not exist yet.
+        self.worker_id = LocalWorkerDir.new_node_id()
         self._host = host
         self._workers: dict[str, AttachedWorker] = {}
         self._job_ids = itertools.count()
@@ -51,14 +53,9 @@ class LocalExecutor:
         self._is_closing = False
 
     @property
-    def worker_id(self) -> str:
-        """The node id of the worker that gets new launches."""
-        return self._own.id
-
-    @property
     def worker_ids(self) -> list[str]:
         """The node ids of the workers whose launches this executor will report, whatever happens to them."""
-        return list(self._workers)
+        return list({*self._workers, self.worker_id})
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -74,7 +71,7 @@ class LocalExecutor:
                 self._is_closing = True
 
     def launch(self, job: LaunchJob, holder: str, leased_since: float) -> None:
-        """Send a launch to the worker that has its lease. If that has ended, the launch is reported as interrupted."""
+        """Send a launch to the worker that has its lease. If that is not running, the launch is reported later."""
         if worker := self._workers.get(holder):
             worker.notify(local_worker.StartLaunch(job, leased_since))
 
@@ -144,9 +141,10 @@ class LocalExecutor:
         """Make a new worker the one that gets launches. They wait in its socket until its process has started."""
         settings, key = self._host.settings, Fernet.generate_key()
         try:
-            with contextlib.ExitStack() as stack:
-                folder, lock = LocalWorkerDir.create(settings.home, self._host.cipher.encrypt(key))
+            with contextlib.ExitStack() as stack, contextlib.ExitStack() as on_error:
+                folder, lock = LocalWorkerDir.create(settings.home, self.worker_id, self._host.cipher.encrypt(key))
                 stack.enter_context(lock)
+                on_error.callback(folder.delete)
                 output = stack.enter_context(folder.output.open("ab"))
                 listener = stack.enter_context(socket.socket(socket.AF_UNIX))
                 with folder.socket_address() as address:
@@ -155,6 +153,7 @@ class LocalExecutor:
                 ours, theirs = socket.socketpair()
                 stack.enter_context(theirs)
                 inherited = stack.pop_all()
+                on_error.pop_all()
         except OSError as error:
             raise WindwardError(f"The local worker's folder cannot be made in {settings.home}: {error}.") from None
         setup = WorkerSetup(settings, self._host.database_is_shared, key.decode())
@@ -177,16 +176,26 @@ class LocalExecutor:
         self._started_at = time.monotonic() + delay
         self._group.create_task(run_process())
 
-    def _replace_worker(self, lost: Connection) -> None:
+    def _replace_worker(self, _: Connection) -> None:
         """Start another worker at once, so that no further lease goes to the one that has been lost."""
         if self._is_closing:
             return
         log.warning("The local worker has ended, or is stopping. Another one takes over.")
+        self.worker_id = LocalWorkerDir.new_node_id()
         try:
             self._start_worker(delay=max(self._started_at + RESTART_SECONDS - time.monotonic(), 0))
         except WindwardError as error:
-            log.error("%s", error)
-            asyncio.get_running_loop().call_later(5 * RESTART_SECONDS, self._replace_worker, lost)
+            log.error("%s No task starts until it can.", error)
+            self._group.create_task(self._start_worker_later())
+
+    async def _start_worker_later(self) -> None:
+        """Try until the worker starts. It then gives back the leases that it got meanwhile, which costs no try."""
+        while not self._is_closing:
+            with contextlib.suppress(WindwardError):
+                self._start_worker(delay=0)
+                self.on_triggers_lost()
+                return
+            await asyncio.sleep(RESTART_SECONDS)
 
     def _adopt_workers(self) -> None:
         for folder in LocalWorkerDir.all_in(self._host.settings.home):

@@ -112,20 +112,27 @@ class LocalWorkerDir:
         self.output = folder / "output"
         self.info = msgspec.json.decode((folder / "info").read_bytes(), type=WorkerInfo)
 
+    @staticmethod
+    def new_node_id() -> str:
+        return digest(secrets.token_hex())
+
     @classmethod
-    def create(cls, home: Path, encrypted_key: bytes) -> tuple["LocalWorkerDir", FileIO]:
+    def create(cls, home: Path, node_id: str, encrypted_key: bytes) -> tuple["LocalWorkerDir", FileIO]:
         """Create the folder for a new worker, and return it with its lock. The key is that of its outbox."""
-        node_id = digest(secrets.token_hex())
         folder = home / "nodes" / f"{NodeKind.LOCAL}-{node_id[:12]}"
         folder.mkdir(mode=0o700, parents=True)
-        lock = _try_lock(folder)
-        assert lock, "the folder is new"
-        for name in ("spool", "outbox"):
-            (folder / name).mkdir()
-        _write_durably(folder / "key", encrypted_key)
-        inode = os.fstat(lock.fileno()).st_ino
-        info = WorkerInfo(protocol=PROTOCOL, node_id=node_id, boot_id=_boot_id(), lock_inode=inode)
-        _write_durably(folder / "info", msgspec.json.encode(info))  # Last, since other servers look for it.
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(shutil.rmtree, folder, ignore_errors=True)
+            lock = _try_lock(folder)
+            assert lock, "the folder is new"
+            on_error.enter_context(lock)
+            for name in ("spool", "outbox"):
+                (folder / name).mkdir()
+            _write_durably(folder / "key", encrypted_key)
+            inode = os.fstat(lock.fileno()).st_ino
+            info = WorkerInfo(protocol=PROTOCOL, node_id=node_id, boot_id=_boot_id(), lock_inode=inode)
+            _write_durably(folder / "info", msgspec.json.encode(info))  # Last, since other servers look for it.
+            on_error.pop_all()
         return cls(folder), lock
 
     @classmethod

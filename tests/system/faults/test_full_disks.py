@@ -202,3 +202,41 @@ def test_a_full_disk_under_postgres_acknowledges_nothing_and_work_resumes(tmp_pa
         finally:  # The server is shared, and would stop at a checkpoint that cannot find these files.
             databases.execute("postgres", f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
             databases.execute("postgres", "DROP TABLESPACE small")
+
+
+@pytest.mark.xdist_group("log_disk")
+def test_a_result_that_finds_no_server_and_no_room_on_the_disk_waits_in_memory(tmp_path):
+    settings = {"WINDWARD__STORAGE__MIN_FREE_MIB": "4", databases.URL_VARIABLE: ""}
+    with SmallDisk(tmp_path / "home", 24) as disk, WindwardInstance(tmp_path, **settings) as windward:
+        trigger(serve(windward), "held", "full")
+        windward.open_gate("full-write")
+        windward.wait(lambda: "wrote" in windward.notes("full"))
+        windward.stop()
+
+        with disk.filled():
+            windward.open_gate("full-end")
+            windward.wait(lambda: list(windward.home.glob("nodes/*/outbox/*")), "for the write that fails")
+
+        assert windward.start().wait_for_runs("held")[0].state == "success"
+        assert windward.notes("full") == ["began", "wrote", "60000"]
+
+
+@pytest.mark.xdist_group("log_disk")
+@pytest.mark.parametrize("lacks", ["bytes", "inodes"])
+def test_a_worker_that_dies_on_a_full_disk_is_replaced_once_there_is_room(tmp_path, lacks):
+    settings = {"WINDWARD__STORAGE__MIN_FREE_MIB": "4", databases.URL_VARIABLE: ""}
+    with SmallDisk(tmp_path / "home", 24) as disk, WindwardInstance(tmp_path, **settings) as windward:
+        admin = serve(windward)
+        trigger(admin, "held", "lost")
+        windward.wait(lambda: windward.notes("lost"))
+
+        with disk.filled() if lacks == "bytes" else disk.out_of_inodes():
+            windward.local_workers()[0].kill()
+            windward.wait_for_output("folder cannot be made")
+        trigger(admin, "quick", "after")
+
+        wait_for_success(windward, admin, "quick", "after")
+        assert windward.wait_for_runs("held")[0].state == "failed"
+        assert windward.notes("lost") == ["began"]
+        assert len(list(windward.home.glob("nodes/local-*"))) == 1
+        assert "Traceback" not in windward.output
