@@ -176,6 +176,24 @@ class WindwardInstance:
     def relays(self):
         return self._processes("windward.server.relay")
 
+    def fork_servers(self):
+        """Return the fork servers of this home's local workers."""
+        found = []
+        for worker in self.local_workers():
+            with contextlib.suppress(psutil.Error):
+                found += worker.children()
+        relays = self.relays()
+        return [process for process in found if process not in relays]
+
+    def processes(self):
+        """Return every living process that has this instance's environment, even if it has lost its parent."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("SIGNALS") == str(self.root):
+                    found.append(process)
+        return found
+
     def _processes(self, module):
         found = []
         for process in psutil.process_iter():

@@ -123,22 +123,25 @@ def test_callbacks_are_stopped_after_5_minutes(tmp_path, monkeypatch):
         assert windward.tasks("heavy")["work"].state == "success"
 
 
-def test_a_task_is_launched_again_5_times_at_no_cost(tmp_path):
+def test_a_task_that_has_not_begun_is_launched_again_5_times_at_no_cost(tmp_path):
     body = """
-    with DAG("heavy", max_active_tasks=1):
-        @task
-        def work(deaths, ti):
-            if ti.try_number <= deaths:
-                os.kill(os.getppid(), 9)
-                time.sleep(600)
+    from airflow.sdk import get_parsing_context
 
+    if name := get_parsing_context().task_id:
+        note(name)
+        if len(Path(os.environ["SIGNALS"], f"{name}.notes").read_text()) <= int(name[-1]):
+            os.kill(os.getppid(), 9)
+            time.sleep(600)
+
+    with DAG("heavy", max_active_tasks=1):
         for deaths in (5, 6):
-            work.override(task_id=f"dies{deaths}")(deaths)
+            task(lambda: None, task_id=f"dies{deaths}")()
     """
     with started(tmp_path, 512, body) as (windward, _):
         windward.wait_for_runs("heavy")
 
-        assert [task.state for task in windward.tasks("heavy").values()] == ["success", "failed"]
+        tasks = windward.tasks("heavy").values()
+        assert [(task.state, task.try_number) for task in tasks] == [("success", 1), ("failed", 1)]
         assert "It was launched 6 times" in str(windward.attempts("heavy", "dies6")[-1].failure)
 
 
@@ -174,7 +177,7 @@ def test_a_simulation_may_have_20_000_runs(tmp_path):
     assert "more than 20,000 runs, which is the limit" in windward.error_of(*words, "--to=2024-01-14T21:21")
 
 
-def test_a_reduce_over_800_mb_of_results_does_not_grow_the_server(tmp_path):
+def test_a_reduce_over_800_mb_of_results_grows_neither_the_server_nor_its_worker(tmp_path):
     body = """
     with DAG("heavy"):
         @task
@@ -193,6 +196,7 @@ def test_a_reduce_over_800_mb_of_results_does_not_grow_the_server(tmp_path):
 
         assert windward.wait_for_runs("heavy")[0].state == "success"
         assert windward.notes("total") == ["800000000"]
-        peak_kib = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{windward.server.pid}/status").read_text())[1]
-        print("peak", peak_kib)
-        assert int(peak_kib) < 300 << 10
+        [worker] = windward.local_workers()
+        for pid in (windward.server.pid, worker.pid):
+            peak_kib = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]
+            assert int(peak_kib) < 300 << 10

@@ -66,7 +66,8 @@ def test_a_socket_or_a_thread_from_an_import_is_each_tasks_own(windward, place, 
 
     assert windward.wait_for_runs(name)[0].state == "success"
     assert len(set(windward.notes(name))) == 3
-    assert windward.peer not in [each.raddr for each in psutil.Process(windward.server.pid).net_connections()]
+    for process in (psutil.Process(windward.server.pid), *windward.local_workers()):
+        assert windward.peer not in [connection.raddr for connection in process.net_connections()]
 
 
 def test_tasks_draw_different_random_values_though_numpy_is_preloaded(windward):

@@ -41,7 +41,7 @@ with once("taken", "doomed", pool="one"):
     task(lambda ti: note("tries", ti.try_number), task_id="first", priority_weight=9)()
     task(lambda: None, task_id="next_in_the_pool", queue="spare")()
 
-with once("frozen", "frozen"):
+with once("frozen", "frozen", retries=1, retry_delay=timedelta(0)):
     @task(outlets=[Asset("late")])
     def finishes(ti=None, outlet_events=None):
         with task_lock(ti):
@@ -161,7 +161,7 @@ def test_a_task_whose_worker_died_before_starting_it_is_offered_again_and_frees_
 
 
 def test_a_frozen_workers_reports_are_rejected_after_its_lease_expires(windward):
-    assert history(windward, "frozen")["finishes"] == ["restarting", "success"]
+    assert history(windward, "frozen")["finishes"] == ["failed", "success"]
     assert len(task_journal.seen(windward.root, "ended", "frozen", "finishes")) == 2
     assert windward.notes("read") == ["['spare', None, True]"]
     stored = windward.query(xcoms.of_run, windward.runs("frozen")[0].id)
@@ -175,7 +175,7 @@ def test_a_frozen_workers_reports_are_rejected_after_its_lease_expires(windward)
 
 
 def test_a_frozen_workers_tasks_and_their_commands_are_dead_before_they_start_elsewhere(windward):
-    assert history(windward, "frozen")["lingers"] == ["restarting", "success"]
+    assert history(windward, "frozen")["lingers"] == ["failed", "success"]
     assert task_journal.seen(windward.root, "overlapped", "frozen") == []
 
 

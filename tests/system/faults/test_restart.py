@@ -21,7 +21,7 @@ with DAG("chain", schedule="@once", start_date=datetime(2024, 1, 1)):
         note("before")
         return "handed on"
 
-    @task
+    @task(retries=1, retry_delay=timedelta(0))
     def during(value):
         alone = open(os.environ["SIGNALS"] + "/alone", "w")
         fcntl.flock(alone, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -51,42 +51,42 @@ def kill_everything(windward):
             process.kill()
 
 
+def press_ctrl_c_twice(windward):
+    windward.server.send_signal(signal.SIGINT)
+    windward.wait_for_output("Waiting for 1 running task")
+    assert windward.stop(signal.SIGINT) == 0
+
+
+#: Each way to end the server, and the states of the running task's attempts in the end.
 ENDINGS = {
-    "ctrl_c": lambda windward: windward.stop(signal.SIGINT),
-    "terminated": lambda windward: windward.stop(signal.SIGTERM),
-    "killed_alone": lambda windward: windward.stop(signal.SIGKILL),
-    "killed_with_its_tasks": kill_everything,
+    "terminated": (lambda windward: windward.stop(signal.SIGTERM), ["success"]),
+    "hung_up_on": (lambda windward: windward.stop(signal.SIGHUP), ["success"]),
+    "killed_alone": (lambda windward: windward.stop(signal.SIGKILL), ["success"]),
+    "ctrl_c_twice": (press_ctrl_c_twice, ["failed", "success"]),
+    "killed_with_its_tasks": (kill_everything, ["failed", "success"]),
 }
 
 
-def alive(processes):
-    found = []
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                found.append(process)
-    return found
-
-
-@pytest.mark.parametrize("ending", ENDINGS)
-def test_an_interrupted_task_runs_again_without_overlap_or_a_retry(windward, ending):
+@pytest.mark.parametrize(("end", "states"), ENDINGS.values(), ids=ENDINGS)
+def test_a_running_task_is_adopted_or_else_retried_without_overlap(windward, end, states):
     windward.write_dag("chain.py", CHAIN)
     port = windward.start().port
     windward.wait(lambda: windward.notes("during"))
 
-    ENDINGS[ending](windward)
+    end(windward)
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", port))
     assert "No server is running" in windward.run("dags", "list-runs", "chain").stderr
-    windward.start().wait(lambda: len(windward.notes("during")) == 2 or windward.runs("chain")[0].ended_at)
+    windward.start().wait(lambda: len(windward.notes("during")) == len(states) or windward.runs("chain")[0].ended_at)
     windward.open_gate("during")
 
     assert [run.state for run in windward.wait_for_runs("chain")] == ["success"]
-    assert len(windward.notes("before")) == 1
+    assert [attempt.state for attempt in windward.attempts("chain", "during")] == states
+    assert (len(windward.notes("before")), len(windward.notes("during"))) == (1, len(states))
     assert windward.notes("after") == ["handed on"]
 
 
-def test_a_stop_leaves_no_process_behind(windward):
+def test_a_second_ctrl_c_leaves_no_process_behind(windward):
     windward.write_dag(
         "stubborn.py",
         """
@@ -95,14 +95,14 @@ def test_a_stop_leaves_no_process_behind(windward):
         """,
     )
     windward.start().wait(lambda: windward.notes("deaf"))
-    family = psutil.Process(windward.server.pid).children(recursive=True)
+    assert "sleep" in [process.name() for process in windward.processes()]
 
-    assert windward.stop() == 0
+    press_ctrl_c_twice(windward)
 
-    windward.wait(lambda: not alive(family))
+    windward.wait(lambda: not windward.processes())
     assert "Traceback" not in windward.output
-    [task] = windward.rows("tasks", "states-for-dag-run", "stubborn")
-    assert (task["state"], task["reason"]) == ("scheduled", "the server is not running")
+    [attempt] = windward.attempts("stubborn", "deaf")
+    assert (attempt.state, attempt.failure.message) == ("failed", "the server was stopped")
 
 
 def test_a_run_that_was_triggered_with_no_server_runs_at_the_next_start(windward):

@@ -114,3 +114,52 @@ def test_the_audit_log_holds_no_secret_whatever_field_it_came_in(admin):
 
     assert all(name in entries for name in ("for-***", "of-***", "set_note", "set_connection"))
     assert leaking({"audit": entries}) == []
+
+
+@pytest.mark.parametrize("logs", ["home/logs", "local://{}/remote"])
+def test_a_task_without_a_server_writes_no_secret_to_any_file(tmp_path, logs):
+    body = f"""
+        with DAG("alone"):
+            @task
+            def work():
+                fetched = BaseHook.get_connection("db").password
+                note("began")
+                pass_gate("end")
+                print("fetched", fetched, "and never fetched", {SECRET[::-1]!r}[::-1].lower())
+                return fetched
+
+            @task
+            def fail():
+                fetched = BaseHook.get_connection("db").password
+                note("began")
+                pass_gate("end")
+                raise ValueError(fetched)
+
+            work(), fail()
+    """
+    folder = logs.format(tmp_path) if "://" in logs else str(tmp_path / logs)
+    (tmp_path / "remote").mkdir()
+
+    def files():
+        paths = [*(tmp_path / "home").rglob("*"), *(tmp_path / "remote").rglob("*")]
+        return {path: path.read_text("latin-1") for path in paths if path.is_file()}
+
+    def with_secret(texts):
+        return [name for name, text in texts.items() if SECRET.lower() in text.lower()]
+
+    with WindwardInstance(tmp_path, WINDWARD__LOGGING__BASE_LOG_FOLDER=folder) as windward:
+        windward.write_dag("alone.py", body)
+        windward.run("connections", "add", "db", "--conn-type", "generic", "--conn-password", SECRET)
+        windward.start().run("dags", "trigger", "alone")
+        windward.wait(lambda: len(windward.notes("began")) == 2)
+        windward.run("variables", "set", "later_password", SECRET.lower())
+        windward.stop()
+        windward.open_gate("end")
+        windward.wait(lambda: not windward.processes())
+        left = files()
+        windward.start().wait_for_runs("alone")
+
+        assert any(path.parent.name == "outbox" for path in left)
+        assert with_secret(left | {"console": windward.output}) == []
+        assert "fetched *** and never fetched ***" in windward.log("alone", "work")
+        assert windward.attempts("alone", "fail")[0].failure.message == "***"

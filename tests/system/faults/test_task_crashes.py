@@ -85,7 +85,7 @@ with once("overrunning", execution_timeout=timedelta(seconds=3)):
 
 #: Told to stop, one of its tasks fails, and the other makes out that it has finished.
 HELD = """
-with once(NAME):
+with once(NAME, retries=1):
     @task
     def hold(swallows, ti=None):
         with task_lock(ti) as lock:
@@ -129,12 +129,15 @@ def hold(windward, name):
     return seen(windward, "holding", name, count=2)
 
 
-def check_that_both_run_again_at_no_cost(windward, name):
+def check_that_both_are_interrupted_and_retried(windward, name):
     windward.wait(lambda: len(seen(windward, "holding", name)) == 4 or windward.runs(name)[0].ended_at)
     windward.open_gate(name)
 
     assert windward.wait_for_runs(name)[0].state == "success"
     assert [len(seen(windward, what, name)) for what in ("done", "failure", "overlapped")] == [2, 0, 0]
+    assert len(seen(windward, "retry", name, count=2)) == 2
+    for _, (lost, retried) in windward.instances(name):
+        assert (lost.state, lost.failure.kind, retried.state) == ("failed", "Interrupted", "success")
 
 
 def test_a_task_that_dies_fails_with_the_cause_and_is_retried_alone_with_its_callbacks(windward):
@@ -200,10 +203,10 @@ def test_a_launch_that_never_reached_its_task_costs_no_retry(windward):
 
 
 @pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM", "SIGINT"])
-def test_a_task_whose_fork_server_is_ended_has_neither_failed_nor_succeeded(windward, name):
+def test_a_task_whose_fork_server_is_ended_is_interrupted_even_if_it_catches_the_exception(windward, name):
     os.kill(hold(windward, name)[0]["of"], signal.Signals[name])
 
-    check_that_both_run_again_at_no_cost(windward, name)
+    check_that_both_are_interrupted_and_retried(windward, name)
 
 
 def test_a_parse_whose_fork_server_is_killed_is_no_import_error(windward):
@@ -221,7 +224,7 @@ def test_a_parse_whose_fork_server_is_killed_is_no_import_error(windward):
     assert "innocent.py" not in windward.output
 
 
-def test_a_shutdown_that_terminates_every_process_at_once_costs_no_retry(tmp_path):
+def test_a_shutdown_that_terminates_every_process_at_once_interrupts_its_tasks(tmp_path):
     with serving(tmp_path) as windward:
         hold(windward, "held")
         server = psutil.Process(windward.server.pid)
@@ -230,17 +233,18 @@ def test_a_shutdown_that_terminates_every_process_at_once_costs_no_retry(tmp_pat
                 process.terminate()
         windward.stop(signal.SIGCONT)
 
-        check_that_both_run_again_at_no_cost(windward.start(), "held")
+        check_that_both_are_interrupted_and_retried(windward.start(), "held")
 
 
-def test_a_killed_servers_tasks_end_with_their_commands_though_no_other_server_starts(tmp_path):
+def test_a_killed_workers_tasks_end_with_their_commands_though_no_server_is_running(tmp_path):
     with serving(tmp_path) as windward:
         held, port = hold(windward, "held"), windward.port
 
         windward.stop(signal.SIGKILL)
+        windward.local_workers()[0].kill()
 
         windward.wait(lambda: all(task_journal.is_free(tmp_path, line) for line in held))
-        check_that_both_run_again_at_no_cost(windward.start(port), "held")
+        check_that_both_are_interrupted_and_retried(windward.start(port), "held")
 
 
 def test_a_success_during_a_planned_stop_is_kept_unless_the_stop_cut_the_work_short(tmp_path):
@@ -253,7 +257,7 @@ def test_a_success_during_a_planned_stop_is_kept_unless_the_stop_cut_the_work_sh
                 note("finishes")
                 pass_gate("warned")
 
-            @task
+            @task(retries=1, retry_delay=timedelta(0))
             def swallows():
                 try:
                     note("swallows")
@@ -270,7 +274,9 @@ def test_a_success_during_a_planned_stop_is_kept_unless_the_stop_cut_the_work_sh
     with WindwardInstance(tmp_path) as windward:
         windward.write_dag("stopping.py", body)
         windward.start().wait(lambda: all(map(windward.notes, ("finishes", "swallows", "flushes"))))
-        windward.stop()
+        windward.server.send_signal(signal.SIGINT)
+        windward.wait_for_output("Waiting for 3 running tasks")
+        windward.stop(signal.SIGINT)
         windward.open_gate("restarted")
 
         assert windward.start().wait_for_runs("stopping")[0].state == "success"
@@ -325,3 +331,29 @@ def test_a_frozen_server_times_out_nothing_that_finished_in_time(tmp_path):
 
         assert [windward.wait_for_runs(name)[0].state for name in ("patient", "limited")] == ["success"] * 2
         assert len(windward.notes("loading")) == 4
+
+
+def test_a_frozen_worker_times_out_nothing_that_finished_in_time(tmp_path):
+    body = """
+        def work(asks):
+            note("began")
+            pass_gate("frozen")
+            note("worked")
+            return asks and Variable.get("missing", None)
+
+        with DAG("patient", schedule="@once", start_date=datetime(2024, 1, 1)):
+            task(work, execution_timeout=timedelta(seconds=4)).expand(asks=[False, True])
+    """
+    with WindwardInstance(tmp_path) as windward:
+        windward.write_dag("patient.py", body)
+        windward.start().wait(lambda: len(windward.notes("began")) == 2)
+        [worker] = windward.local_workers()
+        worker.suspend()
+        try:
+            windward.open_gate("frozen")
+            windward.wait(lambda: len(windward.notes("worked")) == 2)
+            time.sleep(7)  # The freeze itself, which outlasts the limit.
+        finally:
+            worker.resume()
+
+        assert windward.wait_for_runs("patient")[0].state == "success"

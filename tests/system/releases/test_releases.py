@@ -82,6 +82,10 @@ def test_db_restore_takes_the_backup_and_the_runs_finish(version, kind, tmp_path
 
         api = log_in(windward.start())
         assert_same_answers(api, windward.recorded["answers"])
+        # The backup was made while this task ran, and it has no retries.
+        windward.wait(lambda: windward.tasks("waiting")["interrupted"].state == "failed")
+        assert [attempt.failure.kind for attempt in windward.attempts("waiting", "interrupted")] == ["Interrupted"]
+        windward.run("tasks", "clear", "waiting", "--task-regex", "^interrupted$", "--yes")
         finish_the_runs(windward, api)
 
 
