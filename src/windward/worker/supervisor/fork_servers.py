@@ -16,6 +16,8 @@ from typing import NamedTuple
 from windward.code_copy import python_command
 from windward.model.errors import WindwardError
 from windward.protocol import fork_server as protocol, wire
+from windward.worker.supervisor import process_tree
+from windward.worker.supervisor.tree_signaller import TreeSignaller
 
 log = logging.getLogger(__name__)
 
@@ -25,21 +27,25 @@ MAX_FORK_SERVERS = 8
 MAX_AGE_SECONDS = 600
 #: How many times a failed preload is retried with the libraries' dependencies, before nothing is preloaded.
 MAX_REPLACEMENTS = 3
+#: A fork server that is in use is checked this often, and is replaced once it has been silent for this many checks.
+#: Counting checks leaves out any time for which this process was itself stalled.
+CHECK_SECONDS, MAX_SILENT_CHECKS = 1.0, 10
 
 _DECODER = wire.decoder(protocol.FromForkServer)
+_UNRESPONSIVE = "the fork server does not answer"
 
 
 class Child(NamedTuple):
     """A runner that a fork server has started."""
 
     pid: int
-    #: Its exit status. None if the fork server dies first, or kills it.
+    #: Its exit status. None if the fork server dies first, kills it, or is unresponsive when it ends.
     exited: asyncio.Future[int | None]
     fork_server: "ForkServerClient"
 
 
 class ForkServerGoneError(WindwardError):
-    """The fork server has exited or is outdated. The next request gets another."""
+    """The fork server has exited, is outdated or is unresponsive. The next request gets another."""
 
 
 class ForkServerClient:
@@ -57,7 +63,10 @@ class ForkServerClient:
         self._loop = asyncio.get_running_loop()
         self._ready = asyncio.Event()
         self._in_flight = asyncio.Semaphore(16)  # Few enough to fit in the socket buffer, so sends never block.
-        self._callers = 0
+        self._callers = self._silent_checks = 0
+        #: An unresponsive fork server is killed only once it is idle, so that the tasks which are running can finish.
+        self._is_unresponsive = False
+        self._check_timer: asyncio.TimerHandle | None = None
         self._spawns: deque[asyncio.Future[Child]] = deque()
         self._pings: deque[asyncio.Event] = deque()
         self._children: dict[int, asyncio.Future[int | None]] = {}
@@ -94,8 +103,11 @@ class ForkServerClient:
             async with self._in_flight:
                 if self.is_gone:
                     raise ForkServerGoneError(f"the fork server exited with status {self._process.returncode}")
+                if self._is_unresponsive:
+                    raise ForkServerGoneError(_UNRESPONSIVE)
                 socket.send_fds(self._control, [protocol.SPAWN + bytes([len(job)]) + job.encode()], [channel, output])
                 self._spawns.append(self._loop.create_future())
+                self._schedule_check()
                 return await self._spawns[-1]
         except (TimeoutError, ConnectionError) as error:
             self.close()
@@ -104,14 +116,10 @@ class ForkServerClient:
             self._callers -= 1
 
     async def ping(self) -> None:
-        """Return once the fork server has answered, or has exited."""
+        """Return once the fork server has answered, has exited, or is found to be unresponsive."""
         async with self._in_flight:
             if not self.is_gone:
-                answered = asyncio.Event()
-                self._pings.append(answered)
-                with contextlib.suppress(ConnectionError):  # `_read` handles the lost connection.
-                    self._control.send(protocol.PING)
-                await answered.wait()
+                await self._send_ping().wait()
 
     def reset_watchdog(self) -> None:
         """Tell the fork server that the leases of its runners have been renewed."""
@@ -125,6 +133,8 @@ class ForkServerClient:
             return
         self.is_gone = True
         self._sending_inputs.cancel()
+        if self._check_timer:
+            self._check_timer.cancel()
         self._loop.remove_reader(self._control)
         self._loop.remove_writer(self._control)
         self._control.close()
@@ -142,7 +152,46 @@ class ForkServerClient:
         with contextlib.suppress(OSError):  # `_read` notices that the fork server is gone.
             await self._loop.sock_sendall(self._control, wire.pack_frame(inputs))
 
+    def _send_ping(self) -> asyncio.Event:
+        answered = asyncio.Event()
+        self._pings.append(answered)
+        # `_read` handles a lost connection, and a full buffer means that the fork server is about to be replaced.
+        with contextlib.suppress(ConnectionError, BlockingIOError):
+            self._control.send(protocol.PING)
+        self._schedule_check()
+        return answered
+
+    def _schedule_check(self) -> None:
+        self._check_timer = self._check_timer or self._loop.call_later(CHECK_SECONDS, self._check_responsive)
+
+    def _check_responsive(self) -> None:
+        """Count one more check without an answer, and stop waiting for the fork server after too many."""
+        self._check_timer = None
+        if not (self._children or self._spawns or self._pings):
+            return
+        self._silent_checks += 1
+        if self._silent_checks > MAX_SILENT_CHECKS:
+            self._stop_waiting()
+        elif not self._pings:
+            self._send_ping()
+        self._schedule_check()
+
+    def _stop_waiting(self) -> None:
+        """Answer for an unresponsive fork server: fail its requests, and report the runners that have ended."""
+        if not self._is_unresponsive:
+            log.warning("Fork server %d does not answer. Another one will start the next tasks.", self._process.pid)
+        self._is_unresponsive = self.is_outdated = True
+        for request in self._spawns:
+            # If the fork server does start this runner later, the runner finds its socket closed, and gets no job.
+            if not request.done():
+                request.set_exception(ForkServerGoneError(_UNRESPONSIVE))
+        for answered in self._pings:
+            answered.set()
+        for pid in [pid for pid in self._children if process_tree.has_exited(pid)]:
+            self._children.pop(pid).set_result(None)
+
     def _read(self) -> None:
+        self._silent_checks = 0
         data = b""
         with contextlib.suppress(ConnectionError):
             data = self._control.recv(1 << 16)
@@ -161,7 +210,7 @@ class ForkServerClient:
                 self._pings.popleft().set()
             case protocol.CannotPreload():
                 self.cannot_preload = message
-            case protocol.Exited(pid, status):
+            case protocol.Exited(pid, status) if pid in self._children:
                 self._children.pop(pid).set_result(status)
             case protocol.Spawned(pid):
                 self._children[pid] = self._loop.create_future()
@@ -174,7 +223,7 @@ class ForkServerClient:
 
     def _answer_spawn(self, answer: Child | Exception) -> None:
         request = self._spawns.popleft()
-        if request.done():  # The request was cancelled. Its runner sees a closed socket, and exits.
+        if request.done():  # The request was cancelled or has failed. Its runner sees a closed socket, and exits.
             return
         if isinstance(answer, Exception):
             request.set_exception(answer)
@@ -186,6 +235,7 @@ class ForkServerPool:
     """Keeps one fork server for each set of libraries in use, and one with no libraries."""
 
     def __init__(self, environment: Mapping[str, str], import_timeout: float) -> None:
+        self.signaller = TreeSignaller()
         self._environment = environment
         self._import_timeout = import_timeout
         #: The fork server for each set of libraries. A server whose preload failed is kept until it expires.

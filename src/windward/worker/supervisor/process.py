@@ -28,6 +28,7 @@ from windward.protocol.task_api import MaskSecrets, MaskText, Query
 from windward.secrets.masking import Masker
 from windward.worker.supervisor import process_tree
 from windward.worker.supervisor.fork_servers import MAX_REPLACEMENTS, Child, ForkServerGoneError, ForkServerPool
+from windward.worker.supervisor.tree_signaller import TreeSignaller
 
 RunnerReport = Started | Rendered | SetTimeout | SensorSleeping | Finished | Suspended | NotStarted | CallbacksDone
 TriggerReport = reports.TriggerFired | reports.TriggerOutput
@@ -49,15 +50,24 @@ class RunnerProcess:
     """Exchanges messages with one runner, reads its output, and stops it with all that it started."""
 
     def __init__(
-        self, child: Child, job: str, channel: socket.socket, output: int, on_output: Callable[[bytes], None]
+        self,
+        child: Child,
+        job: str,
+        channel: socket.socket,
+        output: int,
+        on_output: Callable[[bytes], None],
+        signaller: TreeSignaller,
     ) -> None:
         self.pid, self._exited, self._fork_server = child
         self._tags = ProcessTags(self.pid, job, os.fstat(output).st_ino)
+        self._signaller = signaller
         self._loop = asyncio.get_running_loop()
         self._channel, self._output, self._on_output = channel, output, on_output
         self._buffer = bytearray()
         self._inbox: asyncio.Queue[FromRunner | None] = asyncio.Queue()
+        #: The processes that the last signal reached.
         self._tree: set[psutil.Process] = set()
+        self._sigterm: asyncio.Future[None] | None = None
         self._kill_timer: asyncio.TimerHandle | None = None
         self._timeout: Timeout | None = None
         #: When the supervisor began to handle the runner's last message. None once it has finished.
@@ -99,11 +109,11 @@ class RunnerProcess:
             theirs.callback(os.close, their_output)
             child = await pool.spawn(libraries, job, their_channel.fileno(), their_output)
             ours.pop_all()
-        return cls(child, job, channel, output, on_output)
+        return cls(child, job, channel, output, on_output, pool.signaller)
 
     @property
     def status(self) -> int | None:
-        """The exit status, once the runner has ended: negative for a signal, and None if its fork server died first."""
+        """The exit status, once the runner has ended: negative for a signal, and None if its fork server was lost."""
         return self._exited.result()
 
     @property
@@ -121,7 +131,7 @@ class RunnerProcess:
         """Return whether the fork server has ended. It stops its runners first, so their results do not count."""
         if not self._exited.done():
             await self._fork_server.ping()
-        return self._exited.done() and self.status is None
+        return self._exited.done() and self.status is None and self._fork_server.is_gone
 
     async def send(self, message: object) -> None:
         """Send a message to the runner. If it has died, `receive` reports that."""
@@ -142,20 +152,18 @@ class RunnerProcess:
         """Send SIGTERM to the runner and all that it started, and SIGKILL after `grace` seconds."""
         if self._exited.done() or self._closed:
             return
-        if not self._kill_timer:
+        if not self._sigterm:
             self._read_channel()
             self._sent_before_stop = self._received + self._inbox.qsize()
-            self._tree = process_tree.send_signal(process_tree.find_tree([self._tags]), signal.SIGTERM)
-        elif self._kill_timer.when() > self._loop.time() + grace:
-            self._kill_timer.cancel()
-        else:
-            return
-        self._kill_timer = self._loop.call_later(grace, self._kill)
+            self._sigterm = self._signal(signal.SIGTERM)
+        self._sigterm.add_done_callback(lambda _: self._kill_within(grace))
 
     async def kill_tree(self) -> None:
         """Kill the runner and all that it started, and return once they are dead."""
-        while self._kill():
+        await self._signal(signal.SIGKILL)
+        while self._tree:
             await asyncio.sleep(0.002)
+            await self._signal(signal.SIGKILL)
         await asyncio.shield(self._exited)
 
     def drain_output(self) -> None:
@@ -180,10 +188,16 @@ class RunnerProcess:
     def _awaits_slow_reply(self) -> bool:
         return self._handling_since is not None and time.monotonic() - self._handling_since > jobs.SLOW_REPLY_SECONDS
 
-    def _kill(self) -> bool:
-        """Send SIGKILL to the process tree. Return whether any of it was alive."""
-        self._tree = process_tree.living(self._tree) | process_tree.find_tree([self._tags])
-        return bool(process_tree.send_signal(self._tree, signal.SIGKILL))
+    def _signal(self, number: signal.Signals) -> asyncio.Future[None]:
+        return self._signaller.send(self._tags, number, self._tree)
+
+    def _kill_within(self, seconds: float) -> None:
+        """Have SIGKILL sent after that long, unless it is already due sooner."""
+        if self._closed or (self._kill_timer and self._kill_timer.when() <= self._loop.time() + seconds):
+            return
+        if self._kill_timer:
+            self._kill_timer.cancel()
+        self._kill_timer = self._loop.call_later(seconds, self._signal, signal.SIGKILL)
 
     def _read_channel(self) -> bool:
         try:
@@ -201,7 +215,7 @@ class RunnerProcess:
         except (msgspec.DecodeError, WindwardError) as error:
             self._on_output(f"The process sent a message that cannot be read: {error}\n".encode())
             self._buffer.clear()
-            self._kill()
+            self._signal(signal.SIGKILL)
         return bool(data)
 
     def _read_output(self) -> bool:
