@@ -71,17 +71,22 @@ class Cron:
         return (days - 1) * len(times) - before + bisect_right(times, (last.hour, last.minute, last.second))
 
     def _matches(self, wall: datetime, *, backwards: bool) -> Iterator[datetime]:
+        # croniter keeps time as a float, which loses microseconds in later centuries.
+        match: datetime | None = wall.replace(microsecond=500_000 if wall.microsecond else 0)
+        while match := self._nearest(match, backwards):
+            yield match
+
+    @lru_cache(maxsize=4096)  # noqa: B019 - `parse_cron` keeps these objects anyway.
+    def _nearest(self, wall: datetime, backwards: bool) -> datetime | None:
+        """Return the nearest matching time. It is cached, since many DAGs share a cron and fall due together."""
         from croniter import CroniterBadDateError
 
         cursor = copy(self._parsed)  # It remembers its position, and threads share this object.
-        step = cursor.get_prev if backwards else cursor.get_next
-        # croniter keeps time as a float, which loses microseconds in later centuries.
-        wall = wall.replace(microsecond=500_000 if wall.microsecond else 0)
         try:
-            while True:
-                yield (wall := step(datetime, start_time=wall))
+            nearest: datetime = (cursor.get_prev if backwards else cursor.get_next)(datetime, start_time=wall)
         except CroniterBadDateError:
-            return
+            return None
+        return nearest
 
 
 class Ticks(ABC):
