@@ -1,19 +1,18 @@
 """Creates DAG runs: when one is due, what its id, dates and task instances are, and when a queued one may start."""
 
+import itertools
 import json
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec.structs import replace
 
 from windward import timetables
 from windward.engine.graph import Graph
-from windward.engine.run import MAX_INSTANCES, preempt_run, start_run
-from windward.engine.state import ActiveRun, Effects
-from windward.engine.trigger_rules import only_waits_for_other_runs
+from windward.engine.run import MAX_INSTANCES
+from windward.engine.state import Effects
 from windward.model.assets import partition_key_problem
 from windward.model.errors import WindwardError, not_found
 from windward.model.i18n import Phrase
@@ -73,9 +72,11 @@ def creation_blocking_reason(
     if not allows_run_type(dag, run_type):
         return Reason(ReasonCode.RUN_TYPE_NOT_ALLOWED, run_type)
     # A backfill has its own limit, and a manual run with a future date does not count towards max_active_runs.
-    own = [run for run in active if not backfill_of(run, backfills)]
-    if sum(run.state is RunState.RUNNING or due_at(run) <= now for run in own) >= dag.spec.max_active_runs:
-        return Reason(ReasonCode.MAX_ACTIVE_RUNS, limit=dag.spec.max_active_runs)
+    own = (run for run in active if not backfill_of(run, backfills))
+    counted = (run for run in own if run.state is RunState.RUNNING or due_at(run) <= now)
+    limit = dag.spec.max_active_runs
+    if len(list(itertools.islice(counted, max(limit, 0)))) >= limit:
+        return Reason(ReasonCode.MAX_ACTIVE_RUNS, limit=limit)
     return None
 
 
@@ -234,46 +235,6 @@ def no_tasks_reason(run: Run, dag: Dag, graph: Graph) -> Reason | None:
     return Reason(ReasonCode.NO_TASKS)
 
 
-class QueuedRuns(NamedTuple):
-    """What the runs that `start_queued_runs` left queued are waiting for."""
-
-    #: The times at which runs with a future date are due.
-    due_times: list[datetime]
-    #: Running runs that keep an earlier run queued. They can be preempted once they only wait for other runs.
-    blockers: list[ActiveRun]
-
-
-def start_queued_runs(
-    effects: Effects, dag: Dag, active: Iterable[ActiveRun], backfills: Mapping[int, Backfill], now: datetime
-) -> QueuedRuns:
-    """Start those of a DAG's queued runs that may start at `now`, oldest first, and give the others a reason."""
-    active = sorted(active, key=_start_order)
-    # Each backfill has its own max_active_runs, and so do the runs that are in no backfill.
-    running: dict[Backfill | None, list[ActiveRun]] = defaultdict(list)
-    for run in active:
-        if run.record.state is RunState.RUNNING:
-            running[backfill_of(run.record, backfills)].append(run)
-    queued = [run for run in active if run.record.state is RunState.QUEUED]
-    result = QueuedRuns([], [])
-    full: set[Backfill | None] = set()
-    for run in queued:
-        backfill = backfill_of(run.record, backfills)
-        reason = blocking_reason(run.record, dag, backfill, len(running[backfill]), now)
-        if reason and reason.code in (ReasonCode.MAX_ACTIVE_RUNS, ReasonCode.BACKFILL_FULL) and backfill not in full:
-            if _preempt_later_runs(effects, run, running[backfill], reason, result.blockers):
-                reason = None
-            else:
-                full.add(backfill)
-        if reason:
-            effects.changes.update(run.record, reason=reason)
-            if reason.until:
-                result.due_times.append(reason.until)
-        else:
-            start_run(effects, run)
-            running[backfill].append(run)
-    return result
-
-
 def blocking_reason(run: Run, dag: Dag, backfill: Backfill | None, running: int, now: datetime) -> Reason | None:
     """Return why a queued run cannot start, or None. `running` counts the runs under the same `max_active_runs`."""
     if is_running_in_airflow(run):
@@ -292,31 +253,6 @@ def blocking_reason(run: Run, dag: Dag, backfill: Backfill | None, running: int,
     else:
         code, limit = ReasonCode.MAX_ACTIVE_RUNS, dag.spec.max_active_runs
     return Reason(code, limit=limit) if running >= limit else None
-
-
-def _preempt_later_runs(
-    effects: Effects, run: ActiveRun, running: list[ActiveRun], at_limit: Reason, blockers: list[ActiveRun]
-) -> bool:
-    """Queue later runs that only wait for other runs, if that lets `run` start, and return whether it does.
-
-    Otherwise a cleared run could wait for ever for a place that is held by a run which depends on it. Preempted runs
-    are removed from `running`. If there are too few, the later runs that are still working are added to `blockers`.
-    """
-    assert at_limit.limit is not None
-    later = [other for other in running if _start_order(other) >= _start_order(run)]
-    waiting = [other for other in later if only_waits_for_other_runs(other)]
-    needed = len(running) - at_limit.limit + 1
-    if len(waiting) < needed:
-        blockers += [other for other in later if other not in waiting]
-        return False
-    for other in waiting[-needed:]:
-        preempt_run(effects, other, at_limit)
-        running.remove(other)
-    return True
-
-
-def _start_order(run: ActiveRun) -> tuple[datetime, int]:
-    return run.record.logical_date or run.record.run_after, run.record.id
 
 
 def due_at(run: Run) -> datetime:

@@ -31,6 +31,7 @@ class ReasonCode(StrEnum):
     PREVIOUS_RUN = "previous_run", "depends_on_past: waits for {detail} to succeed in run {subject}"
     RETRY = "retry", "retries at {until}"
     PREVIOUS_PROCESS_ALIVE = "last_process", "waits for the process of its previous attempt to exit"
+    BACKLOG = "backlog", "waits for the scheduler, which is handling a lot of work that fell due at once"
     STARTING = "starting", "its process is starting"
     OFFERED = "offered", "waits for a free slot on a worker of queue {subject}"
     NO_WORKER = "no_worker", "no worker serves queue {subject}"

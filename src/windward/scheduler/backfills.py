@@ -115,12 +115,12 @@ def _advance_one(step: Step, dag: Dag, backfill: Backfill) -> None:
         limit = min(max(backfill.max_active_runs - len(active), 1), _DATES_AT_ONCE)
         is_paused = backfills.state_of(backfill, dag) is backfills.BackfillState.PAUSED
         waiting = stored.waiting_dates(step.tx, backfill.id, limit, despite_pause=is_paused)
-    work_limit = step.work + step.mode.work_per_step
+    is_spent = step.new_budget()
     for item in backfills.dates_to_start(backfill, waiting, active):
         _start_date(step, dag, backfill, item)
         step.mark_dirty(dag.dag_id)
         step.add_work(statements=4)
-        if step.work >= work_limit:
+        if is_spent():
             break
     if not (active or waiting or stored.waiting_dates(step.tx, backfill.id, 1)):
         _end(step, dag, backfill)

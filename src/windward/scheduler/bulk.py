@@ -150,9 +150,9 @@ class _Execution:
     def advance(self, step: Step, *, bounded: bool) -> bool:
         """Work until the command has ended, and return True, or until one step's share is done."""
         self._step, step.actor = step, self._bulk.actor
-        limit = step.work + step.mode.work_per_step
+        is_spent = step.new_budget()
         while next(self._work, _ENDED) is not _ENDED:
-            if bounded and step.work >= limit:
+            if bounded and is_spent():
                 return False
         return True
 

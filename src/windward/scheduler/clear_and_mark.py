@@ -19,6 +19,7 @@ from windward.model.errors import ConflictError, NotFoundError, WindwardError
 from windward.model.i18n import Phrase
 from windward.model.ids import name_problem
 from windward.model.plans import Plan, PlannedRun, PlannedTask, plan_digest
+from windward.model.reasons import ReasonCode
 from windward.model.records import Backfill, Dag, Run, TaskInstance, stored_secrets
 from windward.model.spec import FOLLOWED, SKIP_KEY
 from windward.model.states import ACTIVE_RUN_STATES, TaskState
@@ -247,6 +248,8 @@ def _reactivate(step: Step, run: ActiveRun) -> None:
     record = run.record
     if record.state in ACTIVE_RUN_STATES:
         step.state.runs.active[record.dag_id][record.id] = run
+        if record.reason and record.reason.code is ReasonCode.STOPPING:
+            step.changes.update(record, reason=step.reason_until_checked)
     step.state.runs.previous_successes.pop(record.dag_id, None)
     filters.on_producer_changed(step, record)
     step.recheck_depends_on_past(record.dag_id)

@@ -79,7 +79,7 @@ def _set_partition_dates(step: Step, dag: Dag, result: TimetableResult) -> None:
             detail = step.masker.mask(str(dates[key]))
             step.changes.update(run, reason=Reason(ReasonCode.BAD_PARTITION_KEY, detail=detail))
         else:
-            step.changes.update(run, partition_date=dates[key], partition_date_pending=False)
+            _update_run(step, run, partition_date=dates[key], partition_date_pending=False)
 
 
 def _set_next_run(step: Step, dag: Dag, result: TimetableResult) -> None:
@@ -99,8 +99,15 @@ def _set_manual_intervals(step: Step, dag: Dag, result: TimetableResult) -> None
     for run in _queued_runs(step, dag):
         if run.logical_date in intervals and not run.interval_start:
             interval = intervals[run.logical_date]
-            step.changes.update(run, interval_start=interval.start, interval_end=interval.end)
+            _update_run(step, run, interval_start=interval.start, interval_end=interval.end)
 
 
 def _queued_runs(step: Step, dag: Dag) -> list[Run]:
-    return [run.record for run in step.state.runs.active[dag.dag_id].values() if run.record.state is RunState.QUEUED]
+    return step.state.runs.active[dag.dag_id].waiting_for_timetable()
+
+
+def _update_run(step: Step, run: Run, **fields: object) -> None:
+    """Give a queued run what it has waited for, and have it checked again."""
+    step.changes.update(run, **fields)
+    active = step.state.runs.active[run.dag_id]
+    active[run.id] = active[run.id]

@@ -4,7 +4,6 @@ from windward.dag_processor import dialects
 from windward.dag_processor.dialects import DialectChoice
 from windward.engine import run_creation
 from windward.model.dialects import Dialect
-from windward.model.errors import WindwardError
 from windward.model.ids import digest
 from windward.model.reasons import AWAITS_CUT_OVER, Failure, StackFrame
 from windward.model.records import Dag, DagFile
@@ -25,9 +24,16 @@ def on_file_parsed(step: Step, message: FileParsed) -> None:
     """Store a file's DAGs and its import error, and remove the DAGs that it no longer defines."""
     result = message.result
     step.parsed_at[result.path] = step.now
-    failures = {parsed.dag_id: _sync_dag(step, parsed, message) for parsed in result.dags}
+    known = [step.state.dags[parsed.dag_id] for parsed in result.dags if parsed.dag_id in step.state.dags]
+    old_graphs = {dag.graph for dag in known}
+    stored_graphs = dags.readable_graphs(step.unflushed_tx, old_graphs) if known else set()
+    step.add_work(statements=len(result.dags))
+    failures = {parsed.dag_id: _sync_dag(step, parsed, message, stored_graphs) for parsed in result.dags}
+    if replaced := old_graphs - {dag.graph for dag in known}:
+        dags.delete_graphs_if_unused(step.tx, replaced)
     error = result.error or next(filter(None, failures.values()), None)
     _sync_file(step, result, error)
+    defined = []
     for dag_id in sorted(step.state.dag_index.by_path[result.path]):
         dag = step.state.dags[dag_id]
         if failure := failures.get(dag_id, error):
@@ -37,8 +43,10 @@ def on_file_parsed(step: Step, message: FileParsed) -> None:
                 run_creation.begin_parse_delay(step.effects, dag)
         elif dag_id not in failures:
             _remove_dag(step, dag, f"{result.path} no longer defines the DAG")
-        elif result.snapshot:
-            dags.record_version(step.tx, dag_id, result.snapshot.version, step.now)
+        else:
+            defined.append(dag_id)
+    if defined and result.snapshot:
+        dags.record_version(step.tx, defined, result.snapshot.version, step.now)
 
 
 def on_file_removed(step: Step, message: FileRemoved) -> None:
@@ -69,8 +77,8 @@ def _sync_file(step: Step, result: ParseResult, error: Failure | None) -> None:
         )
 
 
-def _sync_dag(step: Step, parsed: ParsedDag, message: FileParsed) -> Failure | None:
-    """Create or update one DAG, or return the import error that prevents it."""
+def _sync_dag(step: Step, parsed: ParsedDag, message: FileParsed, stored_graphs: set[str]) -> Failure | None:
+    """Create or update one DAG, or return the import error that prevents it. Add its graph to `stored_graphs`."""
     path, dag = message.result.path, step.state.dags.get(parsed.dag_id)
     choice = _choose_dialect(step, dag, message)
     serialized = parsed.by_dialect[choice.dialect]
@@ -85,8 +93,9 @@ def _sync_dag(step: Step, parsed: ParsedDag, message: FileParsed) -> Failure | N
         return failure
 
     graph = dags.graph_digest(serialized.graph)
-    if not dag or dag.graph != graph or dag.problem or not _is_graph_readable(step, graph):
+    if graph not in stored_graphs or (dag and dag.problem):
         dags.put_graph(step.unflushed_tx, graph, serialized.graph)
+        stored_graphs.add(graph)
     if dag:
         _update_dag(step, dag, serialized.spec, graph, choice, message)
     else:
@@ -136,7 +145,7 @@ def _create_dag(
 
 
 def _update_dag(step: Step, dag: Dag, spec: DagSpec, graph: str, choice: DialectChoice, message: FileParsed) -> None:
-    old, old_graph, had_problem = dag.spec, dag.graph, dag.problem
+    old, had_problem = dag.spec, dag.problem
     # A file counts as broken only if it took an edit to fix it. A timeout or a transient error is just a delay.
     file = step.state.files.get(dag.path)
     was_broken = bool(message.noticed_at and file and file.error and file.error.kind != IMPORT_TIMEOUT)
@@ -161,8 +170,6 @@ def _update_dag(step: Step, dag: Dag, spec: DagSpec, graph: str, choice: Dialect
         events.on_condition_changed(step, dag, message.noticed_at)
     if had_problem or message.noticed_at:
         filters.retry_all(step, dag)
-    if old_graph != graph:
-        dags.delete_graph_if_unused(step.tx, old_graph)
 
 
 def _remove_dag(step: Step, dag: Dag, cause: str) -> None:
@@ -170,14 +177,6 @@ def _remove_dag(step: Step, dag: Dag, cause: str) -> None:
         step.changes.update(dag, removed_at=step.now, problem=cause, parse_delay=None)
         step.actions.notices.append(DagChanged(dag, "removed"))
         step.actions.files_to_parse |= step.state.dag_index.duplicate_files.pop(dag.dag_id, set())
-
-
-def _is_graph_readable(step: Step, graph: str) -> bool:
-    try:
-        dags.get_graph(step.unflushed_tx, graph)
-    except WindwardError:
-        return False
-    return True
 
 
 def _dialect_pause_reason(step: Step, parsed: ParsedDag, spec: DagSpec, choice: DialectChoice) -> str | None:

@@ -23,7 +23,7 @@ from windward.scheduler import audit, clear_and_mark, tasks
 from windward.scheduler.assets import filters, partitions
 from windward.scheduler.messages import DagChanged, RunEnded
 from windward.scheduler.operation import Planning, SplitOperation, WorkPlan
-from windward.scheduler.step import Step
+from windward.scheduler.step import Budget, Step
 from windward.store import runs
 from windward.store.assets import pending_events
 
@@ -40,6 +40,7 @@ def create_run(step: Step, dag: Dag, run: Run) -> ActiveRun:
     if runs.by_run_id(step.tx_for_runs_of(dag.dag_id), dag.dag_id, run.run_id):
         run.run_id += f"_{_random_suffix(step)}"
     run.id = step.state.counters.next_id()
+    run.reason = run.reason or step.reason_until_checked
     runs_to_average = max((deadline.runs[1] for deadline in graph.spec.alerts), default=0)
     run.alerts = deadlines.due_times(graph.spec.alerts, run, _recent_durations(step, dag, runs_to_average))
     instances = run_creation.create_instances(run, dag, graph)
@@ -63,22 +64,21 @@ def trigger(step: Step, command: TriggerDagRun) -> RunInfo:
     run.conf = step.encrypt_if_secret(run.conf, command.secrets)
     run.note = step.stored_note(run, run.note)
     run.triggered_by = step.actor
-    # With no server running, this reason stays until one starts.
-    run.reason = run_creation.blocking_reason(run, dag, None, 0, step.now) or Reason(ReasonCode.STOPPING)
+    run.reason = run_creation.blocking_reason(run, dag, None, 0, step.now)
     create_run(step, dag, run)
     step.mark_dirty(dag.dag_id)
     step.evaluate_timetable(dag.dag_id)
     return run_info(run)
 
 
-def create_due_runs(step: Step, dag: Dag) -> list[datetime]:
+def create_due_runs(step: Step, dag: Dag, is_spent: Budget) -> list[datetime]:
     """Create the runs that the DAG's timetable and asset events call for, and return the times to check again."""
     if dag.paused:
         step.changes.update(dag, parse_delay=None)
     if not step.mode.creates_runs or dag.paused or dag.problem or step.state.limits.stopping:
         return []
     try:
-        times = [_create_scheduled_and_asset_runs(step, dag), _create_partition_runs(step, dag)]
+        times = [_create_scheduled_and_asset_runs(step, dag, is_spent), _create_partition_runs(step, dag, is_spent)]
     except WindwardError as error:
         step.changes.update(dag, problem=str(error))
         step.actions.files_to_parse.add(dag.path)
@@ -86,28 +86,29 @@ def create_due_runs(step: Step, dag: Dag) -> list[datetime]:
     return [when for when in times if when]
 
 
-def start_queued_runs(step: Step, dag: Dag) -> list[datetime]:
-    """Start the DAG's queued runs that may start, and return the times at which others are due."""
+def start_queued_runs(step: Step, dag: Dag, is_spent: Budget) -> bool:
+    """Start the DAG's queued runs that may start. Return False if the budget ran out first."""
     index = step.state.runs
     now = step.now if step.mode.waits_until_due else _END_OF_TIME
-    active = index.active[dag.dag_id].values()
-    queued = run_creation.start_queued_runs(step.effects, dag, active, step.state.backfills.by_id, now)
+    active = index.active[dag.dag_id]
+    has_ended = active.start(step.effects, dag, step.state.backfills.by_dag[dag.dag_id], now, is_spent)
     index.blockers.pop(dag.dag_id, None)
-    if queued.blockers:
-        index.blockers[dag.dag_id] = queued.blockers
-    return queued.due_times
+    if active.blockers:
+        index.blockers[dag.dag_id] = active.blockers
+    return has_ended
 
 
 def hold_queued_runs(step: Step, dag: Dag) -> None:
     """Give a reason to the runs that have just been queued, in a DAG that a bulk command is changing."""
     step.state.runs.blockers.pop(dag.dag_id, None)
     for run in step.state.runs.active[dag.dag_id].values():
-        if run.record.reason and run.record.reason.code is ReasonCode.STOPPING:
+        if run.record.reason and run.record.reason.code in (ReasonCode.STOPPING, ReasonCode.BACKLOG):
             step.changes.update(run.record, reason=Reason(ReasonCode.BULK_COMMAND))
 
 
 def plan_next_run(step: Step, dag: Dag) -> None:
     """Compute the DAG's next scheduled run. For a custom timetable, a runner does that after the commit."""
+    step.add_work(statements=1)  # Evaluating a schedule costs about as much.
     try:
         step.changes.update(dag, next_interval=run_creation.next_interval(dag, step.now))
     except (ArithmeticError, ValueError, LookupError) as error:
@@ -178,7 +179,7 @@ def _skip_due_runs(step: Step, dag: Dag, command: SetPaused) -> None:
         step.changes.update(dag, last_interval=latest)
 
 
-def _create_scheduled_and_asset_runs(step: Step, dag: Dag) -> datetime | None:
+def _create_scheduled_and_asset_runs(step: Step, dag: Dag, is_spent: Budget) -> datetime | None:
     """Create the runs that are due, and return when to check again, unless that depends on an event."""
     state = step.state
     # The loop is bounded, so that a long stretch of dates which already have runs cannot delay other DAGs.
@@ -198,6 +199,8 @@ def _create_scheduled_and_asset_runs(step: Step, dag: Dag) -> datetime | None:
             _create_asset_run(step, dag)
         elif dag.next_interval and not _create_scheduled_run(step, dag, dag.next_interval):
             return None
+        if is_spent():
+            break
     return step.now
 
 
@@ -230,7 +233,7 @@ def _create_asset_run(step: Step, dag: Dag) -> None:
     step.state.assets.pending[dag.dag_id].consume(step.changes, run)
 
 
-def _create_partition_runs(step: Step, dag: Dag) -> datetime | None:
+def _create_partition_runs(step: Step, dag: Dag, is_spent: Budget) -> datetime | None:
     """Create a run for each complete partition, and return `now` if more may be waiting.
 
     They are created even beyond `max_active_runs`, and queued, so that a key which comes again gets its own run.
@@ -244,8 +247,10 @@ def _create_partition_runs(step: Step, dag: Dag) -> datetime | None:
         create_run(step, dag, run)
         step.changes.update(partition, run=run.id, needs={})
         run_of_event |= {event.event: run.id for event in events}
+        if is_spent():
+            break
     partitions.mark_triggered(step, dag, run_of_event)
-    return step.now if len(complete) == PARTITION_RUNS_PER_STEP else None
+    return step.now if len(complete) == PARTITION_RUNS_PER_STEP or is_spent() else None
 
 
 def _request_parse_if_stale(step: Step, dag: Dag) -> bool:

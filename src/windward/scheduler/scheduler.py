@@ -51,8 +51,10 @@ BULK_PAUSE_SECONDS = 0.01
 
 
 def tune_garbage_collector() -> None:
-    """Make Python collect garbage less often. Active runs are many long-lived objects, which each collection walks."""
-    gc.set_threshold(20_000, 10, 20)
+    """Make Python's garbage collections rare and short. Call this after the imports, before any state is loaded."""
+    gc.freeze()  # No collection then has to walk the modules.
+    # Active runs are many long-lived objects. A young collection walks at most 50,000, and a full one is rare.
+    gc.set_threshold(10_000, 4, 80)
 
 
 class Scheduler:
@@ -88,6 +90,9 @@ class Scheduler:
         self._server = server
         self._stopping = False
         self._messages: deque[tuple[Message, OnReply | None]] = deque()
+        #: How many messages have been answered, and a time by which a larger number had arrived, with that number.
+        self._answered = 0
+        self._backlog: tuple[datetime, int] | None = None
         #: After a failed step: how many of its messages are still to be retried one at a time.
         self._retry_singly = 0
         #: The watchers that ran at the last commit. The store does not record them, and they outlive a reload.
@@ -116,7 +121,9 @@ class Scheduler:
 
     def has_urgent_work(self, now: datetime) -> bool:
         """Return whether `step` has anything to do besides advancing a bulk command."""
-        if self.state is None or self._messages or (self.mode.runs_tasks and self.state.dirty_dags):
+        if self.state is None or self._messages:
+            return True
+        if self.mode.runs_tasks and (self.state.dirty_dags or self.state.unfinished_pass):
             return True
         timer = self.next_timer()
         return timer is not None and timer <= now
@@ -177,8 +184,9 @@ class Scheduler:
             return 0  # A bulk command advances only in a step with no messages.
         if not self._retry_singly:
             return MAX_BATCH
-        # After a failure, run one step with no messages: if that fails too, the messages are not the cause.
-        return 0 if self.state is None else 1
+        # After a failure, run one pass with no messages: if that fails too, the messages are not the cause.
+        current = self.state.unfinished_pass if self.state else None
+        return 0 if self.state is None or (current and current.needs_another) else 1
 
     def _check_unconfirmed_commit(self) -> tuple[list[Reply], Step] | None:
         """Return the last step if the database committed it before the connection dropped, so it is not repeated."""
@@ -214,7 +222,7 @@ class Scheduler:
                 state.watchers.running = dict(self._watchers)
                 bulk.recover(step)
                 recover(step)
-            replies, work_limit = [], step.work + self.mode.work_per_step
+            replies, is_spent = [], step.new_budget()
             for position, message in enumerate(messages):
                 try:
                     replies.append(handle(step, message))
@@ -222,11 +230,13 @@ class Scheduler:
                     self._reject(position, error.reply)
                     raise
                 apply_effects(step)
-                if step.reload_state or step.work >= work_limit:  # The other messages wait for the next step.
+                step.add_work(statements=1)
+                if step.reload_state or is_spent():  # The other messages wait for the next step.
                     break
             if state.bulk and not messages:
                 self._advance_bulk_command(step)
             if self.mode.runs_tasks and not step.reload_state:
+                state.messages_until = self._handled_until(len(replies), now) or state.messages_until
                 run_pass(step)
             cluster.fence(step.tx, self.epoch, state.counters)
             self._unconfirmed_commit = replies, step
@@ -247,6 +257,15 @@ class Scheduler:
         step.flush()
         self._advancing = None
 
+    def _handled_until(self, handled: int, now: datetime) -> datetime | None:
+        """Return a time by which no message had arrived but the first `handled`, or None if none is known."""
+        if handled == len(self._messages):
+            return now
+        if not self._backlog:
+            self._backlog = now, self._answered + len(self._messages)
+        arrived_by, total = self._backlog
+        return arrived_by if self._answered + handled >= total else None
+
     def _after_commit(self, replies: list[Reply], step: Step) -> Actions:
         self._watchers = dict(step.state.watchers.running)
         if step.actions.retire_old_keys:
@@ -254,6 +273,9 @@ class Scheduler:
                 folder.rotate_key(self._store.cipher)
             self._store.cipher.retire_old_keys()
         self._retry_singly = max(self._retry_singly - len(replies), 0)
+        self._answered += len(replies)
+        if self._backlog and self._answered >= self._backlog[1]:
+            self._backlog = None
         for reply in replies:
             _, on_reply = self._messages.popleft()
             if on_reply:
@@ -272,7 +294,9 @@ class Scheduler:
         failure = Failure("InternalError", f"it could not be stored ({type(error).__name__}); see the server's output")
         if replacement := _as_failure(message, failure):
             self._messages.appendleft((replacement, on_reply))
-        elif on_reply:
+            return
+        self._answered += 1
+        if on_reply:
             on_reply(Reply(error=str(failure)))
 
 

@@ -10,9 +10,11 @@ from weakref import WeakValueDictionary
 
 from msgspec import Raw
 
-from windward.engine.admission import Limits, ReadyQueue
+from windward.engine.admission import Limits
 from windward.engine.assets import PendingDeliveries
 from windward.engine.graph import Graph
+from windward.engine.ready_queue import ReadyQueue
+from windward.engine.run_queue import RunQueue
 from windward.engine.state import ActiveInstance, ActiveRun, validate_state
 from windward.engine.timers import Timers
 from windward.model.assets import expression_keys
@@ -67,7 +69,7 @@ class RunIndex:
     """The queued and running runs, and what they wait for in other runs. Each dict is keyed by DAG id."""
 
     def __init__(self) -> None:
-        self.active: dict[str, dict[int, ActiveRun]] = defaultdict(dict)
+        self.active: dict[str, RunQueue] = defaultdict(RunQueue)
         #: A cache of each run's previous successful run, until a run of that DAG ends or is changed.
         self.previous_successes: dict[str, dict[int, RunInfo | None]] = defaultdict(dict)
         #: Task instances that `depends_on_past` blocks, by the earlier run's key and the task that they wait for.
@@ -104,6 +106,21 @@ class DirtyDags:
         """Move the DAGs that were added in this step to the end of the queue for later steps."""
         self._deferred |= self._new
         self._new = {}
+
+
+@dataclass
+class Pass:
+    """How far a scheduling pass has got. One that has much to do takes several steps."""
+
+    #: The number of phases that have ended.
+    phase: int = 0
+    #: The timers to fire are those that are due by this time.
+    timers_until: datetime | None = None
+    #: The DAGs or the waits that the current phase has not handled yet, once it has begun.
+    ids: deque[str] | None = None
+    launches: int = 0
+    #: Whether another pass must follow at once.
+    needs_another: bool = False
 
 
 class BackfillIndex:
@@ -150,6 +167,8 @@ class WaitIndex:
         self.changed_runs: dict[int, set[str | None]] = defaultdict(set)
         #: The DAGs whose future runs may have changed since the waits were last checked.
         self.changed_dags: set[str] = set()
+        #: The waits that those changes may have ended.
+        self.to_check: dict[str, None] = {}
 
     def on_saved(self, saved: Iterable[Record]) -> None:
         """Note which of the saved records could end a wait for another DAG."""
@@ -278,6 +297,9 @@ class State:
         for dag in self.dags.values():
             self.dag_index.add(dag)
         self.dirty_dags = DirtyDags()
+        self.unfinished_pass: Pass | None = None
+        #: All messages that had arrived by this time have been handled.
+        self.messages_until: datetime | None = None
         self.runs = RunIndex()
         self.backfills = BackfillIndex()
         for backfill in reversed(backfills.list_backfills(tx, active=True)):
@@ -315,7 +337,8 @@ class State:
             raise ConflictError(Phrase("Run {run_id} is being deleted.", run_id=run.run_id))
 
     def on_saved(self, saved: list[Record]) -> None:
-        """Tell the wait index which records were saved, and mark the watchers stale if a DAG or file was."""
+        """Tell the queue and the wait index about saved records. A DAG or a file makes the watchers stale."""
+        self.queue.on_change()
         self.waits.on_saved(saved)
         if self.dag_index.with_watchers or self.watchers.running:
             self.watchers.is_stale |= any(isinstance(record, Dag | DagFile) for record in saved)
@@ -328,6 +351,8 @@ class State:
                 validate_state(run)
                 for task in run:
                     assert not task.launch or task.launch.id in self.launches, task.record
+        if not self.unfinished_pass:
+            self.queue.validate()
         for launch_id, task in self.launches.items():
             assert task.launch, task.record
             assert task.launch.id == launch_id, task.record

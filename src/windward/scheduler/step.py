@@ -1,7 +1,7 @@
 """One open transaction of the scheduler, with all that a message handler needs."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
@@ -11,6 +11,7 @@ from windward.engine.graph import Graph
 from windward.engine.state import ActiveRun, Changes, CheckPreviousRun, Effects
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.i18n import Phrase
+from windward.model.reasons import Reason, ReasonCode
 from windward.model.records import Run, SecretDict, SecretText, stored_secrets
 from windward.protocol.task_api import Reply
 from windward.scheduler.messages import Actions
@@ -21,6 +22,9 @@ from windward.settings import Settings
 from windward.store import dags, runs
 from windward.store.db import records
 from windward.store.db.database import Transaction
+
+#: Returns whether one share of a step's work has been done.
+Budget = Callable[[], bool]
 
 #: The work of one statement, and of reading, writing and deleting one row. A unit is about 10 microseconds.
 _STATEMENT, _READ, _WRITE, _DELETE = 12, 2, 4, 2
@@ -42,7 +46,7 @@ class SchedulerMode:
     waits_until_due: bool = True
     #: Whether the scheduler rejects a run type that the DAG does not allow, and an executor that is not configured.
     checks_deployment: bool = True
-    #: How much work, as `Step.add_work` counts it, a command may do before the step ends. It takes about 40 ms.
+    #: One share of a step's work, as `Step.work` counts it. It takes about 40 ms.
     work_per_step: int = 4000
 
 
@@ -84,9 +88,15 @@ class Step:
         return self.effects.changes
 
     @property
+    def reason_until_checked(self) -> Reason:
+        """The reason of a run that has just been queued. A scheduling pass replaces it, usually in the same step."""
+        return Reason(ReasonCode.BACKLOG if self.mode.runs_tasks else ReasonCode.STOPPING)
+
+    @property
     def tx(self) -> Transaction:
         """The transaction, with all changes so far written to it, so that a query never reads a stale row."""
         self.flush()
+        self.add_work(statements=1)
         return self.unflushed_tx
 
     @property
@@ -97,8 +107,13 @@ class Step:
     def add_work(
         self, *, statements: int = 0, rows_read: int = 0, rows_deleted: int = 0, rows_scanned: int = 0, kib: int = 0
     ) -> None:
-        """Count work towards `work`. Changed records, and runs read by `read_run`, are counted without this."""
+        """Count work towards `work`. Changed records, each use of `tx` and `read_run` are counted without this."""
         self._work += _STATEMENT * statements + _READ * rows_read + _DELETE * rows_deleted + rows_scanned // 20 + kib
+
+    def new_budget(self) -> Budget:
+        """Return a function that says whether one share of a step's work has been done since this call."""
+        limit = self.work + self.mode.work_per_step
+        return lambda: self.work >= limit
 
     def error_reply(self, error: WindwardError) -> Reply:
         """Return the reply for a rejected message, with secrets masked."""
@@ -110,7 +125,10 @@ class Step:
 
         When many DAGs are due at once, a flush for each would cost ten times as much.
         """
-        return self.tx if dag_id in self.changes.dags_with_runs else self.unflushed_tx
+        if dag_id in self.changes.dags_with_runs:
+            return self.tx
+        self.add_work(statements=1)
+        return self.unflushed_tx
 
     def flush(self) -> None:
         """Write the changed records to the transaction."""
@@ -126,7 +144,8 @@ class Step:
         return not self.mode.backfills_only or run_creation.backfill_of(run, self.state.backfills.by_id) is not None
 
     def mark_dirty(self, dag_id: str) -> None:
-        """Have the scheduler check whether the DAG can create or start a run."""
+        """Have the scheduler check whether the DAG can create or start a run, or launch tasks again."""
+        self.state.queue.on_dag_changed(dag_id)
         self.state.dirty_dags.add(dag_id)
 
     def evaluate_timetable(self, dag_id: str) -> None:

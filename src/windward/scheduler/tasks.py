@@ -1,8 +1,7 @@
 """Launches task instances, and handles the reports and requests of their processes."""
 
 import copy
-import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import datetime, timedelta
 
 from msgspec.structs import replace
@@ -13,6 +12,7 @@ from windward.engine.state import ActiveInstance, CheckPreviousRun
 from windward.model.errors import WindwardError
 from windward.model.nodes import ExecutorName
 from windward.model.reasons import Reason, ReasonCode
+from windward.model.records import Run
 from windward.model.states import RunState, TaskState
 from windward.protocol import reports
 from windward.protocol.jobs import RunInfo, RunTask
@@ -35,20 +35,17 @@ def on_task_ready(step: Step, task: ActiveInstance) -> None:
         step.state.queue.add(task)
 
 
-def launch_ready(step: Step) -> None:
-    """Launch each ready task instance that gets a slot."""
-    cached_run_info = functools.cache(run_info)  # Encode each run's conf once, not once for each task.
-    for task in step.state.queue.admit(step.effects):
-        # As in Airflow, a retry and a rescheduled sensor start without XComs, while a deferred task keeps its own.
-        if task.attempt and (not task.wait or task.attempt.state is TaskState.UP_FOR_RESCHEDULE):
-            xcoms.clear(step.unflushed_tx, task.record.key)
-        launch = attempts.launch(step.effects, task)
-        step.state.launches[launch.id] = task
-        executor = launches.executor_of(step, task)
-        if executor is ExecutorName.LOCAL:
-            launches.run_locally(step, _build_job(step, task, cached_run_info(task.run.record)))
-        else:
-            launches.offer(step, task, executor)
+def launch(step: Step, task: ActiveInstance, cached_run_info: Callable[[Run], RunInfo]) -> None:
+    """Launch a task instance that has got its slots."""
+    # As in Airflow, a retry and a rescheduled sensor start without XComs, while a deferred task keeps its own.
+    if task.attempt and (not task.wait or task.attempt.state is TaskState.UP_FOR_RESCHEDULE):
+        xcoms.clear(step.unflushed_tx, task.record.key)
+    step.state.launches[attempts.launch(step.effects, task).id] = task
+    executor = launches.executor_of(step, task)
+    if executor is ExecutorName.LOCAL:
+        launches.run_locally(step, _build_job(step, task, cached_run_info(task.run.record)))
+    else:
+        launches.offer(step, task, executor)
 
 
 def close_launch(step: Step, launch: str) -> None:

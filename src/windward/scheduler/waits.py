@@ -73,57 +73,62 @@ def unregister(step: Step, wait: Wait) -> None:
             del index.on_intervals[awaited.dag_id]
 
 
-def check_changed(step: Step) -> None:
-    """Check again the waits for other DAGs whose runs or schedules have changed."""
+def note_changes(step: Step) -> None:
+    """Add to `WaitIndex.to_check` the waits for other DAGs whose runs or schedules have changed."""
     step.flush()  # The index learns of changes when they are saved.
     index = step.state.waits
     changed_runs, changed_dags = dict(index.changed_runs), sorted(index.changed_dags)
     index.changed_runs.clear()
     index.changed_dags.clear()
-    to_recount: dict[str, IntervalWait] = {}
     for dag_id in changed_dags:
         for wait_id, awaited in index.on_intervals.get(dag_id, {}).items():
             upcoming, reason = step.state.dags[dag_id].next_interval, index.tasks[wait_id].record.reason
             shows_progress = reason and reason.code is ReasonCode.WAIT_FOR
             if not shows_progress or not upcoming or _can_affect(upcoming.due, awaited):
-                to_recount[wait_id] = awaited
-    for run_key, task_ids in changed_runs.items():
-        run = runs.by_id(step.tx, run_key)
+                index.to_check[wait_id] = None
+    for run in runs.by_keys(step.tx, list(changed_runs)) if changed_runs else []:
+        task_ids = changed_runs[run.id]
         for name in (run.run_id, run.logical_date):
             for wait_id, external in index.on_runs.get((run.dag_id, name), {}).items():
                 if not task_ids.isdisjoint(external.task_ids or [None]):
-                    _check_external_task(step, wait_id, external)
+                    index.to_check[wait_id] = None
         for wait_id, awaited in index.on_intervals.get(run.dag_id, {}).items():
             is_relevant = awaited.group or not task_ids.isdisjoint([None, *awaited.task_ids])
             if is_relevant and _can_affect(run.interval_end or run.logical_date or run.run_after, awaited):
-                to_recount[wait_id] = awaited
-    for wait_id, awaited in to_recount.items():
+                index.to_check[wait_id] = None
+
+
+def check(step: Step, wait_id: str) -> None:
+    """Check a wait for another DAG again, unless it has ended."""
+    task = step.state.waits.tasks.get(wait_id)
+    awaited = task.wait.awaited if task and task.wait else None
+    if isinstance(awaited, ExternalTaskWait):
+        _check_external_task(step, wait_id, awaited)
+    elif isinstance(awaited, IntervalWait):
         _check_interval(step, wait_id, awaited)
 
 
-def start_triggers(step: Step) -> None:
-    """Hand the triggers of newly deferred tasks to the triggerer."""
+def start_trigger(step: Step, wait_id: str) -> None:
+    """Hand the trigger of a newly deferred task to the triggerer, unless its wait has ended or its DAG is gone."""
     index = step.state.waits
-    if step.state.limits.stopping:
+    task = index.tasks.get(wait_id)
+    if not task or step.state.dags[task.run.record.dag_id].removed_at:
         return
-    for wait_id in list(index.unstarted_triggers):
-        task = index.tasks[wait_id]
-        run = task.run.record
-        if step.state.dags[run.dag_id].removed_at:
-            continue
-        del index.unstarted_triggers[wait_id]
-        if task.wait and task.attempt and task.is_suspended:
-            resume = resume_info(step, task.wait)
-            job = RunTrigger(
-                id=wait_id,
-                code=launches.dag_code(step, run.dag_id),
-                log=task.attempt.log,
-                run=run_info(run),
-                task=task_info(task.record),
-                resume_state=resume.resume_state,
-                secrets=resume.secrets,
-            )
-            step.actions.triggers.append(job)
+    run = task.run.record
+    del index.unstarted_triggers[wait_id]
+    if task.wait and task.attempt and task.is_suspended:
+        step.add_work(statements=1)  # Decrypting its state and sending it cost about as much.
+        resume = resume_info(step, task.wait)
+        job = RunTrigger(
+            id=wait_id,
+            code=launches.dag_code(step, run.dag_id),
+            log=task.attempt.log,
+            run=run_info(run),
+            task=task_info(task.record),
+            resume_state=resume.resume_state,
+            secrets=resume.secrets,
+        )
+        step.actions.triggers.append(job)
 
 
 def restart_triggers(step: Step, _: RestartTriggers) -> list[str]:

@@ -20,6 +20,10 @@ from windward.store.db.records import fetch, fetch_one, select
 from windward.store.db.schema import attempt, code_version, dag, dag_file, dag_version, former_graph, graph, run, source
 
 _GRAPH_IS_UNUSED = [~sa.exists().where(table.c.graph == graph.c.digest) for table in (dag, run, former_graph)]
+# These run once for each DAG of a file, and building a statement costs more than executing it.
+_SELECT_GRAPH = sa.select(graph.c.spec).where(graph.c.digest == sa.bindparam("name"))
+_DELETE_GRAPH = graph.delete().where(graph.c.digest == sa.bindparam("name"))
+_INSERT_GRAPH = graph.insert()
 
 
 class DagVersion(NamedTuple):
@@ -76,21 +80,27 @@ def graph_digest(spec: GraphSpec) -> str:
 def put_graph(tx: Transaction, name: str, spec: GraphSpec) -> None:
     """Store a graph under its digest."""
     # Replacing, rather than keeping what is there, lets a new parse repair a damaged row.
-    tx.execute(graph.delete().where(graph.c.digest == name))
-    tx.execute(graph.insert().values(digest=name, spec=spec))
+    tx.execute(_DELETE_GRAPH, {"name": name})
+    tx.execute(_INSERT_GRAPH, {"digest": name, "spec": spec})
 
 
 def get_graph(tx: Transaction, name: str) -> GraphSpec:
     """Return the graph with this digest, or raise if it is missing or damaged."""
-    spec = tx.scalar(sa.select(graph.c.spec).where(graph.c.digest == name))
+    spec = tx.scalar(_SELECT_GRAPH, {"name": name})
     if not isinstance(spec, GraphSpec):
         raise WindwardError(f"its stored graph {'is damaged: ' + spec.error if spec else 'is missing'}")
     return spec
 
 
-def delete_graph_if_unused(tx: Transaction, name: str) -> None:
-    """Delete a graph if no DAG or run refers to it."""
-    tx.execute(graph.delete().where(graph.c.digest == name, *_GRAPH_IS_UNUSED))
+def readable_graphs(tx: Transaction, names: Collection[str]) -> set[str]:
+    """Return those of the digests whose graphs are stored and not damaged."""
+    rows = tx.execute(sa.select(graph.c.digest, graph.c.spec).where(among(graph.c.digest, list(names))))
+    return {name for name, spec in rows if isinstance(spec, GraphSpec)}
+
+
+def delete_graphs_if_unused(tx: Transaction, names: Collection[str]) -> None:
+    """Delete those of the graphs that no DAG or run refers to."""
+    tx.execute(graph.delete().where(among(graph.c.digest, list(names)), *_GRAPH_IS_UNUSED))
 
 
 def delete_unused_graphs(tx: Transaction) -> None:
@@ -115,13 +125,19 @@ def put_snapshot(tx: Transaction, snapshot: CodeSnapshot, now: datetime) -> None
     tx.execute(code_version.insert().values(version=snapshot.version, sources=names, created_at=now))
 
 
-def record_version(tx: Transaction, dag_id: str, version: str, now: datetime) -> None:
-    """Add a version to a DAG unless its latest has this code. A return to earlier code is a new version too."""
-    query = sa.select(dag_version).where(dag_version.c.dag_id == dag_id).order_by(dag_version.c.number.desc())
-    latest = tx.execute(query.limit(1)).first()
-    if not latest or latest.version != version:
-        new = DagVersion(dag_id, latest.number + 1 if latest else 1, version, now)
-        tx.execute(dag_version.insert().values(new._asdict()))
+def record_version(tx: Transaction, dag_ids: Collection[str], version: str, now: datetime) -> None:
+    """Add a version to each DAG unless its latest has this code. A return to earlier code is a new version too."""
+    highest = sa.select(dag_version.c.dag_id, sa.func.max(dag_version.c.number).label("number"))
+    last = highest.where(among(dag_version.c.dag_id, dag_ids)).group_by(dag_version.c.dag_id).subquery()
+    is_last = (dag_version.c.dag_id == last.c.dag_id) & (dag_version.c.number == last.c.number)
+    latest = {row.dag_id: row for row in tx.execute(sa.select(dag_version).join(last, is_last))}
+    new = [
+        DagVersion(dag_id, latest[dag_id].number + 1 if dag_id in latest else 1, version, now)._asdict()
+        for dag_id in dag_ids
+        if dag_id not in latest or latest[dag_id].version != version
+    ]
+    if new:
+        tx.execute(dag_version.insert(), new)
 
 
 def versions_used_by(tx: Transaction, run_keys: Collection[int]) -> list[VersionUse]:

@@ -4,6 +4,7 @@ import pytest
 
 from windward.engine import run_creation
 from windward.engine.run import start_run
+from windward.engine.run_queue import RunQueue
 from windward.model.reasons import ReasonCode
 from windward.model.schedules import DeltaIntervalSchedule, Interval, Timing
 from windward.model.states import RunState, RunType
@@ -61,11 +62,18 @@ def test_two_triggers_in_one_second_get_different_dates():
     assert sorted(date.microsecond for date in taken) == [0, 1, 2]
 
 
+def start_queued(dag, runs):
+    queue = RunQueue()
+    queue.update({run.record.id: run for run in runs})
+    assert queue.start(new_effects(), dag, {}, NOW)
+    return queue
+
+
 def test_queued_runs_start_oldest_first_up_to_the_limit():
     dag = daily(True, max_active_runs=2)
     runs = [new_run(dag, ONE_TASK, number) for number in (3, 1, 2)]
 
-    run_creation.start_queued_runs(new_effects(), dag, runs, {}, NOW)
+    start_queued(dag, runs)
 
     assert [run.record.state for run in runs] == [RunState.QUEUED, RunState.RUNNING, RunState.RUNNING]
     assert runs[0].record.reason.code is ReasonCode.MAX_ACTIVE_RUNS
@@ -74,9 +82,9 @@ def test_queued_runs_start_oldest_first_up_to_the_limit():
 def test_a_run_that_is_not_due_reports_when_it_will_be():
     dag = daily(True)
 
-    queued = run_creation.start_queued_runs(new_effects(), dag, [new_run(dag, ONE_TASK, 25)], {}, NOW)
+    queued = start_queued(dag, [new_run(dag, ONE_TASK, 25)])
 
-    assert queued.due_times == [day(26)]
+    assert queued.next_due == day(26)
 
 
 @pytest.mark.parametrize("depends_on_past", [True, False])
@@ -85,7 +93,7 @@ def test_an_earlier_run_preempts_a_later_one_only_if_that_waits_for_it(depends_o
     earlier, later = new_run(dag, graph, 1), new_run(dag, graph, 2)
     start_run(new_effects(), later)
 
-    queued = run_creation.start_queued_runs(new_effects(), dag, [earlier, later], {}, NOW)
+    queued = start_queued(dag, [earlier, later])
 
     running = [run for run in (earlier, later) if run.record.state is RunState.RUNNING]
     assert (running, queued.blockers) == (([earlier], []) if depends_on_past else ([later], [later]))

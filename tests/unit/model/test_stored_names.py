@@ -242,7 +242,7 @@ VALUES = [
         "sleepers asleep next_poke until watching covering trigger person trigger_rule skipped_by skipped_itself "
         "setup no_map_input empty_map map_too_long map_shrank not_in_dag not_in_backfill marked run_marked "
         "backfill_cancelled task_failed fail_fast run_timeout deadlock no_tasks before_start_date after_end_date "
-        "unreadable"
+        "unreadable backlog"
     ),
     (
         "pending triggered consumer_paused consumer_removed dropped no_longer_wanted in_partition key_refused "

@@ -140,7 +140,7 @@ def test_a_dag_is_paused_after_too_many_failures_in_a_row(sim):
 
 
 def test_more_dags_than_one_step_takes_all_get_their_run(sim, monkeypatch):
-    monkeypatch.setattr("windward.scheduler.scheduling_pass.MAX_DAGS_PER_STEP", 2)
+    monkeypatch.setattr("windward.scheduler.scheduling_pass.MAX_DAGS_PER_PASS", 2)
     made = [DAG(f"d{number}", schedule="@once", start_date=START) for number in range(9)]
 
     sim.load(*made)
