@@ -150,7 +150,7 @@ class RunQueue(MutableMapping[int, ActiveRun]):
             return False
         for other in waiting[-needed:]:
             preempt_run(effects, other, at_limit)
-            self[other.record.id] = other
+            self._list(other, self._to_check)  # It is now the one that later runs may keep queued.
         return True
 
     def _list(self, run: ActiveRun, orders: list[_Order]) -> None:

@@ -97,3 +97,16 @@ def test_an_earlier_run_preempts_a_later_one_only_if_that_waits_for_it(depends_o
 
     running = [run for run in (earlier, later) if run.record.state is RunState.RUNNING]
     assert (running, queued.blockers) == (([earlier], []) if depends_on_past else ([later], [later]))
+
+
+def test_a_preempted_run_watches_the_later_runs_that_still_work():
+    dag = daily(True, max_active_runs=2)
+    waits = new_graph({"task_id": "a", "depends_on_past": True})
+    first, second, third = new_run(dag, waits, 1), new_run(dag, waits, 2), new_run(dag, ONE_TASK, 3)
+    for run in (second, third):
+        start_run(new_effects(), run)
+
+    queued = start_queued(dag, [first, second, third])
+
+    assert (first.record.state, second.record.state) == (RunState.RUNNING, RunState.QUEUED)
+    assert queued.blockers == [third]
