@@ -12,15 +12,16 @@ from windward.engine.state import ActiveRun, Changes, CheckPreviousRun, Effects
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.i18n import Phrase
 from windward.model.reasons import Reason, ReasonCode
-from windward.model.records import Run, SecretDict, SecretText, stored_secrets
+from windward.model.records import Run, SecretDict, SecretText, TaskKey, stored_secrets
 from windward.protocol.task_api import Reply
 from windward.scheduler.messages import Actions
 from windward.scheduler.state import CallKind, State
 from windward.secrets.cipher import Cipher
 from windward.secrets.masking import MASK, Masker, SharedMasker, secrets_of_value
 from windward.settings import Settings
-from windward.store import dags, runs
+from windward.store import dags, runs, xcoms
 from windward.store.db import records
+from windward.store.db.batches import WriteBatch
 from windward.store.db.database import Transaction
 
 #: Returns whether one share of a step's work has been done.
@@ -59,7 +60,7 @@ OFFLINE = SchedulerMode(runs_tasks=False, creates_runs=False, uses_executors=Fal
 class Step:
     """The context of one transaction. Handlers change records through `changes`, and query through `tx`."""
 
-    #: The transaction without a flush. It is only for tables that hold no `Record`, such as XComs and the audit log.
+    #: The transaction without a flush. It is only for rows that are in neither `changes` nor `batch`.
     unflushed_tx: Transaction
     effects: Effects
     state: State
@@ -73,6 +74,8 @@ class Step:
     #: This server's node id, if other servers can share its database.
     server: str | None = None
     actions: Actions = field(default_factory=Actions)
+    #: The rows other than records that wait for the next flush: XComs, renderings and replies to workers.
+    batch: WriteBatch = field(default_factory=WriteBatch)
     #: Set by a handler that changed rows directly, so that `state` is read again after the commit.
     reload_state: bool = False
     #: Who sent the command that is being handled.
@@ -130,14 +133,19 @@ class Step:
         self.add_work(statements=1)
         return self.unflushed_tx
 
+    def tx_for_xcoms_of(self, task: TaskKey) -> Transaction:
+        """Return the transaction for a statement on a task instance's XComs, flushing only if it has new ones."""
+        return self.tx if xcoms.has_unwritten(self.batch, task) else self.unflushed_tx
+
     def flush(self) -> None:
-        """Write the changed records to the transaction."""
+        """Write the changed records and the batch to the transaction."""
         changes = self.changes
         if changes:
             self._work = self.work + _STATEMENT
-            records.save(self.unflushed_tx, changes, self.state.counters.sequence)
+            records.save(self.batch, changes, self.state.counters.sequence)
             self.state.on_saved([*changes.added, *changes.changed])
             changes.clear()
+        self.batch.write(self.unflushed_tx)
 
     def schedules(self, run: Run) -> bool:
         """Return whether this scheduler starts the run's tasks."""

@@ -39,7 +39,7 @@ def launch(step: Step, task: ActiveInstance, cached_run_info: Callable[[Run], Ru
     """Launch a task instance that has got its slots."""
     # As in Airflow, a retry and a rescheduled sensor start without XComs, while a deferred task keeps its own.
     if task.attempt and (not task.wait or task.attempt.state is TaskState.UP_FOR_RESCHEDULE):
-        xcoms.clear(step.unflushed_tx, task.record.key)
+        xcoms.clear(step.tx_for_xcoms_of(task.record.key), task.record.key)
     step.state.launches[attempts.launch(step.effects, task).id] = task
     executor = launches.executor_of(step, task)
     if executor is ExecutorName.LOCAL:
@@ -103,7 +103,7 @@ def on_started(step: Step, report: reports.Started) -> None:
 
 def on_rendered(step: Step, report: reports.Rendered) -> None:
     if task := _current_task(step, report.launch):
-        runs.put_rendering(step.unflushed_tx, task.record.key, report.content)
+        runs.put_rendering(step.batch, task.record.key, report.content)
 
 
 def on_sensor_sleep(step: Step, report: reports.SensorSleeping) -> None:
@@ -177,7 +177,7 @@ def on_task_finished(step: Step, task: ActiveInstance) -> None:
     run = task.run.record
     step.state.timers.cancel(task)
     if task.state is TaskState.REMOVED:  # Keep its result out of the mapped task's collected results.
-        xcoms.clear(step.unflushed_tx, task.record.key)
+        xcoms.clear(step.tx_for_xcoms_of(task.record.key), task.record.key)
     elif task.state is TaskState.SUCCESS and step.settings.state_store.clear_on_success:
         state_stores.delete(step.unflushed_tx, task.record.key, None)
     blocked = step.state.runs.blocked_by_past[run.dag_id].pop((run.id, task.spec.task_id), [])
@@ -230,12 +230,15 @@ def put_xcom(
     offloaded: OffloadedValue | None = None,
 ) -> None:
     """Store an XCom, together with the secrets that occur in its key or its value."""
+    task_key, serial = task.record.key, step.state.counters.next_id()
     if offloaded:  # The value was searched for secrets when its file was written.
         secrets = sorted({*step.secrets_in(key.encode(), sender_secrets), *offloaded.secrets})
+        xcoms.put(step.tx_for_xcoms_of(task_key), task_key, key, value, serial, step.now, secrets, offloaded)
     else:
         secrets = step.secrets_in(key.encode() + b"\n" + value, sender_secrets)
-    serial = step.state.counters.next_id()
-    xcoms.put(step.unflushed_tx, task.record.key, key, value, serial, step.now, secrets, offloaded)
+        xcoms.put_in_batch(
+            step.unflushed_tx, step.batch, xcoms.NewXCom(task_key, key, value, serial, step.now, secrets)
+        )
 
 
 def claim_scratch(step: Step, request: ClaimScratch) -> str:
@@ -261,7 +264,7 @@ def _store_secrets_of_keys(step: Step, task: ActiveInstance, secrets: Secrets) -
     """Store a launch's secrets with the XComs whose keys hold them. It may have pushed one before it masked it."""
     if secrets:
         masker = Masker(secrets)
-        for key in xcoms.keys_of(step.unflushed_tx, task.record.key):
+        for key in xcoms.keys_of(step.tx_for_xcoms_of(task.record.key), task.record.key):
             if found := masker.found_in(key.encode()):
                 xcoms.add_secrets(step.unflushed_tx, task.record.key, key, found)
 

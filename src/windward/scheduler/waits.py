@@ -75,8 +75,9 @@ def unregister(step: Step, wait: Wait) -> None:
 
 def note_changes(step: Step) -> None:
     """Add to `WaitIndex.to_check` the waits for other DAGs whose runs or schedules have changed."""
-    step.flush()  # The index learns of changes when they are saved.
     index = step.state.waits
+    if index.on_runs or index.on_intervals:
+        step.flush()  # The index learns of changes when they are saved.
     changed_runs, changed_dags = dict(index.changed_runs), sorted(index.changed_dags)
     index.changed_runs.clear()
     index.changed_dags.clear()

@@ -20,6 +20,7 @@ from windward.model.waits import ExternalState, ExternalTaskWait
 from windward.protocol.reports import Rendering
 from windward.protocol.task_api import FindRuns
 from windward.store.backfills import has_reason
+from windward.store.db.batches import WriteBatch
 from windward.store.db.columns import among
 from windward.store.db.database import Transaction, home_of
 from windward.store.db.records import fetch, fetch_one, select
@@ -45,7 +46,6 @@ _EARLIER = _OF_DAG.where(run.c.logical_date < sa.bindparam("before")).order_by(r
 _PREVIOUS_SUCCESS = _EARLIER.where(run.c.state == RunState.SUCCESS)
 
 _RENDERING_OF_TASK = [rendering.c[name] == sa.bindparam(name) for name in TaskKey._fields]
-_DELETE_RENDERING, _INSERT_RENDERING = rendering.delete().where(*_RENDERING_OF_TASK), rendering.insert()
 
 
 def live_runs(tx: Transaction) -> list[Run]:
@@ -325,10 +325,9 @@ def waits_in_state(tx: Transaction, state: TaskState) -> list[Wait]:
     return fetch(tx, Wait, query.order_by(wait.c.created_at, *task_instance.primary_key))
 
 
-def put_rendering(tx: Transaction, task: TaskKey, content: Rendering) -> None:
+def put_rendering(batch: WriteBatch, task: TaskKey, content: Rendering) -> None:
     """Store the rendered templates and links of a task instance's latest attempt."""
-    tx.execute(_DELETE_RENDERING, task._asdict())
-    tx.execute(_INSERT_RENDERING, task._asdict() | {"content": content})
+    batch.replace(rendering, task._asdict() | {"content": content})
 
 
 def get_rendering(tx: Transaction, task: TaskKey) -> Rendering | None:

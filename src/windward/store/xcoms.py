@@ -18,6 +18,7 @@ from windward.model.records import TaskKey
 from windward.protocol import task_api, values
 from windward.protocol.task_api import GetXComs, ListedXCom, ListXComs, OffloadedValue, OmittedValue, XComRow
 from windward.store import runs
+from windward.store.db.batches import WriteBatch
 from windward.store.db.columns import among, cipher_of, ordered
 from windward.store.db.database import Transaction
 from windward.store.db.schema import run, xcom
@@ -69,6 +70,16 @@ def put(
     tx.execute(_INSERT, row)
     if offloaded:
         blobs.attach(tx, offloaded.blob, task, key)
+
+
+def put_in_batch(tx: Transaction, batch: WriteBatch, new: NewXCom) -> None:
+    """Have a batch store an XCom in its row, replacing any with the same key."""
+    batch.replace(xcom, _to_columns(tx, new))
+
+
+def has_unwritten(batch: WriteBatch, task: TaskKey) -> bool:
+    """Return whether a batch holds an XCom of a task instance."""
+    return any((row["run"], row["task_id"], row["map_index"]) == task for row in batch.replacements(xcom))
 
 
 def add_all(tx: Transaction, xcoms: Sequence[NewXCom]) -> None:

@@ -45,6 +45,7 @@ from windward.secrets.masking import Masker, is_common
 from windward.settings import Settings
 from windward.store import retention, runs, variables_and_connections, xcoms
 from windward.store.db import records
+from windward.store.db.batches import WriteBatch
 from windward.store.db.database import Store
 from windward.store.objects.object_storage import remove
 from windward.testing import in_process
@@ -74,7 +75,9 @@ class OriginalRun:
         with self.home.read() as source, scratch.write() as tx:
             copy, changes = lookups.get_run(tx, info.dag_id, info.run_id), Changes()
             changes.update(copy, **{name: getattr(self.run, name) for name in _COPIED_FIELDS})
-            records.save(tx, changes, sequence=0)
+            batch = WriteBatch()
+            records.save(batch, changes, sequence=0)
+            batch.write(tx)
             for serial, (name, row) in enumerate(xcoms.of_run(source, self.run.id)):
                 if row.task_id != without_xcoms_of:
                     key = TaskKey(copy.id, row.task_id, row.map_index)

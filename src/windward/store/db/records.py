@@ -1,7 +1,6 @@
 """Read and write the model's records. Each record type has a table with a column for each of its fields."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -12,6 +11,7 @@ from windward.model import records
 from windward.model.ids import digest
 from windward.model.records import Record
 from windward.store.db import schema
+from windward.store.db.batches import Row, WriteBatch
 from windward.store.db.columns import UnreadableJson
 from windward.store.db.database import Transaction
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:  # Commands that only read do not need the engine.
 R = TypeVar("R", bound=Record)
 
 
-#: The table of each record type. A table comes before those that refer to it.
+#: The table of each record type.
 TABLES: dict[type[Record], sa.Table] = {
     records.DagFile: schema.dag_file,
     records.Dag: schema.dag,
@@ -44,25 +44,20 @@ TABLES: dict[type[Record], sa.Table] = {
     records.ImportedRun: schema.imported_run,
     records.ImportedEvent: schema.imported_event,
 }
+_STAMPED = {kind for kind, table in TABLES.items() if "sequence" in table.c}
 
 
-def save(tx: Transaction, changes: "Changes", sequence: int) -> None:
-    """Write a step's added, changed and removed records, and stamp them with the commit's sequence number."""
-    removed, added, changed = _by_kind(changes.removed), _by_kind(changes.added), _by_kind(changes.changed)
-    for kind, table in TABLES.items():
-        if kind not in removed and kind not in added and kind not in changed:
-            continue
-        stamp = {"sequence": sequence} if "sequence" in table.c else {}
-        insert, update, delete = _statements(table)
-        if kind in removed:
-            tx.execute(delete, list(_parameters(table, removed[kind], with_values=False)))
-        if kind in added:
-            tx.execute(insert, [_row(record) | stamp for record in added[kind]])
-        if kind in changed:
-            tx.execute(update, [row | stamp for row in _parameters(table, changed[kind], with_values=True)])
-    if events := added.get(records.AssetEvent):
-        keys = [{"digest": digest(key), "event": event.id} for event in events for key in event.keys]
-        tx.execute(schema.asset_event_key.insert(), keys)
+def save(batch: WriteBatch, changes: "Changes", sequence: int) -> None:
+    """Add a step's added, changed and removed records to a batch, stamped with the commit's sequence number."""
+    for record in changes.removed:
+        batch.delete(TABLES[type(record)], _row(record, sequence))
+    for record in changes.added:
+        batch.insert(TABLES[type(record)], _row(record, sequence))
+        if isinstance(record, records.AssetEvent):
+            for key in record.keys:
+                batch.insert(schema.asset_event_key, {"digest": digest(key), "event": record.id})
+    for record in changes.changed:
+        batch.update(TABLES[type(record)], _row(record, sequence))
 
 
 @cache
@@ -89,27 +84,9 @@ def build(kind: type[R], values: Iterable[Any]) -> R:
     return kind(**dict(zip(kind.__struct_fields__, readable, strict=True)))
 
 
-def _row(record: Record) -> dict[str, Any]:
+def _row(record: Record, sequence: int) -> Row:
     """Return a record's values by column. A field whose column has another name gives that in `field(name=...)`."""
-    return dict(zip(record.__struct_encode_fields__, msgspec.structs.astuple(record), strict=True))
-
-
-def _by_kind(items: Iterable[Record]) -> dict[type[Record], list[Any]]:
-    grouped = defaultdict(list)
-    for record in items:
-        grouped[type(record)].append(record)
-    return grouped
-
-
-@cache
-def _statements(table: sa.Table) -> tuple[sa.Insert, sa.Update, sa.Delete]:
-    by_key = [column == sa.bindparam(f"key_{column.name}") for column in table.primary_key]
-    return table.insert(), table.update().where(*by_key), table.delete().where(*by_key)
-
-
-def _parameters(table: sa.Table, items: list[Record], *, with_values: bool) -> Iterator[dict[str, Any]]:
-    keys = [(column.name, f"key_{column.name}") for column in table.primary_key]
-    for record in items:
-        fields = _row(record)
-        key = {parameter: fields.pop(name) for name, parameter in keys}
-        yield fields | key if with_values else key
+    row = dict(zip(record.__struct_encode_fields__, msgspec.structs.astuple(record), strict=True))
+    if type(record) in _STAMPED:
+        row["sequence"] = sequence
+    return row
