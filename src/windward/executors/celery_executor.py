@@ -135,14 +135,14 @@ class CeleryExecutor:
         pending.rejection = rejection
 
     def _keep_publishing(self) -> None:
-        failed = False
+        failed = was_ever_rejected = False
         while offer := self._outbox.get():
             while offer.id in self._pending and not self._stopping.is_set():
                 try:
                     self._broker.publish(offer.id, offer.token, offer.queue)
                     rejection = None
                 except QueueRejectedError as error:  # Do not block other queues. The message is resent later.
-                    rejection = str(error)
+                    rejection, was_ever_rejected = str(error), True
                 except Exception as error:  # Each transport raises its own error types.
                     failed = True
                     self._call_in_loop(self._set_broker_error, self._broker.describe(error))
@@ -151,7 +151,8 @@ class CeleryExecutor:
                 if failed:
                     self._call_in_loop(self._set_broker_error, None)
                 failed = False
-                self._call_in_loop(self._on_published, offer.id, rejection)
+                if was_ever_rejected:  # Until then there is nothing to record, so the loop need not wake up.
+                    self._call_in_loop(self._on_published, offer.id, rejection)
                 break
 
     def _keep_listening(self) -> None:
