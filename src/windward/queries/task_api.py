@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections.abc import Callable
 from typing import TypeVar
 
 from msgspec import Struct
@@ -54,12 +55,28 @@ def render_job(tx: Transaction, dag: Dag, run: Run, instance: TaskInstance) -> R
 
 def answer(store: Store, query: Query, *, read_files: bool = True) -> Reply:
     """Answer a task's query. Without `read_files`, an XCom that is stored in a file raises `StoredInFileError`."""
+    return _reply(store, lambda tx: _look_up(tx, query, read_files))
+
+
+def answer_if_small(store: Store, query: Query) -> Reply | None:
+    """Answer a task's query if that takes only a few lookups by key, and otherwise return None."""
+    match query:
+        case task_api.GetVariable() | task_api.GetConnection() | task_api.GetState() | task_api.GetAssetCursor():
+            return answer(store, query)
+        case task_api.GetXComs():
+            with contextlib.suppress(xcoms.LargePullError, xcoms.StoredInFileError):
+                return _reply(store, lambda tx: xcoms.find_small(tx, query))
+    return None
+
+
+def _reply(store: Store, read: Callable[[Transaction], object]) -> Reply:
+    """Return a reply with what `read` returns, or with its error."""
     try:
         # A value may be replaced, and its file deleted, between reading the row and the file.
         with contextlib.suppress(MissingFileError), store.read() as tx:
-            return Reply.of(_look_up(tx, query, read_files))
+            return Reply.of(read(tx))
         with store.read() as tx:
-            return Reply.of(_look_up(tx, query, read_files))
+            return Reply.of(read(tx))
     except DamagedRowError as error:  # Asking again would not help.
         return Reply.from_error(error)
     except (StoreUnavailableError, xcoms.StoredInFileError):

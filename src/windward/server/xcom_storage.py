@@ -1,4 +1,4 @@
-"""Read and write large XComs outside the scheduler's loop. The scheduler commits only a reference to each."""
+"""Answer tasks' queries and store large XComs without holding an event loop. The scheduler commits only a reference."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ from windward.protocol import values
 from windward.protocol.commands import SetXCom
 from windward.protocol.task_api import MAX_XCOM_IN_ROW, GetXComs, OffloadedValue, PushXCom, Query, Reply, XComRow
 from windward.protocol.wire import Secrets
-from windward.queries.task_api import answer
+from windward.queries.task_api import answer, answer_if_small
 from windward.secrets.masking import Masker, secrets_of_xcom
 from windward.settings import Settings
 from windward.store import xcoms
@@ -29,18 +29,22 @@ T = TypeVar("T")
 HEAD_BYTES = 16 << 10
 #: Kept low, because each transfer holds several copies of its value in memory.
 MAX_TRANSFERS = 4
+#: Kept low, because each thread that builds a large reply competes with the scheduler for the interpreter.
+MAX_LARGE_READS = 2
 #: A smaller list costs less to send whole than to cache.
 MIN_CACHED_BYTES = 8 << 10
 MAX_CACHED_LISTS, CACHE_SECONDS = 8, 10
 
 
 class XComStorage:
-    """Reads and writes large XComs in threads, so that slow storage delays only the task that needs it."""
+    """Does large reads and writes in threads, so that each delays only its own task. It serves one event loop."""
 
-    def __init__(self, store: Store, settings: Settings, masker: Masker) -> None:
-        self._store, self._settings, self._masker = store, settings, masker
+    def __init__(self, store: Store, settings: Settings, masker: Masker, *, reads_in_loop: bool = True) -> None:
+        """With `reads_in_loop`, a read of a few rows by key runs in the loop, which is quicker than a thread."""
+        self._store, self._settings, self._masker, self._reads_in_loop = store, settings, masker, reads_in_loop
+        self._large_read_slots = asyncio.Semaphore(MAX_LARGE_READS)
         self._transfer_slots = asyncio.Semaphore(MAX_TRANSFERS)
-        self._map_inputs = MapInputCache(store, self._answer_uncached)
+        self._map_inputs = MapInputCache(self._map_input_serial, self._answer_uncached)
 
     async def answer(self, query: Query) -> Reply:
         """Answer any query from a task, reading files if the answer includes large XComs."""
@@ -55,12 +59,25 @@ class XComStorage:
         return await commit(message)
 
     async def _answer_uncached(self, query: Query) -> Reply:
+        if reply := await self._read_small(lambda: answer_if_small(self._store, query)):
+            return reply
         with contextlib.suppress(StoredInFileError):
-            return answer(self._store, query, read_files=False)
+            async with self._large_read_slots:
+                return await to_daemon_thread(lambda: answer(self._store, query, read_files=False))
         try:
             return await self._transfer(lambda: answer(self._store, query))
         except (TimeoutError, MemoryError) as error:
             return self._transfer_failed("A large XCom was not read", error)
+
+    async def _map_input_serial(self, query: GetXComs) -> int | None:
+        def read() -> int | None:
+            with self._store.read() as tx:
+                return xcoms.serial_if_larger(tx, query, MIN_CACHED_BYTES)
+
+        return await self._read_small(read)
+
+    async def _read_small(self, read: Callable[[], T]) -> T:
+        return read() if self._reads_in_loop else await asyncio.to_thread(read)
 
     async def _push(self, push: PushXCom, commit: Callable[[PushXCom], Awaitable[Reply]]) -> Reply:
         name, finished = blobs.new_name(), threading.Event()
@@ -101,15 +118,17 @@ class XComStorage:
 class MapInputCache:
     """Briefly caches the long lists that tasks are mapped over, so that each instance is sent only its own item."""
 
-    def __init__(self, store: Store, fetch: Callable[[GetXComs], Awaitable[Reply]]) -> None:
-        self._store, self._fetch = store, fetch
+    def __init__(
+        self, find_serial: Callable[[GetXComs], Awaitable[int | None]], fetch: Callable[[GetXComs], Awaitable[Reply]]
+    ) -> None:
+        """`find_serial` returns the serial of the matching XCom, or None if it is too small to cache."""
+        self._find_serial, self._fetch = find_serial, fetch
         #: Each list's row and encoded items, by the serial of its XCom.
         self._lists: dict[int, tuple[XComRow, list[msgspec.Raw]]] = {}
 
     async def answer(self, query: GetXComs, position: int) -> Reply:
         """Reply with the item at `position` if its list is cached, and otherwise with the whole value."""
-        with self._store.read() as tx:
-            serial = xcoms.serial_if_larger(tx, query, MIN_CACHED_BYTES)
+        serial = await self._find_serial(query)
         if serial not in self._lists:
             reply = await self._fetch(query)
             if serial is not None and reply.error is None and len(self._lists) < MAX_CACHED_LISTS:

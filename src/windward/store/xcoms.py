@@ -4,6 +4,7 @@ An XCom that holds secrets is encrypted together with a list of them. The row of
 value, and reading the rest reads a file, which may be slow.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,10 +34,25 @@ _SMALL_BYTES = 1 << 10
 _VALUE_IF_SMALL = sa.case((xcom.c.size <= _SMALL_BYTES, xcom.c.value)).label("value")
 _CONTENT_IF_SMALL = _VALUE_IF_SMALL, xcom.c.sealed, xcom.c.blob, xcom.c.size
 _VALUE = _CONTENTS.where(*_KEY)
+_OF_TASK_IN_RUN = (
+    sa.select(*xcom.primary_key, xcom.c.serial, run.c.dag_id, run.c.run_id, *_CONTENT_IF_SMALL)
+    .join(run)
+    .where(
+        *(column == sa.bindparam(column.name) for column in (run.c.dag_id, run.c.run_id, xcom.c.task_id, xcom.c.key))
+    )
+    .limit(sa.bindparam("limit"))
+)
+_OF_INSTANCE_IN_RUN = _OF_TASK_IN_RUN.where(xcom.c.map_index == sa.bindparam("map_index"))
+#: A pull is small if it needs no more lookups by key than this, and finds no more XComs.
+MAX_SMALL_PULL = 16
 
 
 class StoredInFileError(WindwardError):
     """An XCom's value is in a file, and the caller has asked not to read files."""
+
+
+class LargePullError(Exception):
+    """A pull may match many XComs, and the caller has asked for a small one."""
 
 
 @dataclass
@@ -158,6 +174,24 @@ def find(tx: Transaction, wanted: GetXComs, *, read_files: bool = False) -> list
             newest.setdefault((row.task_id, row.map_index), row)
         rows = list(newest.values())
     return _with_values(tx, rows, read_files)
+
+
+def find_small(tx: Transaction, wanted: GetXComs) -> list[XComRow]:
+    """Return what `find` does, from a few lookups by key, or else raise `LargePullError` or `StoredInFileError`."""
+    if wanted.task_ids is None or wanted.key is None or wanted.up_to or wanted.position is not None:
+        raise LargePullError
+    indexes = [None] if wanted.map_indexes is None else wanted.map_indexes
+    if len(wanted.task_ids) * len(indexes) > MAX_SMALL_PULL:
+        raise LargePullError
+    bound = {"dag_id": wanted.dag_id, "run_id": wanted.run_id, "key": wanted.key, "limit": MAX_SMALL_PULL + 1}
+    rows: list[Any] = []
+    for task_id, index in set(itertools.product(wanted.task_ids, indexes)):
+        query = _OF_TASK_IN_RUN if index is None else _OF_INSTANCE_IN_RUN
+        rows += tx.execute(query, bound | {"task_id": task_id, "map_index": index})
+        if len(rows) > MAX_SMALL_PULL:
+            raise LargePullError
+    rows.sort(key=lambda row: row.serial, reverse=True)
+    return _with_values(tx, rows[:1] if wanted.newest_only else rows, read_files=False)
 
 
 def list_xcoms(tx: Transaction, wanted: ListXComs, *, read_files: bool = False) -> list[ListedXCom]:
