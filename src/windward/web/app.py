@@ -11,6 +11,7 @@ from windward.web.api.workers import WorkerRoutes
 from windward.web.core import middleware, security, statics
 from windward.web.core.context import AppState
 from windward.web.core.middleware import AddBasePath, HardenRequests, MaskResponses, StripBasePath
+from windward.web.core.request_queue import RequestQueue
 
 ROUTERS = [router.api_router for router in (*api.ROUTERS, statics.router, *ui.ROUTERS)]
 
@@ -32,7 +33,8 @@ def create_app(state: AppState) -> ASGIApp:
     app.add_middleware(HardenRequests)
     middleware.install_handlers(app, as_page=ui.error_page)
     for_users = GZipMiddleware(AddBasePath(MaskResponses(app, state.server.masker), base_path), compresslevel=5)
-    return StripBasePath(WorkerRoutes(state, for_users), base_path)
+    queue = RequestQueue(for_users, lambda: state.server.heartbeat if state.server.is_leader else None)
+    return StripBasePath(WorkerRoutes(state, queue), base_path)
 
 
 def _operation_id(route: APIRoute) -> str:

@@ -3,11 +3,15 @@
 import contextlib
 import errno
 import socket
+import sys
 import threading
 from collections.abc import Iterator
 
 from windward.model.errors import WindwardError
 from windward.web.core.context import AppState
+
+#: How long the scheduler waits for a request's thread each time that it needs the interpreter. The default is 5 ms.
+SWITCH_INTERVAL = 0.0002
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -28,6 +32,7 @@ def listen(host: str, port: int) -> socket.socket:
 @contextlib.contextmanager
 def serve_in_thread(listener: socket.socket, app: AppState) -> Iterator[None]:
     """Serve the web application in a thread for as long as the block lasts."""
+    sys.setswitchinterval(SWITCH_INTERVAL)
     thread = threading.Thread(target=_serve, args=(listener, app), name="web", daemon=True)
     thread.start()
     try:
