@@ -132,7 +132,7 @@ def _prepare(tx: Transaction, statement: _Statement) -> _Prepared:
 
 def _write_as_one(tx: Transaction, writes: list[tuple[_Statement, list[Row]]]) -> None:
     """Send writes to PostgreSQL as one statement. A round trip costs more than many rows do."""
-    parts, parameters = [], list[object]()
+    parts, parameters = list[str](), list[object]()
     for statement, rows in writes:
         prepared = _prepare(tx, statement)
         parts.append(f"part_{len(parts)} AS ({prepared.sql})")
