@@ -9,7 +9,7 @@ from windward.model.ids import MAX_ID_LENGTH
 from windward.model.nodes import ExecutorName
 from windward.protocol import commands, reports, task_api
 from windward.protocol.task_api import Reply
-from windward.protocol.worker_api import TaskMessage
+from windward.protocol.worker_api import Claim, TaskMessage
 from windward.scheduler import audit, bulk, handlers
 from windward.scheduler.messages import Barrier, InboxMessage, Message, Stopping
 from windward.scheduler.step import Step
@@ -29,6 +29,11 @@ def handle(step: Step, message: Message) -> Reply:
             return message
         case Stopping() | Barrier():
             return Reply()
+        case InboxMessage(row, Claim() | TaskMessage() as forwarded):
+            # A worker's message is safe to apply twice, or after its sender gave up, so its row need not be read.
+            encoded = msgspec.msgpack.encode(handle(step, forwarded))
+            inbox.set_reply_in_batch(step.unflushed_tx, step.batch, row, encoded)
+            return Reply()
         case InboxMessage():
             _handle_inbox_message(step, message)
             return Reply()
@@ -43,8 +48,8 @@ def _handle_inbox_message(step: Step, message: InboxMessage) -> None:
     """Apply a message once, or never if its sender gave up: its reply or its acceptance commits with its effects."""
     if not inbox.is_waiting(step.unflushed_tx, message.row):
         return
-    if isinstance(message.command, Reply | TaskMessage):
-        reply: Reply | None = handle(step, message.command)
+    if isinstance(message.command, Reply):
+        reply: Reply | None = message.command
     else:
         reply = _apply(step, message.command, message.actor, message.row)
     if reply:

@@ -3,16 +3,13 @@
 import asyncio
 import contextlib
 import logging
-import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import NoReturn
 
-from windward.async_utils import service_group, wait_for_event
-from windward.client import WAKEUP_PIPE
+from windward.async_utils import service_group
 from windward.dag_processor import file_watch
 from windward.dag_processor.processor import DagProcessor
 from windward.executors import ExecutorFactory
@@ -32,9 +29,9 @@ from windward.scheduler.scheduler import BULK_PAUSE_SECONDS, Scheduler
 from windward.secrets.masking import SharedMasker
 from windward.server.garbage_collection import run_maintenance
 from windward.server.heartbeats import HeartbeatMonitor
+from windward.server.inbox_reader import InboxReader
 from windward.server.xcom_storage import XComStorage
 from windward.settings import Settings
-from windward.store import cluster, inbox
 from windward.store.cluster import LeadershipLostError
 from windward.store.db import records
 from windward.store.db.database import DamagedRowError, Store, StoreUnavailableError
@@ -45,8 +42,6 @@ from windward.worker.supervisor.short_jobs import ShortJobs
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 2.0
-#: Another machine cannot wake the leader, so a shared inbox is polled often, and more often just after a message.
-SHARED_POLL_SECONDS, BUSY_POLL_SECONDS, BUSY_FOR_SECONDS = 0.25, 0.005, 2.0
 RETRY_SECONDS = 1.0
 #: The loop counts as stalled when it wakes up this much later than planned.
 STALL_SECONDS = 0.5
@@ -86,7 +81,6 @@ class LeaderLoop:
         self._wakeup = asyncio.Event()
         self._has_stepped = asyncio.Event()
         self._pending_replies: set[asyncio.Future[Reply]] = set()
-        self._inbox_rows_in_progress: set[str] = set()
         # Two limits, because an event filter can take minutes and timetables must not wait for it.
         self._timetable_slots = asyncio.Semaphore(2 * self._settings.scheduler.parsing_processes)
         self._filter_slots = asyncio.Semaphore(self._settings.core.parallelism)
@@ -109,7 +103,7 @@ class LeaderLoop:
                 self.dag_processor = DagProcessor(self._jobs, self._group, self.ask, stored_files)
                 self._group.create_task(self._adopt_triggers())
                 self._group.create_task(self._start_dag_processor(on_ready))
-                self._group.create_task(self._serve_inbox())
+                self._group.create_task(InboxReader(self._store, self.epoch, self._handle_command).run(self._group))
                 self._group.create_task(run_maintenance(self._store, self._settings, self._resources.masker))
                 if leases or self._executors or self._store.backend.is_shared:
                     self._group.create_task(self._run_executors())
@@ -265,37 +259,12 @@ class LeaderLoop:
         await self.dag_processor.wait_for_parses(PARSE_WAIT_SECONDS / 2)
         on_ready(self.dag_processor)
 
-    async def _serve_inbox(self) -> NoReturn:
-        """Apply the commands that other processes put in the inbox table."""
-        wakeup, last_message_at = asyncio.Event(), -BUSY_FOR_SECONDS
-        with _listen_for_wakeups(self._settings.home, wakeup.set):
-            while True:
-                wakeup.clear()
-                with contextlib.suppress(StoreUnavailableError):
-                    if self._read_inbox():
-                        last_message_at = time.monotonic()
-                interval = BUSY_POLL_SECONDS
-                if time.monotonic() - last_message_at >= BUSY_FOR_SECONDS:
-                    interval = SHARED_POLL_SECONDS
-                await wait_for_event(wakeup, interval if self._store.backend.is_shared else POLL_SECONDS)
-
-    def _read_inbox(self) -> bool:
-        """Start to handle the new commands in the inbox, and return whether there were any."""
-        with self._store.read() as tx:
-            cluster.last_commit(tx, self.scheduler.epoch)  # Raises, so that an idle leader notices its replacement.
-            commands = inbox.unanswered_commands(tx, self._inbox_rows_in_progress)
-        for row, body, actor in commands:
-            self._inbox_rows_in_progress.add(row)
-            self._group.create_task(self._handle_command(InboxMessage.decode(row, body, actor)))
-        return bool(commands)
-
     async def _handle_command(self, message: InboxMessage) -> None:
         match message.command:
             case TriggerDagRun(dag_id=dag_id) | SetPaused(dag_ids=[dag_id]):
                 with contextlib.suppress(WindwardError):
                     await self._reparse(dag_id)
         await self.commit(message)
-        self._inbox_rows_in_progress.discard(message.row)
 
     async def _reparse(self, dag_id: str) -> None:
         """Bring a DAG up to date with its file, since people save a file and trigger it right away."""
@@ -315,31 +284,3 @@ class LeaderLoop:
     def _dag_path(self, dag_id: str) -> str | None:
         dag = self.scheduler.state.dags.get(dag_id) if self.scheduler.state else None
         return dag.path if dag and not dag.removed_at else None
-
-
-@contextlib.contextmanager
-def _listen_for_wakeups(home: Path, on_wakeup: Callable[[], None]) -> Iterator[None]:
-    """Call `on_wakeup` after each `client.wake_leader` during the block, if the file system has named pipes."""
-
-    def read_pipe(descriptor: int) -> None:
-        with contextlib.suppress(BlockingIOError):  # A former leader emptied the pipe first.
-            os.read(descriptor, 4096)
-        on_wakeup()
-
-    loop = asyncio.get_running_loop()
-    with contextlib.ExitStack() as stack:
-        if (descriptor := _open_pipe(home / WAKEUP_PIPE)) is not None:
-            stack.callback(os.close, descriptor)
-            stack.callback(loop.remove_reader, descriptor)
-            loop.add_reader(descriptor, read_pipe, descriptor)
-        yield
-
-
-def _open_pipe(path: Path) -> int | None:
-    try:
-        with contextlib.suppress(FileExistsError):
-            os.mkfifo(path, 0o600)
-        # Open the pipe for writing too, or reads would return end-of-file whenever it has no other writer.
-        return os.open(path, os.O_RDWR | os.O_NONBLOCK)
-    except OSError:
-        return None

@@ -66,7 +66,7 @@ _PRIVATE_NAMES = (
 class WorkerApi:
     """Handles the requests of nodes that run tasks under leases, on the leader or on a standby.
 
-    `claim` and `post` run on the server's event loop. The other methods block, and may be called from any thread.
+    `claim` and `post` must always run on the same event loop. The other methods block, and may run in any thread.
     """
 
     def __init__(
@@ -76,7 +76,7 @@ class WorkerApi:
         masker: Masker,
         xcom_storage: XComStorage,
         log_writer: LogWriter,
-        submit: Callable[[WorkerMessage], Awaitable[Reply]],
+        submit: Callable[[worker_api.Claim | worker_api.TaskMessage], Awaitable[Reply]],
     ) -> None:
         self._settings, self._store, self._xcom_storage, self._submit = settings, store, xcom_storage, submit
         self._log_writer, self._output = log_writer, ProcessOutput(masker, None, ())
@@ -126,7 +126,7 @@ class WorkerApi:
 
     def authorize(self, holder: str, launch: str) -> str:
         """Return the name of a launch's log, or raise ForbiddenError if the node does not hold the launch."""
-        with self._store.read() as tx:
+        with self._store.read_statements() as tx:
             if log := cluster.lease_log(tx, launch, holder):
                 return log
         raise ForbiddenError(STALE_LAUNCH)
@@ -171,6 +171,9 @@ class LeaderProxy:
         self._store = store
         #: The futures that wait for a reply, by inbox row.
         self._waiting: dict[str, asyncio.Future[Reply]] = {}
+        #: The small messages that the next insert will write, by inbox row, and that insert.
+        self._unsent: dict[str, bytes] = {}
+        self._next_insert: asyncio.Task[None] | None = None
         self._sent = asyncio.Event()
 
     async def send(self, message: WorkerMessage) -> Reply:
@@ -178,7 +181,7 @@ class LeaderProxy:
         row = uuid.uuid4().hex
         self._waiting[row] = asyncio.get_running_loop().create_future()
         try:
-            await asyncio.to_thread(self._insert, row, message)
+            await self._insert_soon(row, wire.encode(message))
             self._sent.set()
             async with asyncio.timeout(REPLY_TIMEOUT.total_seconds()):
                 return await self._waiting[row]
@@ -200,6 +203,19 @@ class LeaderProxy:
                         self._resolve(row, reply)
                     await asyncio.to_thread(self._delete, list(replies))
 
+    async def _insert_soon(self, row: str, body: bytes) -> None:
+        """Insert a message together with others that are sent at the same time, so that they share a step."""
+        if len(body) > inbox.SMALL_COMMAND_BYTES:  # The database may reject it, which must not affect the others.
+            await asyncio.to_thread(self._insert, {row: body})
+            return
+        self._unsent[row] = body
+        self._next_insert = self._next_insert or asyncio.create_task(self._insert_unsent())
+        await asyncio.shield(self._next_insert)
+
+    async def _insert_unsent(self) -> None:
+        bodies, self._unsent, self._next_insert = self._unsent, {}, None
+        await asyncio.to_thread(self._insert, bodies)
+
     def _resolve(self, row: str, reply: bytes) -> None:
         future = self._waiting.get(row)
         if future is None or future.done():
@@ -209,14 +225,13 @@ class LeaderProxy:
         else:
             future.set_exception(StoreUnavailableError("The leader has a different [core] fernet_key."))
 
-    def _insert(self, row: str, message: WorkerMessage) -> None:
+    def _insert(self, bodies: dict[str, bytes]) -> None:
         with self._store.write_unlocked() as tx:
-            now = inbox.database_time(tx)
-            inbox.add_command(tx, row, wire.encode(message), "", now, now + MESSAGE_TTL)
+            inbox.add_forwarded(tx, bodies, MESSAGE_TTL)
         wake_leader(self._store.home)
 
     def _read_replies(self, rows: list[str]) -> dict[str, bytes]:
-        with self._store.read() as tx:
+        with self._store.read_statements() as tx:
             return inbox.replies(tx, rows)
 
     def _delete(self, rows: list[str]) -> None:

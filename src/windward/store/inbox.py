@@ -1,12 +1,13 @@
 """The inbox: scheduler commands from other processes, and the replies. Both are encrypted, as they can hold secrets."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from datetime import datetime, timedelta
 
 import sqlalchemy as sa
 
 from windward.model.errors import WindwardError
 from windward.model.ids import MAX_ID_LENGTH
+from windward.store.db.batches import Row, WriteBatch
 from windward.store.db.columns import Now, among, cipher_of
 from windward.store.db.database import Transaction
 from windward.store.db.schema import bulk_command, inbox
@@ -16,6 +17,14 @@ _UNANSWERED = inbox.c.reply.is_(None)
 _WAITING = _UNANSWERED & ~sa.exists().where(bulk_command.c.id == inbox.c.id)
 _IN_PROGRESS = _UNANSWERED & sa.exists().where(bulk_command.c.id == inbox.c.id)
 _COMMAND = sa.select(inbox.c.command).where(inbox.c.id == sa.bindparam("name"))
+#: A smaller command is read at every poll until it is answered. That costs less than a statement for each.
+SMALL_COMMAND_BYTES = 32 << 10
+_COMMAND_IF_SMALL = sa.case((sa.func.length(inbox.c.command) <= SMALL_COMMAND_BYTES, inbox.c.command))
+_WAITING_COMMANDS = (
+    sa.select(inbox.c.id, _COMMAND_IF_SMALL, inbox.c.actor)
+    .where(_WAITING, inbox.c.expires_at > Now())
+    .order_by(inbox.c.created_at)
+)
 
 
 def database_time(tx: Transaction) -> datetime:
@@ -32,15 +41,25 @@ def add_command(
     tx: Transaction, command_id: str, command: bytes, actor: str, now: datetime, expires_at: datetime
 ) -> None:
     """Add an encoded command for the leader."""
-    token, actor = cipher_of(tx).encrypt(command), actor[:MAX_ID_LENGTH]
-    tx.execute(inbox.insert().values(id=command_id, command=token, actor=actor, created_at=now, expires_at=expires_at))
+    tx.execute(inbox.insert(), _new_row(tx, command_id, command, actor, now, expires_at))
+
+
+def add_forwarded(tx: Transaction, commands: Mapping[str, bytes], valid_for: timedelta) -> None:
+    """Add encoded messages from workers for the leader, by id."""
+    now, batch = database_time(tx), WriteBatch()
+    for command_id, command in commands.items():
+        batch.insert(inbox, _new_row(tx, command_id, command, "", now, now + valid_for))
+    batch.write(tx)
 
 
 def unanswered_commands(tx: Transaction, taken: Collection[str] = ()) -> list[tuple[str, bytes, str]]:
     """Return (id, command, actor) for each waiting command but those `taken`, since one can have megabytes."""
-    query = sa.select(inbox.c.id, inbox.c.actor).where(_WAITING, inbox.c.expires_at > Now())
-    found = tx.execute(query.order_by(inbox.c.created_at)).all()
-    return [(key, read_command(tx, key), actor) for key, actor in found if key not in taken]
+    found = []
+    for command_id, token, actor in tx.execute(_WAITING_COMMANDS).all():
+        if command_id not in taken:
+            command = read_command(tx, command_id) if token is None else _decrypt_or_empty(tx, token)
+            found.append((command_id, command, actor))
+    return found
 
 
 def is_unanswered(tx: Transaction, command_id: str) -> bool:
@@ -56,6 +75,11 @@ def is_waiting(tx: Transaction, command_id: str) -> bool:
 def set_reply(tx: Transaction, command_id: str, reply: bytes) -> None:
     """Store the encoded reply to a command."""
     tx.execute(inbox.update().where(inbox.c.id == command_id).values(reply=cipher_of(tx).encrypt(reply)))
+
+
+def set_reply_in_batch(tx: Transaction, batch: WriteBatch, command_id: str, reply: bytes) -> None:
+    """Have a batch store the encoded reply to a command."""
+    batch.update(inbox, {"id": command_id, "reply": cipher_of(tx).encrypt(reply)})
 
 
 def withdraw(tx: Transaction, command_id: str) -> bytes | None:
@@ -76,10 +100,15 @@ def delete_commands(tx: Transaction, command_ids: Collection[str]) -> None:
     tx.execute(inbox.delete().where(among(inbox.c.id, command_ids)))
 
 
+def _new_row(tx: Transaction, command_id: str, command: bytes, actor: str, now: datetime, expires_at: datetime) -> Row:
+    token, actor = cipher_of(tx).encrypt(command), actor[:MAX_ID_LENGTH]
+    return {"id": command_id, "command": token, "actor": actor, "created_at": now, "expires_at": expires_at}
+
+
 def read_command(tx: Transaction, command_id: str) -> bytes:
-    """Return a command, or empty bytes if it does not fit into memory. The leader rejects an empty one."""
+    """Return a command, or empty bytes if it is gone or does not fit into memory. The leader rejects an empty one."""
     try:
-        return _decrypt_or_empty(tx, tx.execute(_COMMAND, {"name": command_id}).scalar_one())
+        return _decrypt_or_empty(tx, tx.scalar(_COMMAND, {"name": command_id}) or b"")
     except MemoryError:
         return b""
 

@@ -130,6 +130,10 @@ class Store(contextlib.AbstractContextManager["Store"]):
         """Begin a read-only transaction on a consistent snapshot. It never waits for a writer."""
         return self._connection(self.backend.begin_read)
 
+    def read_statements(self) -> contextlib.AbstractContextManager[Transaction]:
+        """Read without a transaction, which saves two round trips. Each statement has a snapshot of its own."""
+        return self._connection(lambda _: None)
+
     def write(self, timeout: float = LOCK_TIMEOUT) -> contextlib.AbstractContextManager[Transaction]:
         """Begin a transaction that holds the write lock. Wait up to `timeout` seconds for other writers."""
         extended, until = self._extended_idle_timeout
