@@ -4,6 +4,7 @@ import asyncio
 import logging
 import random
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from windward.async_utils import to_daemon_thread
@@ -18,7 +19,6 @@ from windward.store.objects import object_storage
 
 log = logging.getLogger(__name__)
 
-#: Use few threads: the same pool renews leases, and renewals must not queue behind log writes.
 _WRITERS = 3
 _ARCHIVERS = 4
 #: Unreachable storage is slow to fail, so stop after a few failures. One failing log must not block the rest.
@@ -26,13 +26,13 @@ _MAX_FAILURES_PER_ROUND = 3
 
 
 class LogWriter:
-    """Writes the logs that reach this server: to files, or as chunks to the database."""
+    """Writes the logs that reach this server: to files, or as chunks to the database. Any event loop may use it."""
 
     def __init__(self, store: Store, settings: Settings, masker: Masker) -> None:
         self.path = settings.log_folder
         self._store, self._masker = store, masker
         self._in_database = settings.stores_logs_in_chunks(store.backend.is_shared)
-        self._write_slots = asyncio.Semaphore(_WRITERS if store.backend.is_shared else 1)
+        self._writers = ThreadPoolExecutor(_WRITERS if store.backend.is_shared else 1, "log writer")
         #: For each log, how many bytes were lost to a full disk since its last successful write.
         self._lost_bytes: dict[str, int] = {}
         if url := settings.log_url:
@@ -51,8 +51,7 @@ class LogWriter:
             else:
                 self._append_to_file(name, masked)
 
-        async with self._write_slots:
-            await asyncio.to_thread(write)
+        await asyncio.get_running_loop().run_in_executor(self._writers, write)
 
     def _append_to_file(self, name: str, lines: bytes) -> None:
         """Append to a log file. On a full disk, drop the lines and note it later: an error would delay the result."""

@@ -27,6 +27,7 @@ from windward.model.records import Run, TaskInstance
 from windward.protocol.commands import WriteRequest
 from windward.protocol.reports import Report
 from windward.protocol.task_api import ClaimScratch, PushXCom, Query, Reply, SetState, SetVariable
+from windward.protocol.worker_api import Claim, TaskMessage
 from windward.queries import lookups
 from windward.scheduler.messages import (
     Barrier,
@@ -44,6 +45,7 @@ from windward.server.leader_election import LeaderElection, OnReady
 from windward.server.leader_loop import ServerResources
 from windward.server.local_api import LocalWorkerApi
 from windward.server.log_storage import LogWriter
+from windward.server.message_batcher import MessageBatcher
 from windward.server.worker_api import LeaderProxy, WorkerApi
 from windward.server.xcom_storage import XComStorage
 from windward.settings import Settings
@@ -104,9 +106,13 @@ class Server:
         self._xcom_storage = XComStorage(store, settings, self.masker)
         self.leader_proxy = LeaderProxy(store)
         log_writer = LogWriter(store, settings, self.masker)
-        self.worker_api = WorkerApi(settings, store, self.masker, self._xcom_storage, log_writer, self._submit)
+        web_storage = XComStorage(store, settings, self.masker, reads_in_loop=False)
+        batcher = MessageBatcher(self._submit_from_web)
+        #: For remote workers. It runs on the web server's event loop, so only their commits reach the scheduler's.
+        self.worker_api = WorkerApi(settings, store, self.masker, web_storage, log_writer, batcher.submit)
+        local_worker_api = WorkerApi(settings, store, self.masker, self._xcom_storage, log_writer, self._submit)
         self.local_api = LocalWorkerApi(
-            settings, store, self.masker, self.worker_api, self._xcom_storage, log_writer, self._submit, self._commit
+            settings, store, self.masker, local_worker_api, self._xcom_storage, log_writer, self._submit, self._commit
         )
         self._local_executor = LocalExecutor(self.local_api)
         self.disks = DiskMonitor(settings, store)
@@ -234,6 +240,20 @@ class Server:
         if not self._election.leader:
             raise LeadershipLostError("This server is not the leader.")
         return await self._election.leader.commit(message)
+
+    async def _submit_from_web(self, messages: list[Claim | TaskMessage]) -> list[Reply | BaseException]:
+        """Have `loop` submit messages together, from the web server's loop. Return the reply or the error for each."""
+
+        async def submit_all() -> list[Reply | BaseException]:
+            return await asyncio.gather(*map(self._submit, messages), return_exceptions=True)
+
+        if not self.loop or self.loop.is_closed():
+            raise StoreUnavailableError("The server is starting or stopping.")
+        future = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(submit_all(), self.loop))
+        await asyncio.wait([future])
+        if future.cancelled():
+            raise StoreUnavailableError("The server is stopping.")
+        return future.result()
 
     def _handle_notice(self, notice: Notice) -> None:
         self.metrics.count(notice)

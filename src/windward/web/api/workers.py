@@ -1,8 +1,6 @@
 """The routes that workers call. They authenticate with a node's secret instead of a user's token."""
 
-import asyncio
 import logging
-from collections.abc import Coroutine
 from typing import Any
 
 import msgspec
@@ -75,7 +73,7 @@ class WorkerRoutes:
             return await run_in_threadpool(worker_api.renew, holder, await _read_body(request, Node, MAX_PUBLIC_BYTES))
         if action == "claim":
             claim = await _read_body(request, Claim, MAX_PUBLIC_BYTES)
-            return await self._run_in_server_loop(worker_api.claim(holder, claim))
+            return await worker_api.claim(holder, claim)
         launch = request.headers.get(LAUNCH_HEADER, "")
         log_name = await run_in_threadpool(worker_api.authorize, holder, launch)
         body = await _read_body(request, SyncRequest if action == "files" else TaskMessage, MAX_LAUNCH_BYTES)
@@ -83,18 +81,7 @@ class WorkerRoutes:
             raise ForbiddenError("The request names a task attempt that this worker does not hold.")
         if isinstance(body, SyncRequest):
             return await run_in_threadpool(worker_api.sync_files, holder, body)
-        return await self._run_in_server_loop(worker_api.post(holder, log_name, body))
-
-    async def _run_in_server_loop(self, coroutine: Coroutine[Any, Any, object]) -> object:
-        """Run a coroutine in the server's event loop, which is in another thread, and return its result."""
-        if not (loop := self._app.server.loop) or loop.is_closed():
-            coroutine.close()
-            raise StoreUnavailableError("The server is starting or stopping.")
-        future = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, loop))
-        await asyncio.wait([future])
-        if future.cancelled():
-            raise StoreUnavailableError("The server is stopping.")
-        return future.result()
+        return await worker_api.post(holder, log_name, body)
 
 
 async def _read_body(request: Request, body_type: Any, limit: int) -> Any:
