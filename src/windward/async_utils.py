@@ -18,6 +18,9 @@ class _BlockEndedError(Exception):
 @contextlib.asynccontextmanager
 async def service_group() -> AsyncIterator[asyncio.TaskGroup]:
     """Yield a task group whose tasks are cancelled when the block ends. The first error is raised ungrouped."""
+    task = asyncio.current_task()
+    assert task
+    cancellations = task.cancelling()
     try:
         async with asyncio.TaskGroup() as group:
             yield group
@@ -27,6 +30,10 @@ async def service_group() -> AsyncIterator[asyncio.TaskGroup]:
         while isinstance(first, BaseExceptionGroup):
             first = first.exceptions[0]
         if first:
+            # Before Python 3.13 the error replaces a cancellation, and a caller that handles the error would run on.
+            if task.cancelling() > cancellations:
+                task.uncancel()
+                task.cancel()
             raise first from first.__cause__
 
 
