@@ -27,7 +27,13 @@ MAX_XCOM_KEY_LENGTH = 512
 MAX_STATE_BYTES = 16 << 20
 MAX_STATE_KEY_LENGTH = 512
 
-_ERROR_TYPES = (WindwardError, NotFoundError, ConflictError, StaleVersionError)
+
+class IncompatibleSenderError(WindwardError):
+    """The leader does not accept a message from that version of Windward. Another leader may."""
+
+
+#: A reply gives an index into this, so add to the end. An older worker cannot raise a class that it does not have.
+_ERROR_TYPES = (WindwardError, NotFoundError, ConflictError, StaleVersionError, IncompatibleSenderError)
 
 
 class Request(Struct, Generic[T], frozen=True):
@@ -63,6 +69,10 @@ class Reply(Struct, frozen=True, tag="Reply"):
         message = error.args[0] if error.args else None
         phrase = message.to_parts() if isinstance(message, Phrase) else None
         return cls(error=str(error), kind=kind, phrase=phrase)
+
+    def is_error(self, error_type: type[WindwardError]) -> bool:
+        """Return whether this is an error of exactly that class."""
+        return self.error is not None and self.kind == _ERROR_TYPES.index(error_type)
 
     def unwrap(self, kind: Any) -> Any:
         """Return the value, decoded as type `kind`, or raise the error."""

@@ -13,8 +13,9 @@ from windward.model.waits import QuestionWait
 from windward.protocol import jobs, wire
 from windward.protocol.commands import AdvanceCursor, Command
 from windward.protocol.reports import OfferDelayed, OfferRevoked, Report, TriggerFired
-from windward.protocol.task_api import ClaimScratch, PushXCom, Reply, SetState
-from windward.protocol.worker_api import Claim, Offer, TaskMessage
+from windward.protocol.sender import Sender, command_problem
+from windward.protocol.task_api import ClaimScratch, IncompatibleSenderError, PushXCom, Reply, SetState
+from windward.protocol.worker_api import Claim, Offer, TaskMessage, protocol_problem
 
 #: What a worker sends about its launches and triggers. A server that is not the leader forwards these.
 WorkerMessage = Claim | TaskMessage | TriggerFired
@@ -51,7 +52,12 @@ class InboxMessage:
 
     @classmethod
     def decode(cls, row: str, body: bytes, actor: str) -> "InboxMessage":
+        """Return the message in a row, or the error for its sender. Only a forwarded message has no actor."""
         try:
+            sender = wire.decode(body, Sender)
+            problem = command_problem(sender) if actor else protocol_problem(sender.protocol, "standby")
+            if problem:
+                return cls(row, Reply.from_error(IncompatibleSenderError(problem)), actor)
             return cls(row, wire.decode(body, Command | WorkerMessage), actor)
         except msgspec.DecodeError as error:
             fix = "Restart it after an upgrade, and give both the same [core] fernet_key."

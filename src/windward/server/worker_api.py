@@ -5,6 +5,7 @@ A node can act only on its own launches, and only while they run.
 
 import asyncio
 import contextlib
+import logging
 import os
 import stat
 import threading
@@ -28,7 +29,7 @@ from windward.model.ids import digest
 from windward.model.nodes import Node
 from windward.protocol import wire, worker_api
 from windward.protocol.reports import STALE_LAUNCH, CallbacksDone, Finished, NotStarted, Rendered
-from windward.protocol.task_api import GetConnection, GetVariable, Query, Reply, VariableRow
+from windward.protocol.task_api import GetConnection, GetVariable, IncompatibleSenderError, Query, Reply, VariableRow
 from windward.scheduler import launches
 from windward.scheduler.messages import WorkerMessage
 from windward.secrets.masking import Masker
@@ -175,6 +176,7 @@ class LeaderProxy:
         self._unsent: dict[str, bytes] = {}
         self._next_insert: asyncio.Task[None] | None = None
         self._sent = asyncio.Event()
+        self._logged_problem = ""
 
     async def send(self, message: WorkerMessage) -> Reply:
         """Return the leader's reply. After an error the message may still be applied, so it must be safe to repeat."""
@@ -220,10 +222,19 @@ class LeaderProxy:
         future = self._waiting.get(row)
         if future is None or future.done():
             return
-        if reply:
-            future.set_result(msgspec.msgpack.decode(reply, type=Reply))
-        else:
+        if not reply:
             future.set_exception(StoreUnavailableError("The leader has a different [core] fernet_key."))
+            return
+        decoded = msgspec.msgpack.decode(reply, type=Reply)
+        if not decoded.is_error(IncompatibleSenderError):
+            future.set_result(decoded)
+            return
+        # The worker must keep its message, and send it to another server or to this one after the upgrade.
+        problem = f"The leader rejects the messages that this server forwards: {decoded.error}."
+        if problem != self._logged_problem:
+            self._logged_problem = problem
+            logging.getLogger(__name__).warning("%s", problem)
+        future.set_exception(StoreUnavailableError(problem))
 
     def _insert(self, bodies: dict[str, bytes]) -> None:
         with self._store.write_unlocked() as tx:

@@ -7,6 +7,7 @@ import sqlalchemy as sa
 
 from windward.model.errors import WindwardError
 from windward.model.ids import MAX_ID_LENGTH
+from windward.protocol.sender import add_sender
 from windward.store.db.batches import Row, WriteBatch
 from windward.store.db.columns import Now, among, cipher_of
 from windward.store.db.database import Transaction
@@ -101,7 +102,7 @@ def delete_commands(tx: Transaction, command_ids: Collection[str]) -> None:
 
 
 def _new_row(tx: Transaction, command_id: str, command: bytes, actor: str, now: datetime, expires_at: datetime) -> Row:
-    token, actor = cipher_of(tx).encrypt(command), actor[:MAX_ID_LENGTH]
+    token, actor = cipher_of(tx).encrypt(add_sender(command)), actor[:MAX_ID_LENGTH]
     return {"id": command_id, "command": token, "actor": actor, "created_at": now, "expires_at": expires_at}
 
 

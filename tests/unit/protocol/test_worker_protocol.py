@@ -11,8 +11,11 @@ import msgspec
 import pytest
 from msgspec import defstruct
 
+from windward.model.errors import ConflictError, NotFoundError, StaleVersionError, WindwardError
 from windward.protocol import wire, worker_api
+from windward.protocol.task_api import IncompatibleSenderError, Reply
 from windward.protocol.worker_api import OLDEST_PROTOCOL, PROTOCOL, protocol_problem
+from windward.worker import connection
 
 from support.worker_protocol import FROM_WORKER, TO_WORKER, record, recorded_type, recording_path, samples
 
@@ -72,6 +75,15 @@ def test_a_recorded_worker_can_read_all_that_a_server_sends(protocol):
 
 def test_workers_send_only_what_every_server_of_their_protocol_can_read():
     assert not_understood_then(recording_of(PROTOCOL), FROM_WORKER) == []
+
+
+def test_errors_and_the_frames_of_local_workers_keep_their_numbers():
+    errors = [WindwardError, NotFoundError, ConflictError, StaleVersionError, IncompatibleSenderError]
+    frames = ["NOTIFICATION", "REQUEST", "CANCEL", "REPLY", "ERROR", "UNAVAILABLE"]
+
+    assert [Reply.from_error(error()).kind for error in errors] == [0, 1, 2, 3, 4]
+    assert [connection._Kind[name] for name in frames] == [0, 1, 2, 3, 4, 5]
+    assert connection._HEADER.format == "!BQQ"
 
 
 LAUNCH, STATE = ("launch", str), ("state", Literal["up", "down"], "up")
