@@ -1,6 +1,8 @@
 """First starts, and databases that Windward must refuse."""
 
 import importlib.util
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -46,8 +48,9 @@ def as_another_program(*statements):
     engine.dispose()
 
 
-def test_the_migrations_add_up_to_the_schema(store, kind):
-    with store.read() as tx:
+def test_the_migrations_add_up_to_the_schema(url, kind):
+    databases.create_schema(load_settings(), "head")
+    with Store.open(load_settings()) as store, store.read() as tx:
         context = MigrationContext.configure(tx, opts={"version_table": schema.VERSION_TABLE})
         differences = compare_metadata(context, schema.metadata)
         # Alembic cannot tell that an index with NULLS FIRST is the one that was asked for.
@@ -55,6 +58,32 @@ def test_the_migrations_add_up_to_the_schema(store, kind):
 
         assert [each for each in differences if kind != "postgres" or getattr(each[1], "name", "") not in special] == []
         assert context.get_current_revision() == schema.REVISION
+
+
+def test_a_new_sqlite_database_needs_no_alembic_and_is_like_a_migrated_one(tmp_path):
+    def describe(home):
+        settings = load_settings(environ={"WINDWARD_HOME": str(home)})
+        with Store.open(settings, migrate=False) as store, store.read() as tx:
+            inspector, found = sa.inspect(tx), {}
+            for name in inspector.get_table_names():
+                columns = {column["name"]: repr(column) for column in inspector.get_columns(name)}
+                constraints = [*inspector.get_foreign_keys(name), *inspector.get_check_constraints(name)]
+                constraints += [*inspector.get_unique_constraints(name), *inspector.get_indexes(name)]
+                rows = tx.exec_driver_sql(f'SELECT * FROM "{name}"').mappings().all()
+                found[name] = columns, sorted(map(repr, constraints)), rows
+            return found
+
+    databases.create_schema(load_settings(environ={"WINDWARD_HOME": str(tmp_path / "migrated")}), "head")
+    script = f"""
+import sys
+from windward.settings import load_settings
+from windward.store.db.database import Store
+Store.open(load_settings(environ={{"WINDWARD_HOME": {str(tmp_path / "new")!r}}})).close()
+assert "alembic" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+    assert describe(tmp_path / "new") == describe(tmp_path / "migrated")
 
 
 def test_several_first_starts_at_once_all_succeed(url, tmp_path):
@@ -76,6 +105,7 @@ def test_a_first_start_that_was_cut_short_can_be_run_again(url, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(op, "bulk_insert", interrupt)
+        patch.setattr(sa.Table, "insert", interrupt)  # A new SQLite database is created without migrations.
         with pytest.raises(KeyboardInterrupt):
             Store.open(load_settings())
 

@@ -95,8 +95,7 @@ class Store(contextlib.AbstractContextManager["Store"]):
         cipher = cipher_for(settings) if has_home else Cipher(folder / KEY_FILE)
         store = cls(Sqlite(folder / SQLITE_FILE), folder, cipher)
         with store.write() as tx:
-            schema.metadata.create_all(tx)
-            tx.execute(schema.owner.insert().values(id=1, epoch=0, sequence=0, last_id=0, secrets=0))
+            schema.create_tables(tx)
             if has_home:
                 with cls.open(settings) as home, home.read() as source:
                     cipher.may_create_key = home.cipher.may_create_key
@@ -251,7 +250,7 @@ class Store(contextlib.AbstractContextManager["Store"]):
         with self.read() as tx:
             revision = self.check_schema(tx)
         if revision != schema.REVISION:
-            from windward.store import upgrade  # Alembic is slow to import, and rarely needed.
+            from windward.store import upgrade  # It imports this module.
 
             if revision is None:
                 upgrade.create(self)

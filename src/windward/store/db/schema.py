@@ -59,6 +59,12 @@ def stored_revision(tx: sa.Connection) -> str | None:
     return revision
 
 
+def create_tables(tx: sa.Connection) -> None:
+    """Create all tables in an empty SQLite database, and the row of `owner`."""
+    metadata.create_all(tx)
+    tx.execute(owner.insert().values(id=1, epoch=0, sequence=0, last_id=0, secrets=0))
+
+
 def _table(name: str, *parts: Any) -> sa.Table:
     return sa.Table(name, metadata, *parts)
 

@@ -12,9 +12,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import sqlalchemy as sa
-from alembic import command
-from alembic.config import Config
-from alembic.util import CommandError
 
 from windward.model.errors import WindwardError
 from windward.store.db import maintenance, schema
@@ -31,8 +28,6 @@ def upgrade(store: "Store", prepare: Callable[[sa.Connection, str], None] = lamb
 
     `prepare` is called under the write lock before an existing database is changed, with its last migration.
     """
-    config = Config()
-    config.set_main_option("script_location", str(Path(__file__).parent).replace("%", "%%"))
     # SQLite does not wait for its lock to change the journal mode, so concurrent first starts queue here instead.
     with (store.home / "windward.upgrade.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -48,16 +43,38 @@ def upgrade(store: "Store", prepare: Callable[[sa.Connection, str], None] = lamb
                 _drop_incomplete_schema(tx, str(store.backend))
             else:
                 prepare(tx, before)
-            config.attributes["connection"] = tx
-            try:
-                command.upgrade(config, "head")
-            except CommandError as error:
-                raise WindwardError(f"{store.backend} has an unknown schema ({error}). {_OWN_DATABASE}") from None
+            if before is None and isinstance(store.backend, Sqlite):
+                _create_current_schema(tx)
+            else:
+                _run_migrations(tx, str(store.backend))
             if before is not None:
                 maintenance.quarantine_values(tx, maintenance.find_unreadable(tx))
         if before is not None:
             # A secret that a migration removed must not stay in the write-ahead log, or in the file behind it.
             _run_sqlite_pragma(store, "wal_checkpoint(TRUNCATE)")
+
+
+def _create_current_schema(tx: sa.Connection) -> None:
+    """Create the tables without Alembic, which would stay in the first server's memory and take 7 MB of it."""
+    schema.create_tables(tx)
+    column = sa.Column("version_num", sa.String(32), primary_key=True)
+    version = sa.Table(schema.VERSION_TABLE, sa.MetaData(), column)
+    version.create(tx, checkfirst=True)
+    tx.execute(version.insert().values(version_num=schema.REVISION))
+
+
+def _run_migrations(tx: sa.Connection, name: str) -> None:
+    from alembic import command
+    from alembic.config import Config
+    from alembic.util import CommandError
+
+    config = Config()
+    config.set_main_option("script_location", str(Path(__file__).parent).replace("%", "%%"))
+    config.attributes["connection"] = tx
+    try:
+        command.upgrade(config, "head")
+    except CommandError as error:
+        raise WindwardError(f"{name} has an unknown schema ({error}). {_OWN_DATABASE}") from None
 
 
 def _run_sqlite_pragma(store: "Store", pragma: str) -> None:
