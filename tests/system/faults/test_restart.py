@@ -3,6 +3,7 @@
 import contextlib
 import signal
 import socket
+from datetime import UTC, datetime, timedelta
 
 import psutil
 import pytest
@@ -103,6 +104,26 @@ def test_a_second_ctrl_c_leaves_no_process_behind(windward):
     assert "Traceback" not in windward.output
     [attempt] = windward.attempts("stubborn", "deaf")
     assert (attempt.state, attempt.failure.message) == ("failed", "the server was stopped")
+
+
+def test_a_run_that_finished_in_time_without_a_server_is_not_timed_out_by_the_next(windward):
+    windward.write_dag(
+        "limited.py",
+        """
+        for name in ("in_time", "late"):
+            with DAG(name, schedule="@once", start_date=datetime(2024, 1, 1), dagrun_timeout=timedelta(seconds=8)):
+                task(lambda n, dag: (note("began"), pass_gate(dag.dag_id)), task_id="each").expand(n=[1, 2, 3, 4])
+        """,
+    )
+    windward.start().wait(lambda: len(windward.notes("began")) == 8)
+    windward.stop(signal.SIGKILL)
+    windward.open_gate("in_time")
+    started_at = max(windward.runs(name)[0].started_at for name in ("in_time", "late"))
+    windward.wait(lambda: datetime.now(UTC) > started_at + timedelta(seconds=8))
+
+    windward.start()
+
+    assert [windward.wait_for_runs(name)[0].state for name in ("in_time", "late")] == ["success", "failed"]
 
 
 def test_a_run_that_was_triggered_with_no_server_runs_at_the_next_start(windward):

@@ -105,6 +105,25 @@ def test_a_trigger_that_runs_out_of_time_is_stopped_but_its_outside_job_is_not(s
     assert sim.start("d_task").resume.timed_out
 
 
+def test_the_timeouts_of_triggers_and_runs_wait_while_results_may_be_on_their_way(sim):
+    sim.trigger(single())
+    suspend(sim, "d_task", TriggerWait("a.B"), timeout_at=sim.now + timedelta(minutes=1))
+    with DAG("limited", schedule=None, dagrun_timeout=timedelta(minutes=1)) as limited:
+        work("a")
+    sim.trigger(limited), sim.trigger(limited)
+    in_time, _ = sim.start("a"), sim.start("a")
+
+    sim.scheduler.awaits_results = True
+    sim.wait(minutes=2)
+    sim.finish(in_time)
+    assert sim.stops == []
+    sim.scheduler.awaits_results = False
+    sim.wait(seconds=1)
+
+    assert [run.state for run in sim.runs(limited)] == ["success", "failed"]
+    assert sim.start("d_task").resume.timed_out
+
+
 @pytest.mark.parametrize(("include_deferred", "launched"), [(False, ["other_task"]), (True, [])])
 def test_a_deferred_task_keeps_its_slot_only_if_its_pool_says_so(sim, include_deferred, launched):
     sim.ask(SetPool("db", 1, include_deferred=include_deferred))
