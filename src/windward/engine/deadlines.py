@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 
-from windward.engine.run import set_run_timer, time_out_run, timeout_at
+from windward.engine.run import postpone_timer, set_run_timer, time_out_run, timeout_at
 from windward.engine.state import ActiveRun, Effects
 from windward.model.records import Run
 from windward.model.spec import DeadlineSpec
@@ -27,6 +27,9 @@ def add(effects: Effects, run: ActiveRun, times: Mapping[str, datetime]) -> None
 
 def fire_due(effects: Effects, run: ActiveRun) -> None:
     """Queue the callbacks of the deadlines that have passed, and fail the run if it has timed out."""
+    if effects.awaits_results:
+        postpone_timer(effects, run)
+        return
     pending = run.record.alerts
     for deadline in run.graph.spec.alerts:
         if deadline.name in pending and pending[deadline.name] <= effects.now:

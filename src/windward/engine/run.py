@@ -4,7 +4,7 @@ When a task instance ends, only its downstream tasks are evaluated again, so the
 """
 
 from collections.abc import Iterable
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from windward.engine import trigger_rules
 from windward.engine.state import (
@@ -102,6 +102,11 @@ def set_run_timer(effects: Effects, run: ActiveRun) -> None:
     times = [when for when in (timeout_at(run), *run.record.alerts.values()) if when]
     if times:
         effects.add(SetTimer(run, min(times)))
+
+
+def postpone_timer(effects: Effects, owner: ActiveRun | ActiveInstance) -> None:
+    """Set a timer that is due to fire again shortly."""
+    effects.add(SetTimer(owner, effects.now + timedelta(seconds=0.25)))
 
 
 def time_out_run(effects: Effects, run: ActiveRun) -> None:
@@ -223,6 +228,9 @@ def _resume_if_due(effects: Effects, task: ActiveInstance) -> None:
         return
     if isinstance(wait.awaited, TriggerWait):
         if not effects.times_out_triggers:
+            return
+        if effects.awaits_results:
+            postpone_timer(effects, task)
             return
         effects.add(Stop(wait.id, "it timed out", task_ended=False))
     effects.changes.update(wait, timed_out=due != resume_at)

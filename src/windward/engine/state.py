@@ -178,6 +178,8 @@ class Effects:
     pending: deque[Effect] = field(default_factory=deque)
     #: False while a new leader collects the events of triggers that fired in time while no server was running.
     times_out_triggers: bool = True
+    #: True while workers may have results from before an outage of the scheduler. Timeouts and deadlines wait for them.
+    awaits_results: bool = False
 
     def add(self, effect: Effect) -> None:
         self.pending.append(effect)

@@ -81,6 +81,8 @@ class Scheduler:
         self.local_worker: str | None = None
         #: While this is set, no trigger times out. `RestartTriggers` must follow.
         self.awaits_triggers = False
+        #: While this is set, timeouts and deadlines wait. See `Effects.awaits_results`.
+        self.awaits_results = False
         self.mode = mode
         #: When each DAG file was last parsed.
         self.parsed_at: dict[str, datetime] = {}
@@ -206,7 +208,9 @@ class Scheduler:
             state.limits.disk_shortage = self.disk_shortage
             step = Step(
                 unflushed_tx=tx,
-                effects=Effects(now, self._new_id, times_out_triggers=not self.awaits_triggers),
+                effects=Effects(
+                    now, self._new_id, times_out_triggers=not self.awaits_triggers, awaits_results=self.awaits_results
+                ),
                 state=state,
                 mode=self.mode,
                 settings=self._settings,

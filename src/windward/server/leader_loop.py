@@ -35,7 +35,6 @@ from windward.settings import Settings
 from windward.store.cluster import LeadershipLostError
 from windward.store.db import records
 from windward.store.db.database import DamagedRowError, Store, StoreUnavailableError
-from windward.worker.supervisor.process import CATCH_UP_SECONDS
 from windward.worker.supervisor.process_tree import kill_orphans
 from windward.worker.supervisor.short_jobs import ShortJobs
 
@@ -43,8 +42,11 @@ log = logging.getLogger(__name__)
 
 POLL_SECONDS = 2.0
 RETRY_SECONDS = 1.0
-#: The loop counts as stalled when it wakes up this much later than planned.
-STALL_SECONDS = 0.5
+#: The loop counts as stalled when it wakes up this much later than planned. While it catches up, only a long
+#: stall counts, so that a loop whose every step is slow still fires timeouts.
+STALL_SECONDS, LONG_STALL_SECONDS = 0.5, 5.0
+#: After a stall or an error, workers get this long to deliver the results that came in time, before any timeout fires.
+CATCH_UP_SECONDS = 2.0
 #: How long a command waits for its DAG's file to be parsed. Start-up waits half as long for the whole folder.
 PARSE_WAIT_SECONDS = 5.0
 
@@ -76,6 +78,7 @@ class LeaderLoop:
         self._jobs = ShortJobs(self._settings, resources.masker, self._local.run_short_job, self)
         self._heartbeat_monitor = HeartbeatMonitor(self._store, self._settings, self.tell, self._local)
         self._is_stepping_down = False
+        self._catch_up_until = 0.0
         scheduler.awaits_triggers = True
         self._executors = {name: factory(self) for name, factory in resources.executors.items()}
         self._wakeup = asyncio.Event()
@@ -165,6 +168,7 @@ class LeaderLoop:
                 raise LeadershipLostError("Another server takes over while this one drains.")
             self.scheduler.local_worker = self._local.worker_id
             now, started = datetime.now(UTC), time.monotonic()
+            self.scheduler.awaits_results = self.scheduler.awaits_triggers or started < self._catch_up_until
             try:
                 if self.scheduler.has_work(now):
                     # After an error, the step may return the launches of an earlier commit, whose leases are older.
@@ -176,6 +180,7 @@ class LeaderLoop:
                     log.error("Scheduling is blocked: %s", error, exc_info=not isinstance(error, StoreUnavailableError))
                 self.scheduler_error = str(error)
                 await asyncio.sleep(RETRY_SECONDS)
+                self._catch_up_until = time.monotonic() + CATCH_UP_SECONDS
                 continue
             self.heartbeat, self.scheduler_error = time.monotonic(), None
             if self.scheduler.state:
@@ -195,10 +200,9 @@ class LeaderLoop:
         await asyncio.sleep(0)
         await self._wakeup.wait()
         timer.cancel()
-        # After a long step or a freeze, read the results that arrived in time before any timeout fires.
-        has_stalled = time.monotonic() - step_started > max(seconds, 0) + STALL_SECONDS
-        if has_stalled and next_timer and next_timer <= datetime.now(UTC):
-            await asyncio.sleep(CATCH_UP_SECONDS)
+        delay = time.monotonic() - step_started - max(seconds, 0)
+        if delay > (LONG_STALL_SECONDS if self.scheduler.awaits_results else STALL_SECONDS):
+            self._catch_up_until = time.monotonic() + CATCH_UP_SECONDS
 
     def _carry_out(self, actions: Actions, leased_since: float) -> None:
         """Do what a committed step decided. `leased_since` is a monotonic time from before its leases began."""
