@@ -9,7 +9,9 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable
+from functools import partial
 
+from windward.async_utils import to_daemon_thread
 from windward.dag_processor.processor import DagProcessor
 from windward.model.nodes import Node
 from windward.scheduler.messages import Stopping
@@ -38,7 +40,7 @@ class LeaderElection:
         self.leader_seen_at = time.monotonic()
         self.is_stopping = False
         self._policy, self._on_elected = policy, on_elected
-        self._was_standby = self._has_successor = False
+        self._was_standby = self._has_successor = self._is_closed = False
 
     async def run(self, node: Node | None, resources: ServerResources, on_ready: OnReady) -> None:
         """Lead or stand by until cancelled. `node` is None on SQLite, and `on_ready` is called once."""
@@ -50,7 +52,8 @@ class LeaderElection:
                 is_ready = True
                 on_ready(dag_processor)
 
-        while True:
+        # The loss of the leadership can hide a cancellation that comes at the same moment.
+        while not self._is_closed:
             try:
                 if scheduler := await asyncio.to_thread(self._try_to_lead, node, resources):
                     await LeaderLoop(scheduler, resources).run(self._on_start, report_ready)
@@ -63,7 +66,7 @@ class LeaderElection:
                 if self._should_hand_over:
                     self.leader = None
                     with contextlib.suppress(StoreUnavailableError):
-                        await asyncio.to_thread(_give_up_leadership, resources.store, node)
+                        await to_daemon_thread(partial(_give_up_leadership, resources.store, node))
             finally:
                 self.leader, self._was_standby = None, True
             await asyncio.sleep(ELECTION_INTERVAL)
@@ -73,6 +76,10 @@ class LeaderElection:
         self.is_stopping = True
         if self.leader:
             self.leader.tell(Stopping())
+
+    def close(self) -> None:
+        """Take the leadership no more, as the server is exiting."""
+        self._is_closed = True
 
     def set_has_successor(self, has_successor: bool) -> None:
         """Note whether another server could lead. If so, a stopping leader must not block scheduling as it drains."""

@@ -165,6 +165,7 @@ class Server:
                 self.loop = asyncio.get_running_loop()
                 await self._stop(stops, on_stopping)
             finally:
+                self._election.close()
                 await self._local_executor.close(has_launches=self._has_launches)
 
     async def run_read_only(self, job: Callable[[ShortJobs], Awaitable[T]]) -> T:

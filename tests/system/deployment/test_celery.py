@@ -273,7 +273,7 @@ def test_a_worker_drains_on_sigterm_and_its_log_is_live(windward):
 
 
 @pytest.mark.xdist_group("celery")
-def test_clearing_stops_a_task_on_its_worker_and_a_restarted_worker_gives_its_tasks_back(windward):
+def test_clearing_stops_a_task_on_its_worker_and_a_restarted_worker_reports_its_lost_tasks(windward):
     run_id = trigger(windward, "held", "cleared")
     with CeleryWorker(windward, "twice") as worker:
         windward.wait(lambda: windward.tasks("held", run_id)["held"].state == "running")
@@ -283,11 +283,11 @@ def test_clearing_stops_a_task_on_its_worker_and_a_restarted_worker_gives_its_ta
         )
         worker.stop(signal.SIGKILL)
     with CeleryWorker(windward, "twice"):
-        windward.wait(lambda: len(windward.notes(run_id)) == 3)
-        windward.open_gate(run_id)
+        assert state(windward, "held", run_id) == "failed"
 
-        assert state(windward, "held", run_id) == "success"
-    assert [each.state for each in windward.attempts("held", "held", run_id)] == ["restarting", "restarting", "success"]
+    cleared, lost = windward.attempts("held", "held", run_id)
+    assert (cleared.state, lost.state, lost.failure.message) == ("restarting", "failed", "its worker died")
+    assert len(windward.notes(run_id)) == 2
 
 
 def test_a_minute_without_the_database_the_broker_or_the_server_costs_no_task_and_no_process(tmp_path):

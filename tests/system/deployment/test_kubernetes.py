@@ -248,10 +248,11 @@ def test_a_running_pod_that_is_deleted_or_evicted_uses_a_retry(windward, admin, 
     kubelet.evict(second := pod_at_gate(windward, "evicted", 2))
     pod_at_gate(windward, "evicted", 3)
 
+    fix = "Its code had begun, so this counts as a try. If the task is safe to repeat, give it retries."
     evicted = "Evicted: The node was low on resource: ephemeral-storage."
     assert outcome(windward, "evicted") == [
-        ("failed", f"Interrupted: its pod {first} was evicted, deleted or past its deadline"),
-        ("failed", f"Interrupted: its pod {second} was removed ({evicted})"),
+        ("failed", f"Interrupted: its pod {first} was evicted, deleted or past its deadline. {fix}"),
+        ("failed", f"Interrupted: its pod {second} was removed ({evicted}). {fix}"),
         ("success", None),
     ]
 
