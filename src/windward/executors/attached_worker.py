@@ -14,14 +14,14 @@ from windward.async_utils import wait_for_event
 from windward.model.errors import WindwardError
 from windward.protocol import local_worker, wire
 from windward.protocol.local_worker import Ask, FromWorker
-from windward.protocol.reports import Interrupted, Started, TriggerFired
+from windward.protocol.reports import Interrupted, TriggerFired
 from windward.protocol.wire import Secrets
-from windward.protocol.worker_api import LAST_SERIAL, TaskMessage, protocol_problem
+from windward.protocol.worker_api import LAST_SERIAL, Progress, TaskMessage, protocol_problem
 from windward.secrets.cipher import Cipher
 from windward.secrets.masking import SharedMasker
 from windward.settings import Settings
 from windward.worker.connection import Connection, UnavailableError
-from windward.worker.lease_holder import Journal
+from windward.worker.lease_holder import Journal, assume_started
 from windward.worker.node_dir import LocalWorkerDir, Outbox
 from windward.worker.supervisor.process_tree import kill_orphans
 from windward.worker.supervisor.supervisor import ServerLink
@@ -190,12 +190,15 @@ class AttachedWorker:
         cause = self._cause if self.folder.is_complete else "its machine was restarted or replaced"
         messages = []
         for launch in launches:
-            progress = Journal(self.folder.spool, launch).read()
-            if not progress and not is_complete:  # Its user code may have begun, so it must not be repeated for free.
-                progress = [Started(launch=launch)]
-            report = Interrupted(launch, cause)
-            messages.append(TaskMessage(launch=launch, serial=LAST_SERIAL, progress=progress, request=report))
+            journal = Journal(self.folder.spool, launch).read()
+            messages.append(lost_launch_message(launch, cause, journal, is_complete=is_complete))
         await asyncio.gather(*(self._handle(None, message) for message in messages))
+
+
+def lost_launch_message(launch: str, cause: str, journal: list[Progress], *, is_complete: bool) -> TaskMessage:
+    """Return the last message of a launch whose worker has ended. Its journal says how far it got, if complete."""
+    progress = journal if is_complete else journal + assume_started(launch)
+    return TaskMessage(launch=launch, serial=LAST_SERIAL, progress=progress, request=Interrupted(launch, cause))
 
 
 def _kill_worker(folder: LocalWorkerDir) -> None:

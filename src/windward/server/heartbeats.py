@@ -10,11 +10,12 @@ from typing import NoReturn
 from windward.executors.local import LocalExecutor
 from windward.model.errors import WindwardError
 from windward.model.nodes import Node, NodeKind
-from windward.protocol.reports import Interrupted, Report, Started
+from windward.protocol.reports import Interrupted, Report
 from windward.protocol.worker_api import WorkerHeartbeat
 from windward.settings import Settings
 from windward.store import cluster
 from windward.store.db.database import Store, StoreUnavailableError
+from windward.worker.lease_holder import assume_started
 from windward.worker.node_dir import stopped_node_ids
 
 HEARTBEATS_PER_TIMEOUT = 5
@@ -105,7 +106,8 @@ class HeartbeatMonitor:
 
     def _interrupt(self, lease: cluster.HeldLease, why: str) -> None:
         if lease.is_local:  # A local worker reports a start only afterwards, so the task may have begun.
-            self._report(Started(launch=lease.launch))
+            for report in assume_started(lease.launch):
+                self._report(report)
         self._report(Interrupted(lease.launch, why))
 
     def _sync_nodes(

@@ -219,6 +219,14 @@ class LeaseHolder:
                     launch.supervisor.stop(why, max(remaining - KILL_AHEAD, 0.1))
 
 
+def assume_started(launch: str) -> list[Progress]:
+    """Return the reports for a launch that may have run user code, so that it is not repeated without a retry.
+
+    A sensor that was last known to sleep may have woken since.
+    """
+    return [Started(launch=launch), SensorSleeping(launch, None)]
+
+
 class Journal:
     """The file in a local worker's spool that says whether a launch has begun user code, in case the worker dies.
 
@@ -245,7 +253,7 @@ class Journal:
         except FileNotFoundError:
             return []
         except (OSError, msgspec.DecodeError):
-            return [Started(launch=self._launch), SensorSleeping(self._launch, None)]
+            return assume_started(self._launch)
         return reports
 
     def delete(self) -> None:
