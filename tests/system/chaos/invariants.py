@@ -37,6 +37,11 @@ class Commit:
         self.tasks = [task for key, task in after.tasks.items() if task != before.tasks.get(key)]
         self.runs = [run for key, run in after.runs.items() if run != before.runs.get(key)]
 
+    @property
+    def timed_out_triggers(self):
+        waits = [wait for key, wait in self.after.waits.items() if wait != self.before.waits.get(key)]
+        return [wait for wait in waits if wait.timed_out and "a.Trigger" in wait.awaited]
+
     def graph(self, row):
         return self.ledger.graphs[self.after.runs[row.run].graph]
 

@@ -6,17 +6,19 @@ from windward.protocol.reports import Finished
 from windward.store import dags
 
 from system.chaos.invariants import require
+from system.chaos.try_checks import Tries
 
 
 class Ledger:
     def __init__(self, world):
         self.graphs, self.commands = {}, {}
-        #: By launch id: its attempt, and the result that its process produced.
-        self.attempts, self.results = {}, {}
+        #: By launch id: its process, its attempt, and the result that the process produced.
+        self.processes, self.attempts, self.results = {}, {}, {}
         #: By attempt: the launch whose result the scheduler has confirmed.
         self.confirmed = {}
         self.callbacks_due, self.callbacks_run = set(), set()
-        self._world, self._latest, self._launched = world, {}, set()
+        self.tries = Tries(self)
+        self._world, self._latest = world, {}
 
     def record_graph(self, graph):
         self.graphs[dags.graph_digest(graph)] = graph
@@ -26,13 +28,13 @@ class Ledger:
 
     def record_start(self, process):
         job = process.job
-        require(job.id not in self._launched, "a launch has one process", job.id)
-        self._launched.add(job.id)
+        require(job.id not in self.processes, "a launch has one process", job.id)
+        self.processes[job.id] = process
         if isinstance(job, RunTask):
             attempt = self.attempts[job.id] = self._attempt_of(job)
             earlier, self._latest[attempt[:3]] = self._latest.get(attempt[:3]), process
             require(not (earlier and earlier.is_alive), "a task never runs twice at once", attempt)
-        self._world.log(f"{process.node} starts", job.id, self._attempt_of(job))
+        self._world.log(f"{process.worker.name} starts", job.id, self._attempt_of(job))
 
     def record_result(self, process, result):
         self.results[process.job.id] = result

@@ -10,7 +10,10 @@ class Envelope:
     """A message, with the sender's callback for its reply."""
 
     message: object
-    on_reply: object
+    on_reply: object = lambda _: None
+    #: Whether a local worker may leave it in its outbox, and whether it has done so.
+    is_durable: bool = False
+    is_stored: bool = False
     #: The first reply that arrived.
     reply: Reply | None = None
     #: The number of copies that are in transit or waiting in a scheduler.
@@ -22,8 +25,8 @@ class Network:
         self.in_transit = []
         self._world, self._rng, self._old = world, world.rng, []
 
-    def send(self, message, on_reply=lambda _: None):
-        self.resend(envelope := Envelope(message, on_reply))
+    def send(self, message):
+        self.resend(envelope := Envelope(message))
         return envelope
 
     def resend(self, envelope):

@@ -20,52 +20,127 @@ from windward.protocol.reports import (
 from windward.protocol.task_api import PushXCom
 from windward.protocol.worker_api import Progress, TaskMessage
 
+from system.chaos.network import Envelope
+
 _OUTCOMES = [Outcome.SUCCESS] * 14 + [Outcome.FAILED] * 4 + [Outcome.SKIPPED, Outcome.FAILED_FOR_GOOD]
 _FAILURE = Failure("ValueError", "on purpose")
 
 
 class Process:
-    def __init__(self, world, job, node, *, leased):
-        self.job, self.node, self.is_alive, self.is_over = job, node, True, False
-        self._world, self._rng, self._leased, self._serial = world, world.rng, leased, 0
-        self._reports = self._work() if isinstance(job, RunTask) else self._call_back()
-        self._envelope = self._stop = None
+    def __init__(self, world, job, worker):
+        self.job, self.worker, self.is_alive = job, worker, True
+        #: Whether it was stopped or killed before its last report was safe.
+        self.is_lost = False
+        #: Whether it is a sensor between two pokes.
+        self.is_asleep = False
+        self._world, self._rng, self._serial = world, world.rng, 0
+        self._has_begun = self._is_suspended = self._has_asked_to_run = False
+        #: Yields each report that the runner waits for, and None after any other step.
+        self._steps = self._work() if isinstance(job, RunTask) else self._call_back()
+        #: The progress that has not been sent, and the report that the runner waits for until that is sent.
+        self._progress, self._request = [], None
+        #: The last message, and whether the runner waits for it.
+        self._envelope, self._is_waiting = None, False
+        self._stop = self._sleep_envelope = None
         world.ledger.record_start(self)
+
+    @property
+    def has_used_a_try(self):
+        """Whether it has run code that must not be repeated for free."""
+        return self._has_begun and not self.is_asleep and not self._is_suspended
+
+    @property
+    def may_cost_a_try(self):
+        """Whether a server must assume that its code was running. Without a journal, it knows only what has arrived."""
+        if self._has_asked_to_run:
+            return True
+        if self.is_asleep:
+            return not (self.worker.is_local or (self._sleep_envelope and self._sleep_envelope.reply))
+        return self._has_begun
 
     def stop(self, why):
         """Ask the process to stop. That takes a while, so it may finish first."""
         self._stop = self._stop or Interrupted(self.job.id, why, planned=True)
 
+    def kill_runner(self):
+        if self.is_alive:
+            self._interrupt(Interrupted(self.job.id, "its fork server died"))
+
     def kill(self):
-        """Kill the process and its supervisor. Reports that were already sent can still arrive."""
-        self.is_alive, self.is_over = False, True
+        """Kill the runner and its supervisor."""
+        self.is_alive, self.is_lost = False, True
 
     def advance(self):
-        """Send the next report, or resend the last one if it has had no reply."""
-        if self._envelope and not self._envelope.reply:
-            self._world.network.resend(self._envelope)
+        """Let the runner take its next step, or the supervisor send a message. Progress does not hold up the runner."""
+        if self._is_sending():
+            if self._is_waiting or self._request or self._rng.chance(0.3):
+                self.worker.send(self._envelope)
+                return
+        elif self._request or (self._progress and self._rng.chance(0.4)):
+            self._flush()
             return
         if self.is_alive and self._stop and self._rng.chance(0.5):
-            self._reports = self._end_with(self._stop)
-        elif self.is_alive and self._world.has_fault(0.02):
-            self._reports = self._end_with(Interrupted(self.job.id, "its fork server died"))
+            self._interrupt(self._stop)
+        elif self._world.has_fault(0.01):
+            self.kill_runner()
         try:
-            self._send(next(self._reports))
+            self._request, self._is_waiting = next(self._steps), False
         except StopIteration:
-            self.is_over = True
+            self.worker.processes.remove(self)
+            if self.worker.is_local:
+                self.worker.journals.pop(self.job.id, None)
+        if self._request and not self._is_sending():
+            self._flush()
 
-    def _send(self, report):
-        message = report
-        if self._leased:
-            self._serial += 1
-            content = {"progress": [report]} if isinstance(report, Progress) else {"request": report}
-            message = TaskMessage(launch=self.job.id, serial=self._serial, holder=self.node, **content)
-        self._envelope = self._world.network.send(
-            message, lambda reply: self._world.ledger.record_reply(self, report, reply)
+    def _is_sending(self):
+        envelope = self._envelope
+        if not envelope or envelope.reply:
+            return False
+        return not envelope.is_stored or getattr(envelope.message.request, "runs_callbacks", False)
+
+    def _flush(self):
+        progress, request = self._progress, self._request
+        self._progress, self._request, self._is_waiting = [], None, request is not None
+        if isinstance(request, Progress):
+            progress, request = [*progress, request], None
+        self._serial += 1
+        self._envelope = Envelope(
+            TaskMessage(
+                launch=self.job.id, serial=self._serial, holder=self.worker.name, progress=progress, request=request
+            ),
+            lambda reply: self._world.ledger.record_reply(self, request, reply),
+            is_durable=not isinstance(request, PushXCom),
         )
+        if self.is_asleep and progress:
+            self._sleep_envelope = self._envelope
+        self.worker.send(self._envelope)
+
+    def _tell(self, report):
+        if self.worker.is_local:
+            self.worker.journals.setdefault(self.job.id, []).append(report)
+        self._progress.append(report)
+
+    def _ask_to_run(self, report):
+        """Record that user code follows, in the journal or else by a commit. Return whether it may run."""
+        if self._stop:
+            return False
+        if self.worker.is_local:
+            self._tell(report)
+            return True
+        self._has_asked_to_run = True
+        yield report
+        if self._envelope.reply.error is not None:
+            self.stop("its lease has ended")
+        self._has_asked_to_run = bool(self._stop)
+        return not self._stop
+
+    def _interrupt(self, report):
+        self.kill()
+        self._steps = iter([report])
 
     def _end_with(self, report):
         self.is_alive = False
+        self.is_lost = isinstance(report, Interrupted | NotStarted)
         yield report
 
     def _call_back(self):
@@ -77,15 +152,28 @@ class Process:
         graph = self._world.ledger.graph_of(job)
         spec = next(spec for spec in graph.tasks if spec.task_id == job.task.task_id)
         if self._world.has_fault(0.03):
-            yield from self._end_with(NotStarted(job.id, _FAILURE))
+            yield from self._end_with(NotStarted(job.id, Failure("NoProcess", "on purpose")))
             return
-        yield Started(launch=job.id)
+        if not (yield from self._ask_to_run(Started(launch=job.id, at=self._world.now))):
+            yield from self._end_with(self._stop)
+            return
+        self._world.ledger.tries.record_body(self)
+        self._has_begun = True
+        yield None
         if spec.is_poke_sensor:
-            yield SensorSleeping(job.id, timedelta(minutes=1))
-            yield SensorSleeping(job.id, None)
+            self.is_asleep = True
+            self._tell(SensorSleeping(job.id, timedelta(minutes=1)))
+            while rng.chance(0.8):
+                yield None
+            if not (yield from self._ask_to_run(SensorSleeping(job.id, None))):
+                yield from self._end_with(self._stop)
+                return
+            self.is_asleep = False
+            yield None
         if rng.chance(0.2):
             yield PushXCom(launch=job.id, key="early", value=f'"{job.id}"'.encode())
         if rng.chance(0.1):
+            self._is_suspended = True
             yield from self._end_with(self._suspension())
             return
         result = self._result(spec, graph)

@@ -1,39 +1,128 @@
-"""A simulated server around a real scheduler. It carries out each step's actions as the leader loop does."""
+"""A simulated server around a real scheduler, on a machine of its own. It acts as the leader loop and executors do."""
 
-from windward.protocol.reports import Interrupted, TriggerFired
-from windward.scheduler.recovery import launches_without_lease
+from windward.protocol.jobs import Stop
+from windward.protocol.reports import Interrupted
+from windward.scheduler.messages import RestartTriggers, Stopping
 from windward.scheduler.scheduler import Scheduler
 from windward.scheduler.step import SERVER
+from windward.server.server import StopMode
 from windward.store.cluster import LeadershipLostError
 from windward.store.db.database import StoreUnavailableError
+from windward.worker.lease_holder import assume_started
 
 from system.chaos import idle_checks
 from system.chaos.faulty_store import CommitFault, Crash, GlitchError
 from system.chaos.invariants import require
+from system.chaos.workers import LocalWorker
 
 
 class Server:
     def __init__(self, world, name):
         self.name, self._world, self._envelopes = name, world, []
+        #: The local worker that gets new launches. None while the server is down.
+        self.worker = None
+        #: The local workers that have a folder in its home.
+        self.workers = []
+        #: The worker that runs each trigger, as far as the server knows.
+        self._triggers = {}
+        self._stop_mode = None
         self._reset()
+
+    @property
+    def is_up(self):
+        return self.worker is not None
+
+    def actions(self):
+        """Yield the ordinary things that the server can do next, each with its weight."""
+        world = self._world
+        if not self.is_up:
+            yield self._start_worker, 2
+            return
+        if not self.worker.is_connected:
+            yield self._start_worker, 30
+        if self._stop_mode and (self._has_stopped_scheduling or not self.scheduler):
+            yield self._drain, 10
+        if not self.scheduler:
+            return
+        # A former leader was frozen, and wakes slowly.
+        pace = 1 if self is world.leader else 0.1
+        if world.network.in_transit:
+            yield lambda: world.network.deliver(self), 60 * pace
+        if self.has_work:
+            yield self.step, 12 * pace
+        if self.files_to_parse:
+            yield self.parse_a_file, 20 * pace
+        if self.scheduler.awaits_triggers:
+            # It stops waiting for a worker that does not answer.
+            yield self._adopt_triggers, (20 if all(map(_lists_triggers, self.workers)) else 1) * pace
 
     def lead(self):
         """Become the leader. The previous leader is not told."""
         world = self._world
+        if not self.is_up:
+            self._start_worker()
         world.log(f"{self.name} becomes the leader")
         self._reset()
         node = self.name if world.is_shared else None
         self.scheduler = Scheduler(world.store, world.settings, SERVER, world.new_id, server=node)
-        self.scheduler.local_worker = node
+        self.scheduler.awaits_triggers = True
         self.files_to_parse, world.leader = dict.fromkeys(world.folder.paths), self
-        with world.store.read() as tx:
-            for launch in launches_without_lease(tx):
-                self.scheduler.submit(Interrupted(launch, "the server died"))
+        if self._stop_mode:
+            self._stop_scheduling()
+
+    def stop(self):
+        """Ask the server to stop, in any of the three ways. A later request replaces an earlier one."""
+        if self.is_up:
+            self._stop_mode = self._world.rng.choice(list(StopMode))
+            self._world.log(f"{self.name} is told to stop:", self._stop_mode.name)
+            if self.scheduler:
+                self._stop_scheduling()
 
     def crash(self):
         self._world.log(f"{self.name} crashes")
-        self._reset()
-        self._world.nodes.lose(self.name)
+        self._exit()
+
+    def restart_machine(self):
+        self._world.log(f"the machine of {self.name} loses power")
+        self._exit()
+        for worker in self.workers:
+            worker.lose_power()
+
+    def replace_machine(self):
+        """Lose the machine for good, with the folders of its workers."""
+        self.restart_machine()
+        self._world.log(f"the machine of {self.name} is replaced")
+        self.workers = []
+
+    def freeze_machine(self):
+        """Freeze the machine's workers until a leader on another machine ends their leases."""
+        leader = self._world.leader
+        if leader is self or not leader.scheduler:
+            return
+        for worker in self.workers:
+            worker.freeze()
+            worker.kill_fork_server()  # Its watchdog has fired.
+            launches = worker.expire_leases()
+            self._world.ledger.tries.record_lost_machine(launches)
+            leader.end_local_leases(launches)
+
+    def end_local_leases(self, launches):
+        """End the leases of local workers that have no folder in this home, as the heartbeat monitor does."""
+        for launch in launches:
+            self._world.log(f"{self.name} ends the lease of", launch)
+            for report in (*assume_started(launch), Interrupted(launch, "its local worker was lost")):
+                self.scheduler.submit(report)
+
+    def forget_trigger(self, wait, worker):
+        if self._triggers.get(wait) is worker:
+            del self._triggers[wait]
+
+    def forget_worker(self, ended):
+        """Delete the folder of a worker that has ended, and start its triggers again."""
+        self.workers.remove(ended)
+        self._triggers = {wait: worker for wait, worker in self._triggers.items() if worker is not ended}
+        if self.scheduler:
+            self.scheduler.submit(RestartTriggers())
 
     def take(self, envelope):
         """Submit a delivered message to the scheduler."""
@@ -63,7 +152,8 @@ class Server:
         world.store.fault = fault
         self._has_glitched |= fault is CommitFault.GLITCH
         world.log(f"{self.name} steps" + (f": {fault.name}" if fault else ""))
-        actions = None
+        actions, self.scheduler.local_worker = None, self.worker.name
+        may_launch, awaits_triggers = not self._has_stopped_scheduling, self.scheduler.awaits_triggers
         try:
             actions = self.scheduler.step(world.now)
         except Crash:
@@ -72,7 +162,9 @@ class Server:
             self._reset()
         except (StoreUnavailableError, GlitchError):
             pass
-        world.check(by_the_leader=world.leader is self)
+        commit = world.check(by_the_leader=world.leader is self)
+        require(may_launch or not commit.launches, "a server that is stopping launches nothing", commit.launches)
+        require(not (awaits_triggers and commit.timed_out_triggers), "triggers are adopted before any times out")
         if actions:
             if self.scheduler.state:
                 self.scheduler.state.validate()
@@ -83,34 +175,88 @@ class Server:
         del self.files_to_parse[path]
         self.scheduler.submit(self._world.folder.load(path))
 
-    def fire_a_trigger(self):
-        wait = self._world.rng.choice(list(self.triggers))
-        del self.triggers[wait]
-        for _ in range(1 + self._world.has_fault(0.3)):
-            self.scheduler.submit(TriggerFired(wait, b""))
-
     def _answer(self, envelope, reply):
         self._envelopes.remove(envelope)
         self._world.network.answer(envelope, reply)
 
     def _act(self, actions):
-        nodes = self._world.nodes
-        for job in actions.launches:
-            nodes.start(job, self.name)
+        for worker in self.workers:
+            if worker.name == actions.local_worker and worker.is_connected:
+                for job in actions.launches:
+                    worker.receive(worker.start, job)
         self.offers |= {offer.id: None for offer in actions.offers if not offer.claimed}
         for gone in (*(offer for offer in actions.offers if offer.claimed), *actions.released):
             self.offers.pop(gone.id, None)
-        self.triggers |= {trigger.id: None for trigger in actions.triggers}
+        if not self.scheduler.awaits_triggers:
+            for trigger in actions.triggers:
+                self._start_trigger(trigger.id)
         for order in actions.stops:
-            self.triggers.pop(order.launch, None)
-            for process in nodes.on(self.name):
-                if process.job.id == order.launch:
-                    process.stop(order.why)
+            self._send_stop(order)
         self.files_to_parse |= dict.fromkeys(sorted(actions.files_to_parse))
+
+    def _start_worker(self):
+        self.worker = LocalWorker(self._world, self)
+        self.workers.append(self.worker)
+        self._world.log(f"{self.name} starts the local worker", self.worker.name)
+
+    def _start_trigger(self, wait):
+        if wait not in self._triggers:
+            self._triggers[wait] = self.worker
+            if self.worker.is_connected:
+                self.worker.receive(self.worker.start_trigger, wait)
+
+    def _send_stop(self, order):
+        self._triggers.pop(order.launch, None)
+        for worker in self.workers:
+            worker.receive(worker.stop, order)
+
+    def _adopt_triggers(self):
+        self._triggers = {wait: worker for worker in filter(_lists_triggers, self.workers) for wait in worker.triggers}
+        running = list(self._triggers)
+        self._world.log(f"{self.name} adopts the triggers", running)
+
+        def stop_the_rest(reply):
+            needed = reply.unwrap(set[str])
+            for wait in running:
+                if wait not in needed:
+                    self._send_stop(Stop(wait, "its task no longer waits for it"))
+
+        self.scheduler.awaits_triggers = False
+        self.scheduler.submit(RestartTriggers(), stop_the_rest)
+
+    def _stop_scheduling(self):
+        def on_commit(_):
+            self._has_stopped_scheduling = True
+
+        self.scheduler.submit(Stopping(), on_commit)
+
+    def _drain(self):
+        """Do the next part of a stop: hand the leadership over, stop what must be stopped, and exit."""
+        if self.scheduler and any(other.is_up and not other._stop_mode for other in self._world.servers):
+            self._reset()
+        if self._stop_mode is not StopMode.LEAVE_TASKS:
+            for worker in self.workers:
+                worker.receive(worker.drain, self._stop_mode is StopMode.STOP_TASKS)
+            if any(worker.processes or worker.outbox or worker.is_frozen for worker in self.workers):
+                return
+        self._world.log(f"{self.name} exits")
+        self._exit()
+
+    def _exit(self):
+        if self.worker:
+            self.worker.is_connected = False
+        self.worker, self._stop_mode, self._triggers = None, None, {}
+        self._reset()
 
     def _reset(self):
         for envelope in self._envelopes:
             envelope.copies -= 1
-        self.scheduler, self._envelopes, self._has_glitched = None, [], False
+        self.scheduler, self._envelopes = None, []
+        self._has_glitched = self._has_stopped_scheduling = False
         # Dicts, since a set's order would not be determined by the seed.
-        self.offers, self.triggers, self.files_to_parse = {}, {}, {}
+        self.offers, self.files_to_parse = {}, {}
+
+
+def _lists_triggers(worker):
+    """Return whether a local worker answers a new leader now. It first delivers the events of its triggers."""
+    return not (worker.is_frozen or worker.has_ended or worker.outbox)

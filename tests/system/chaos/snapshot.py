@@ -46,7 +46,7 @@ class Snapshot:
         }
         self.attempts = {row[:4]: row for row in rows("attempt", f"{task}, try_number, state, ended_at, failure")}
         self.launches = {row.id: row for row in rows("launch", f"{task}, try_number, id")}
-        self.waits = {row[:3]: row for row in rows("wait", f"{task}, keeps_place AS holds_slots")}
+        self.waits = {row[:3]: row for row in rows("wait", f"{task}, keeps_place AS holds_slots, awaited, timed_out")}
         self.xcoms = list(rows("xcom", f"{task}, value"))
         self.leases = list(rows("lease", "id, holder, stop"))
         self.callbacks = list(rows("callback", "id"))

@@ -8,10 +8,12 @@ import textwrap
 
 import pytest
 
-from windward.engine import run, trigger_rules
-from windward.scheduler import launches, recovery, tasks
+from windward.engine import attempts, run, trigger_rules
+from windward.executors import attached_worker
+from windward.scheduler import launches, recovery, tasks, waits
 from windward.scheduler.scheduler import Scheduler
 from windward.store import cluster
+from windward.worker import lease_holder
 
 from support.instance import ROOT
 from system.chaos.faulty_store import FaultyStore
@@ -71,6 +73,60 @@ BUGS = {
         "return False",
         "no run waits for one that waits for it",
     ),
+    "a lost attempt that had started is launched again for free": (
+        attempts.relaunch,
+        "and not was_only_waiting",
+        "and False",
+        "begins once for each try",
+    ),
+    "the journal is ignored": (
+        attached_worker.lost_launch_message,
+        "progress = journal if",
+        "progress = [] if",
+        "begins once for each try|costs no try",
+    ),
+    "a journal is trusted after its machine has lost power": (
+        attached_worker.lost_launch_message,
+        " + assume_started(launch)",
+        "",
+        "begins once for each try",
+    ),
+    "a sensor on a lost machine is taken to be still asleep": (
+        lease_holder.assume_started,
+        ", SensorSleeping(launch, None)",
+        "",
+        "begins once for each try",
+    ),
+    "every launch of a dead worker counts as started": (
+        attached_worker.lost_launch_message,
+        "if is_complete else",
+        "if False else",
+        "costs no try",
+    ),
+    "a lost sensor uses a try": (
+        attempts.relaunch,
+        "record.max_tries += 1",
+        "pass",
+        "costs no try|retries are not exceeded",
+    ),
+    "a new leader ends the leases of local workers": (
+        recovery._recover_lease,
+        " and not lease.holder",
+        "",
+        "a lease outlasts its process|an active task has one launch",
+    ),
+    "triggers are not started again": (
+        waits.restart_triggers,
+        "index.unstarted_triggers |= dict.fromkeys(deferred)",
+        "pass",
+        "all work ends",
+    ),
+    "a trigger times out before it is adopted": (
+        run._resume_if_due,
+        "not effects.times_out_triggers",
+        "False",
+        "adopted before any times out",
+    ),
 }
 
 
@@ -89,12 +145,12 @@ def plant(monkeypatch, function, old, new):
 
 @pytest.mark.parametrize("seeds", [RARE, pytest.param(range(100), marks=pytest.mark.drill)], ids=["rare", "first"])
 def test_nothing_is_lost_or_doubled(store, seeds):
-    attempts = 0
+    count = 0
     for seed in seeds:
         (world := World(store, seed)).run()
-        attempts += world.totals()["attempts"]
+        count += world.totals()["attempts"]
 
-    assert attempts > 10 * len(seeds)
+    assert count > 10 * len(seeds)
 
 
 @pytest.mark.drill

@@ -20,12 +20,12 @@ from system.chaos.faulty_store import GlitchError
 from system.chaos.invariants import Commit, InvariantError, check_final_state, require
 from system.chaos.ledger import Ledger
 from system.chaos.network import Network
-from system.chaos.nodes import WORKERS, Nodes
 from system.chaos.random_dags import FIRST_DATE, HOUR, LAST_DATE, POOL
 from system.chaos.reference_rules import FAILED, PASSED
 from system.chaos.servers import Server
 from system.chaos.snapshot import Snapshot, why
 from system.chaos.users import DagFolder, User
+from system.chaos.workers import LocalWorker, RemoteWorker
 
 FAULTY_TICKS, MAX_TICKS_TO_FINISH = 500, 10_000
 LINES_SHOWN = 40
@@ -45,6 +45,8 @@ class World:
         self.now, self.is_shared = FIRST_DATE + 1.5 * HOUR, rng.chance(0.5)
         # Some histories have few faults, and so get further, and some have many.
         self._fault_rate = rng.choice([0.3, 1, 2])
+        # In some, a server stays down for long enough that tasks finish without it.
+        self._restart_weight = rng.choice([30, 30, 6])
         executors = rng.choice([["LocalExecutor"], ["LocalExecutor", "CeleryExecutor"]])
         core = Core(
             dags_are_paused_at_creation=False,
@@ -55,7 +57,8 @@ class World:
         self.settings = Settings(home=store.home, core=core)
         store.empty()
         self.stored, self.ledger, self.network = Snapshot(store.raw_connection), Ledger(self), Network(self)
-        self.folder, self.nodes, self.user = DagFolder(self, executors), Nodes(self), User(self)
+        self.folder, self.user = DagFolder(self, executors), User(self)
+        self._remote_workers = [RemoteWorker(self, name) for name in ("w1", "w2")]
         self.servers = [Server(self, name) for name in ("s1", "s2")[: 1 + self.is_shared]]
         self.leader = self.servers[0]
 
@@ -74,8 +77,9 @@ class World:
         logging.getLogger("windward").addHandler(handler := _RaiseOnLoggedError())
         try:
             self.user.send(SetPool(POOL, 2))
+            disruptions = list(self._disruptions())
             for _ in range(FAULTY_TICKS):
-                self._tick([*self._normal_actions(), *self._disruptions()])
+                self._tick([*self._normal_actions(), *disruptions, *self._reloads()])
             self._run_without_faults()
         except Exception as error:
             broken = error if isinstance(error, InvariantError) else InvariantError("nothing raises", repr(error))
@@ -99,6 +103,9 @@ class World:
             "steps": sum("steps" in line for line in lines),
             "failed commits": sum("steps:" in line for line in lines),
             "changes of leader": sum("becomes the leader" in line for line in lines) - 1,
+            "killed local workers": sum(line.startswith("s") and line.endswith(" dies") for line in lines),
+            "lost machines": sum(line.endswith("loses power") for line in lines),
+            "messages through an outbox": sum(line.endswith("outbox") for line in lines),
         }
 
     def format_history(self, lines=None):
@@ -106,7 +113,7 @@ class World:
         return "\n".join(formatted)
 
     def check(self, *, by_the_leader):
-        """Take a snapshot after a step, and check the invariants against the previous one."""
+        """Take a snapshot after a step, check the invariants against the previous one, and return the commit."""
         before, self.stored = self.stored, Snapshot(self.store.raw_connection)
         require(by_the_leader or self.stored == before, "a former leader writes nothing")
         commit = Commit(before, self.stored, self.ledger)
@@ -116,7 +123,10 @@ class World:
             self.log("    run", run.id, run.dag_id, run.run_id, run.state, why(run) or "")
         commit.check()
         limit_checks.check(commit, self.settings.core)
-        self.nodes.start_arrivals()
+        self.ledger.tries.check(commit)
+        for worker in self._remote_workers:
+            worker.start_arrivals()
+        return commit
 
     def _tick(self, choices):
         actions, weights = zip(*choices, strict=True)
@@ -125,31 +135,24 @@ class World:
 
     def _normal_actions(self):
         """Yield the ordinary things that can happen next, each with its weight."""
-        leader, nodes = self.leader, self.nodes
+        rng, leader, local_workers = self.rng, self.leader, self._local_workers()
         if not leader.scheduler:
-            yield self.rng.choice(self.servers).lead, 30
-        for server in (server for server in self.servers if server.scheduler):
-            # A former leader was frozen, and wakes slowly.
-            pace = 1 if server is leader else 0.1
-            if self.network.in_transit:
-                yield (lambda server=server: self.network.deliver(server)), 60 * pace
-            if server.has_work:
-                yield server.step, 12 * pace
-            if server.files_to_parse:
-                yield server.parse_a_file, 20 * pace
-            if server.triggers:
-                yield server.fire_a_trigger, 3 * pace
+            yield lambda: rng.choice(self.servers).lead(), self._restart_weight
+        for actor in (*self.servers, *local_workers):
+            yield from actor.actions()
         if leader.offers:
-            yield lambda: nodes.claim(self.rng.choice(list(leader.offers))), 10
-        if nodes.processes:
-            yield nodes.advance_a_process, 60
-        if self.stored.leases or nodes.processes:
-            yield nodes.heartbeat, 3
+            yield lambda: rng.choice(self._remote_workers).claim(rng.choice(list(leader.offers))), 10
+        workers = local_workers + self._remote_workers
+        processes = [process for worker in workers if not worker.is_frozen for process in worker.processes]
+        if processes:
+            yield lambda: rng.choice(processes).advance(), 60
+        if self.stored.leases or processes:
+            yield lambda: self._check_heartbeats(workers), 3
         if self.user.is_waiting:
             yield self.user.resend, 3
 
     def _disruptions(self):
-        """Yield the faults and user actions that can happen next, each with its weight."""
+        """Yield the faults and user actions that can happen at any time, each with its weight."""
         rng, rate = self.rng, self._fault_rate
         yield self.user.act, 3
         yield self.folder.edit, 0.5
@@ -157,13 +160,38 @@ class World:
         yield lambda: self._move_clock(rng.choice([-HOUR, HOUR])), 0.2 * rate
         yield self.network.repeat_old_message, 2 * rate
         yield lambda: rng.choice(self.servers).crash(), 0.3 * rate
-        yield lambda: self.nodes.expire_leases(rng.choice(WORKERS)), 0.3 * rate
-        yield lambda: self.nodes.lose(rng.choice(WORKERS)), 0.2 * rate
-        if self.leader.scheduler and not self.leader.has_work:
-            yield self.leader.reload, 2
+        yield lambda: rng.choice(self.servers).stop(), 0.15 * rate
+        yield lambda: rng.choice(self.servers).restart_machine(), 0.1 * rate
+        yield lambda: rng.choice(self.servers).replace_machine(), 0.04 * rate
+        yield lambda: rng.choice(self._remote_workers).lose(), 0.3 * rate
+        yield lambda: rng.choice(self._remote_workers).kill(), 0.2 * rate
+        yield lambda: rng.choice(self._remote_workers).kill_fork_server(), 0.05 * rate
+        yield lambda: self._disrupt_a_local_worker(LocalWorker.kill), 0.25 * rate
+        yield lambda: self._disrupt_a_local_worker(LocalWorker.kill_fork_server), 0.1 * rate
+        yield lambda: self._disrupt_a_local_worker(LocalWorker.freeze), 0.1 * rate
+        yield lambda: self._disrupt_a_local_worker(LocalWorker.terminate), 0.05 * rate
         if self.is_shared:
             yield self._change_leader, 0.6 * rate
-            yield lambda: self.nodes.expire_leases(rng.choice(self.servers).name), 0.2 * rate
+            yield lambda: rng.choice(self.servers).freeze_machine(), 0.2 * rate
+
+    def _reloads(self):
+        if self.leader.scheduler and not self.leader.has_work:
+            yield self.leader.reload, 2
+
+    def _local_workers(self):
+        return [worker for server in self.servers for worker in server.workers]
+
+    def _disrupt_a_local_worker(self, fault):
+        if running := [worker for worker in self._local_workers() if not worker.has_ended]:
+            fault(self.rng.choice(running))
+
+    def _check_heartbeats(self, workers):
+        """Have every worker send a heartbeat, and the leader end the leases of those whose machine is gone."""
+        for worker in workers:
+            worker.heartbeat()
+        if self.leader.scheduler:
+            known = {None, *(worker.name for worker in workers)}
+            self.leader.end_local_leases([lease.id for lease in self.stored.leases if lease.holder not in known])
 
     def _move_clock(self, by):
         self.now += by
