@@ -38,6 +38,11 @@ class Commit:
         self.runs = [run for key, run in after.runs.items() if run != before.runs.get(key)]
 
     @property
+    def new_leases(self):
+        known = {lease.id for lease in self.before.leases}
+        return [lease for lease in self.after.leases if lease.id not in known]
+
+    @property
     def timed_out_triggers(self):
         waits = [wait for key, wait in self.after.waits.items() if wait != self.before.waits.get(key)]
         return [wait for wait in waits if wait.timed_out and "a.Trigger" in wait.awaited]

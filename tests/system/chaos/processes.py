@@ -58,6 +58,10 @@ class Process:
             return not (self.worker.is_local or (self._sleep_envelope and self._sleep_envelope.reply))
         return self._has_begun
 
+    @property
+    def has_unsent_progress(self):
+        return bool(self._progress)
+
     def stop(self, why):
         """Ask the process to stop. That takes a while, so it may finish first."""
         self._stop = self._stop or Interrupted(self.job.id, why, planned=True)

@@ -88,7 +88,7 @@ def _task(rng, name, parents, number, executors):
     return replace(
         task,
         wait_for_downstream=task.depends_on_past and name in "ace",
-        is_poke_sensor=rng.chance(0.1),
+        is_poke_sensor=rng.chance(0.15),
         retries=rng.choice([0, 0, 1, 2]),
         retry_delay=timedelta(minutes=rng.choice([0, 5])),
         pool=POOL if rng.chance(0.3) else DEFAULT_POOL,

@@ -165,7 +165,11 @@ class Server:
         commit = world.check(by_the_leader=world.leader is self)
         require(may_launch or not commit.launches, "a server that is stopping launches nothing", commit.launches)
         require(not (awaits_triggers and commit.timed_out_triggers), "triggers are adopted before any times out")
+        if self.scheduler:
+            self._unsent += [lease.id for lease in commit.new_leases if lease.holder == self.worker.name]
         if actions:
+            unsent, self._unsent = set(self._unsent) - {job.id for job in actions.launches}, []
+            require(not unsent, "a launch that is committed is sent to its worker", unsent)
             if self.scheduler.state:
                 self.scheduler.state.validate()
             self._act(actions)
@@ -252,6 +256,8 @@ class Server:
         for envelope in self._envelopes:
             envelope.copies -= 1
         self.scheduler, self._envelopes = None, []
+        #: The local launches that its scheduler has committed and not yet returned.
+        self._unsent = []
         self._has_glitched = self._has_stopped_scheduling = False
         # Dicts, since a set's order would not be determined by the seed.
         self.offers, self.files_to_parse = {}, {}

@@ -29,7 +29,7 @@ BUGS = {
         launches.stop,
         "if not lease.holder and step.mode.runs_tasks:",
         "if True:",
-        "twice at once",
+        "twice at once|a lease outlasts its process",
     ),
     "a launch that lost its task can still report": (
         tasks._current_task,
@@ -41,7 +41,7 @@ BUGS = {
         Scheduler._check_unconfirmed_commit,
         "(replies, step) if sequence == step.state.counters.sequence else None",
         "None",
-        "all work ends|nothing is left over|callbacks run|a reload changes nothing",
+        "is sent to its worker|all work ends|nothing is left over|callbacks run|a reload changes nothing",
     ),
     "a former leader is not fenced off": (
         cluster.fence,
@@ -77,25 +77,25 @@ BUGS = {
         attempts.relaunch,
         "and not was_only_waiting",
         "and False",
-        "begins once for each try",
+        "begins once for each try|uses a try",
     ),
     "the journal is ignored": (
         attached_worker.lost_launch_message,
         "progress = journal if",
         "progress = [] if",
-        "begins once for each try|costs no try",
+        "begins once for each try|uses a try|costs no try",
     ),
     "a journal is trusted after its machine has lost power": (
         attached_worker.lost_launch_message,
         " + assume_started(launch)",
         "",
-        "begins once for each try",
+        "begins once for each try|uses a try",
     ),
     "a sensor on a lost machine is taken to be still asleep": (
         lease_holder.assume_started,
         ", SensorSleeping(launch, None)",
         "",
-        "begins once for each try",
+        "uses a try",
     ),
     "every launch of a dead worker counts as started": (
         attached_worker.lost_launch_message,
@@ -160,7 +160,7 @@ def test_a_planted_bug_is_caught(store, monkeypatch, bug):
     plant(monkeypatch, *change)
 
     with pytest.raises(InvariantError, match=broken) as caught:  # noqa: PT012
-        for seed in range(150):
+        for seed in range(500):
             World(store, seed).run()
 
     assert f"Seed {seed}." in caught.value.__notes__[0]

@@ -58,9 +58,13 @@ class Tries:
 
     def _check_end(self, commit, launch, attempt):
         """Check an attempt that has ended with a failure, together with its launch."""
-        if json.loads(attempt.failure)["kind"] not in ("Interrupted", "NoProcess") or launch in self._on_lost_machine:
+        if json.loads(attempt.failure)["kind"] not in ("Interrupted", "NoProcess"):
             return
         process, key = self._ledger.processes.get(launch), key_of(attempt)
+        if process and process.has_used_a_try:
+            require(attempt.state == "failed", "a launch that is lost while its code runs uses a try", attempt)
+        if launch in self._on_lost_machine:
+            return
         require(not process or process.is_lost, "only the loss of its process interrupts a task", attempt)
         if (process and process.may_cost_a_try) or self._launch_counts[key] > MAX_RELAUNCHES:
             return

@@ -125,7 +125,7 @@ class LocalWorker(Worker):
         self.outbox = []
         #: For each running launch, the reports that it has recorded, in order.
         self.journals = {}
-        self._server, self._journals_are_complete = server, True
+        self.server, self._journals_are_complete = server, True
         #: What its server has sent while it was frozen.
         self._unread = []
         #: The envelopes in which a server reports the launches that were lost with the worker.
@@ -133,7 +133,7 @@ class LocalWorker(Worker):
 
     def actions(self):
         """Yield the ordinary things that the worker, or a server on its behalf, can do next, each with its weight."""
-        server = self._server
+        server = self.server
         if self.is_frozen:
             yield self._thaw, 2
             if server.is_up:
@@ -152,7 +152,7 @@ class LocalWorker(Worker):
     @property
     def can_reach_a_server(self):
         """Whether its home has a server, or else a shared database lets it start a relay."""
-        return self._server.is_up or self._world.is_shared
+        return self.server.is_up or self._world.is_shared
 
     def receive(self, action, *arguments):
         """Carry out a server's order, now or when the worker thaws."""
@@ -189,7 +189,7 @@ class LocalWorker(Worker):
     def heartbeat(self):
         if self.is_frozen or self.has_ended or not self.can_reach_a_server:
             return
-        if self._world.leader is not self._server:  # The leader is on another machine, and runs the triggers there.
+        if self._world.leader is not self.server:  # The leader is on another machine, and runs the triggers there.
             self.triggers = {}
         super().heartbeat()
 
@@ -229,7 +229,7 @@ class LocalWorker(Worker):
     def _fire_a_trigger(self):
         wait = self._world.rng.choice(list(self.triggers))
         del self.triggers[wait]
-        self._store(Envelope(TriggerFired(wait, b""), lambda _: self._server.forget_trigger(wait, self)))
+        self._store(Envelope(TriggerFired(wait, b""), lambda _: self.server.forget_trigger(wait, self)))
 
     def _store(self, envelope):
         message = envelope.message
@@ -256,7 +256,7 @@ class LocalWorker(Worker):
         for envelope in self._lost_launches:
             self._world.network.resend(envelope)
         if not self._lost_launches:
-            self._server.forget_worker(self)
+            self.server.forget_worker(self)
 
     def _report_as_lost(self, launch):
         journal, is_complete = self.journals.get(launch, []), self._journals_are_complete

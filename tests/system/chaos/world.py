@@ -145,7 +145,7 @@ class World:
         workers = local_workers + self._remote_workers
         processes = [process for worker in workers if not worker.is_frozen for process in worker.processes]
         if processes:
-            yield lambda: rng.choice(processes).advance(), 60
+            yield lambda: self._advance(rng.choice(processes)), 60
         if self.stored.leases or processes:
             yield lambda: self._check_heartbeats(workers), 3
         if self.user.is_waiting:
@@ -177,6 +177,13 @@ class World:
     def _reloads(self):
         if self.leader.scheduler and not self.leader.has_work:
             yield self.leader.reload, 2
+
+    def _advance(self, process):
+        process.advance()
+        worker = process.worker
+        # Aim some faults at the short time in which only a journal knows what a process is doing.
+        if worker.is_local and process.has_unsent_progress and self.has_fault(0.02):
+            self.rng.choice([worker.kill, worker.server.restart_machine, worker.server.crash])()
 
     def _local_workers(self):
         return [worker for server in self.servers for worker in server.workers]

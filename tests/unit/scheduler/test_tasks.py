@@ -1,13 +1,15 @@
 from datetime import timedelta
 
 import pytest
+from msgspec.structs import replace
 
 from windward import DAG, EmptyOperator
+from windward.executors.attached_worker import lost_launch_message
 from windward.model.dialects import Dialect
 from windward.model.errors import WindwardError
 from windward.model.reasons import Failure
 from windward.protocol.jobs import RunCallback
-from windward.protocol.reports import CallbacksDone, Finished, Interrupted, NotStarted, Outcome, SensorSleeping
+from windward.protocol.reports import CallbacksDone, Finished, Interrupted, NotStarted, Outcome, SensorSleeping, Started
 from windward.protocol.task_api import PushXCom
 
 from support.simulation import work
@@ -121,6 +123,20 @@ def test_a_lost_sensor_is_launched_again_for_free_only_while_it_waits(sim, has_w
         sim.send(SensorSleeping(job.id, None))
 
     sim.send(Interrupted(job.id, "its worker died"))
+
+    assert sim.states(dag)["a"] == state
+
+
+@pytest.mark.parametrize(("is_complete", "state"), [(True, "queued"), (False, "failed")])
+@pytest.mark.parametrize("has_slept", [False, True])
+def test_a_launch_whose_journal_may_be_incomplete_counts_as_running(sim, has_slept, is_complete, state):
+    sim.scheduler.local_worker = "here"
+    sim.trigger(dag := chain_of_two())
+    launch = sim.jobs.pop().id
+    journal = [Started(launch=launch), SensorSleeping(launch, timedelta(seconds=60))] if has_slept else []
+
+    message = lost_launch_message(launch, "its worker died", journal, is_complete=is_complete)
+    sim.send(replace(message, holder="here")).unwrap(None)
 
     assert sim.states(dag)["a"] == state
 
