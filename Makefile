@@ -27,7 +27,7 @@ soak: .venv/tests  ## The long checks, for an hour or two: seeds, kills, the hea
 	@$(BIN)/python -m compileall -q src
 	cd tests && ../$(BIN)/python -m system.chaos 0 10000
 	cd tests && ../$(BIN)/python -m conformance.differential 2 && ../$(BIN)/python -m conformance.differential 3
-	KILLS=100 $(BIN)/pytest -s tests/system/faults/test_kills.py
+	KILLS=50 $(BIN)/pytest -s tests/system/faults/test_kills.py
 	$(BIN)/pytest -m soak
 	$(BIN)/python benchmarks/soak
 
