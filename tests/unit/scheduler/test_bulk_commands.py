@@ -13,6 +13,7 @@ import sqlalchemy as sa
 from windward.model.errors import ConflictError, NotFoundError, WindwardError
 from windward.model.plans import Plan, Selection
 from windward.model.states import RunState, TaskState
+from windward.model.waits import TriggerWait
 from windward.operators.standard.cross_dag import ExternalTaskMarker
 from windward.protocol import commands, wire
 from windward.protocol.commands import (
@@ -25,6 +26,7 @@ from windward.protocol.commands import (
     SetPaused,
     TriggerDagRun,
 )
+from windward.protocol.reports import Suspended, TriggerFired
 from windward.protocol.task_api import Reply, SetVariable
 from windward.queries import plans
 from windward.scheduler import bulk, clear_and_mark
@@ -427,6 +429,20 @@ def test_deleting_reads_no_other_run_again(sim):
     assert sim.scheduler.state is state
 
 
+def test_a_dag_whose_tasks_had_waited_for_a_slot_can_be_deleted_and_defined_again(sim):
+    dag = history(sim, pipeline(default_args={"pool": "later"}), state=RunState.QUEUED)
+    sim.ask(SetPaused(["d"], False, "none"))
+    sim.send(FileRemoved("/dags/d.py"))
+    sim.ask(commands.SetPool("later", 4))
+    sim.ask(MarkRuns(ALL, RunState.FAILED))
+    sim.ask(DeleteDag("d"))
+
+    history(sim, dag, runs=1, state=RunState.QUEUED)
+    sim.ask(SetPaused(["d"], False, "none"))
+
+    assert sim.launched == ["t0", "t1"]
+
+
 def test_deleting_a_run_drops_its_callback_and_leaves_its_logs_to_garbage_collection(sim):
     dag = history(sim, pipeline(tasks=1, on_success_callback=print), runs=1, state=RunState.QUEUED)
     sim.ask(SetPaused(["d"], False, "none"))
@@ -507,3 +523,15 @@ def test_a_key_rotation_keeps_the_old_key_until_every_value_has_the_new_one(sim,
     assert len(earlier.result().runs) == RUNS
     with sim.store.read() as tx:
         assert {variables_and_connections.get_variable(tx, key) for key in keys} == {"value"}
+
+
+def test_a_task_that_is_deferred_during_a_key_rotation_resumes(sim):
+    history(sim, pipeline(tasks=1), runs=1, state=RunState.QUEUED)
+    sim.ask(SetPaused(["d"], False, "none"))
+    launch = sim.start("t0").id
+    sim.send(Suspended(launch=launch, awaited=TriggerWait("a.B"), state=TaskState.DEFERRED, resume_state=b'"kept"'))
+
+    sim.ask(commands.RotateKey())
+    sim.send(TriggerFired(sim.triggers[0].id, b"1"))
+
+    assert sim.start("t0").resume.resume_state == b'"kept"'

@@ -4,10 +4,11 @@ import pytest
 from msgspec.structs import replace
 
 from windward import DAG
-from windward.protocol.commands import SetPaused
+from windward.protocol.commands import DeleteDag, SetPaused
 from windward.protocol.jobs import CountDue
 from windward.queries import backfills
 from windward.runner.schedules import evaluate_timetable
+from windward.scheduler.messages import FileRemoved
 from windward.sdk.timetables import DagRunInfo, DataInterval, Timetable
 
 from support.simulation import START, work
@@ -106,3 +107,13 @@ def test_a_count_that_runs_out_of_time_says_so_and_never_takes_an_old_run_for_th
     ).due
 
     assert (due.backlog.runs, due.backlog.truncated, due.latest and due.latest.start.day) == (1, True, latest)
+
+
+def test_the_result_for_a_dag_that_has_been_deleted_meanwhile_is_dropped(sim):
+    dag = loaded(sim)
+    sim.send(FileRemoved("/dags/a.py"))
+    sim.ask(DeleteDag("d"))
+
+    assert sim.send(evaluate_timetable(sim.timetable_calls.pop(), dag)).error is None
+    answer_all(sim, dag := loaded(sim))
+    assert len(sim.runs(dag)) == 3

@@ -10,9 +10,10 @@ from windward.model.dialects import Dialect
 from windward.model.schedules import Custom, Interval, Timing
 from windward.model.states import TaskState
 from windward.model.waits import ExternalTaskWait, IntervalWait
-from windward.protocol.commands import BackfillRequest, CreateBackfill, SetPaused, UpdateBackfill
+from windward.protocol.commands import BackfillRequest, CreateBackfill, DeleteDag, DeleteRun, SetPaused, UpdateBackfill
 from windward.protocol.reports import Suspended
 from windward.queries import wait_for, why
+from windward.scheduler.messages import FileRemoved
 from windward.sdk import dates, parse_context
 from windward.sdk.serialization import serialize_dag
 from windward.sdk.timetables import EventsTimetable
@@ -70,6 +71,21 @@ def test_a_daily_wait_counts_hourly_runs_across_a_restart_and_ends_with_the_last
     assert sim.launched == ["down_task"]
     sim.finish("down_task")
     assert sim.scheduler.state.waits.on_intervals == {}
+
+
+@pytest.mark.parametrize("whole_dag", [False, True])
+def test_a_wait_ends_when_a_run_that_it_needs_is_deleted(sim, whole_dag):
+    sim.now = START + 17 * HOUR
+    up = load(sim, "up", "@hourly", task=EmptyOperator)
+    sim.trigger(made("down", None))
+    wait(sim, wanted(START, START + DAY))
+    if whole_dag:
+        sim.send(FileRemoved("/dags/up.py"))
+    assert sim.launched == []
+
+    sim.ask(DeleteDag("up") if whole_dag else DeleteRun("up", sim.runs(up)[3].run_id))
+
+    assert sim.launched == ["down_task"]
 
 
 @pytest.mark.parametrize("theirs", [TWO, THREE])
