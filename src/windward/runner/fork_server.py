@@ -21,6 +21,8 @@ from windward.sdk import runtime
 ORPHAN_GRACE_SECONDS = 2.0
 #: The spare runner is forked after this long without a request, so that it does not delay the job just started.
 SPARE_DELAY_SECONDS = 0.001
+#: A spare runner takes about 2 MB, so an idle fork server ends it after this long.
+SPARE_IDLE_SECONDS = 10.0
 #: Package files are checked this often even without an inotify event. A change on a network disk raises none.
 PACKAGE_CHECK_SECONDS = 1.0
 #: IN_MODIFY, IN_ATTRIB, IN_MOVE, IN_CREATE, IN_DELETE, IN_DELETE_SELF and IN_MOVE_SELF.
@@ -89,11 +91,16 @@ class ForkServer:
                 return False
         if self._needs_spare:
             timeout = SPARE_DELAY_SECONDS
+        elif self._spare and not self._runners:
+            timeout = SPARE_IDLE_SECONDS
         readable, _, _ = select.select([self._control, self._signals], [], [], timeout)
         if self._told_to_stop:
             return False
         if self._needs_spare and not readable:
             self._fork_spare()
+        elif self._spare and not self._runners and not readable:
+            self._spare[1].close()
+            self._spare = None
         if self._signals in readable:
             self._signals.recv(4096)
             for exited in self._reap():

@@ -6,7 +6,6 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
-from babel.messages.pofile import read_po
 from jinja2.filters import do_filesizeformat
 from markupsafe import Markup, escape
 
@@ -71,6 +70,8 @@ def catalog(language: str) -> dict[str, str]:
     """Return a language's translations, keyed by the English text."""
     if language == "en":
         return {}
+    from babel.messages.pofile import read_po  # Babel is large, and English pages do not need it.
+
     with (files("windward.web") / "locale" / f"{language}.po").open("rb") as file:
         return {str(entry.id): str(entry.string) for entry in read_po(file) if entry.id and entry.string}
 

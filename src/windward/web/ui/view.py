@@ -7,14 +7,13 @@ import textwrap
 from collections.abc import AsyncIterator, Callable
 from datetime import tzinfo
 from functools import cache
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 from urllib.parse import quote, unquote, urlsplit
 from zoneinfo import ZoneInfo
 
 import jinja2
 from fastapi import Depends, Request, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
-from markdown_it import MarkdownIt
 from markupsafe import Markup
 
 from windward import timetables
@@ -32,6 +31,9 @@ from windward.web.core.security import Ctx, F, Requirement, Router
 from windward.web.ui import links
 from windward.web.ui.components.forms import Form
 from windward.web.ui.i18n import LANGUAGES, RUN_TYPE_LABELS, SKIP_REASONS, STATE_LABELS, Localizer, display_state
+
+if TYPE_CHECKING:
+    from markdown_it import MarkdownIt
 
 _NOTICE_COOKIE = "windward_notice"
 _PREFERENCE_SECONDS = 365 * 86400
@@ -245,6 +247,8 @@ def environment() -> jinja2.Environment:
 
 
 @cache
-def _markdown_parser() -> MarkdownIt:
+def _markdown_parser() -> "MarkdownIt":
+    from markdown_it import MarkdownIt  # Few pages need it.
+
     # Images are off, since the browser would request them from another host.
     return MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"]).disable("image")

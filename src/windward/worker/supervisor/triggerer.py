@@ -1,9 +1,9 @@
 """The triggerer: keep triggers running, in one process for each DAG file's tasks or each DAG's watchers."""
 
 import asyncio
+import json
 
 from windward.model.errors import WindwardError
-from windward.protocol import values
 from windward.protocol.jobs import RunWatcher, StartTriggerer, Stop, TriggerJob
 from windward.protocol.reports import TriggerFired, TriggerOutput
 from windward.worker.supervisor.process import ProcessOutput, RunnerProcess
@@ -61,7 +61,7 @@ class Triggerer:
             # If we terminated the process to stop one trigger, that does not count against the others.
             deaths = host.deaths[job.id] if host.stopped else host.deaths[job.id] + 1
             if deaths >= MAX_DEATHS:
-                error = values.encode({"error": f"its process keeps dying ({why})"})
+                error = json.dumps({"error": f"its process keeps dying ({why})"}).encode()
                 self._supervisor.link.tell(TriggerFired(job.id, error))
             elif job.id not in host.stopped:
                 self.start(job, deaths)

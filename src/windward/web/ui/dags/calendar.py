@@ -6,7 +6,6 @@ from datetime import UTC, datetime, timedelta, tzinfo
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
-from babel.dates import format_date, format_skeleton
 from fastapi import Response
 
 from windward import timetables
@@ -42,6 +41,8 @@ class Cell(NamedTuple):
 
 @router.get("/dags/{dag_id}/calendar", Permission.READ)
 def calendar(view: CurrentView, dag_id: str) -> Response:
+    from babel.dates import format_date, format_skeleton  # Babel is large, and few pages need it.
+
     selection, form, language = PageSelection.of(view, dag_id), view.form, view.i18n.language
     scales = ["hour", "day"] if _runs_more_than_daily(selection.dag, view.ctx.now) else ["day", "hour"]
     by_hour = form.choice("by", scales) == "hour"

@@ -8,7 +8,6 @@ from functools import lru_cache
 from fastapi import Response
 from markupsafe import Markup, escape
 from msgspec.structs import replace
-from pygments.lexers.python import PythonLexer
 from pygments.token import Comment, Keyword, Name, Number, Operator, String
 
 from windward.lint import cross_dag
@@ -143,6 +142,8 @@ def _find_task_line(text: str, task_id: str | None) -> int | None:
 
 @lru_cache(maxsize=16)
 def _highlight_python(text: str) -> list[str]:
+    from pygments.lexers.python import PythonLexer  # Few pages need it.
+
     lines = [""]
     for kind, piece in PythonLexer(stripnl=False).get_tokens(text):
         style = next((style for token, style in _TOKEN_CLASSES.items() if kind[: len(token)] == token), None)
