@@ -68,7 +68,7 @@ class WorkerRoutes:
     async def _dispatch(self, request: Request) -> object:
         if not (secret := request.headers.get("authorization", "").removeprefix("Bearer ")):
             raise ForbiddenError("The request has no worker token.")
-        worker_api, holder, action = self._worker_api, digest(secret), request.url.path.rpartition("/")[2]
+        worker_api, holder, action = self._worker_api, digest(secret), request.scope["path"].rpartition("/")[2]
         if action == "renew":
             return await run_in_threadpool(worker_api.renew, holder, await _read_body(request, Node, MAX_PUBLIC_BYTES))
         if action == "claim":
