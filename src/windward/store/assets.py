@@ -36,6 +36,10 @@ _DELIVERIES_WITH_EVENTS = (
     .select_from(delivery.join(asset_event).outerjoin(run, asset_event.c.run == run.c.id))
 )
 _PENDING = delivery.c.fate == DeliveryStatus.PENDING
+_PENDING_DELIVERIES = select(Delivery).where(_PENDING).order_by(*delivery.primary_key)
+_WITH_STATUS = _DELIVERIES_WITH_EVENTS.where(delivery.c.fate.in_(sa.bindparam("statuses", expanding=True))).order_by(
+    *delivery.primary_key
+)
 _WAITING = delivery.c.fate.in_([DeliveryStatus.PENDING, DeliveryStatus.IN_PARTITION])
 _PARTITION_EVENTS = partition_share.join(asset_partition)
 _NO_RUN = asset_partition.c.run.is_(None)
@@ -43,7 +47,7 @@ _NO_RUN = asset_partition.c.run.is_(None)
 
 def pending_deliveries(tx: Transaction) -> list[Delivery]:
     """Return the pending deliveries of all consumers, oldest first."""
-    return fetch(tx, Delivery, select(Delivery).where(_PENDING).order_by(*delivery.primary_key))
+    return fetch(tx, Delivery, _PENDING_DELIVERIES)
 
 
 def updated_keys(tx: Transaction, dag_id: str) -> set[str]:
@@ -93,14 +97,14 @@ def deliveries_with_status(
     watched: bool = False,
 ) -> list[DeliveryWithEvent]:
     """Return deliveries, oldest first. `source` keeps the events of one run, and `watched` those of watchers."""
-    query = _DELIVERIES_WITH_EVENTS.where(delivery.c.fate.in_(statuses)).order_by(*delivery.primary_key)
+    query = _WITH_STATUS
     if dag_id is not None:
         query = query.where(delivery.c.dag_id == dag_id)
     if watched:
         query = query.where(asset_event.c.watcher.is_not(None))
     if source is not None:
         query = query.where(asset_event.c.run == source)
-    return _deliveries_with_events(tx, query)
+    return _deliveries_with_events(tx, query, statuses=list(statuses))
 
 
 def latest_deliveries(tx: Transaction, dag_id: str, limit: int) -> list[DeliveryWithEvent]:
@@ -229,9 +233,9 @@ def _event_ids_of(key: str) -> sa.Select[tuple[int]]:
     return sa.select(asset_event_key.c.event).where(asset_event_key.c.digest == digest(key))
 
 
-def _deliveries_with_events(tx: Transaction, query: sa.Select[Any]) -> list[DeliveryWithEvent]:
+def _deliveries_with_events(tx: Transaction, query: sa.Select[Any], **bound: object) -> list[DeliveryWithEvent]:
     split = len(Delivery.__struct_fields__)
-    return [(build(Delivery, row[:split]), *event_with_run(row[split:])) for row in tx.execute(query)]
+    return [(build(Delivery, row[:split]), *event_with_run(row[split:])) for row in tx.execute(query, bound)]
 
 
 def event_with_run(row: Sequence[Any]) -> EventWithRun:

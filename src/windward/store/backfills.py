@@ -20,6 +20,8 @@ DateRanges = Mapping[str, tuple[datetime, datetime]]
 
 _item = backfill_item.c
 _WAITING = sa.and_(_item.run.is_(None), _item.left_alone.is_(None))
+_NEWEST_FIRST = select(Backfill).order_by(backfill.c.id.desc())
+_ACTIVE = _NEWEST_FIRST.where(backfill.c.ended_at.is_(None))
 _WITH_RUNS = backfill_item.outerjoin(run, _item.run == run.c.id)
 
 
@@ -35,9 +37,7 @@ def by_id(tx: Transaction, backfill_id: int) -> Backfill | None:
 
 def list_backfills(tx: Transaction, dag_id: str | None = None, *, active: bool = False) -> list[Backfill]:
     """Return the backfills of one DAG or of all, newest first. With `active`, only those that have not ended."""
-    query = select(Backfill).order_by(backfill.c.id.desc())
-    if active:
-        query = query.where(backfill.c.ended_at.is_(None))
+    query = _ACTIVE if active else _NEWEST_FIRST
     if dag_id is not None:
         query = query.where(backfill.c.dag_id == dag_id)
     return fetch(tx, Backfill, query)

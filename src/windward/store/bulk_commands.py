@@ -39,6 +39,12 @@ class Progress(NamedTuple):
 
 
 _POSITION = [bulk_command.c[name] for name in Position._fields]
+_UNFINISHED = (
+    sa.select(inbox.c.id, inbox.c.actor, *_POSITION)
+    .select_from(bulk_command.join(inbox))
+    .where(inbox.c.reply.is_(None))
+    .order_by(bulk_command.c.serial)
+)
 
 
 def add(tx: Transaction, command_id: str, serial: int) -> None:
@@ -48,9 +54,7 @@ def add(tx: Transaction, command_id: str, serial: int) -> None:
 
 def unfinished(tx: Transaction) -> list[tuple[str, str, Position]]:
     """Return the id, actor and position of each bulk command that has no reply yet, in the order of acceptance."""
-    query = sa.select(inbox.c.id, inbox.c.actor, *_POSITION).select_from(bulk_command.join(inbox))
-    rows = tx.execute(query.where(inbox.c.reply.is_(None)).order_by(bulk_command.c.serial))
-    return [(row.id, row.actor, Position(*row[2:])) for row in rows]
+    return [(row.id, row.actor, Position(*row[2:])) for row in tx.execute(_UNFINISHED)]
 
 
 def set_position(tx: Transaction, command_id: str, position: Position) -> None:

@@ -27,6 +27,8 @@ _LEASE_LOG = sa.select(lease.c.log).where(
 
 _LEADERSHIP_LOST = "Another process has taken over scheduling for this database."
 
+_COUNTERS = sa.select(owner.c.sequence, owner.c.last_id)
+_NODES = sa.select(node.c.about, node.c.seen_at, Now(), node.c.proof, sa.select(owner.c.holder).scalar_subquery())
 _FENCE = owner.update().where(owner.c.epoch == sa.bindparam("held"))
 
 
@@ -99,8 +101,7 @@ def renew_leases(tx: Transaction, node_id: str) -> bool:
 
 def list_nodes(tx: Transaction, kind: NodeKind | None = None) -> list[NodeStatus]:
     """Return the nodes of one kind or of all, sorted by kind and name."""
-    query = sa.select(node.c.about, node.c.seen_at, Now(), node.c.proof, sa.select(owner.c.holder).scalar_subquery())
-    rows = tx.execute(query if kind is None else query.where(node.c.kind == kind))
+    rows = tx.execute(_NODES if kind is None else _NODES.where(node.c.kind == kind))
     found = [
         NodeStatus(about, at, now - at, about.id == holder, proof)
         for about, at, now, proof, holder in rows
@@ -201,7 +202,7 @@ def installation_id(tx: Transaction) -> str:
 
 def read_counters(tx: Transaction) -> Counters:
     """Return the counters as of the leader's last commit."""
-    return Counters(*tx.execute(sa.select(owner.c.sequence, owner.c.last_id)).one())
+    return Counters(*tx.execute(_COUNTERS).one())
 
 
 def fence(tx: Transaction, epoch: int, counters: Counters) -> None:

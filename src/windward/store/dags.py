@@ -24,6 +24,7 @@ _GRAPH_IS_UNUSED = [~sa.exists().where(table.c.graph == graph.c.digest) for tabl
 _SELECT_GRAPH = sa.select(graph.c.spec).where(graph.c.digest == sa.bindparam("name"))
 _DELETE_GRAPH = graph.delete().where(graph.c.digest == sa.bindparam("name"))
 _INSERT_GRAPH = graph.insert()
+_SELECT_DAG = select(Dag).where(dag.c.dag_id == sa.bindparam("name"))
 
 
 class DagVersion(NamedTuple):
@@ -47,13 +48,13 @@ class VersionUse(NamedTuple):
 
 def list_dags(tx: Transaction, dag_ids: Collection[str] | None = None) -> list[Dag]:
     """Return all DAGs or those with some ids, including removed ones, sorted by id."""
-    query = select(Dag) if dag_ids is None else select(Dag).where(among(dag.c.dag_id, dag_ids))
-    return [_with_usable_spec(record) for record in fetch(tx, Dag, query.order_by(dag.c.dag_id))]
+    query = None if dag_ids is None else select(Dag).where(among(dag.c.dag_id, dag_ids)).order_by(dag.c.dag_id)
+    return [_with_usable_spec(record) for record in fetch(tx, Dag, query)]
 
 
 def get_dag(tx: Transaction, dag_id: str) -> Dag | None:
     """Return a DAG, or None if there is none with that id."""
-    found = fetch_one(tx, Dag, select(Dag).where(dag.c.dag_id == dag_id))
+    found = fetch_one(tx, Dag, _SELECT_DAG, name=dag_id)
     return _with_usable_spec(found) if found else None
 
 

@@ -18,6 +18,8 @@ _UNANSWERED = inbox.c.reply.is_(None)
 _WAITING = _UNANSWERED & ~sa.exists().where(bulk_command.c.id == inbox.c.id)
 _IN_PROGRESS = _UNANSWERED & sa.exists().where(bulk_command.c.id == inbox.c.id)
 _COMMAND = sa.select(inbox.c.command).where(inbox.c.id == sa.bindparam("name"))
+_IS_WAITING = sa.select(inbox.c.id).where(inbox.c.id == sa.bindparam("name"), _WAITING)
+_UPDATE = inbox.update().where(inbox.c.id == sa.bindparam("name"))
 #: A smaller command is read at every poll until it is answered. That costs less than a statement for each.
 SMALL_COMMAND_BYTES = 32 << 10
 _COMMAND_IF_SMALL = sa.case((sa.func.length(inbox.c.command) <= SMALL_COMMAND_BYTES, inbox.c.command))
@@ -70,12 +72,12 @@ def is_unanswered(tx: Transaction, command_id: str) -> bool:
 
 def is_waiting(tx: Transaction, command_id: str) -> bool:
     """Return whether a command is still in the inbox, and the scheduler has neither answered nor accepted it."""
-    return tx.scalar(sa.select(inbox.c.id).where(inbox.c.id == command_id, _WAITING)) is not None
+    return tx.scalar(_IS_WAITING, {"name": command_id}) is not None
 
 
 def set_reply(tx: Transaction, command_id: str, reply: bytes) -> None:
     """Store the encoded reply to a command."""
-    tx.execute(inbox.update().where(inbox.c.id == command_id).values(reply=cipher_of(tx).encrypt(reply)))
+    tx.execute(_UPDATE, {"name": command_id, "reply": cipher_of(tx).encrypt(reply)})
 
 
 def set_reply_in_batch(tx: Transaction, batch: WriteBatch, command_id: str, reply: bytes) -> None:

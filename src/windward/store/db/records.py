@@ -69,7 +69,7 @@ def select(kind: type[Record]) -> sa.Select[Any]:
 
 def fetch(tx: Transaction, kind: type[R], query: sa.Select[Any] | None = None, **bound: object) -> list[R]:
     """Return the records from a query that starts with `select(kind)`, or the whole table if there is no query."""
-    rows = tx.execute(select(kind).order_by(*TABLES[kind].primary_key) if query is None else query, bound)
+    rows = tx.execute(_select_all(kind) if query is None else query, bound)
     return [build(kind, row) for row in rows]
 
 
@@ -82,6 +82,11 @@ def build(kind: type[R], values: Iterable[Any]) -> R:
     """Return a record from column values. Undecodable JSON in a lenient column becomes None."""
     readable = (None if isinstance(value, UnreadableJson) else value for value in values)
     return kind(**dict(zip(kind.__struct_fields__, readable, strict=True)))
+
+
+@cache
+def _select_all(kind: type[Record]) -> sa.Select[Any]:
+    return select(kind).order_by(*TABLES[kind].primary_key)
 
 
 def _row(record: Record, sequence: int) -> Row:
