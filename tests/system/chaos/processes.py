@@ -31,8 +31,8 @@ class Process:
         self.job, self.worker, self.is_alive = job, worker, True
         #: Whether it was stopped or killed before its last report was safe.
         self.is_lost = False
-        #: Whether it is a sensor between two pokes.
-        self.is_asleep = False
+        #: Whether it is a sensor between two pokes, and whether it is one that has finished poking.
+        self.is_asleep = self.has_woken = False
         self._world, self._rng, self._serial = world, world.rng, 0
         self._has_begun = self._is_suspended = self._has_asked_to_run = False
         #: Yields each report that the runner waits for, and None after any other step.
@@ -172,7 +172,7 @@ class Process:
             if not (yield from self._ask_to_run(SensorSleeping(job.id, None))):
                 yield from self._end_with(self._stop)
                 return
-            self.is_asleep = False
+            self.is_asleep, self.has_woken = False, True
             yield None
         if rng.chance(0.2):
             yield PushXCom(launch=job.id, key="early", value=f'"{job.id}"'.encode())

@@ -1,5 +1,7 @@
 """A simulated server around a real scheduler, on a machine of its own. It acts as the leader loop and executors do."""
 
+from datetime import timedelta
+
 from windward.protocol.jobs import Stop
 from windward.protocol.reports import Interrupted
 from windward.scheduler.messages import RestartTriggers, Stopping
@@ -14,6 +16,9 @@ from system.chaos import idle_checks
 from system.chaos.faulty_store import CommitFault, Crash, GlitchError
 from system.chaos.invariants import require
 from system.chaos.workers import LocalWorker
+
+#: No timeout that a scheduler has postponed is due later than this.
+MAX_POSTPONEMENT = timedelta(seconds=1)
 
 
 class Server:
@@ -137,6 +142,8 @@ class Server:
         """Check that an idle scheduler still finds nothing to do after it reloads its state from the store."""
         idle_checks.check_free_slots(self._world)
         before, self.scheduler.state = self._world.stored, None
+        # A reload fires at once a timeout that has been postponed.
+        self.scheduler.awaits_results = self.scheduler.awaits_triggers or self._world.now < self._postponed_until
         self._step_with(None)
         missed = self._world.stored.states() - before.states()
         require(not missed, "a reload changes nothing", missed)
@@ -145,6 +152,8 @@ class Server:
         world = self._world
         # The scheduler would rightly blame a second glitch on a message, and drop that task's result.
         possible = [fault for fault in CommitFault if fault is not CommitFault.GLITCH or not self._has_glitched]
+        self._is_catching_up = self._is_catching_up and world.rng.chance(0.7)
+        self.scheduler.awaits_results = self.scheduler.awaits_triggers or self._is_catching_up
         self._step_with(world.rng.choice(possible) if world.has_fault(0.06) else None)
 
     def _step_with(self, fault):
@@ -154,6 +163,8 @@ class Server:
         world.log(f"{self.name} steps" + (f": {fault.name}" if fault else ""))
         actions, self.scheduler.local_worker = None, self.worker.name
         may_launch, awaits_triggers = not self._has_stopped_scheduling, self.scheduler.awaits_triggers
+        if self.scheduler.awaits_results:
+            self._postponed_until = max(self._postponed_until, world.now + MAX_POSTPONEMENT)
         try:
             actions = self.scheduler.step(world.now)
         except Crash:
@@ -161,7 +172,7 @@ class Server:
         except LeadershipLostError:
             self._reset()
         except (StoreUnavailableError, GlitchError):
-            pass
+            self._is_catching_up = True
         commit = world.check(by_the_leader=world.leader is self)
         require(may_launch or not commit.launches, "a server that is stopping launches nothing", commit.launches)
         require(not (awaits_triggers and commit.timed_out_triggers), "triggers are adopted before any times out")
@@ -258,7 +269,8 @@ class Server:
         self.scheduler, self._envelopes = None, []
         #: The local launches that its scheduler has committed and not yet returned.
         self._unsent = []
-        self._has_glitched = self._has_stopped_scheduling = False
+        self._has_glitched = self._has_stopped_scheduling = self._is_catching_up = False
+        self._postponed_until = self._world.now
         # Dicts, since a set's order would not be determined by the seed.
         self.offers, self.files_to_parse = {}, {}
 

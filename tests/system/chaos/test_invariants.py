@@ -122,9 +122,9 @@ BUGS = {
         "all work ends",
     ),
     "a trigger times out before it is adopted": (
-        run._resume_if_due,
-        "not effects.times_out_triggers",
-        "False",
+        Scheduler._commit,
+        ", times_out_triggers=not self.awaits_triggers, awaits_results=self.awaits_results",
+        "",
         "adopted before any times out",
     ),
 }

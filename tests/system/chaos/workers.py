@@ -259,6 +259,6 @@ class LocalWorker(Worker):
             self.server.forget_worker(self)
 
     def _report_as_lost(self, launch):
-        journal, is_complete = self.journals.get(launch, []), self._journals_are_complete
+        journal, is_complete = list(self.journals.get(launch, ())), self._journals_are_complete
         message = lost_launch_message(launch, "its local worker died", journal, is_complete=is_complete)
         return replace(message, holder=self.name)

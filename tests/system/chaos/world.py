@@ -182,7 +182,7 @@ class World:
         process.advance()
         worker = process.worker
         # Aim some faults at the short time in which only a journal knows what a process is doing.
-        if worker.is_local and process.has_unsent_progress and self.has_fault(0.02):
+        if worker.is_local and process.has_unsent_progress and self.has_fault(0.2 if process.has_woken else 0.02):
             self.rng.choice([worker.kill, worker.server.restart_machine, worker.server.crash])()
 
     def _local_workers(self):
