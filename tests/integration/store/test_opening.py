@@ -69,6 +69,7 @@ def test_a_new_sqlite_database_needs_no_alembic_and_is_like_a_migrated_one(tmp_p
                 columns = {column["name"]: repr(column) for column in inspector.get_columns(name)}
                 constraints = [*inspector.get_foreign_keys(name), *inspector.get_check_constraints(name)]
                 constraints += [*inspector.get_unique_constraints(name), *inspector.get_indexes(name)]
+                constraints.append(inspector.get_pk_constraint(name))
                 rows = tx.exec_driver_sql(f'SELECT * FROM "{name}"').mappings().all()
                 found[name] = columns, sorted(map(repr, constraints)), rows
             return found

@@ -57,8 +57,8 @@ def upgrade(store: "Store", prepare: Callable[[sa.Connection, str], None] = lamb
 def _create_current_schema(tx: sa.Connection) -> None:
     """Create the tables without Alembic, which would stay in the first server's memory and take 7 MB of it."""
     schema.create_tables(tx)
-    column = sa.Column("version_num", sa.String(32), primary_key=True)
-    version = sa.Table(schema.VERSION_TABLE, sa.MetaData(), column)
+    key = sa.PrimaryKeyConstraint("version_num", name=f"{schema.VERSION_TABLE}_pkc")
+    version = sa.Table(schema.VERSION_TABLE, sa.MetaData(), sa.Column("version_num", sa.String(32)), key)
     version.create(tx, checkfirst=True)
     tx.execute(version.insert().values(version_num=schema.REVISION))
 
