@@ -115,8 +115,10 @@ def named_secrets() -> list[Pages]:
 def sample_ciphertexts(tx: Transaction) -> list[bytes]:
     """Return some ciphertexts from each encrypted column, to test whether a key belongs to this database."""
     tokens: list[bytes] = []
+    tables = sa.inspect(tx).get_table_names()  # A database that awaits its migration lacks the newer ones.
     for column, is_encrypted in _ENCRYPTED:
-        tokens += tx.scalars(sa.select(column).where(is_encrypted).limit(_SAMPLE_ROWS))
+        if column.table.name in tables:
+            tokens += tx.scalars(sa.select(column).where(is_encrypted).limit(_SAMPLE_ROWS))
     for column in _SELF_ENCRYPTING:
         text = sa.type_coerce(column, sa.Text)
         encrypted = tx.scalars(sa.select(text).where(text.startswith(f"{ENCRYPTED_PREFIX}gAAAA")).limit(_SAMPLE_ROWS))
