@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import functools
 import os
 import shlex
@@ -10,12 +11,14 @@ import sys
 from datetime import UTC, datetime
 from ipaddress import ip_address
 from pathlib import Path
+from typing import Any
 
 import click
 from msgspec.structs import replace
 
 from windward.auth import FIRST_ADMIN, UserManager
 from windward.cli import options, output, signals, views
+from windward.cli.console_thread import ConsoleThread
 from windward.cli.output import print_failure, print_line
 from windward.cli.stopping import print_stopping, stops_from_signals
 from windward.client import local_user
@@ -85,7 +88,7 @@ def serve(folder: Path | None, port: int | None, *, is_standalone: bool) -> None
             settings.dags_folder.mkdir(exist_ok=True)
         signals.raise_open_file_limit()
         tune_garbage_collector()
-        console = ServerConsole(settings, store)
+        console = ServerConsole(settings, store, stack.enter_context(ConsoleThread()))
         running = Server(settings, store, console.print_notice)
         write_database_pointer(settings, store.backend)
         # If others can reach the port, the output is likely to go to a log that others can read.
@@ -121,8 +124,8 @@ class ServerConsole:
     Errors from printing are ignored, since a closed terminal is no reason to stop the server.
     """
 
-    def __init__(self, settings: Settings, store: Store) -> None:
-        self._settings, self._store = settings, store
+    def __init__(self, settings: Settings, store: Store, thread: ConsoleThread) -> None:
+        self._settings, self._store, self._thread = settings, store, thread
         #: Notices that arrive during the first parse, to print after the banner. None once it has been printed.
         self._pending: list[messages.Notice] | None = []
 
@@ -157,9 +160,9 @@ class ServerConsole:
         """Print a notice from the scheduler, or keep it until the banner has been printed."""
         if self._pending is not None:
             self._pending.append(notice)
-            return
-        with contextlib.suppress(OSError):
-            self._print_notice(notice)
+        elif not isinstance(notice, messages.TaskEnded) or (notice.attempt and notice.attempt.failure):
+            fields: list[Any] = list(map(copy.copy, notice))  # The scheduler goes on changing its records.
+            self._thread.submit(functools.partial(self._print_notice, type(notice)(*fields)))
 
     def _print_details(self, summary: str, is_leader: bool, password: str | None, login_token: str | None) -> None:
         settings, backend = self._settings, self._store.backend
