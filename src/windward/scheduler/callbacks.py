@@ -2,7 +2,7 @@
 
 from windward.engine import deadlines
 from windward.model.reasons import Failure
-from windward.model.records import Callback
+from windward.model.records import Callback, TaskKey
 from windward.model.states import TaskState
 from windward.protocol.jobs import RunCallback, TaskInfo
 from windward.protocol.reports import CallbacksDone
@@ -68,8 +68,7 @@ def add_deadlines(step: Step, report: CallbacksDone) -> None:
 
 def _launch(step: Step, callback: Callback) -> None:
     run = runs.by_id(step.tx, callback.run)
-    instances = runs.task_instances(step.tx, run.id, callback.task_id)
-    instance = next((instance for instance in instances if instance.map_index == callback.map_index), None)
+    instance = runs.task_instance_of(step.tx, TaskKey(run.id, callback.task_id, callback.map_index))
     launch = step.effects.new_id()
     step.changes.update(callback, launch=launch)
     step.state.callbacks.running[launch] = callback

@@ -164,6 +164,8 @@ def _update_dag(step: Step, dag: Dag, spec: DagSpec, graph: str, choice: Dialect
     run_creation.end_parse_delay(step.effects, dag, was_broken=was_broken)
     if old.max_active_tasks != spec.max_active_tasks:
         step.state.limits.update_all(lambda task: task.run.record.dag_id == dag.dag_id)
+    if old.timing.catchup != spec.timing.catchup:  # That decides whether a manual run can be a previous run.
+        step.recheck_depends_on_past(dag.dag_id)
     if old.timing != spec.timing or had_problem:
         runs.plan_next_run(step, dag)
     if any(getattr(old.timing, name) != getattr(spec.timing, name) for name in ("assets", "mappers", "event_filters")):

@@ -48,8 +48,8 @@ def create_run(step: Step, dag: Dag, run: Run) -> ActiveRun:
         step.changes.add(record)
     active = step.state.runs.active[dag.dag_id][run.id] = ActiveRun(run, graph, instances)
     set_run_timer(step.effects, active)
-    # The new run may now be the previous run for a task that has `depends_on_past`.
-    step.recheck_depends_on_past(dag.dag_id)
+    if run.logical_date:  # The new run may now be the previous run for a task that has `depends_on_past`.
+        step.recheck_depends_on_past(dag.dag_id, after=run.logical_date)
     return active
 
 

@@ -29,7 +29,7 @@ _EFFECT_HANDLERS: dict[type, Callable[[Step, Any], object]] = {
     engine.TaskReady: lambda step, effect: tasks.on_task_ready(step, effect.task),
     engine.TaskFinished: lambda step, effect: tasks.on_task_finished(step, effect.task),
     engine.AttemptAborted: lambda step, effect: step.state.limits.update(effect.task),
-    engine.CheckPreviousRun: lambda step, effect: tasks.check_depends_on_past(step, effect.task),
+    engine.CheckPreviousRun: tasks.check_depends_on_past,
     engine.RunFinished: lambda step, effect: runs.on_run_finished(step, effect.run),
     engine.SetTimer: lambda step, effect: step.state.timers.set(effect.key, effect.when),
     engine.WaitRemoved: lambda step, effect: waits.unregister(step, effect.wait),

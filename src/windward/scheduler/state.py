@@ -73,7 +73,7 @@ class RunIndex:
         #: A cache of each run's previous successful run, until a run of that DAG ends or is changed.
         self.previous_successes: dict[str, dict[int, RunInfo | None]] = defaultdict(dict)
         #: Task instances that `depends_on_past` blocks, by the earlier run's key and the task that they wait for.
-        self.blocked_by_past: dict[str, dict[tuple[int, str], list[ActiveInstance]]] = defaultdict(dict)
+        self.blocked_by_past: dict[str, dict[tuple[int, str], dict[ActiveInstance, None]]] = defaultdict(dict)
         #: Running runs that keep an earlier run queued. They are preempted once they only wait for other runs.
         self.blockers: dict[str, list[ActiveRun]] = {}
 

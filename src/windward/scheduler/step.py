@@ -160,10 +160,14 @@ class Step:
         """Have a runner evaluate the DAG's custom timetable or partition mappers, if it has any."""
         self.state.runner_calls.request(CallKind.TIMETABLE, dag_id)
 
-    def recheck_depends_on_past(self, dag_id: str) -> None:
-        """Check again all of the DAG's task instances that wait for an earlier run."""
-        for blocked in self.state.runs.blocked_by_past.pop(dag_id, {}).values():
-            self.effects.pending += map(CheckPreviousRun, blocked)
+    def recheck_depends_on_past(self, dag_id: str, after: datetime | None = None) -> None:
+        """Check again the DAG's task instances that wait for an earlier run, in all runs or those `after` a date."""
+        blocked_by_past = self.state.runs.blocked_by_past[dag_id]
+        for key, blocked in list(blocked_by_past.items()):
+            affected = {task.run.record for task in blocked}
+            # Checking the tasks of a run that has ended removes them from the index.
+            if not after or any(run.ended_at or (run.logical_date or after) > after for run in affected):
+                self.effects.pending += map(CheckPreviousRun, blocked_by_past.pop(key))
 
     def get_graph(self, digest: str) -> Graph:
         graph = self.state.graphs.get(digest)

@@ -1,6 +1,7 @@
 """Launches task instances, and handles the reports and requests of their processes."""
 
 import copy
+import functools
 from collections.abc import Callable, Iterable
 from datetime import datetime, timedelta
 
@@ -180,35 +181,51 @@ def on_task_finished(step: Step, task: ActiveInstance) -> None:
         xcoms.clear(step.tx_for_xcoms_of(task.record.key), task.record.key)
     elif task.state is TaskState.SUCCESS and step.settings.state_store.clear_on_success:
         state_stores.delete(step.unflushed_tx, task.record.key, None)
-    blocked = step.state.runs.blocked_by_past[run.dag_id].pop((run.id, task.spec.task_id), [])
+    blocked = step.state.runs.blocked_by_past[run.dag_id].pop((run.id, task.spec.task_id), {})
     step.effects.pending += map(CheckPreviousRun, blocked)
     step.actions.notices.append(TaskEnded(run, task.record, task.attempt))
 
 
-def check_depends_on_past(step: Step, task: ActiveInstance) -> None:
-    """Read the previous run, and either let the task instance proceed or record which task it waits for."""
-    run, task_id = task.run.record, task.spec.task_id
-    if task.state is not TaskState.NONE or task.past_is_met or task not in task.run.unfinished:
+def check_depends_on_past(step: Step, effect: CheckPreviousRun) -> None:
+    """Read the previous run, and either let a task instance proceed or record which task it waits for.
+
+    The same is done for the pending effects that follow and are about the same run, so that they share the queries.
+    """
+    run, pending = effect.task.run.record, step.effects.pending
+    tasks = [effect.task]
+    while pending and isinstance(pending[0], CheckPreviousRun) and pending[0].task.run is effect.task.run:
+        tasks.append(pending[0].task)
+        pending.popleft()
+    tasks = list(filter(_waits_for_past, tasks))
+    if not tasks:
         return
-    if run.state is not RunState.RUNNING:  # The run was preempted, and is checked again when it restarts.
-        return
+    blocked = step.state.runs.blocked_by_past[run.dag_id]
     if step.state.bulk.holds(run.dag_id):  # The previous run may be about to change. Check again at the end.
-        task.set_reason(step.effects, Reason(ReasonCode.BULK_COMMAND))
-        step.state.runs.blocked_by_past[run.dag_id].setdefault((run.id, ""), []).append(task)
+        for task in tasks:
+            task.set_reason(step.effects, Reason(ReasonCode.BULK_COMMAND))
+            blocked.setdefault((run.id, ""), {})[task] = None
         return
     scheduled_only = step.state.dags[run.dag_id].spec.timing.catchup
     previous = runs.previous_run(step.tx, run, scheduled_only=scheduled_only) if run.logical_date else None
-    if previous:
-        states = runs.task_states(step.tx, previous.id, trigger_rules.required_in_previous_run(task))
-        ran_before = task_id in states or runs.task_ran_before(step.tx, run, task_id)
-        if blocker := trigger_rules.check_previous_run(task, trigger_rules.PreviousRun(previous, states, ran_before)):
-            task.set_reason(step.effects, Reason(ReasonCode.PREVIOUS_RUN, previous.run_id, blocker))
-            blocked = step.state.runs.blocked_by_past[run.dag_id].setdefault((previous.id, blocker), [])
-            if task not in blocked:
-                blocked.append(task)
-            return
-    task.past_is_met = True
-    reevaluate(step.effects, task)
+    required = {task_id for task in tasks for task_id in trigger_rules.required_in_previous_run(task)}
+    states = runs.task_states(step.tx, previous.id, required) if previous else {}
+    ran_before = functools.cache(lambda task_id: runs.task_ran_before(step.tx, run, task_id))
+    for task in filter(_waits_for_past, tasks):  # One that proceeds can decide another.
+        if previous:
+            task_id = task.spec.task_id
+            known = trigger_rules.PreviousRun(previous, states, task_id in states or ran_before(task_id))
+            if blocker := trigger_rules.check_previous_run(task, known):
+                task.set_reason(step.effects, Reason(ReasonCode.PREVIOUS_RUN, previous.run_id, blocker))
+                blocked.setdefault((previous.id, blocker), {})[task] = None
+                continue
+        task.past_is_met = True
+        reevaluate(step.effects, task)
+
+
+def _waits_for_past(task: ActiveInstance) -> bool:
+    if task.run.record.state is not RunState.RUNNING:  # The run was preempted, and is checked again when it restarts.
+        return False
+    return task.state is TaskState.NONE and not task.past_is_met and task in task.run.unfinished
 
 
 def check_sender(step: Step, launch: str | None) -> None:
@@ -231,6 +248,7 @@ def put_xcom(
 ) -> None:
     """Store an XCom, together with the secrets that occur in its key or its value."""
     task_key, serial = task.record.key, step.state.counters.next_id()
+    step.add_work(kib=len(value) // 1024)
     if offloaded:  # The value was searched for secrets when its file was written.
         secrets = sorted({*step.secrets_in(key.encode(), sender_secrets), *offloaded.secrets})
         xcoms.put(step.tx_for_xcoms_of(task_key), task_key, key, value, serial, step.now, secrets, offloaded)

@@ -44,6 +44,18 @@ _LIVE = sa.select(run.c.id).where(run.c.state.in_(ACTIVE_RUN_STATES)).union(sa.s
 
 _EARLIER = _OF_DAG.where(run.c.logical_date < sa.bindparam("before")).order_by(run.c.logical_date.desc()).limit(1)
 _PREVIOUS_SUCCESS = _EARLIER.where(run.c.state == RunState.SUCCESS)
+_PREVIOUS_SCHEDULED = _EARLIER.where(run.c.run_type.not_in([RunType.MANUAL, RunType.OPERATOR_TRIGGERED]))
+
+#: The rows of one run. A scheduler reads them for each active run as it starts, so the statements are built once.
+_OF_RUN = {
+    kind: select(kind).where(table.c.run == sa.bindparam("key")).order_by(*order)
+    for kind, table, order in (
+        (TaskInstance, task_instance, task_instance.primary_key),
+        (Attempt, attempt, attempt.primary_key),
+        (Launch, launch, (launch.c.task_id, launch.c.map_index)),
+        (Wait, wait, (wait.c.task_id, wait.c.map_index)),
+    )
+}
 
 _RENDERING_OF_TASK = [rendering.c[name] == sa.bindparam(name) for name in TaskKey._fields]
 
@@ -151,10 +163,8 @@ def runs_around(tx: Transaction, dag_id: str, start: datetime, end: datetime) ->
 
 def previous_run(tx: Transaction, current: Run, *, scheduled_only: bool) -> Run | None:
     """Return the run with the latest logical date before this run's. `scheduled_only` skips triggered runs."""
-    query = select(Run).where(run.c.dag_id == current.dag_id, run.c.logical_date < current.logical_date)
-    if scheduled_only:
-        query = query.where(run.c.run_type.not_in([RunType.MANUAL, RunType.OPERATOR_TRIGGERED]))
-    return fetch_one(tx, Run, query.order_by(run.c.logical_date.desc()).limit(1))
+    query = _PREVIOUS_SCHEDULED if scheduled_only else _EARLIER
+    return fetch_one(tx, Run, query, dag=current.dag_id, before=current.logical_date)
 
 
 def previous_success(tx: Transaction, current: Run) -> Run | None:
@@ -166,10 +176,16 @@ def previous_success(tx: Transaction, current: Run) -> Run | None:
 
 def task_instances(tx: Transaction, key: int, task_id: str | None = None) -> list[TaskInstance]:
     """Return the task instances of a run, or of one task in it."""
-    query = select(TaskInstance).where(task_instance.c.run == key)
+    query = _OF_RUN[TaskInstance]
     if task_id is not None:
         query = query.where(task_instance.c.task_id == task_id)
-    return fetch(tx, TaskInstance, query.order_by(task_instance.c.task_id, task_instance.c.map_index))
+    return fetch(tx, TaskInstance, query, key=key)
+
+
+def task_instance_of(tx: Transaction, task: TaskKey) -> TaskInstance | None:
+    """Return one task instance, or None."""
+    is_wanted = (task_instance.c.task_id == task.task_id) & (task_instance.c.map_index == task.map_index)
+    return fetch_one(tx, TaskInstance, _OF_RUN[TaskInstance].where(is_wanted), key=task.run)
 
 
 def task_states(tx: Transaction, key: int, task_ids: Collection[str]) -> dict[str, list[TaskState]]:
@@ -208,11 +224,11 @@ def latest_run_that_tried(tx: Transaction, dag_id: str, task_id: str) -> Run | N
 
 def attempts(tx: Transaction, key: int, task_id: str | None = None) -> dict[TaskKey, list[Attempt]]:
     """Return the attempts in a run, or of one task in it, by task instance and oldest first."""
-    query = select(Attempt).where(attempt.c.run == key)
+    query = _OF_RUN[Attempt]
     if task_id is not None:
         query = query.where(attempt.c.task_id == task_id)
     found = defaultdict(list)
-    for record in fetch(tx, Attempt, query.order_by(*attempt.primary_key)):
+    for record in fetch(tx, Attempt, query, key=key):
         found[TaskKey(record.run, record.task_id, record.map_index)].append(record)
     return dict(found)
 
@@ -311,12 +327,12 @@ def run_ids_of_backfill(tx: Transaction, backfill_id: int, states: Collection[Ru
 
 def launches(tx: Transaction, key: int) -> list[Launch]:
     """Return the current launches of a run."""
-    return fetch(tx, Launch, select(Launch).where(launch.c.run == key).order_by(launch.c.task_id, launch.c.map_index))
+    return fetch(tx, Launch, _OF_RUN[Launch], key=key)
 
 
 def waits(tx: Transaction, key: int) -> list[Wait]:
     """Return what the deferred, rescheduled and input-awaiting instances of a run are waiting for."""
-    return fetch(tx, Wait, select(Wait).where(wait.c.run == key).order_by(wait.c.task_id, wait.c.map_index))
+    return fetch(tx, Wait, _OF_RUN[Wait], key=key)
 
 
 def waits_in_state(tx: Transaction, state: TaskState) -> list[Wait]:

@@ -50,6 +50,13 @@ def count_calls(monkeypatch, owner, name):
     return calls
 
 
+def record_statements(sim):
+    statements = []
+    with sim.store.read() as tx:
+        sa.event.listen(tx.engine, "before_cursor_execute", lambda *details: statements.append(details[2]))
+    return statements
+
+
 def make(dag_id, tasks=1, operator=work, task_options=None, **options):
     with DAG(dag_id, **{"schedule": None, "start_date": START, **options}) as dag:
         for number in range(tasks):
@@ -232,10 +239,47 @@ def test_timers_fire_although_messages_never_stop_arriving(sim):
 def test_a_file_that_is_parsed_again_takes_few_statements_however_many_dags_it_has(sim):
     dags = [make(f"d{number}") for number in range(100)]
     sim.load(*dags)
-    statements = []
-    with sim.store.read() as tx:
-        sa.event.listen(tx.engine, "before_cursor_execute", lambda *details: statements.append(details[2]))
+    statements = record_statements(sim)
 
     sim.load(*dags)
 
     assert 0 < len(statements) < 20
+
+
+def test_a_catch_up_with_depends_on_past_takes_few_statements_for_each_run(sim):
+    statements = record_statements(sim)
+
+    sim.load(dag := make("d", 50, task_options={"depends_on_past": True}, schedule="@daily", catchup=True))
+
+    assert len(sim.runs(dag)) == 10
+    assert reasons(sim.tasks(dag).values()) == {ReasonCode.PREVIOUS_RUN: 50}
+    assert len(statements) < 400
+
+
+def test_a_new_run_does_not_check_the_earlier_runs_that_wait_for_their_past(sim):
+    trigger_many(sim, make("d", task_options={"depends_on_past": True}, max_active_runs=100), 60)
+    statements = record_statements(sim)
+
+    sim.ask(TriggerDagRun(dag_id="d", logical_date=sim.now - timedelta(hours=1)))
+
+    assert len(statements) < 40
+
+
+def test_runs_that_time_out_while_they_wait_for_their_past_are_forgotten(sim):
+    options = {"schedule": "@daily", "dagrun_timeout": timedelta(hours=1)}
+    sim.load(make("d", task_options={"depends_on_past": True}, catchup=False, **options))
+    sim.finish("d_0", "failed")
+
+    for _ in range(10):
+        sim.wait(hours=12)
+
+    assert len(sim.scheduler.state.runs.blocked_by_past["d"]) == 1
+
+
+def test_messages_with_large_xcoms_take_many_steps(sim):
+    sim.trigger(make("d", 4))
+    for job in sim.jobs:
+        xcoms = {f"key_{number}": b'"%s"' % (b"x" * 60_000) for number in range(4)}
+        sim.scheduler.submit(Finished(launch=job.id, outcome=Outcome.SUCCESS, xcoms=xcoms))
+
+    assert len(sim.scheduler.step(sim.now).notices) == 1
