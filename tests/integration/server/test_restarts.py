@@ -129,7 +129,7 @@ def test_a_result_waits_on_disk_encrypted_and_survives_a_key_rotation(windward):
     assert (run.state, len(windward.notes("pay"))) == ("success", 1)
     tasks = windward.tasks("payment")
     assert tasks["pay"].ended_at.timestamp() < psutil.Process(windward.server.pid).create_time() + 1
-    assert len(list((windward.home / "nodes").glob("local-*"))) == 1
+    windward.wait(lambda: len(list((windward.home / "nodes").glob("local-*"))) == 1, "for the old folder to go")
 
 
 def test_a_task_that_needs_the_server_waits_for_the_next_one(windward):
