@@ -262,6 +262,7 @@ class _ReplyWaiter:
         """Return the encoded reply and a bulk command's results. There is no reply if the wait times out."""
         row = self._message.row
         while time.monotonic() - self._progressed_at < COMMAND_TIMEOUT.total_seconds():
+            self._report()  # Outside the `try`, since the callback may raise any error to end the wait.
             try:
                 with self._store.read() as tx:
                     if not inbox.is_unanswered(tx, row):
@@ -282,12 +283,15 @@ class _ReplyWaiter:
         with self._store.read() as tx:
             progress = bulk_commands.progress(tx, self._message.row)
         self._note(progress)
+        self._report()
 
     def _note(self, progress: bulk_commands.Progress | None) -> None:
         if progress != self._progress:
             self._progress, self._progressed_at = progress, time.monotonic()
-        if progress:
-            self._on_progress(progress.fraction)
+
+    def _report(self) -> None:
+        if self._progress:
+            self._on_progress(self._progress.fraction)
 
 
 def _submit_inbox(store: Store, scheduler: Scheduler) -> None:

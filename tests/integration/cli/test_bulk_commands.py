@@ -21,6 +21,7 @@ from windward.scheduler.scheduler import Scheduler
 from windward.scheduler.step import OFFLINE
 from windward.store import inbox
 from windward.store.db import schema
+from windward.store.db.database import StoreUnavailableError
 
 COUNT = 400
 IMPORT = SetMany([SetVariable(f"key{number}", "value") for number in range(COUNT)])
@@ -65,6 +66,17 @@ def test_a_sender_that_times_out_says_that_its_command_has_been_accepted(windwar
 
     with pytest.raises(WindwardError, match="It has been accepted"):
         send(windward, lambda _: None)
+    assert rows_in(windward, schema.bulk_command) == 1
+
+
+def test_a_stopping_server_can_end_a_requests_wait_with_its_own_error(windward, monkeypatch):
+    def stop(_):
+        raise StoreUnavailableError("The server is stopping.")
+
+    play_slow_server(windward, monkeypatch, steps=100)
+
+    with pytest.raises(StoreUnavailableError, match="stopping"):
+        send(windward, stop)
     assert rows_in(windward, schema.bulk_command) == 1
 
 
