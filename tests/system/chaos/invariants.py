@@ -32,7 +32,10 @@ class Commit:
     def __init__(self, before, after, ledger):
         self.before, self.after, self.ledger = before, after, ledger
         #: The commands that this commit applied or rejected.
-        self.commands = [ledger.commands[row] for row in after.replies if row not in before.replies]
+        answered = [row for row in after.replies if row not in before.replies]
+        advanced = [row for row, done in after.bulk_commands.items() if done != before.bulk_commands.get(row, 0)]
+        self.commands = [ledger.commands[row] for row in dict.fromkeys(answered + advanced)]
+        self.has_bulk_command = not after.bulk_commands.keys().isdisjoint(answered + advanced)
         self.launches = [row for launch, row in after.launches.items() if launch not in before.launches]
         self.tasks = [task for key, task in after.tasks.items() if task != before.tasks.get(key)]
         self.runs = [run for key, run in after.runs.items() if run != before.runs.get(key)]
@@ -151,6 +154,7 @@ class Commit:
             isinstance(command, commands.ClearTaskInstances)
             and command.selection.only_failed
             and not command.selection.tasks
+            and not self.has_bulk_command
         ):
             dag, run_ids = after.dags[command.selection.dag_id], command.selection.run_ids
             for key, task in before.tasks.items():

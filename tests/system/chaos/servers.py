@@ -6,7 +6,6 @@ from windward.protocol.jobs import Stop
 from windward.protocol.reports import Interrupted
 from windward.scheduler.messages import RestartTriggers, Stopping
 from windward.scheduler.scheduler import Scheduler
-from windward.scheduler.step import SERVER
 from windward.server.server import StopMode
 from windward.store.cluster import LeadershipLostError
 from windward.store.db.database import StoreUnavailableError
@@ -69,7 +68,7 @@ class Server:
         world.log(f"{self.name} becomes the leader")
         self._reset()
         node = self.name if world.is_shared else None
-        self.scheduler = Scheduler(world.store, world.settings, SERVER, world.new_id, server=node)
+        self.scheduler = Scheduler(world.store, world.settings, world.mode, world.new_id, server=node)
         self.scheduler.awaits_triggers = True
         self.files_to_parse, world.leader = dict.fromkeys(world.folder.paths), self
         if self._stop_mode:

@@ -57,6 +57,7 @@ class Snapshot:
             row.id: row for row in rows("backfill", "id, max_active_runs, paused, despite_pause, ended_at")
         }
         self.counters = list(rows("owner", "sequence, last_id"))
+        self.bulk_commands = dict(rows("bulk_command", "id, done"))
         self.replies = dict(rows("inbox", "id, reply", "reply IS NOT NULL"))
 
     def __eq__(self, other):

@@ -153,6 +153,16 @@ def test_nothing_is_lost_or_doubled(store, seeds):
     assert count > 10 * len(seeds)
 
 
+@pytest.mark.parametrize("count", [4, pytest.param(60, marks=pytest.mark.drill)])
+def test_bulk_commands_survive_faults_between_their_steps(store, count):
+    accepted = 0
+    for seed in range(4, 10 * count, 10):
+        (world := World(store, seed)).run()
+        accepted += world.totals()["bulk commands"]
+
+    assert accepted > count
+
+
 @pytest.mark.drill
 @pytest.mark.parametrize("bug", BUGS)
 def test_a_planted_bug_is_caught(store, monkeypatch, bug):

@@ -4,16 +4,18 @@ import json
 
 from windward.model.dialects import DialectEvidence, DialectSign
 from windward.model.errors import WindwardError
-from windward.model.plans import Selection
+from windward.model.plans import Plan, Selection
 from windward.model.reasons import Failure
 from windward.model.states import RunState, TaskState
 from windward.protocol import commands, wire
 from windward.protocol.jobs import ParsedDag, ParseResult, SerializedDag
 from windward.queries import plans
+from windward.scheduler import bulk
 from windward.scheduler.messages import FileParsed, FileRemoved, InboxMessage
-from windward.store import dags, inbox
+from windward.store import bulk_commands, dags, inbox
 
 from system.chaos import random_dags
+from system.chaos.invariants import require
 from system.chaos.random_dags import FIRST_DATE, HOUR, LAST_DATE, POOL
 
 
@@ -80,6 +82,17 @@ class User:
             inbox.add_command(tx, row, wire.encode(command), "", world.now, world.now + 1000 * HOUR)
         world.ledger.commands[row] = command
         self._envelopes.append(world.network.send(InboxMessage(row, command, "")))
+
+    def check_bulk_results(self):
+        """Check that each bulk command has ended, and has changed no run twice."""
+        world = self._world
+        for row in world.stored.bulk_commands:
+            require(row in world.stored.replies, "all work ends", row)
+            with world.store.read() as tx:
+                command, chunks = world.ledger.commands[row], bulk_commands.results(tx, row)
+            if chunks and command.reply_type is Plan:
+                changed = [run.run_id for run in bulk.merged_reply(command, chunks).unwrap(Plan).runs]
+                require(len(changed) == len(set(changed)), "a command changes a run once", command, changed)
 
     def act(self):
         if not (dag_ids := list(self._world.stored.dags)):
@@ -160,7 +173,8 @@ class User:
             tasks=None if rng.chance(0.15) else [(task.task_id, index)],
             downstream=rng.chance(0.5),
             upstream=rng.chance(0.1),
-            future=rng.chance(0.1),
+            future=rng.chance(0.1) or self._world.has_small_steps,
+            past=self._world.has_small_steps and rng.chance(0.5),
             latest_graph=rng.chance(0.8),
             **more,
         )

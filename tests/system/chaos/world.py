@@ -1,5 +1,6 @@
 """One history: a period of work with faults, and then a period without them until all the work has ended."""
 
+import dataclasses
 import itertools
 import json
 import logging
@@ -12,6 +13,7 @@ from windward.model.plans import Selection
 from windward.model.states import TaskState
 from windward.protocol.commands import ClearTaskInstances, MarkTaskInstances, SetPaused, SetPool, UpdateBackfill
 from windward.protocol.task_api import Reply
+from windward.scheduler.step import SERVER
 from windward.settings import Settings
 from windward.settings.schema import Core
 
@@ -55,6 +57,9 @@ class World:
             default_pool_task_slot_count=rng.choice([3, 128]),
         )
         self.settings = Settings(home=store.home, core=core)
+        #: In a tenth of the histories, a step does so little that most commands become bulk commands.
+        self.has_small_steps = seed % 10 == 4
+        self.mode = dataclasses.replace(SERVER, work_per_step=40) if self.has_small_steps else SERVER
         store.empty()
         self.stored, self.ledger, self.network = Snapshot(store.raw_connection), Ledger(self), Network(self)
         self.folder, self.user = DagFolder(self, executors), User(self)
@@ -100,6 +105,7 @@ class World:
             "attempts": len(stored.attempts),
             "events": len(stored.events),
             "commands": len(stored.replies),
+            "bulk commands": len(stored.bulk_commands),
             "steps": sum("steps" in line for line in lines),
             "failed commits": sum("steps:" in line for line in lines),
             "changes of leader": sum("becomes the leader" in line for line in lines) - 1,
@@ -221,6 +227,7 @@ class World:
                 self._move_clock(LAST_DATE + HOUR - self.now)
             elif not self._unblock():
                 break
+        self.user.check_bulk_results()
         replies = {row: self.store.cipher.decrypt(reply, "It") for row, reply in self.stored.replies.items()}
         accepted = [row for row, reply in replies.items() if msgspec.msgpack.decode(reply, type=Reply).error is None]
         check_final_state(self.stored, self.ledger, [self.ledger.commands[row] for row in accepted])
