@@ -340,11 +340,19 @@ class LaunchReporter:
             # A log that grows faster than it can be sent must not keep a request waiting for ever.
             end = self._log.stat().st_size if self._log and self._log.exists() else 0
             while (lines := self._read_log(end)) and self._log_offset < end:
-                await self._send(self._next_message(lines, progress, None))
+                await self._send_together(lines, progress, None)
                 progress = []
             if not (lines or progress or last):
                 return Reply()
-            return await self._send(self._next_message(lines, progress, last))
+            return await self._send_together(lines, progress, last)
+
+    async def _send_together(self, lines: bytes, progress: list[Progress], request: TaskWrite | None) -> Reply:
+        """Send one message. If it fails, send its progress again, which must not be lost for another part's fault."""
+        reply = await self._send(self._next_message(lines, progress, request))
+        if reply.error is not None and (request or len(progress) > 1):
+            for report in progress:
+                await self._send(self._next_message(b"", [report], None))
+        return reply
 
     def _next_message(self, lines: bytes, progress: list[Progress], request: TaskWrite | None) -> TaskMessage:
         serial = next(self._serials)

@@ -1,12 +1,14 @@
 import asyncio
 import time
 
+import pytest
+
 from windward import DAG
 from windward.async_utils import service_group
-from windward.protocol.reports import Interrupted
+from windward.protocol.reports import Finished, Interrupted, Outcome, Rendered, Started
 from windward.protocol.task_api import Reply
 from windward.protocol.worker_api import LAST_SERIAL, HeartbeatResponse
-from windward.worker.lease_holder import LeaseHolder
+from windward.worker.lease_holder import Journal, LaunchReporter, LeaseHolder
 from windward.worker.supervisor.supervisor import Supervisor
 
 from support.simulation import Simulation, work
@@ -45,3 +47,24 @@ def test_a_launch_whose_commit_is_confirmed_after_its_lease_was_given_up_does_no
         Interrupted(job.id, "its worker died"),
         Interrupted(job.id, "its lease has ended", planned=True),
     ]
+
+
+@pytest.mark.parametrize("rejected", [Rendered("launch", b""), Finished(launch="launch", outcome=Outcome.SUCCESS)])
+def test_a_tasks_start_is_stored_though_another_part_of_its_message_is_rejected(tmp_path, rejected):
+    """Otherwise the task would still count as queued, and an interruption would run it again without a retry."""
+    started, stored = Started(launch="launch"), []
+
+    async def send(message):
+        if rejected in (*message.progress, message.request):
+            return Reply(error="It could not be stored.")
+        stored.extend(message.progress)
+        return Reply()
+
+    async def report():
+        reporter = LaunchReporter("launch", send, None, Journal(tmp_path, "launch"), lambda: None)
+        await reporter.ask(started)
+        reporter.tell(Rendered("launch", b""))
+        return await reporter.ask(Finished(launch="launch", outcome=Outcome.SUCCESS))
+
+    assert asyncio.run(report()).error == "It could not be stored."
+    assert stored.count(started) == 1
