@@ -11,6 +11,7 @@ import asyncio
 import contextlib
 import logging
 import math
+import os
 import signal
 import socket
 import sys
@@ -48,7 +49,7 @@ class LocalWorker:
 
     def __init__(self, setup: WorkerSetup, folder: LocalWorkerDir, group: asyncio.TaskGroup) -> None:
         settings, is_shared = setup.settings, setup.database_is_shared
-        self._group = group
+        self._folder, self._group = folder, group
         self._client = LocalClient(Outbox(folder, setup.outbox_key), Relay(setup, folder) if is_shared else None)
         # On SQLite only a server of this home can end a lease, and it does so only once this process is dead.
         self._lease_seconds = settings.scheduler.launch_lease_timeout if is_shared else math.inf
@@ -72,7 +73,7 @@ class LocalWorker:
         #: The epoch of the leader that the triggers run for.
         self._epoch = 0
 
-    async def run(self, own_server: socket.socket, listener: socket.socket) -> None:
+    async def run(self, own_server: socket.socket, listener: socket.socket, lock: int) -> None:
         """Serve until the worker's own server and all of its work are gone, or until SIGTERM."""
         self._supervisor.fork_servers.warm_up()
         self._own_server = Connection(own_server, _DECODER, self._handle, self._client.remove)
@@ -86,6 +87,7 @@ class LocalWorker:
         terminated = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, terminated.set)
+        self._group.create_task(self._terminate_if_deleted(lock, terminated))
         endings = [self._group.create_task(self._finish_work()), self._group.create_task(self._stop_work(terminated))]
         try:
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
@@ -107,6 +109,14 @@ class LocalWorker:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(STOP_SECONDS):
                 await self._lease_holder.shut_down("its local worker was stopped")
+
+    async def _terminate_if_deleted(self, lock: int, terminated: asyncio.Event) -> None:
+        """Stop as on SIGTERM once the home has been deleted, since no server can connect after that."""
+        await self._own_server.closed.wait()
+        # The lock file of a home that was only moved still has its link, and the next server finds the socket there.
+        while self._client.is_connected or not self._folder.is_copy or os.fstat(lock).st_nlink:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+        terminated.set()
 
     async def _accept(self, listener: socket.socket) -> NoReturn:
         listener.setblocking(False)
@@ -221,11 +231,11 @@ class _ForwardingHandler(logging.Handler):
                 sys.stderr.write(f"{line.text}\n")
 
 
-async def _serve(own_server: int, listener: int) -> None:
+async def _serve(own_server: int, listener: int, lock: int) -> None:
     async with service_group() as group:
         worker = LocalWorker(*read_setup(), group)
-        await worker.run(socket.socket(fileno=own_server), socket.socket(fileno=listener))
+        await worker.run(socket.socket(fileno=own_server), socket.socket(fileno=listener), lock)
 
 
 if __name__ == "__main__":
-    asyncio.run(_serve(int(sys.argv[1]), int(sys.argv[2])))
+    asyncio.run(_serve(*map(int, sys.argv[1:4])))

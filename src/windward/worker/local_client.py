@@ -60,6 +60,10 @@ class LocalClient:
         self._may_deliver, self.is_delivered = asyncio.Event(), asyncio.Event()
         self.is_delivered.set()
 
+    @property
+    def is_connected(self) -> bool:
+        return self._current is not None
+
     def add(self, connection: Connection, *, is_relay: bool) -> None:
         (self._relays if is_relay else self._servers).append(connection)
         if not self._current:
@@ -76,7 +80,7 @@ class LocalClient:
         """Send a message that needs no reply. Return False if no server is connected."""
         if self._current:
             self._current.notify(message)
-        return self._current is not None
+        return self.is_connected
 
     async def post(self, message: TaskMessage) -> Reply:
         """Send a launch's message. Only one whose reply the launch needs waits for a server."""

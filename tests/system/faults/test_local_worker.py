@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -93,6 +94,16 @@ def test_sigterm_to_the_worker_stops_its_tasks(tmp_path, has_server):
             windward.wait(lambda: not windward.processes(), "for every process to end")
             windward.start()
         check_interrupted(windward, "its local worker was stopped")
+
+
+def test_a_worker_without_a_server_ends_with_its_tasks_when_the_home_is_deleted(tmp_path):
+    with WindwardInstance(tmp_path) as windward:
+        hold_tasks(windward)
+        windward.stop()
+
+        shutil.rmtree(windward.home)
+
+        windward.wait(lambda: not windward.processes(), "for every process to end")
 
 
 def in_container(root, init):
