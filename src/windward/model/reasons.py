@@ -42,7 +42,7 @@ class ReasonCode(StrEnum):
     PAUSED = "paused", "the DAG is paused"
     UNFINISHED_IN_AIRFLOW = "in_airflow", "it was unfinished in Airflow at the last import, and waits for the cut-over"
     DAG_BROKEN = "no_code", "{detail}"
-    STOPPING = "stopping", "the server is not running"
+    STOPPING = "stopping", "the server is stopping or not running"
     BULK_COMMAND = "bulk_command", "waits for a bulk command that is changing the runs of this DAG"
     LOW_DISK = (
         "low_disk",

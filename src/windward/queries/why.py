@@ -426,7 +426,8 @@ def _advice(run: Run, reason: Reason | None) -> tuple[str, ...]:
 
 
 def _no_server(dag_id: str) -> Cause:
-    return Cause(dag_id, state="stopped", text="no server is running, so there is no worker", advice=("standalone",))
+    text = "no server is running, so no task starts and no result is stored"
+    return Cause(dag_id, state="stopped", text=text, advice=("standalone",))
 
 
 def _waits_for_upstream(task: TaskInstance) -> bool:
