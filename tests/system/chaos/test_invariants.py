@@ -20,8 +20,8 @@ from system.chaos.faulty_store import FaultyStore
 from system.chaos.invariants import InvariantError
 from system.chaos.world import World
 
-#: Histories that few seeds have: tasks that leave a graph and return, maps that grow, and retries after a clear.
-RARE = (1338, 1439, 1812, 1841, 2385, 2747, 3410, 3717, 4187, 4773, 4839, 6010, 6047, 6339, 8032, 8386)
+#: Histories that few seeds have: tasks that leave a graph and return, maps that grow, and relaunches after a clear.
+RARE = [200_000 + seed for seed in (8, 13, 31, 47, 110, 186, 239, 266, 298, 313, 330, 333, 371, 402, 431)]
 
 #: For each bug: a function, a piece of its source, the replacement, and a pattern for the invariant that must fail.
 BUGS = {
@@ -113,7 +113,7 @@ BUGS = {
         recovery._recover_lease,
         " and not lease.holder",
         "",
-        "a lease outlasts its process|an active task has one launch",
+        "a lease outlasts its process|an active task has one launch|nothing is left over",
     ),
     "triggers are not started again": (
         waits.restart_triggers,

@@ -143,7 +143,7 @@ class World:
         """Yield the ordinary things that can happen next, each with its weight."""
         rng, leader, local_workers = self.rng, self.leader, self._local_workers()
         if not leader.scheduler:
-            yield lambda: rng.choice(self.servers).lead(), self._restart_weight
+            yield self._elect, self._restart_weight
         for actor in (*self.servers, *local_workers):
             yield from actor.actions()
         if leader.offers:
@@ -209,6 +209,12 @@ class World:
     def _move_clock(self, by):
         self.now += by
         self.log("the clock moves by", by.total_seconds())
+
+    def _elect(self):
+        """Have a server lead while none does. Sometimes that takes so long that timeouts fall due meanwhile."""
+        if self.has_fault(0.3):
+            self._move_clock(timedelta(minutes=6))
+        self.rng.choice(self.servers).lead()
 
     def _change_leader(self):
         next(server for server in self.servers if server is not self.leader).lead()
