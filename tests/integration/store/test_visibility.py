@@ -97,11 +97,11 @@ def add_users(store, *roles):
             add(tx, schema.token, id=digest(role), username=role, kind=TokenKind.API)
 
 
-def get(app, path, token):
+def get(app, path, token, run=asyncio.run):
     """Return the body of a successful response of an ASGI application."""
     headers, sent = [(b"authorization", f"Bearer {token}".encode())], asyncio.Queue()
     request = {"type": "http", "method": "GET", "path": path, "query_string": b"", "headers": headers}
-    asyncio.run(app(request, None, sent.put))
+    run(app(request, None, sent.put))
     assert sent.get_nowait()["status"] == 200
     return sent.get_nowait()["body"]
 
@@ -260,13 +260,14 @@ def test_a_list_makes_no_query_for_each_row(store, path, shown):
             for number in numbers:
                 add_rows(tx, number)
         statements.clear()
-        body = get(app, path, "Admin").decode()
+        body = get(app, path, "Admin", runner.run).decode()
         assert [text for text in shown if text.format(number) not in body] == []
         return len(statements)
 
     sa.event.listen(store._engine, "before_cursor_execute", lambda *arguments: statements.append(arguments[2]))
 
-    assert count_statements(range(1, 3)) == count_statements(range(3, 10))
+    with asyncio.Runner() as runner:  # The application's queue of requests belongs to one event loop.
+        assert count_statements(range(1, 3)) == count_statements(range(3, 10))
 
 
 def test_the_graph_cache_is_limited_by_size_even_if_graphs_have_few_tasks(store, monkeypatch):
