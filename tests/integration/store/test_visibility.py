@@ -97,11 +97,11 @@ def add_users(store, *roles):
             add(tx, schema.token, id=digest(role), username=role, kind=TokenKind.API)
 
 
-def get(app, path, token, run=asyncio.run):
+def get(app, path, token):
     """Return the body of a successful response of an ASGI application."""
     headers, sent = [(b"authorization", f"Bearer {token}".encode())], asyncio.Queue()
     request = {"type": "http", "method": "GET", "path": path, "query_string": b"", "headers": headers}
-    run(app(request, None, sent.put))
+    asyncio.run(app(request, None, sent.put))
     assert sent.get_nowait()["status"] == 200
     return sent.get_nowait()["body"]
 
@@ -226,6 +226,7 @@ def test_no_route_opens_a_transaction_of_its_own():
 )
 def test_a_list_makes_no_query_for_each_row(store, path, shown):
     server = SimpleNamespace(masker=Masker(), worker_api=None, heartbeat=time.monotonic(), scheduler_error=None)
+    server.is_leader = False
     app, statements = create_app(AppState(load_settings(), store, server)), []
     orders, day, start = AssetUpdated("uri:s3://orders"), timedelta(days=1), datetime(2024, 1, 1, tzinfo=UTC)
     timings = {
@@ -260,14 +261,13 @@ def test_a_list_makes_no_query_for_each_row(store, path, shown):
             for number in numbers:
                 add_rows(tx, number)
         statements.clear()
-        body = get(app, path, "Admin", runner.run).decode()
+        body = get(app, path, "Admin").decode()
         assert [text for text in shown if text.format(number) not in body] == []
         return len(statements)
 
     sa.event.listen(store._engine, "before_cursor_execute", lambda *arguments: statements.append(arguments[2]))
 
-    with asyncio.Runner() as runner:  # The application's queue of requests belongs to one event loop.
-        assert count_statements(range(1, 3)) == count_statements(range(3, 10))
+    assert count_statements(range(1, 3)) == count_statements(range(3, 10))
 
 
 def test_the_graph_cache_is_limited_by_size_even_if_graphs_have_few_tasks(store, monkeypatch):
