@@ -28,6 +28,7 @@ from windward.worker.supervisor.supervisor import ServerLink
 
 log = logging.getLogger(__name__)
 
+WORKER_MODULE = "windward.worker.local"
 POLL_SECONDS = 0.05
 RETRY_SECONDS = 0.5
 
@@ -205,5 +206,6 @@ def _kill_worker(folder: LocalWorkerDir) -> None:
     """Kill the worker that listens in a folder. Its fork servers then stop its tasks."""
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            if process.cmdline()[-1:] == [str(folder.folder)]:
+            words = process.cmdline()
+            if WORKER_MODULE in words and words[-1] == str(folder.folder):
                 process.kill()

@@ -12,7 +12,7 @@ from typing import NoReturn
 from cryptography.fernet import Fernet
 
 from windward.async_utils import service_group, to_daemon_thread
-from windward.executors.attached_worker import POLL_SECONDS, AttachedWorker, LocalWorkerHost
+from windward.executors.attached_worker import POLL_SECONDS, WORKER_MODULE, AttachedWorker, LocalWorkerHost
 from windward.model.errors import WindwardError
 from windward.model.reasons import Failure
 from windward.protocol import local_worker
@@ -165,7 +165,7 @@ class LocalExecutor:
                         await asyncio.sleep(delay)
                     descriptors = theirs.fileno(), listener.fileno(), lock.fileno()
                     environment = runner_environment(settings)
-                    process = start_process("windward.worker.local", setup, folder, descriptors, environment, output)
+                    process = start_process(WORKER_MODULE, setup, folder, descriptors, environment, output)
             except OSError as error:
                 log.error("The local worker cannot be started: %s", error)
             else:

@@ -22,7 +22,7 @@ from windward.protocol import wire
 from windward.protocol.commands import WriteRequest
 from windward.protocol.fork_server import WATCHDOG_VARIABLE
 from windward.protocol.jobs import LaunchJob, Stop
-from windward.protocol.reports import Interrupted, Report, SensorSleeping, Started
+from windward.protocol.reports import Interrupted, NotStarted, Report, SensorSleeping, Started
 from windward.protocol.task_api import FindTasks, GetExternalState, Query, Reply
 from windward.protocol.worker_api import LAST_SERIAL, HeartbeatResponse, Progress, TaskMessage, TaskWrite
 from windward.worker.supervisor.supervisor import Supervisor
@@ -337,6 +337,9 @@ class LaunchReporter:
             self._has_progress.clear()
             if isinstance(last, Progress):
                 progress, last = [*progress, last], None
+            elif isinstance(last, Interrupted | NotStarted) and self._journal:
+                # No one sees the reply to a message from the outbox, so the start may not have been stored.
+                progress += self._journal.read()
             # A log that grows faster than it can be sent must not keep a request waiting for ever.
             end = self._log.stat().st_size if self._log and self._log.exists() else 0
             while (lines := self._read_log(end)) and self._log_offset < end:

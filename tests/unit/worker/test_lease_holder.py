@@ -6,7 +6,7 @@ import pytest
 from windward import DAG
 from windward.async_utils import service_group
 from windward.protocol.reports import Finished, Interrupted, Outcome, Rendered, Started
-from windward.protocol.task_api import Reply
+from windward.protocol.task_api import PushXCom, Reply
 from windward.protocol.worker_api import LAST_SERIAL, HeartbeatResponse
 from windward.worker.lease_holder import Journal, LaunchReporter, LeaseHolder
 from windward.worker.supervisor.supervisor import Supervisor
@@ -68,3 +68,21 @@ def test_a_tasks_start_is_stored_though_another_part_of_its_message_is_rejected(
 
     assert asyncio.run(report()).error == "It could not be stored."
     assert stored.count(started) == 1
+
+
+def test_an_interruption_repeats_the_start_that_may_have_been_rejected_from_the_outbox(tmp_path):
+    started, sent = Started(launch="launch"), []
+
+    async def send(message):
+        sent.append(message)
+        return Reply()
+
+    async def report():
+        reporter = LaunchReporter("launch", send, None, Journal(tmp_path, "launch"), lambda: None)
+        await reporter.ask(started)
+        await reporter.ask(PushXCom("launch", "key", b"1"))
+        await reporter.ask(Interrupted("launch", "its fork server died"))
+
+    asyncio.run(report())
+
+    assert [message.progress for message in sent] == [[started], [started]]
