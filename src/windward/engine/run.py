@@ -165,7 +165,7 @@ def _stop_reason(run: ActiveRun) -> Reason | None:
     """Return why the run was stopped early, if it was. Stopped tasks are skipped, so the leaves do not show it."""
     if run.graph.spec.fail_fast:
         for task in run:
-            if task.state is TaskState.FAILED and not task.spec.is_teardown:
+            if task.state in FAILED_STATES and not task.spec.is_teardown:
                 return Reason(ReasonCode.TASK_FAILED, root_cause(task).spec.task_id)
     for task in run:
         reason = task.record.reason
@@ -290,6 +290,11 @@ def _count_finished(effects: Effects, task: ActiveInstance) -> None:
             run.undecided += dependent.for_index(map_index)
         elif not counts.pending:
             run.undecided += dependent.instances.values()
+            if counts.failures or counts.skipped:
+                # After a clear, a task can still be scheduled on the strength of this task's earlier result.
+                for instance in dependent.instances.values():
+                    if instance.state in _BETWEEN_LAUNCHES:
+                        _reschedule(effects, instance)
 
 
 def _decide(effects: Effects, task: ActiveInstance) -> None:

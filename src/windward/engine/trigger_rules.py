@@ -81,7 +81,7 @@ def check_dependencies(task: ActiveInstance) -> DecisionWithReason:
     by_input = _check_map_input(task.run, length)
     if by_input and by_input[0] is not decision:
         return by_input
-    if decision is RUN and (branch := _skipping_branch(task)):
+    if decision in (RUN, WAIT) and (branch := _skipping_branch(task)):
         return SKIP, Reason(ReasonCode.SKIPPED_BY, branch)
     return decision, reason
 

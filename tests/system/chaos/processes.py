@@ -55,7 +55,8 @@ class Process:
         if self._has_asked_to_run:
             return True
         if self.is_asleep:
-            return not (self.worker.is_local or (self._sleep_envelope and self._sleep_envelope.reply))
+            reply = self._sleep_envelope and self._sleep_envelope.reply
+            return not (self.worker.is_local or (reply and reply.error is None))
         return self._has_begun
 
     @property

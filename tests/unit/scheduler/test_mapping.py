@@ -1,7 +1,9 @@
 from windward import DAG, BaseOperator, task, task_group
 from windward.engine import run as engine
 from windward.model.plans import Selection
-from windward.protocol.commands import ClearTaskInstances
+from windward.model.states import TaskState
+from windward.protocol.commands import ClearTaskInstances, MarkTaskInstances
+from windward.protocol.reports import Outcome
 from windward.store import xcoms
 
 from support.simulation import work
@@ -215,3 +217,46 @@ def test_an_index_that_a_group_gains_waits_for_its_own_parent(sim):
     sim.finish("source", result_length=2)
 
     assert (sim.states(dag)["g.a[1]"], sim.states(dag)["g.b[1]"]) == ("queued", "none")
+
+
+def test_a_scheduled_map_fails_at_once_when_its_cleared_source_fails(sim):
+    with DAG("d", schedule=None) as dag:
+        named("each", trigger_rule="always", pool="missing").expand(value=named("source")())
+    sim.trigger(dag)
+    sim.finish("source", result_length=1)
+    assert sim.states(dag)["each[0]"] == "scheduled"
+
+    sim.ask(ClearTaskInstances(selection=Selection(dag_id="d", tasks=[("source", None)])))
+    sim.finish("source", Outcome.FAILED)
+
+    assert (sim.states(dag)["each[0]"], sim.runs(dag)[0].state) == ("upstream_failed", "failed")
+
+
+def test_a_mapped_branch_skips_a_new_index_that_still_waits_for_another_parent(sim):
+    with DAG("d", schedule=None) as dag:
+        source = named("source")()
+        branch = named("branch").expand(value=source)
+
+        @task_group
+        def group(value):
+            first = named("first")(value)
+            branch >> first >> named("unchosen")() << branch
+
+        group.expand(value=source)
+    sim.trigger(dag)
+    sim.finish("source", result_length=1)
+
+    sim.finish("branch[0]", skip=["group.unchosen"])
+
+    assert (sim.launched, sim.states(dag)["group.unchosen[0]"]) == (["group.first[0]"], "skipped")
+
+
+def test_a_run_that_fails_fast_fails_if_a_map_has_no_input_though_its_leaf_is_skipped(sim):
+    with DAG("d", schedule=None, fail_fast=True) as dag:
+        named("each").expand(value=named("source")()) >> work("leaf") << work("pick")
+    sim.trigger(dag)
+    sim.finish("pick", skip=["leaf"])
+
+    sim.ask(MarkTaskInstances(selection=Selection(dag_id="d", tasks=[("source", None)]), state=TaskState.SUCCESS))
+
+    assert (sim.states(dag)["each"], sim.runs(dag)[0].state) == ("upstream_failed", "failed")
