@@ -34,7 +34,6 @@ from windward.settings import Settings
 from windward.store import cluster
 from windward.store.db import maintenance
 from windward.store.db.database import DamagedRowError, Store, StoreUnavailableError
-from windward.store.objects import blobs
 from windward.worker.node_dir import LocalWorkerDir
 
 log = logging.getLogger(__name__)
@@ -108,8 +107,6 @@ class Scheduler:
         with store.write() as tx:
             self.epoch = cluster.take_leadership(tx, server, settings.scheduler.lease_timeout)
             self.installation = cluster.installation_id(tx)
-            if not store.backend.is_shared:
-                blobs.abandon_all(tx)  # The process that was writing them has died.
             # A task can obtain a secret without asking the server, so all stored ones are masked from the start.
             self.masker = masker or lookups.load_masker(tx, settings)
 

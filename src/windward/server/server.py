@@ -53,6 +53,7 @@ from windward.store import cluster
 from windward.store.cluster import LeadershipLostError
 from windward.store.db.backends import Sqlite
 from windward.store.db.database import Store, StoreUnavailableError
+from windward.store.objects import blobs
 from windward.worker.node_dir import acquire_node_dir
 from windward.worker.supervisor.short_jobs import ShortJobs
 from windward.worker.supervisor.supervisor import ServerLink
@@ -103,6 +104,9 @@ class Server:
             #: Masks every secret that this server knows.
             self.masker = lookups.load_masker(tx, settings)
             self._secrets_version = cluster.secrets_version(tx)
+        if not store.backend.is_shared:
+            # The server that was writing them has died. Do this before an adopted task can send its value again.
+            blobs.abandon_all(store)
         self._xcom_storage = XComStorage(store, settings, self.masker)
         self.leader_proxy = LeaderProxy(store)
         log_writer = LogWriter(store, settings, self.masker)

@@ -10,10 +10,9 @@ from msgspec.structs import replace
 
 from windward.model.errors import WindwardError
 from windward.protocol.task_api import PushXCom, Reply
-from windward.scheduler.scheduler import Scheduler
-from windward.scheduler.step import SERVER
 from windward.secrets.masking import Masker
 from windward.server.garbage_collection import delete_orphans
+from windward.server.server import Server
 from windward.server.xcom_storage import XComStorage
 from windward.settings import load_settings
 from windward.settings.schema import Storage
@@ -31,7 +30,7 @@ def test_a_file_is_kept_while_it_is_written_and_collected_if_its_writer_died(sto
     assert delete_orphans(store, []) is None
     assert (empty_home / "xcoms/a").exists()
 
-    Scheduler(store, load_settings(), SERVER)
+    Server(load_settings(), store, on_notice=print)
 
     with store.read() as tx, pytest.raises(WindwardError, match="Set it again"):
         blobs.check_pending(tx, "a")

@@ -141,9 +141,9 @@ def abandon_older_than(store: Store, age: timedelta) -> None:
     _abandon(store, blob.c.run.is_(None), blob.c.begun_at < now - age)
 
 
-def abandon_all(tx: Transaction) -> None:
+def abandon_all(store: Store) -> None:
     """Abandon all pending blobs."""
-    tx.execute(blob.update().where(blob.c.run.is_(None), blob.c.pending).values(pending=False))
+    _abandon(store, blob.c.run.is_(None))
 
 
 def _abandon(store: Store, *conditions: sa.ColumnElement[bool]) -> None:
