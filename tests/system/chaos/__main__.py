@@ -58,7 +58,7 @@ def main(folder, first, count=None):
     totals = Counter(broken=0)
     # One process for each core that it may use, so that `taskset` can limit them.
     processes = len(os.sched_getaffinity(0)) if sys.platform == "linux" else None
-    with multiprocessing.Pool(processes, tune_garbage_collector) as pool:
+    with multiprocessing.get_context("fork").Pool(processes, tune_garbage_collector) as pool:
         # In order, so that each line of totals covers every seed up to its last.
         for seed, broken, counts in pool.imap(functools.partial(check_seed, folder), range(first, first + count), 10):
             totals.update(counts, seeds=1, broken=bool(broken))
