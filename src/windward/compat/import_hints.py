@@ -10,7 +10,7 @@ from types import ModuleType
 
 from windward.compat.names import PACKAGE_PREFIX, airflow_modules, is_shared_folder, provider_of, short_name
 from windward.model.errors import suggestion
-from windward.sdk.extensions import NO_LISTENERS, NO_UI_PLUGINS
+from windward.sdk.plugins import NO_LISTENERS, NO_UI_PLUGINS
 
 _USE_READS = "Read with DagRun.find, dag_run.get_task_instances, XCom.get_many, Variable and Connection"
 _NO_OPENLINEAGE = "No lineage is sent anywhere. Give each task assets as its inlets and outlets"

@@ -97,7 +97,7 @@ ROWS = [
         "DEPRECATED_ACTION_CAN_DAG_READ DEPRECATED_ACTION_CAN_DAG_EDIT RESOURCE_DAG RESOURCE_DAG_RUN",
         "security.permissions",
     ),
-    ("sdk.extensions", "AirflowPlugin", "plugins_manager sdk.plugins_manager"),
+    ("sdk.plugins", "AirflowPlugin", "plugins_manager sdk.plugins_manager"),
     ("runner.dagbag", "DagBag", "models models.dagbag dag_processing.dagbag"),
     # Assets
     ("sdk.assets", "AssetAlias AssetWatcher Asset AssetAll AssetAny", "sdk sdk.definitions.asset"),
@@ -374,13 +374,13 @@ EXTRA_ROWS = [
     ("sdk.execution.xcoms", "XCom XCOM_RETURN_KEY=RETURN_KEY", "common.sdk"),
     ("sdk.execution.instances", "TaskInstanceKey", "common.sdk"),
     ("sdk.logs", "mask_secret", "common.sdk"),
-    ("sdk.extensions", "AirflowPlugin", "common.sdk"),
+    ("sdk.plugins", "AirflowPlugin", "common.sdk"),
     # For an installation's own code
     ("sdk.execution.variables_and_connections", "BaseSecretsBackend", "secrets secrets.base_secrets"),
     ("sdk.execution.variables_and_connections", "BaseSecretsBackend", "sdk.bases.secrets_backend"),
     ("sdk.execution.variables_and_connections", "LocalFilesystemBackend", "secrets.local_filesystem"),
-    ("sdk.extensions", "hookimpl", "policies"),
-    ("sdk.extensions", "pod_mutation_hook", "settings"),
+    ("sdk.policies", "hookimpl", "policies"),
+    ("sdk.policies", "pod_mutation_hook", "settings"),
     ("compat.shims", "Stats", "stats observability.stats sdk.observability.stats common.sdk"),
     # For providers
     ("compat.shims", "ProvidersManager HookInfo DialectInfo", "providers_manager"),

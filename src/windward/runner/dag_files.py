@@ -17,7 +17,7 @@ from windward.model.ids import digest
 from windward.protocol.fork_server import CODE_CACHE_VARIABLE
 from windward.protocol.jobs import CodeSnapshot
 from windward.runner import spawned_processes
-from windward.sdk import extensions, parse_context, runtime
+from windward.sdk import parse_context, policies, runtime
 from windward.sdk.definitions.dag import DAG
 from windward.sdk.parse_context import InvalidDagError, ParseContext, is_user_file, search_path
 
@@ -59,9 +59,7 @@ def execute_dag_file(context: ParseContext, *more_folders: str) -> list[DAG]:
     wanted_id = context.target and context.target[0]
     dags = dict.fromkeys((*context.dags, *in_globals))
     return [
-        dag
-        for dag in dags
-        if (wanted_id and dag.dag_id != wanted_id) or extensions.apply_policies(dag, context.dialect)
+        dag for dag in dags if (wanted_id and dag.dag_id != wanted_id) or policies.apply_policies(dag, context.dialect)
     ]
 
 
@@ -89,7 +87,7 @@ def prepare_imports(*folders: str) -> None:
     sys.path += [folder for folder in folders if folder not in sys.path]
     before = set(executed_files)
     try:
-        extensions.load_policies(folders)
+        policies.load_policies(folders)
     finally:
         policy_files.update(executed_files.keys() - before)
 

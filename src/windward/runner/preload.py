@@ -33,7 +33,7 @@ from windward.runner import dag_files
 from windward.runner.attempt import run_task
 from windward.runner.channel import NullReporter
 from windward.runner.import_observer import ImportObserver, ObservedModule
-from windward.sdk import extensions, parse_context, runtime
+from windward.sdk import extensions, parse_context, policies, runtime
 from windward.sdk.definitions.dag import DAG
 from windward.sdk.parse_context import is_library, is_user_file, search_path
 from windward.sdk.serialization import serialize_dag
@@ -159,7 +159,7 @@ def import_sdk() -> None:
     for module in (*_COMMON, *modules_to_preload()):
         if module not in _ON_DEMAND:
             importlib.import_module(module)
-    extensions.find_installed_policies()
+    policies.find_installed_policies()
     warm_up()
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from windward.model.dialects import Dialect
 from windward.model.errors import WindwardError
 from windward.protocol.task_api import ClaimScratch
-from windward.sdk import extensions, runtime
+from windward.sdk import policies, runtime
 from windward.sdk.exceptions import AirflowException
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ def context_to_airflow_vars(context: Context, in_env_var_format: bool = True) ->
     date = run and run.logical_date and run.logical_date.isoformat()
     email = ti and ti.task.email
     found = {
-        **{name.removeprefix("airflow.ctx."): value for name, value in extensions.context_variables(context).items()},
+        **{name.removeprefix("airflow.ctx."): value for name, value in policies.context_variables(context).items()},
         "dag_email": email if isinstance(email, str) else ",".join(email or ()),
         "dag_owner": ti and ti.task.owner,
         "dag_id": ti and ti.dag_id,

@@ -11,7 +11,7 @@ import dateutil.relativedelta
 import dateutil.tz
 import pendulum
 
-from windward.sdk import extensions
+from windward.sdk import plugins
 
 __all__ = [
     "datetime",
@@ -55,7 +55,7 @@ def datetime_diff_for_humans(dt: datetime, since: datetime | None = None) -> str
 
 def __getattr__(name: str) -> object:
     """Return a plugin's macros, for `macros.my_plugin.my_macro`."""
-    macros = None if name.startswith("_") else extensions.plugin_macros(name)
+    macros = None if name.startswith("_") else plugins.plugin_macros(name)
     if macros is None:
         raise AttributeError(f"There is no macro or plugin {name!r}.")
     return macros
