@@ -21,7 +21,7 @@ from types import ModuleType
 from typing import Any, NamedTuple, Self, TypeVar
 
 from windward.model.states import FAILED_STATES, SUCCESS_STATES, TERMINAL_STATES, RunState, TaskState
-from windward.model.version import AIRFLOW_VERSION
+from windward.model.version import AIRFLOW_VERSION, TASK_SDK_VERSION
 from windward.operators.virtualenv import environments, operators
 from windward.sdk import dates, extensions, logs, runtime
 from windward.sdk.configuration import conf
@@ -44,7 +44,7 @@ AIRFLOW_HOME = os.environ.get("AIRFLOW_HOME") or str(runtime.settings().home)
 DAGS_FOLDER = str(runtime.settings().dags_folder)
 PLUGINS_FOLDER = str(runtime.settings().plugins_folder)
 #: The version of `airflow.sdk` that came with that Airflow version.
-SDK_VERSION = "1.3.0"
+SDK_VERSION = TASK_SDK_VERSION
 getuser = getpass.getuser
 Redactable = Redacted = Any
 #: The script that a provider runs, with the paths of the arguments file and the result file.

@@ -2,4 +2,6 @@
 
 VERSION = "0.1.0"
 #: The version that `import airflow` and the REST API report.
-AIRFLOW_VERSION = "3.3.0"
+AIRFLOW_VERSION = "3.4.1"
+#: The version of `airflow.sdk` in that release of Airflow.
+TASK_SDK_VERSION = "1.4.1"

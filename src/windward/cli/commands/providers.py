@@ -17,14 +17,18 @@ from windward.cli import options, output
 from windward.compat.finder import activate_airflow_shim
 from windward.compat.names import PACKAGE_PREFIX, short_name
 from windward.model.errors import WindwardError
-from windward.model.version import AIRFLOW_VERSION
+from windward.model.version import AIRFLOW_VERSION, TASK_SDK_VERSION
 from windward.operators.virtualenv.environments import find_uv, index_environment
 from windward.sdk import extensions
 
 #: The providers that Windward implements itself. An installed package replaces any of them but `standard`.
 _BUILT_IN = ("standard", "common-compat", "common-sql", "http", "mysql", "postgres", "smtp", "sqlite")
 #: The Airflow packages that Windward replaces, and the versions that it is compatible with.
-_CORE = {"apache-airflow": AIRFLOW_VERSION, "apache-airflow-core": AIRFLOW_VERSION, "apache-airflow-task-sdk": "1.3.0"}
+_CORE = {
+    "apache-airflow": AIRFLOW_VERSION,
+    "apache-airflow-core": AIRFLOW_VERSION,
+    "apache-airflow-task-sdk": TASK_SDK_VERSION,
+}
 #: Packages that providers import without requiring them, because Airflow requires them.
 _IMPLICIT_REQUIREMENTS = (
     "asgiref attrs deprecated dill httpx lazy-object-proxy methodtools pygtrie python-slugify structlog tabulate"
