@@ -105,6 +105,8 @@ class PolicyCheckResult(Struct, frozen=True, tag="Vetted"):
     """The result of `CheckPolicies`."""
 
     error: Failure | None = None
+    #: A message for each installed package whose policies are not in force.
+    skipped: list[str] = []
 
 
 class ParseFile(Struct, frozen=True, tag="Load"):

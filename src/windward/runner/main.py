@@ -25,7 +25,7 @@ from windward.runner.dag_files import execute_dag_file, find_dag, prepare_import
 from windward.runner.failures import failure_from_exception, log_failure
 from windward.runner.parse import parse_file
 from windward.runner.schedules import evaluate_timetable, filter_events
-from windward.sdk import parse_context, runtime
+from windward.sdk import parse_context, policies, runtime
 from windward.sdk.exceptions import AirflowTaskTerminated
 from windward.sdk.execution.context import set_current_context
 from windward.sdk.execution.variables_and_connections import Connection
@@ -107,7 +107,7 @@ def _check_policies() -> jobs.PolicyCheckResult:
         _prepare_dags_folder()
     except BaseException as error:
         return jobs.PolicyCheckResult(failure_from_exception(error))
-    return jobs.PolicyCheckResult()
+    return jobs.PolicyCheckResult(skipped=policies.skipped)
 
 
 def _evaluate_schedule(job: EvaluateTimetable | FilterEvents) -> TimetableResult | FilterResult:

@@ -25,6 +25,8 @@ _UNSUPPORTED_POLICIES = {
 _NO_POD_HOOK = "With KubernetesExecutor, use a pod_template_file, or set executor_config in task_policy"
 
 _policies: dict[str, list[Callable[..., Any]]] = {}
+#: A message for each installed package whose policies are not in force.
+skipped: list[str] = []
 
 
 def hookimpl(function: Any = None, **_: Any) -> Any:
@@ -33,18 +35,28 @@ def hookimpl(function: Any = None, **_: Any) -> Any:
 
 
 def load_policies(folders: Iterable[str]) -> None:
-    """Load the cluster policies of packages and of the local settings module. `folders` must be on `sys.path`."""
+    """Load the cluster policies of packages and of the local settings module. `folders` must be on `sys.path`.
+
+    A package's policy that cannot run is skipped, and listed in `skipped`. An error in the local settings is raised.
+    """
     entry_points, has_local_settings = find_installed_policies()
-    modules = [entry_point.load() for entry_point in entry_points]
-    if has_local_settings or any(os.path.isfile(os.path.join(folder, f"{LOCAL_SETTINGS}.py")) for folder in folders):
-        modules.append(importlib.import_module(LOCAL_SETTINGS))
     _policies.clear()
-    for module in modules:
-        for name in (*_SUPPORTED_POLICIES, *_UNSUPPORTED_POLICIES):
-            function = getattr(module, name, None)
-            if callable(function) and name in getattr(module, "__all__", [name]):
-                _check_supported(name, function)
-                _policies.setdefault(name, []).append(function)
+    skipped.clear()
+    for entry_point in entry_points:
+        try:
+            _register(entry_point.load())
+        except (Exception, SystemExit) as error:
+            skipped.append(f"A cluster policy of {entry_point.value} is skipped. {type(error).__name__}: {error}")
+    if has_local_settings or any(os.path.isfile(os.path.join(folder, f"{LOCAL_SETTINGS}.py")) for folder in folders):
+        _register(importlib.import_module(LOCAL_SETTINGS))
+
+
+def _register(module: object) -> None:
+    for name in (*_SUPPORTED_POLICIES, *_UNSUPPORTED_POLICIES):
+        function = getattr(module, name, None)
+        if callable(function) and name in getattr(module, "__all__", [name]):
+            _policies.setdefault(name, []).append(function)
+            _check_supported(name, function)
 
 
 @functools.cache

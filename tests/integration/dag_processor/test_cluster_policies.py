@@ -87,3 +87,18 @@ def test_a_package_can_bring_policies(tmp_path):
     windward.write_dag("dags.py", "dag = DAG('any', tags=['own'])")
 
     assert windward.rows("dags", "list")[0]["tags"] == ["acme", "own"]
+
+
+def test_a_package_whose_policy_does_not_load_is_skipped_and_reported(tmp_path):
+    (info := tmp_path / "acme-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: acme\nVersion: 1")
+    (info / "entry_points.txt").write_text("[airflow.policy]\nacme = acme")
+    (tmp_path / "acme.py").write_text("import absent")
+    with WindwardInstance(tmp_path, PYTHONPATH=str(tmp_path)) as windward:
+        windward.write_dag(
+            "dags.py",
+            "with DAG('any', schedule='@once', start_date=datetime(2024, 1, 1)):\n    EmptyOperator(task_id='a')",
+        )
+        windward.start().wait_for_runs("any")
+
+        assert "No module named 'absent'" in windward.output

@@ -1,5 +1,6 @@
 """Run the jobs that have a single result, such as a parse, and mask that result."""
 
+import logging
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
@@ -16,6 +17,8 @@ from windward.secrets.masking import Masker, SharedMasker, secrets_of_connection
 from windward.settings import Settings
 from windward.worker.supervisor.process import ProcessOutput
 from windward.worker.supervisor.supervisor import ServerLink
+
+log = logging.getLogger(__name__)
 
 ResultT = TypeVar("ResultT", bound=JobResult)
 #: Runs a job with some secrets masked, and answers its requests through the link.
@@ -38,9 +41,13 @@ class ShortJobs:
 
     async def check_policies(self) -> None:
         """Raise if the cluster policies do not load. If the check itself fails, each file's parse shows why."""
-        result, _ = await self._run(jobs.CheckPolicies(), PolicyCheckResult)
-        if isinstance(result, PolicyCheckResult) and result.error:
+        result, output = await self._run(jobs.CheckPolicies(), PolicyCheckResult)
+        if isinstance(result, Failure):
+            return
+        if result.error:
             raise WindwardError(f"The cluster policies do not load. {result.error.with_location}")
+        for message in result.skipped:
+            log.warning("%s", output.masked_text(message, MAX_FIELD_KEPT))
 
     async def parse_file(self, job: jobs.ParseFile) -> ParseResult:
         """Parse a DAG file."""
