@@ -216,8 +216,8 @@ class _PreloadRuntime:
         raise WindwardError("A preloaded library cannot read a Variable or a connection.")
 
     def dialect_of(self, *_: Any, **__: Any) -> NoReturn:
-        self._observer.mark_incomplete("defines a DAG or a task")
-        raise WindwardError("A preloaded library cannot define a DAG or a task.")
+        self._observer.mark_incomplete("defines a DAG or a task, or reads a setting that depends on the dialect")
+        raise WindwardError("A preloaded library cannot depend on the dialect of a DAG file.")
 
     test = dialect_of
 

@@ -50,12 +50,14 @@ def decorator_paths() -> dict[str, str]:
     return {entry["name"]: entry["class-name"] for _, entry in provider_entries("task-decorators")}
 
 
-def provider_config_defaults(section: str) -> dict[str, str]:
-    """Return the default values of the settings that providers add to a section."""
-    defaults: dict[str, str] = {}
+def provider_config_defaults() -> dict[tuple[str, str], str]:
+    """Return the default values of the settings that providers add, by section and key."""
+    defaults = {}
     for provider in installed_providers():
-        options = provider.data.get("config", {}).get(section, {}).get("options", {})
-        defaults |= {key: option["default"] for key, option in options.items() if option.get("default") is not None}
+        for section, content in provider.data.get("config", {}).items():
+            for key, option in content.get("options", {}).items():
+                if option.get("default") is not None:
+                    defaults[section, key] = option["default"]
     return defaults
 
 

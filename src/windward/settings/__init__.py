@@ -115,6 +115,17 @@ def section_values(settings: Settings, section: str) -> dict[str, str]:
     return {key: text for key, text in values.items() if text is not None}
 
 
+def given_options(settings: Settings) -> dict[tuple[str, str], str]:
+    """Return the section and key of each option that the file or the environment gives, with its source."""
+    file = _read_file(settings.home)
+    sources = {(section, key): "windward.cfg" for section in file.sections() for key in file[section]}
+    for name in os.environ:
+        prefix, *option = name.split("__", 2)
+        if prefix in _PREFIXES and len(option) == 2:
+            sources[option[0].lower(), option[1].lower()] = "env var"
+    return sources
+
+
 def secrets_backend(settings: Settings) -> tuple[str, str, str] | None:
     """Return the configured secrets backend as (setting name, class path, arguments as JSON), or None."""
     for section, key in (("workers", "secrets_backend"), ("secrets", "backend")):

@@ -15,7 +15,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
-from windward.sdk.configuration import conf
+from windward.sdk.configuration import explicit_conf
 from windward.sdk.exceptions import AirflowConfigException, AirflowException, AirflowNotFoundException
 from windward.sdk.execution.variables_and_connections import BaseHook, Connection, try_connecting
 from windward.sdk.logs import mask_secret
@@ -174,7 +174,7 @@ class MailServer:
 
 def default_conn_id() -> str:
     """Return the id of the connection that email uses by default."""
-    return str(conf.get("email", "email_conn_id", DEFAULT_CONNECTION))
+    return str(explicit_conf.get("email", "email_conn_id", DEFAULT_CONNECTION))
 
 
 class SmtpHook(BaseHook):
@@ -322,7 +322,7 @@ def send_email(
         mime_charset=mime_charset,
         conn_id=conn_id or default_conn_id(),
         custom_headers=custom_headers,
-        **{"from_email": conf.get("email", "from_email", None), **kwargs},
+        **{"from_email": explicit_conf.get("email", "from_email", None), **kwargs},
     )
 
 
@@ -365,7 +365,7 @@ def send_mime_email(
 
 def custom_backend() -> str | None:
     """Return the import path in `[email] email_backend`, unless that is the default."""
-    path: str = conf.get("email", "email_backend", "")
+    path: str = explicit_conf.get("email", "email_backend", "")
     return None if path in ("", "airflow.utils.email.send_email_smtp") else path
 
 
@@ -404,7 +404,7 @@ def _find_server(conn_id: str, *, settings_first: bool) -> MailServer | None:
     A server from the settings uses the connection's login, if that has one.
     """
     connection = _find_connection(conn_id)
-    host = conf.get("smtp", "smtp_host", None)
+    host = explicit_conf.get("smtp", "smtp_host", None)
     if connection and connection.host and not (host and settings_first):
         return _from_connection(connection)
     if not host:
@@ -454,18 +454,21 @@ def _disconnect(client: smtplib.SMTP) -> None:
 
 
 def _from_settings(host: str) -> MailServer:
-    ssl, password = conf.getboolean("smtp", "smtp_ssl", False), conf.get("smtp", "smtp_password", None)
+    ssl, password = (
+        explicit_conf.getboolean("smtp", "smtp_ssl", False),
+        explicit_conf.get("smtp", "smtp_password", None),
+    )
     mask_secret(password)
     return MailServer(
         host=host,
-        port=conf.getint("smtp", "smtp_port", 465 if ssl else 25),
+        port=explicit_conf.getint("smtp", "smtp_port", 465 if ssl else 25),
         ssl=ssl,
-        starttls=conf.getboolean("smtp", "smtp_starttls", True),
+        starttls=explicit_conf.getboolean("smtp", "smtp_starttls", True),
         verify=_should_verify(None),
-        user=conf.get("smtp", "smtp_user", None),
+        user=explicit_conf.get("smtp", "smtp_user", None),
         password=password,
-        timeout=conf.getfloat("smtp", "smtp_timeout", 30),
-        attempts=conf.getint("smtp", "smtp_retry_limit", 5),
+        timeout=explicit_conf.getfloat("smtp", "smtp_timeout", 30),
+        attempts=explicit_conf.getint("smtp", "smtp_retry_limit", 5),
         sender=_sender_in_settings(),
         source="the [smtp] settings",
         without_tls="[smtp] smtp_ssl and smtp_starttls to False",
@@ -492,12 +495,14 @@ def _from_connection(connection: Connection) -> MailServer:
 
 
 def _sender_in_settings() -> str | None:
-    sender: str | None = conf.get("email", "from_email", None) or conf.get("smtp", "smtp_mail_from", None)
+    sender: str | None = explicit_conf.get("email", "from_email", None) or explicit_conf.get(
+        "smtp", "smtp_mail_from", None
+    )
     return sender
 
 
 def _should_verify(given: str | None) -> bool:
-    choice = given or conf.get("email", "ssl_context", "default")
+    choice = given or explicit_conf.get("email", "ssl_context", "default")
     if choice not in ("default", "none"):
         raise AirflowConfigException(f"ssl_context is {choice!r}. Use 'default', or 'none' to trust any certificate.")
     return bool(choice == "default")
