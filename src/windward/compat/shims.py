@@ -24,7 +24,7 @@ from windward.model.states import FAILED_STATES, SUCCESS_STATES, TERMINAL_STATES
 from windward.model.version import AIRFLOW_VERSION, TASK_SDK_VERSION
 from windward.operators.virtualenv import environments, operators
 from windward.sdk import dates, extensions, logs, runtime
-from windward.sdk.configuration import conf
+from windward.sdk.configuration import conf, get_airflow_home
 from windward.sdk.exceptions import AirflowException
 from windward.sdk.execution.callables import determine_kwargs
 from windward.sdk.execution.context import Context
@@ -40,7 +40,7 @@ version = AIRFLOW_VERSION
 StateChangeCallback = Callable[[Any], None]
 
 TIMEZONE = dates.default_zone()
-AIRFLOW_HOME = os.environ.get("AIRFLOW_HOME") or str(runtime.settings().home)
+AIRFLOW_HOME = get_airflow_home()
 DAGS_FOLDER = str(runtime.settings().dags_folder)
 PLUGINS_FOLDER = str(runtime.settings().plugins_folder)
 #: The version of `airflow.sdk` that came with that Airflow version.

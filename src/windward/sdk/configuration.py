@@ -260,3 +260,12 @@ def _typed(text: str) -> object:
 conf = Configuration()
 #: For Windward's own code, where it matters whether the user has set an option.
 explicit_conf = Configuration(uses_airflow_defaults=False)
+
+# Airflow 2 also has these as functions of `airflow.configuration`.
+get = conf.get
+getboolean = conf.getboolean
+getfloat = conf.getfloat
+getint = conf.getint
+getsection = conf.getsection
+has_option = conf.has_option
+as_dict = conf.as_dict
