@@ -1,4 +1,4 @@
-"""The DAG class: its arguments, its schedule and its tasks."""
+"""The DAG class: its arguments and its tasks."""
 
 from __future__ import annotations
 
@@ -10,51 +10,34 @@ import itertools
 import os
 import pkgutil
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from datetime import datetime, timedelta, tzinfo
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, Any, Self
 
 import jinja2
-from pendulum import DateTime
 
-from windward import timetables
-from windward.model.assets import AssetExpression
-from windward.model.dialects import Dialect
-from windward.model.errors import WindwardError, suggestion
+from windward.model.errors import suggestion
 from windward.model.ids import id_problem
-from windward.model.schedules import Schedule
-from windward.protocol.task_api import GetDagOutline
 from windward.sdk import dates, parse_context, runtime
 from windward.sdk.arguments import iterable_to_list
-from windward.sdk.assets import Asset, AssetAll, BaseAsset
+from windward.sdk.assets import Asset
+from windward.sdk.definitions.dag_history import HistoryMixin
+from windward.sdk.definitions.dag_schedule import ScheduleMixin
 from windward.sdk.definitions.edges import SetupTeardownScope, open_scopes
 from windward.sdk.definitions.params import DagParam, ParamsDict
 from windward.sdk.definitions.task_group import IdRegistry, TaskGroup
 from windward.sdk.definitions.xcom_arg import PlainXComArg, XComArg
 from windward.sdk.exceptions import AirflowDagCycleException, AirflowException, InvalidArgumentError, TaskNotFound
-from windward.sdk.execution import history, templates
-from windward.sdk.execution.instances import DagRun, TaskInstance
+from windward.sdk.execution import templates
+from windward.sdk.execution.instances import DagRun
 from windward.sdk.execution.xcoms import RETURN_KEY
 from windward.sdk.logs import LoggingMixin
 from windward.sdk.parse_context import NOTSET, InvalidDagError, SourceLine
-from windward.sdk.timetables import (
-    AssetOrTimeSchedule,
-    DagRunInfo,
-    DataInterval,
-    PartitionedAssetTimetable,
-    TimeRestriction,
-    Timetable,
-    to_schedule_data,
-    to_timetable,
-)
-from windward.timetables.datetimes import zone_of
 
 if TYPE_CHECKING:
     from windward.sdk.definitions.callbacks import DeadlineAlert
     from windward.sdk.definitions.operator import BaseOperator, Callbacks
 
 MAX_TAG_LENGTH = 100
-_NO_RESTRICTION = TimeRestriction(earliest=None, latest=None, catchup=True)
 
 #: Arguments that Airflow 3 removed, and what it has instead.
 REMOVED_ARGUMENTS = {
@@ -72,124 +55,7 @@ class CycleError(InvalidDagError, AirflowDagCycleException):
     """The dependencies of a DAG's tasks form a cycle."""
 
 
-class ScheduleMixin:
-    """The part of a DAG that says when it runs. Omitted arguments get the dialect's defaults when they are read."""
-
-    fileloc: str
-    timezone: tzinfo
-    default_args: dict[str, Any]
-    end_date: DateTime | None
-
-    def _set_timing(self, schedule: Any, start: Any, end: Any, catchup: Any, default_args: dict[str, Any]) -> None:
-        first = dates.coerce_datetime(start or default_args.get("start_date"))
-        self.timezone = first.tzinfo if first and first.tzinfo else dates.default_zone()
-        self._start_date: DateTime | None = dates.convert_to_utc(dates.coerce_datetime(start))
-        self.end_date = dates.convert_to_utc(dates.coerce_datetime(end))
-        for name in ("start_date", "end_date"):
-            if default_args.get(name):
-                zone = self.timezone if isinstance(default_args[name], str) else None
-                default_args[name] = dates.convert_to_utc(dates.coerce_datetime(default_args[name], zone))
-        self.schedule_as_given = AssetAll(*schedule) if isinstance(schedule, list | tuple | set) else schedule
-        self._catchup = catchup
-
-    @cached_property
-    def dialect(self) -> Dialect:
-        return parse_context.dialect(self.fileloc)
-
-    @property
-    def start_date(self) -> DateTime | None:
-        fallback = self.default_args.get("start_date")
-        if not self._start_date and fallback and self.dialect.rules.inherits_default_start_date:
-            return cast(DateTime, fallback)
-        return self._start_date
-
-    @start_date.setter
-    def start_date(self, value: datetime | None) -> None:
-        self._start_date = dates.convert_to_utc(value)
-
-    def check_timing(self, max_active_runs: int, *, has_start: bool) -> None:
-        """Raise ValueError if the schedule needs a start date or `max_active_runs=1`, and does not have it."""
-        given = self._time_schedule
-        is_continuous = getattr(given, "active_runs_limit", None) == 1 or given == "@continuous"
-        if is_continuous and max_active_runs != 1:
-            raise ValueError("A continuous schedule runs one run at a time. Add max_active_runs=1.")
-        scheduled = self.schedule_as_given is not NOTSET and given and getattr(given, "can_be_scheduled", True)
-        if scheduled and not has_start and (self.dialect.rules.schedule_needs_start_date or self.catchup):
-            raise ValueError("There is a schedule but no start_date. Add one, such as start_date=datetime(2024, 1, 1).")
-
-    @property
-    def schedule(self) -> Any:
-        given = self.schedule_as_given
-        return self.dialect.rules.default_schedule if given is NOTSET else given
-
-    @schedule.setter
-    def schedule(self, value: Any) -> None:
-        self.schedule_as_given = value
-
-    @property
-    def schedule_interval(self) -> Any:
-        if isinstance(self.schedule, Timetable):
-            return self.schedule.summary
-        return "Dataset" if self.asset_condition else self.schedule
-
-    @property
-    def catchup(self) -> bool:
-        configured = runtime.settings().scheduler.catchup_by_default
-        default = self.dialect.rules.catchup if configured is None else configured
-        return default if self._catchup is NOTSET else bool(self._catchup)
-
-    @catchup.setter
-    def catchup(self, value: bool) -> None:
-        self._catchup = value
-
-    @property
-    def timetable(self) -> Timetable:
-        configured = runtime.settings().scheduler.create_cron_data_intervals
-        data_intervals = self.dialect.rules.data_intervals if configured is None else configured
-        return to_timetable(self._time_schedule, zone=zone_of(self.timezone), data_intervals=data_intervals)
-
-    @property
-    def schedule_data(self) -> Schedule:
-        """The time schedule as the plain data that the server uses."""
-        return to_schedule_data(self.timetable, self.dialect)
-
-    @property
-    def asset_condition(self) -> AssetExpression | None:
-        """The asset expression that the DAG is scheduled on. None if there is none, or it is empty."""
-        given = self._asset_schedule
-        return given.condition() if isinstance(given, BaseAsset) and getattr(given, "objects", True) else None
-
-    @property
-    def schedule_assets(self) -> list[Asset]:
-        given = self._asset_schedule
-        return list(given.iter_assets()) if isinstance(given, BaseAsset) else []
-
-    def following_schedule(self, dttm: datetime) -> DateTime | None:
-        return dates.convert_to_utc(timetables.next_logical_date(self.schedule_data, dates.to_stdlib_utc(dttm)))
-
-    def previous_schedule(self, dttm: datetime) -> DateTime | None:
-        return dates.convert_to_utc(timetables.previous_logical_date(self.schedule_data, dates.to_stdlib_utc(dttm)))
-
-    def next_dagrun_info(
-        self, last_automated_dagrun: DataInterval | None, *, restricted: bool = True
-    ) -> DagRunInfo | None:
-        start = self.start_date or self.default_args.get("start_date")
-        limits = TimeRestriction(start, self.end_date, self.catchup) if restricted else _NO_RESTRICTION
-        return self.timetable.next_dagrun_info(last_automated_data_interval=last_automated_dagrun, restriction=limits)
-
-    @property
-    def _asset_schedule(self) -> Any:
-        given = self.schedule
-        return given.assets if isinstance(given, AssetOrTimeSchedule | PartitionedAssetTimetable) else given
-
-    @property
-    def _time_schedule(self) -> str | timedelta | Timetable | None:
-        if isinstance(self.schedule, AssetOrTimeSchedule):
-            return self.schedule.timetable
-        return None if isinstance(self.schedule, BaseAsset) else self.schedule
-
-
-class DAG(ScheduleMixin, LoggingMixin):
+class DAG(ScheduleMixin, HistoryMixin, LoggingMixin):
     """A workflow: tasks, their dependencies and a schedule. Omitted arguments get the dialect's defaults."""
 
     policies_applied = False
@@ -454,43 +320,6 @@ class DAG(ScheduleMixin, LoggingMixin):
 
     def get_template_env(self, *, force_sandboxed: bool = False) -> jinja2.Environment:
         return templates.create_environment(self, native=self.render_template_as_native_obj and not force_sandboxed)
-
-    def get_dagrun(
-        self, execution_date: datetime | None = None, run_id: str | None = None, session: Any = None
-    ) -> DagRun | None:
-        return next((DagRun(run, self) for run in history.find_runs(self.dag_id, run_id, execution_date, last=1)), None)
-
-    def get_last_dagrun(self, session: Any = None, include_externally_triggered: bool = False) -> DagRun | None:
-        kinds = None if include_externally_triggered else ["scheduled", "asset_triggered"]
-        return next((DagRun(run, self) for run in history.find_runs(self.dag_id, run_types=kinds, last=1)), None)
-
-    def get_active_runs(self) -> list[datetime | None]:
-        return [run.logical_date for run in history.find_runs(self.dag_id, states="running")]
-
-    def get_task_instances(
-        self,
-        start_date: datetime | None = None,
-        end_date: datetime | None = None,
-        state: Any = None,
-        session: Any = None,
-    ) -> list[TaskInstance]:
-        """Return the task instances of the runs with a logical date in the range, by default the last 30 days."""
-        found = history.find_runs(self.dag_id, start=start_date or dates.utcnow() - timedelta(days=30), end=end_date)
-        return [task for run in found for task in DagRun(run, self).get_task_instances(state)]
-
-    def clear(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise WindwardError(
-            "dag.clear() is not supported. Use `windward tasks clear`, or set_state(None) on a task instance."
-        )
-
-    def create_dagrun(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise WindwardError(
-            "dag.create_dagrun() is not supported. In a test use dag.test(), and in a DAG TriggerDagRunOperator."
-        )
-
-    def get_is_paused(self, session: Any = None) -> bool | None:
-        outline = runtime.ask(GetDagOutline(self.dag_id))
-        return outline.paused if outline else None
 
     def test(
         self,
