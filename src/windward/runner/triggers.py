@@ -30,6 +30,7 @@ from windward.sdk import runtime
 from windward.sdk.execution.instances import DagRun, TaskInstance
 from windward.sdk.parse_context import ParseContext
 from windward.sdk.serialization import trigger_watchers
+from windward.sdk.shared_stream import watcher_events
 from windward.sdk.triggers import BaseTrigger, TriggerEvent
 
 #: A watcher's trigger that has ended starts again after this long, so one that fires at once cannot flood the server.
@@ -191,17 +192,30 @@ async def _run_watcher(watcher: WatcherSpec, find_trigger: TriggerFinder) -> NoR
         await poll(watcher, watcher.source)
     original = find_trigger(watcher)
     while True:
-        trigger = type(original)(**original.serialize()[1])
+        trigger = _rebuild_watcher_trigger(original)
+        events = watcher_events(trigger)
         try:
-            async for event in trigger.run():
+            async for event in events:
                 extra = {"from_trigger": True, "payload": _checked_event(trigger, event).payload}
                 encoded = json.dumps(extra, default=_as_text).encode()
                 # The trigger resumes only after the event is stored, so it can then safely acknowledge its message.
                 runtime.ask(EmitAssetEvent(watcher.asset.uri, watcher.asset.name, encoded))
                 await asyncio.sleep(0)  # A stop must get through to a trigger that never awaits.
         finally:
+            await events.aclose()
             await trigger.cleanup()
         await asyncio.sleep(PAUSE_SECONDS)
+
+
+def _rebuild_watcher_trigger(original: BaseTrigger) -> BaseTrigger:
+    """Return a new trigger from a watcher's. One such as `MessageQueueTrigger` serializes as another class."""
+    classpath, arguments = original.serialize()
+    trigger_class = type(original)
+    # Its own class is not imported by name, since it may be in the DAG file.
+    if classpath.rpartition(".")[2] not in {base.__name__ for base in trigger_class.__mro__}:
+        with contextlib.suppress(ImportError, AttributeError, ValueError):
+            trigger_class = import_stored_name(classpath)
+    return trigger_class(**arguments)
 
 
 def _deserialize_trigger(job: RunTrigger) -> BaseTrigger:
