@@ -54,7 +54,8 @@ def run_task(job: RunTask, dag: DAG, reporter: Reporter, *, test_mode: bool = Fa
 
 def run_attempt(attempt: "TaskAttempt", job: RunTask, reporter: Reporter) -> LastReport:
     """Run an attempt and then its task's callbacks, and return the last report."""
-    with set_current_context(attempt.context), _environment(context_to_airflow_vars(attempt.context)):
+    variables = context_to_airflow_vars(attempt.context, in_env_var_format=True)
+    with set_current_context(attempt.context), _environment(variables):
         result = attempt.run()
         attempt.report_links()
         if isinstance(result, Suspended) or not any(map(attempt.task.has_callback_for, CALLBACK_FOR_STATE.values())):

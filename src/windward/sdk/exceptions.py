@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from enum import Enum
+from types import SimpleNamespace
 from typing import Any
 
 
@@ -48,8 +50,26 @@ class AirflowConfigException(AirflowException):
     """A setting is missing or invalid."""
 
 
+class ErrorType(Enum):
+    """The kinds of `AirflowRuntimeError` in Airflow. Here the others have exceptions of their own."""
+
+    VARIABLE_NOT_FOUND = "VARIABLE_NOT_FOUND"
+    CONNECTION_NOT_FOUND = "CONNECTION_NOT_FOUND"
+    XCOM_NOT_FOUND = "XCOM_NOT_FOUND"
+    ASSET_NOT_FOUND = "ASSET_NOT_FOUND"
+    TASK_STORE_NOT_FOUND = "TASK_STORE_NOT_FOUND"
+    ASSET_STORE_NOT_FOUND = "ASSET_STORE_NOT_FOUND"
+    DAGRUN_ALREADY_EXISTS = "DAGRUN_ALREADY_EXISTS"
+    PERMISSION_DENIED = "PERMISSION_DENIED"
+    GENERIC_ERROR = "GENERIC_ERROR"
+    API_SERVER_ERROR = "API_SERVER_ERROR"
+
+
 class AirflowRuntimeError(Exception):
     """A Variable does not exist. Airflow 2 raises KeyError instead."""
+
+    #: Callers read the kind as `error.error.error`.
+    error = SimpleNamespace(error=ErrorType.VARIABLE_NOT_FOUND)
 
 
 class AirflowOptionalProviderFeatureException(AirflowException):

@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from windward.protocol import values
 from windward.protocol.task_api import MaskSecrets, MaskText
@@ -11,6 +11,34 @@ from windward.sdk import runtime
 from windward.secrets.masking import MASK, MAX_LENGTH, MAX_PER_VALUE, has_sensitive_name, secrets_in
 
 T = TypeVar("T")
+
+_LOG_OPTIONS = ("exc_info", "extra", "stack_info", "stacklevel")
+
+
+class FieldLogger(logging.Logger):
+    """A logger that also takes fields, as in `log.info("Started", job=7)`, which Airflow 3's loggers do."""
+
+    def bind(self, **fields: Any) -> "FieldLogger":
+        """Return a logger that adds the fields to each of its messages."""
+        bound = FieldLogger(self.name)
+        bound.parent = self
+        vars(bound)["_fields"] = {**vars(self).get("_fields", {}), **fields}
+        return bound
+
+    def _log(self, level: int, msg: object, args: Any, *others: Any, **keywords: Any) -> None:
+        options = {name: keywords.pop(name) for name in _LOG_OPTIONS if name in keywords}
+        if fields := {**vars(self).get("_fields", {}), **keywords}:
+            listed = " ".join(f"{name}={value}" for name, value in fields.items())
+            msg = f"{msg} {listed.replace('%', '%%') if args else listed}"
+        options["stacklevel"] = options.get("stacklevel", 1) + 1
+        super()._log(level, msg, args, *others, **options)
+
+
+def _task_logger(name: str) -> FieldLogger:
+    logger = logging.getLogger(f"airflow.task.{name}")
+    if type(logger) is logging.Logger:  # `setLoggerClass` would change every library's loggers too.
+        logger.__class__ = FieldLogger
+    return cast(FieldLogger, logger)
 
 
 class LoggingMixin:
@@ -23,11 +51,11 @@ class LoggingMixin:
 
     @classmethod
     def logger(cls) -> logging.Logger:
-        return logging.getLogger(f"airflow.task.{cls.__name__}")
+        return _task_logger(cls.__name__)
 
     @property
     def log(self) -> logging.Logger:
-        return logging.getLogger(f"airflow.task.{self._logger_name or type(self).__name__}")
+        return _task_logger(self._logger_name or type(self).__name__)
 
 
 def mask_secret(secret: object, name: str | None = None) -> None:

@@ -142,7 +142,8 @@ class BashOperator(BaseOperator):
     def get_env(self, context: Context) -> dict[str, str]:
         """Return the command's environment, which includes the `AIRFLOW_CTX_*` variables."""
         inherited = os.environ if self.env is None or self.append_env else {}
-        return {**inherited, **checked_variables(self.env, "env"), **context_to_airflow_vars(context), **process_tags()}
+        task_variables = context_to_airflow_vars(context, in_env_var_format=True)
+        return {**inherited, **checked_variables(self.env, "env"), **task_variables, **process_tags()}
 
     def execute(self, context: Context) -> Any:
         if self.cwd and not os.path.isdir(self.cwd):

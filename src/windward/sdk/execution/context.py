@@ -64,8 +64,8 @@ def set_current_context(context: Context) -> contextlib.AbstractContextManager[C
     return runtime.pushed(_current, context)
 
 
-def context_to_airflow_vars(context: Context, in_env_var_format: bool = True) -> dict[str, str]:
-    """Return the `AIRFLOW_CTX_*` variables, which tell a command which task started it."""
+def context_to_airflow_vars(context: Context, in_env_var_format: bool = False) -> dict[str, str]:
+    """Return the variables that tell a command which task started it, as `airflow.ctx.*` or as `AIRFLOW_CTX_*`."""
     ti, run = context.get("task_instance"), context.get("dag_run")
     date = run and run.logical_date and run.logical_date.isoformat()
     email = ti and ti.task.email
