@@ -84,7 +84,8 @@ class Home:
             )
         from windward import client
 
-        client.sync_dag_folder(self.store, self.settings, dag_id, only=str(self._subdir) if self._subdir else None)
+        only = None if self.parses_whole_folder else str(self._subdir)
+        client.sync_dag_folder(self.store, self.settings, dag_id, only)
 
     def get_dag(self, dag_id: str, *, fresh: bool = False) -> Dag:
         """Return a DAG. Its file is parsed first if `fresh` is set, or if the DAG is not in the database yet."""

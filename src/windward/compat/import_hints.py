@@ -10,7 +10,7 @@ from types import ModuleType
 
 from windward.compat.names import PACKAGE_PREFIX, airflow_modules, is_shared_folder, provider_of, short_name
 from windward.model.errors import suggestion
-from windward.sdk.plugins import NO_LISTENERS, NO_UI_PLUGINS
+from windward.sdk.plugins import NO_UI_PLUGINS
 
 _USE_READS = "Read with DagRun.find, dag_run.get_task_instances, XCom.get_many, Variable and Connection"
 _NO_OPENLINEAGE = "No lineage is sent anywhere. Give each task assets as its inlets and outlets"
@@ -19,7 +19,6 @@ _WRITE_A_LINK = "Write a BaseOperatorLink of your own"
 #: What to use instead of a module, by prefixes of its path under `airflow`.
 MODULES = {
     "www api_fastapi api_connexion auth": NO_UI_PLUGINS,
-    "listeners sdk.listener": NO_LISTENERS,
     "api": "Start another DAG with TriggerDagRunOperator, or with the `windward` command",
     "cli": "Run the `windward` command",
     "metrics": "Use Stats, from airflow.stats",
@@ -60,7 +59,6 @@ NAMES = {
     "DagRunTriggerException": "Use TriggerDagRunOperator, or subclass it",
     "AIRFLOW_VAR_NAME_FORMAT_MAPPING": "Use context_to_airflow_vars(context)",
     "AssetLineageInfo ExtraLineageInfo": _NO_OPENLINEAGE,
-    "get_listener_manager HookLineageReader": NO_LISTENERS,
     "apply_lineage prepare_lineage get_backend": _NO_OPENLINEAGE,
     "AssetModel AssetEvent Base DagPickle DagWarning Trigger XComModel import_all_models": _USE_READS,
     "TriggerDagRunLink ExternalDagLink ExternalTaskSensorLink": _WRITE_A_LINK,
@@ -179,7 +177,6 @@ _PACKAGES = {
 }
 _NOT_SERVED = "Windward does not have this part of Airflow. Its page on compatibility lists what it has."
 _WANTED_NAME = re.compile(r"cannot import name '(\w+)'")
-_WEB_FRAMEWORKS = ("flask", "flask_admin", "flask_appbuilder", "fastapi")
 
 
 def hint_for_provider(module: str) -> str:
@@ -221,8 +218,6 @@ def is_provider_installed(provider: str) -> bool:
 def hint_for_import_error(error: ImportError) -> str:
     """Return a sentence that says how to fix a failed import, or an empty string."""
     module = _failed_module(error)
-    if module.partition(".")[0] in _WEB_FRAMEWORKS and _raised_in_plugin(error):
-        return f"{NO_UI_PLUGINS}."
     wanted = _WANTED_NAME.search(str(error))
     if wanted and module.startswith("airflow.") and (instead := _look_up(NAMES, wanted[1])):
         return f"{instead}."
@@ -289,8 +284,3 @@ def _failed_module(error: ImportError) -> str:
         if found := re.match(rf"\s*(?:from|import) ({re.escape(name)}\b[\w.]*)(?: import \(?(\w+))?", statement):
             return f"{found[1]}.{found[2]}" if found[1] == "google.cloud" and found[2] else found[1]
     return name
-
-
-def _raised_in_plugin(error: ImportError) -> bool:
-    files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
-    return any("AirflowPlugin)" in line for file in files if file.endswith(".py") for line in linecache.getlines(file))

@@ -100,7 +100,10 @@ ROWS = [
         "DEPRECATED_ACTION_CAN_DAG_READ DEPRECATED_ACTION_CAN_DAG_EDIT RESOURCE_DAG RESOURCE_DAG_RUN",
         "security.permissions",
     ),
-    ("sdk.plugins", "AirflowPlugin", "plugins_manager sdk.plugins_manager"),
+    ("sdk.plugins", "AirflowPlugin AirflowPluginException", "plugins_manager sdk.plugins_manager"),
+    ("sdk.plugins", "ensure_plugins_loaded", "plugins_manager"),
+    ("sdk.listeners", "hookimpl", "listeners common.sdk"),
+    ("sdk.listeners", "get_listener_manager ListenerManager", "listeners.listener sdk.listener common.sdk"),
     ("runner.dagbag", "DagBag", "models models.dagbag dag_processing.dagbag"),
     # Assets
     ("sdk.assets", "AssetAlias AssetWatcher Asset AssetAll AssetAny", "sdk sdk.definitions.asset"),

@@ -1,5 +1,6 @@
-"""Find the files that may define DAGs, honouring `.airflowignore`."""
+"""Find the files and entry points that may define DAGs or plugins, honouring `.airflowignore`."""
 
+import codecs
 import contextlib
 import functools
 import logging
@@ -8,11 +9,13 @@ import re
 import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from windward.model.dialects import Dialect
 from windward.model.errors import WindwardError
+from windward.model.plugins import PluginSource
 from windward.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -22,6 +25,9 @@ Matcher = Callable[[str], bool]
 
 _ONLY_A_REGEXP = re.compile(r"[\\^$|(+]|\.\*.|[^/]\.\*")
 _ONLY_A_GLOB = re.compile(r"^!|(?<![.\])])\*")
+_PLUGIN_CLASS = re.compile(rb"AirflowPlugin|^class \w+\([^)]*Plugin", re.MULTILINE)
+#: An unindented call, or an assignment to an attribute or an item, such as `os.environ["TZ"] = "UTC"`.
+_SIDE_EFFECT = re.compile(rb"^(?:[\w.]+\(|\w+[.\[][^ =]* *[-+|]?=(?!=))", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -41,10 +47,33 @@ def find_python_files(settings: Settings) -> dict[str, frozenset[Dialect]]:
     plugins = {os.path.realpath(settings.plugins_folder)} - {os.path.realpath(root)}
     found = dict(_walk(settings, root, [], frozenset(), set(plugins)))
     if plugins and found:
-        # A plugin is parsed like a DAG file, so that an unsupported part of it shows as an import error.
-        in_plugins = _walk(settings, str(settings.plugins_folder), [], frozenset(), set())
-        found |= {path: ignored for path, ignored in in_plugins if _defines_a_plugin(path)}
+        # A plugin is parsed like a DAG file, so that its errors show as import errors, and in `windward check`.
+        found |= {path: ignored for path, ignored in find_plugin_files(settings).items() if _defines_a_plugin(path)}
     return found
+
+
+def find_plugin_files(settings: Settings) -> dict[str, frozenset[Dialect]]:
+    """Return the code files of the plugins folder, each with the dialects in which it is ignored."""
+    return dict(_walk(settings, str(settings.plugins_folder), [], frozenset(), set()))
+
+
+def find_plugin_sources(settings: Settings) -> list[PluginSource]:
+    """Return the files and the entry points that may define plugins. This runs none of their code.
+
+    Airflow imports every file of the plugins folder. That has no effect for a file which only defines names.
+    """
+    sources = []
+    holds_dags = os.path.realpath(settings.plugins_folder) == os.path.realpath(settings.dags_folder)
+    for path in find_plugin_files(settings):
+        with contextlib.suppress(OSError):
+            code = Path(path).read_bytes().removeprefix(codecs.BOM_UTF8) if path.endswith(".py") else b""
+            has_side_effects = not holds_dags and bool(_SIDE_EFFECT.search(code))
+            if has_side_effects or _PLUGIN_CLASS.search(code):
+                sources.append(PluginSource(os.path.relpath(path, settings.plugins_folder), None, has_side_effects))
+    for entry in sorted(metadata.entry_points(group="airflow.plugins"), key=lambda entry: entry.value):
+        package = f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.name
+        sources.append(PluginSource(entry.value.partition("[")[0].strip(), package))
+    return list({source.location: source for source in sources}.values())
 
 
 def may_hold_dags(path: str, settings: Settings) -> bool:

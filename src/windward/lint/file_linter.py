@@ -30,6 +30,7 @@ from windward.model.spec import ExternalReference
 from windward.operators.standard.python import PythonOperator
 from windward.operators.virtualenv.operators import IsolatedOperator
 from windward.protocol.jobs import SerializedDag
+from windward.sdk import plugins
 from windward.sdk.definitions.dag import DAG
 from windward.sdk.definitions.operator import BaseOperator
 from windward.sdk.parse_context import is_user_file
@@ -50,7 +51,19 @@ _Names = Mapping[str, list[syntax.Function]]
 def lint_file(path: str, dags: list[DAG] | None) -> list[Finding]:
     """Return the findings about a file as a whole. `dags` is None if the file has failed to import."""
     uncalled = () if dags is None else never_called(path, dags)
-    return _collect(missing_imports(path, dags), uncalled)
+    return _collect(missing_imports(path, dags), uncalled, skipped_plugin_parts(path))
+
+
+def skipped_plugin_parts(path: str) -> Iterator[Finding]:
+    """Yield a finding for the parts that Windward skips, of each plugin that the file has defined."""
+    pending = plugins.AirflowPlugin.__subclasses__()
+    while pending:
+        plugin = pending.pop()
+        pending += plugin.__subclasses__()
+        if getattr(sys.modules.get(plugin.__module__), "__file__", None) == path:
+            for notice in plugins.skipped_notices(plugin):
+                line = inspect.getsourcelines(plugin)[1]
+                yield Finding(path, line, LintRule.NO_EFFECT, f"Plugin {plugin.name!r}: {notice}")
 
 
 def with_findings(serialized: SerializedDag, dag: DAG) -> SerializedDag:

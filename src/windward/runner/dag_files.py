@@ -8,7 +8,7 @@ import re
 import sys
 from importlib import machinery, util
 from pathlib import Path
-from types import CodeType
+from types import CodeType, ModuleType
 
 from windward.compat.finder import activate_airflow_shim
 from windward.model.dialects import Dialect
@@ -20,6 +20,7 @@ from windward.runner import spawned_processes
 from windward.sdk import parse_context, policies, runtime
 from windward.sdk.definitions.dag import DAG
 from windward.sdk.parse_context import InvalidDagError, ParseContext, is_user_file, search_path
+from windward.sdk.web_placeholders import web_placeholders
 
 #: Nearly every object that a DAG file creates stays alive, so frequent garbage collection only slows the parse.
 GC_THRESHOLD = 100_000
@@ -51,7 +52,7 @@ def execute_dag_file(context: ParseContext, *more_folders: str) -> list[DAG]:
     thresholds = gc.get_threshold()
     gc.set_threshold(GC_THRESHOLD)
     try:
-        exec(loader.get_code(name), vars(module))
+        loader.exec_module(module)
     finally:
         gc.set_threshold(*thresholds)
         del parse_context.open_groups[depth:]
@@ -118,6 +119,14 @@ def cache_folder() -> Path:
 
 class FreshLoader(machinery.SourceFileLoader):
     """Loads user files, caching bytecode by content. Python's cache goes by size and second, and misses quick edits."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        code = self.get_code(module.__name__)
+        if b"AirflowPlugin" not in executed_files[self.path]:
+            exec(code, vars(module))
+            return
+        with web_placeholders(os.path.join(runtime.settings().plugins_folder, "")):
+            exec(code, vars(module))
 
     def get_code(self, fullname: str) -> CodeType:
         source = executed_files[self.path] = self.get_data(self.path)

@@ -4,20 +4,6 @@ import signal
 
 import pytest
 
-PLUGIN = "from airflow.plugins_manager import AirflowPlugin\nclass Plugin(AirflowPlugin):\n    name = {!r}\n"
-
-
-def test_a_ui_plugin_is_rejected_and_spares_the_macros_of_others(windward):
-    windward.write("../plugins/a_page.py", "import flask_admin\n" + PLUGIN.format("page"))
-    windward.write("../plugins/mine.py", PLUGIN.format("mine") + "    macros = [str.upper]\n")
-    body = 'with DAG("d"): BashOperator(task_id="t", bash_command="test {{ macros.mine.upper(\'a\') }} = A")'
-    windward.write_dag("d.py", body)
-
-    (broken,) = windward.rows("dags", "list-import-errors", status=1)
-
-    assert "has no UI plugins" in broken["error"]
-    assert "d: success" in windward.run("dags", "test", "d").stdout
-
 
 def test_arguments_that_do_nothing_are_reported(windward):
     defaults = {"retires": 3, "catchup": False, "owner": "me"}

@@ -70,7 +70,7 @@ def test_the_provider_that_spans_versions_gives_the_objects_of_the_sdk():
     assert [name for name in shared if getattr(sdk, name) is not getattr(airflow.sdk, name)] == []
     assert (sdk.AirflowSkipException, PythonOperator) == (windward.AirflowSkipException, windward.PythonOperator)
     assert sdk.timezone.datetime is airflow.sdk.timezone.datetime
-    assert (version_compat.AIRFLOW_V_3_3_PLUS, version_compat.AIRFLOW_V_3_4_PLUS) == (True, False)
+    assert (version_compat.AIRFLOW_V_3_3_PLUS, version_compat.AIRFLOW_V_3_4_PLUS) == (True, True)
 
 
 def test_no_alternative_is_suggested_for_a_supported_name(airflow3):
@@ -88,7 +88,6 @@ def test_no_alternative_is_suggested_for_a_supported_name(airflow3):
         ("dag.tasks[0].run", "dag.test()"),
         ("dag.task_idz", "Did you mean 'task_ids'?"),
         ("airflow.models.Trigger", "DagRun.find"),
-        ("airflow.listeners", "callbacks"),
     ],
 )
 def test_a_missing_attribute_gets_advice(airflow3, expression, advice):

@@ -1,0 +1,73 @@
+"""What the server knows about plugins, without any of their code."""
+
+from msgspec import Struct
+
+from windward.model.events import EventKind
+from windward.model.reasons import Failure
+
+#: The name of the event stream's consumer that calls listeners.
+LISTENERS = "listeners"
+
+#: Each listener hook, and the kind of event that calls it outside a task's process.
+LISTENER_HOOKS: dict[str, EventKind | None] = {
+    "on_starting": None,
+    "before_stopping": None,
+    "on_task_instance_running": None,
+    "on_task_instance_success": EventKind.TASK,
+    "on_task_instance_failed": EventKind.TASK,
+    "on_task_instance_skipped": EventKind.TASK,
+    "on_dag_run_running": EventKind.RUN,
+    "on_dag_run_success": EventKind.RUN,
+    "on_dag_run_failed": EventKind.RUN,
+    "on_asset_created": EventKind.NEW_ASSET,
+    "on_dataset_created": EventKind.NEW_ASSET,
+    "on_asset_alias_created": EventKind.NEW_ASSET,
+    "on_dataset_alias_created": EventKind.NEW_ASSET,
+    "on_asset_changed": EventKind.ASSET_EVENT,
+    "on_dataset_changed": EventKind.ASSET_EVENT,
+    "on_asset_event_emitted": EventKind.ASSET_EVENT,
+    "on_new_dag_import_error": EventKind.IMPORT_ERROR,
+    "on_existing_dag_import_error": EventKind.IMPORT_ERROR,
+}
+
+
+class PluginSource(Struct, frozen=True):
+    """A file of the plugins folder or an entry point of a package, which may define plugins."""
+
+    #: A path relative to the plugins folder, or an entry point's `module:attribute`.
+    location: str
+    #: The name and version of the package that has the entry point.
+    package: str | None = None
+    #: Whether the file does more than define names, so that tasks need it even if it has no plugin.
+    has_side_effects: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.package} ({self.location})" if self.package else self.location
+
+
+class PluginInfo(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One plugin."""
+
+    name: str
+    #: The names of what it adds, by part, such as "macros" or "listeners".
+    parts: dict[str, list[str]] = {}
+    #: A notice for each part that Windward skips.
+    skipped: list[str] = []
+
+
+class PluginReport(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="PluginReport"):
+    """What a runner has found by loading one source of plugins."""
+
+    plugins: list[PluginInfo] = []
+    #: The listener hooks that it implements.
+    hooks: list[str] = []
+    #: Whether it has a part that must be loaded in each task's process. Macros are loaded when they are used.
+    is_for_tasks: bool = False
+    error: Failure | None = None
+
+
+def event_kinds(report: PluginReport | None) -> set[EventKind]:
+    """Return the kinds of event that a source's listeners need. Until it has been inspected, that may be any."""
+    if report is None:
+        return set(EventKind)
+    return {kind for hook in report.hooks if (kind := LISTENER_HOOKS.get(hook))}
