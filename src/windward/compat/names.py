@@ -381,6 +381,9 @@ EXTRA_ROWS = [
     ("sdk.execution.instances", "TaskInstanceKey", "common.sdk"),
     ("sdk.logs", "mask_secret", "common.sdk"),
     ("sdk.plugins", "AirflowPlugin", "common.sdk"),
+    ("model.ids", "ID_LEN=MAX_ID_LENGTH", "models models.base"),
+    ("compat.shims", "DEFAULT_QUEUE", "models.abstractoperator sdk.definitions._internal.abstractoperator"),
+    ("sdk.exceptions", "AirflowConfigException", "sdk._shared.configuration.exceptions"),
     # For an installation's own code
     ("sdk.execution.variables_and_connections", "BaseSecretsBackend", "secrets secrets.base_secrets"),
     ("sdk.execution.variables_and_connections", "BaseSecretsBackend", "sdk.bases.secrets_backend"),

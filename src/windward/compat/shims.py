@@ -43,6 +43,7 @@ TIMEZONE = dates.default_zone()
 AIRFLOW_HOME = get_airflow_home()
 DAGS_FOLDER = str(runtime.settings().dags_folder)
 PLUGINS_FOLDER = str(runtime.settings().plugins_folder)
+DEFAULT_QUEUE = runtime.settings().operators.default_queue
 #: The version of `airflow.sdk` that came with that Airflow version.
 SDK_VERSION = TASK_SDK_VERSION
 getuser = getpass.getuser
