@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
+from windward.compat.rendered_fields import RenderedFieldsQuery, RenderedTaskInstanceFields
 from windward.model.errors import WindwardError
 from windward.sdk.definitions.operator import BaseOperator
 
@@ -16,7 +17,20 @@ _NO_SESSIONS = (
 
 
 class Session:
-    """A placeholder for a database session. It can be passed to the reads that we support, but cannot run queries."""
+    """A placeholder for a database session. It can be passed to the reads that we support, but cannot run queries.
+
+    The one exception is that a task can replace its own rendered fields.
+    """
+
+    def query(self, *entities: Any) -> RenderedFieldsQuery:
+        if len(entities) != 1 or entities[0] is not RenderedTaskInstanceFields:
+            raise WindwardError(f"session.query is not supported. {_NO_SESSIONS}")
+        return RenderedFieldsQuery()
+
+    def add(self, instance: Any) -> None:
+        if not isinstance(instance, RenderedTaskInstanceFields):
+            raise WindwardError(f"session.add is not supported. {_NO_SESSIONS}")
+        instance.write()
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
@@ -84,7 +98,6 @@ DagTag = _Table("DagTag", (), {})
 ImportError_ = _Table("ImportError", (), {})
 Log = _Table("Log", (), {})
 Pool = _Table("Pool", (), {})
-RenderedTaskInstanceFields = _Table("RenderedTaskInstanceFields", (), {})
 SerializedBaseOperator = _Table("SerializedBaseOperator", (), {})
 SerializedDAG = _Table("SerializedDAG", (), {})
 SerializedMappedOperator = _Table("SerializedMappedOperator", (), {})

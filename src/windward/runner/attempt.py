@@ -57,6 +57,8 @@ def run_attempt(attempt: "TaskAttempt", job: RunTask, reporter: Reporter) -> Las
     variables = context_to_airflow_vars(attempt.context, in_env_var_format=True)
     with set_current_context(attempt.context), _environment(variables):
         result = attempt.run()
+        if getattr(attempt.task, "overwrite_rtif_after_execution", False):
+            attempt.report_fields(template_values(attempt.task))
         attempt.report_links()
         if isinstance(result, Suspended) or not any(map(attempt.task.has_callback_for, CALLBACK_FOR_STATE.values())):
             return result
@@ -84,7 +86,9 @@ class TaskAttempt:
         self.ti.start_date = job.task.started_at or runtime.now()
         self.ti.resumed, self.ti.on_sensor_sleep = job.resume is not None, self._report_sleep
         self.context = build_context(self.ti, job.previous_success, test_mode=test_mode)
+        self.ti.store_rendered_fields = self.report_fields
         self.rendering = Rendering()
+        self._templates: dict[str, Any] = {}
         self._job, self._reporter = job, reporter
         self._declared_outlets = task.outlets
         self._outlet_events: OutletEvents = self.context["outlet_events"]
@@ -135,15 +139,19 @@ class TaskAttempt:
         # Otherwise files are read as they are rendered, so that an error can name its file.
         if type(task).prepare_template is not BaseOperator.prepare_template:
             task.resolve_template_files()
-        templates = template_values(task)
+        templates = self._templates = template_values(task)
         try:
             task.render_template_fields(context)
         except Exception:
             self._report_rendering(_partial_rendering(task, templates))
             raise
         if templates:
-            self._report_rendering(Rendering(rendered_fields(task, templates)))
+            self.report_fields(template_values(task))
         return task
+
+    def report_fields(self, values: Mapping[str, Any]) -> None:
+        """Report the values of the templated fields, in place of any that were reported before."""
+        self._report_rendering(Rendering(rendered_fields(values, self._templates)))
 
     def report_links(self) -> None:
         """Report the URLs of the operator's extra links."""
@@ -279,17 +287,18 @@ def template_values(task: BaseOperator) -> dict[str, Any]:
     return {name: getattr(task, name, None) for name in field_names(task.template_fields)}
 
 
-def rendered_fields(task: BaseOperator, templates: dict[str, Any]) -> dict[str, RenderedField]:
-    """Return each field of a rendered task beside its template, for display."""
+def rendered_fields(values: Mapping[str, Any], templates: dict[str, Any]) -> dict[str, RenderedField]:
+    """Return each rendered value beside its template, for display."""
     return {
         name: RenderedField(_masked_json(name, templates.get(name)), _masked_json(name, value))
-        for name, value in template_values(task).items()
+        for name, value in values.items()
     }
 
 
 def _partial_rendering(task: BaseOperator, templates: dict[str, Any]) -> Rendering:
     """Return the fields that were rendered before one failed, and the templates of the others."""
-    done = {name: field for name, field in rendered_fields(task, templates).items() if field.rendered != field.template}
+    fields = rendered_fields(template_values(task), templates)
+    done = {name: field for name, field in fields.items() if field.rendered != field.template}
     # An error names a line of a template file, so the file's text is shown in place of its name.
     if type(task).prepare_template is BaseOperator.prepare_template:
         with contextlib.suppress(Exception):  # An error here must not hide the task's own.

@@ -187,7 +187,7 @@ def _render_only(task: Any, fields: dict[str, RenderedField] | None, masker: Mas
             for name in rendered.template_fields:
                 print(f"{name}: {getattr(rendered, name)}")
         else:
-            for name, field in attempt.rendered_fields(rendered, templates).items():
+            for name, field in attempt.rendered_fields(attempt.template_values(rendered), templates).items():
                 fields[name] = RenderedField(masker.mask(field.template), masker.mask(field.rendered))
 
     task.execute = execute

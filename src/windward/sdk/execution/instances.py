@@ -174,6 +174,8 @@ class TaskInstance(metaclass=_NoColumns):
         self.resumed = False
         #: A sensor calls it with its interval before it sleeps, and with None when it is done.
         self.on_sensor_sleep: Callable[[timedelta | None], None] = lambda _: None
+        #: Replaces the rendered fields that are stored for the running attempt.
+        self.store_rendered_fields: Callable[[Any], None] = lambda _: None
         self.launch = launch
 
     def __getattr__(self, name: str) -> Any:
