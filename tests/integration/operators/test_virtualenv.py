@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from airflow.providers.standard.utils.python_virtualenv import prepare_virtualenv
 
 from windward import DAG, PythonOperator
 from windward.operators.standard import decorators
@@ -393,6 +394,20 @@ def test_pip_installs_when_there_is_no_uv(airflow3, tiny, monkeypatch, capsys):
 
     assert outcome(answer, python_version="{}.{}".format(*sys.version_info), **tiny) == 42
     assert "Successfully installed tiny-1.0" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("method", ["uv", "pip"])
+def test_prepare_virtualenv_updates_a_folder_that_is_in_use(airflow3, tiny, tmp_path, monkeypatch, method):
+    monkeypatch.setenv("AIRFLOW__STANDARD__VENV_INSTALL_METHOD", method)
+    folder = tmp_path / "kept"
+    folder.mkdir()
+    (folder / "owner.lock").write_text("1234")
+
+    prepare_virtualenv(str(folder), "python3", False, **tiny)
+    python = prepare_virtualenv(str(folder), "python3", False)
+
+    assert subprocess.check_output([python, "-c", "import tiny; print(tiny.ANSWER)"], text=True) == "42\n"
+    assert (folder / "owner.lock").read_text() == "1234"
 
 
 def test_a_missing_python_version_is_named(airflow3, monkeypatch, capsys):

@@ -113,7 +113,7 @@ def build_venv(spec: VenvSpec, folder: Path, scratch: Path) -> None:
     uv, python = _configured_uv(), str(python_in(folder))
     base = _base_python(spec.python_version, can_search=bool(uv))
     if uv:
-        create = [uv, "venv", "--quiet", "--no-project", "--python", base]
+        create = [uv, "venv", "--quiet", "--no-project", "--allow-existing", "--python", base]
         install = [uv, "pip", "install", "--python", python]
     else:
         # Installing pip into the environment takes seconds, so use our own pip if the interpreter is ours.
