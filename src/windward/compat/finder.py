@@ -17,11 +17,15 @@ from types import ModuleType
 from typing import Any
 
 from windward.compat.names import COMMON_COMPAT, PROVIDER_ROWS, AirflowModule, Target, airflow_modules, provider_of
+from windward.compat.placeholders import Placeholder, alternative_to
 from windward.sdk import runtime
+from windward.sdk.web_placeholders import web_placeholders
 
 _PROVIDERS = "airflow.providers"
 #: Airflow's examples import each other through this package, so it stands for the DAG folder.
 EXAMPLES = "airflow.example_dags"
+#: The folders in which a provider keeps what only Airflow's servers and command line use.
+SERVER_FOLDERS = frozenset({"auth_manager", "bundles", "cli", "executors", "log", "plugins"})
 
 
 @functools.cache
@@ -58,6 +62,8 @@ class AliasModule(ModuleType):
                     return getattr(module, name)
         if f"{self.__name__}.{name}" in airflow_modules():  # Files use `airflow.utils.dates` without importing it.
             return importlib.import_module(f"{self.__name__}.{name}")
+        if not name.startswith("__") and alternative_to(f"{self.__name__}.{name}"):
+            return Placeholder(f"{self.__name__}.{name}")
         raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}", name=name, obj=self)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -88,6 +94,14 @@ class CompletingLoader(SourceFileLoader):
         vars(module)["__getattr__"] = getattr_with_fallback
 
 
+class WebPlaceholderLoader(SourceFileLoader):
+    """Loads a provider's module that may define web views, such as the one with the links of Databricks' operators."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        with web_placeholders(self.path):
+            super().exec_module(module)
+
+
 class Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Finds and loads the modules under `airflow` that our tables list."""
 
@@ -96,8 +110,10 @@ class Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             spec = ModuleSpec(name, None, is_package=True)
             spec.submodule_search_locations = [str(runtime.settings().dags_folder)]
             return spec
-        if not name.startswith("airflow.") or not is_served(name):
+        if not name.startswith("airflow."):
             return None
+        if not is_served(name):
+            return _find_server_module(name, path)
         spec = ModuleSpec(name, self, origin="windward", is_package=True)
         if name == _PROVIDERS:
             spec.submodule_search_locations = _provider_folders()
@@ -140,8 +156,8 @@ def activate_airflow_shim() -> None:
 
 
 def is_served(module: str) -> bool:
-    """Return whether our tables list a module path."""
-    return module in airflow_modules() or module in moved_modules()
+    """Return whether our tables list a module path, or a path above it that cannot apply here."""
+    return module in airflow_modules() or module in moved_modules() or bool(alternative_to(module))
 
 
 def modules_to_preload() -> list[str]:
@@ -154,6 +170,16 @@ def modules_to_preload() -> list[str]:
         built_in = (path for path in replaceable if not path.startswith(f"airflow.{COMMON_COMPAT}"))
         everything -= {*replaceable, *(module for path in built_in for module in targets[path])}
     return sorted(everything)
+
+
+def _find_server_module(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+    """Find an installed provider's module that is in one of `SERVER_FOLDERS`. None for any other module."""
+    if not (path and _may_be_installed(name) and SERVER_FOLDERS.intersection(name.split("."))):
+        return None
+    found = PathFinder.find_spec(name, path)
+    if found and found.origin and isinstance(found.loader, SourceFileLoader):
+        found.loader = WebPlaceholderLoader(name, found.origin)
+    return found
 
 
 def _full_path(module: str) -> str:

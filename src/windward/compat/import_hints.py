@@ -18,16 +18,14 @@ _WRITE_A_LINK = "Write a BaseOperatorLink of your own"
 
 #: What to use instead of a module, by prefixes of its path under `airflow`.
 MODULES = {
-    "www api_fastapi api_connexion auth": NO_UI_PLUGINS,
+    "www api_fastapi api_connexion": NO_UI_PLUGINS,
     "api": "Start another DAG with TriggerDagRunOperator, or with the `windward` command",
-    "cli": "Run the `windward` command",
     "metrics": "Use Stats, from airflow.stats",
     "secrets.environment_variables secrets.metastore": "Variable and Connection read both already",
     "lineage.backend providers.common.compat.openlineage": _NO_OPENLINEAGE,
-    "jobs serialization utils.sqlalchemy models.base models.serialized_dag models.dagcode models.trigger": _USE_READS,
-    "models.renderedtifields models.taskreschedule models.taskfail models.backfill": _USE_READS,
+    "jobs serialization utils.sqlalchemy models.serialized_dag models.dagcode models.trigger": _USE_READS,
+    "models.taskreschedule models.taskfail models.backfill": _USE_READS,
     "datasets.manager assets.manager": "Give a task the asset as its outlet, or use `windward assets`",
-    "executors": "An executor is chosen in the settings. Remove the import",
     "kubernetes contrib.kubernetes": "Use kubernetes.client.models, or airflow.providers.cncf.kubernetes",
     "contrib": "It has no successor of the same kind. Look for one in its provider package, under airflow.providers",
     "providers.snowflake.transfers.s3_to_snowflake": "Use CopyFromExternalStageToSnowflakeOperator",
@@ -38,7 +36,6 @@ MODULES = {
     "providers.standard.sensors.asset": "It needs Airflow 3.4. Schedule the DAG on the asset",
     "providers.standard.triggers.hitl providers.standard.utils.hitl": "Subclass HITLOperator, or call request_input()",
     "triggers.testing triggers.callback": "Subclass BaseTrigger, and yield a TriggerEvent from its run()",
-    "triggers.shared_stream": "Each trigger runs by itself, so yield its events from run()",
     "sdk.bases.timetable": "Subclass Timetable, from airflow.timetables.base",
     "utils.operator_resources sdk.definitions.operator_resources": "resources= has no effect. Limit tasks with a pool",
     "example_dags": "This path stands for the DAG folder. Copy that module there from Airflow's examples",
@@ -57,7 +54,7 @@ NAMES = {
     "S3KeySizeSensor": "Use S3KeySensor with a check_fn",
     "DownstreamTasksSkipped": "Call skip() or skip_all_except(), of SkipMixin",
     "DagRunTriggerException": "Use TriggerDagRunOperator, or subclass it",
-    "AIRFLOW_VAR_NAME_FORMAT_MAPPING": "Use context_to_airflow_vars(context)",
+    "SharedStreamManager AckTimeout": "Each trigger has a stream to itself, so nothing manages its subscribers",
     "AssetLineageInfo ExtraLineageInfo": _NO_OPENLINEAGE,
     "apply_lineage prepare_lineage get_backend": _NO_OPENLINEAGE,
     "AssetModel AssetEvent Base DagPickle DagWarning Trigger XComModel import_all_models": _USE_READS,
@@ -219,7 +216,7 @@ def hint_for_import_error(error: ImportError) -> str:
     """Return a sentence that says how to fix a failed import, or an empty string."""
     module = _failed_module(error)
     wanted = _WANTED_NAME.search(str(error))
-    if wanted and module.startswith("airflow.") and (instead := _look_up(NAMES, wanted[1])):
+    if wanted and module.startswith("airflow.") and (instead := alternative_to_name(wanted[1])):
         return f"{instead}."
     submodule = f"{error.name}.{wanted[1]}" if wanted else ""  # In `from a import b`, b may be a module.
     if instead := _alternative_to_module(module) or _alternative_to_module(submodule):
@@ -257,12 +254,17 @@ def _alternative_to_module(module: str) -> str:
     return ""
 
 
+def alternative_to_name(name: str) -> str:
+    """Return what to use instead of one of Airflow's names, or an empty string."""
+    return _look_up(NAMES, name)
+
+
 def _look_up(table: dict[str, str], name: str) -> str:
     return next((text for names, text in table.items() if name in names.split()), "")
 
 
 def _hint_for_name(module: str, name: str) -> str:
-    if instead := _look_up(NAMES, name):
+    if instead := alternative_to_name(name):
         return f"{instead}."
     if paths := [path for path, served in airflow_modules().items() if name in served.names]:
         return f"Import it from {paths[0]}."

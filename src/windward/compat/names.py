@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from windward.compat.provider_names import INAPPLICABLE_PATHS, LIBRARY_ALIASES, ROWS_FOR_PROVIDERS
+
 PACKAGE_PREFIX = "apache-airflow-providers-"
 #: Namespaces under `airflow.providers` that several packages share.
 _SHARED = frozenset({"apache", "atlassian", "cncf", "common", "dbt", "ibm", "microsoft"})
@@ -393,8 +395,6 @@ EXTRA_ROWS = [
     ("sdk.policies", "pod_mutation_hook", "settings"),
     ("compat.shims", "Stats", "stats observability.stats sdk.observability.stats common.sdk"),
     # For providers
-    ("compat.shims", "ProvidersManager HookInfo DialectInfo", "providers_manager"),
-    ("compat.shims", "ProvidersManagerTaskRuntime=ProvidersManager", "sdk.providers_manager_runtime"),
     ("compat.shims", "SET_DURING_EXECUTION", "sdk.definitions._internal.types common.sdk"),
     ("compat.shims", "is_valid_dotpath iter_namespace", "utils.module_loading sdk.module_loading"),
     ("compat.shims", "is_valid_dotpath iter_namespace", "sdk._shared.module_loading common.module_loading"),
@@ -409,7 +409,6 @@ EXTRA_ROWS = [
     ("compat.unsupported", "SerializedBaseOperator", "serialization.serialized_objects"),
     ("compat.unsupported", "SerializedMappedOperator", "serialization.definitions.mappedoperator"),
     ("compat.unsupported", "expand_alias_to_assets", "models.asset"),
-    ("compat.unsupported", "AssetDetails AssetAliasDetails", "api_fastapi.auth.managers.models.resource_details"),
 ]
 
 #: Modules that also have every public name of some other Airflow modules.
@@ -474,12 +473,13 @@ class AirflowModule:
 @functools.cache
 def airflow_modules() -> dict[str, AirflowModule]:
     """Return every module that we serve under `airflow`, by its path."""
-    table = {"airflow.utils.yaml": AirflowModule(whole=["yaml"])}  # The only one that stands for a library.
-    for our_module, listed, places in (*ROWS, *PROVIDER_ROWS, *EXTRA_ROWS):
+    table = {f"airflow.{path}": AirflowModule(whole=[library]) for path, library in LIBRARY_ALIASES.items()}
+    for our_module, listed, places in (*ROWS, *PROVIDER_ROWS, *EXTRA_ROWS, *ROWS_FOR_PROVIDERS):
         for path in (path for place in places.split() for path in _expand_path(place)):
             table.setdefault(path, AirflowModule()).add(f"windward.{our_module}", listed.split())
-            while path := path.rpartition(".")[0]:
-                table.setdefault(path, AirflowModule())
+    for path in (*table, *INAPPLICABLE_PATHS):
+        while path := path.rpartition(".")[0]:
+            table.setdefault(path, AirflowModule())
     for place, sources in MIRRORS:
         served = table.setdefault(_expand_path(place)[0], AirflowModule())
         for source_path in sources.split():

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from windward.model.states import FAILED_STATES, SUCCESS_STATES, TERMINAL_STATES, RunState, TaskState
 from windward.model.version import AIRFLOW_VERSION, TASK_SDK_VERSION
@@ -337,44 +337,6 @@ class Stats:
     @staticmethod
     def timer(stat: str | None = None, **_: Any) -> Timer:
         return Timer(stat)
-
-
-class HookInfo(NamedTuple):
-    """A connection type, and the provider's hook for it."""
-
-    hook_class_name: str
-    package_name: str
-    connection_type: str
-
-
-class DialectInfo(NamedTuple):
-    """A SQL dialect that a provider declares."""
-
-    name: str
-    dialect_class_name: str
-    provider_name: str
-
-
-class ProvidersManager:
-    """Lists the installed providers, and the connection types and SQL dialects that they declare."""
-
-    @property
-    def providers(self) -> dict[str, extensions.Provider]:
-        return {provider.package: provider for provider in extensions.installed_providers() if not provider.problem}
-
-    @property
-    def hooks(self) -> dict[str, HookInfo]:
-        return {
-            entry["connection-type"]: HookInfo(entry["hook-class-name"], provider.package, entry["connection-type"])
-            for provider, entry in extensions.provider_entries("connection-types")
-        }
-
-    @property
-    def dialects(self) -> dict[str, DialectInfo]:
-        return {
-            entry["dialect-type"]: DialectInfo(entry["dialect-type"], entry["dialect-class-name"], provider.package)
-            for provider, entry in extensions.provider_entries("dialects")
-        }
 
 
 class _Serializers(Mapping[str, ModuleType]):

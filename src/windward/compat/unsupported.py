@@ -106,16 +106,6 @@ TaskFail = _Table("TaskFail", (), {})
 TaskReschedule = _Table("TaskReschedule", (), {})
 
 
-class AssetDetails:
-    """A placeholder for the auth manager class that the common.compat provider imports along with `Asset`."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        raise WindwardError("Auth managers are not supported. Use `windward users` and `windward roles`.")
-
-
-AssetAliasDetails = AssetDetails
-
-
 class SubDagOperator(BaseOperator):
     def __init__(self, **kwargs: Any) -> None:
         raise WindwardError(

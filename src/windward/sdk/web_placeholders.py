@@ -56,7 +56,7 @@ def web_placeholders(own_path: str) -> Iterator[None]:
         except ImportError:
             wanted = [f"{name}.{part}" for part in fromlist or ()] or [name]
             is_own = own_path in str((globals or {}).get("__file__"))
-            if level or not is_own or not all(map(_is_web_module, wanted)):
+            if level or not is_own or not all(map(is_web_module, wanted)):
                 raise
             # `import airflow.www.views` binds the name `airflow`, which must stay the real one.
             return original("airflow") if name.startswith("airflow.") and not fromlist else Placeholder
@@ -68,7 +68,7 @@ def web_placeholders(own_path: str) -> Iterator[None]:
         builtins.__import__ = original
 
 
-def _is_web_module(name: str) -> bool:
+def is_web_module(name: str) -> bool:
     return any(f"{name}.".startswith(f"{module}.") for module in _WEB_MODULES)
 
 
