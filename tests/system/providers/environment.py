@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from windward.compat.names import PACKAGE_PREFIX
 from windward.operators.virtualenv.environments import find_uv
 
 from support.instance import ROOT, clean_environment
@@ -16,11 +17,30 @@ OPTIONAL = "google[leveldb] apache-beam common-ai duckdb openlineage"
 FOR_TESTS = "aiosmtpd hypothesis pymysql[rsa] pytest"
 
 
+def _read_eras():
+    lines = Path(__file__).with_name("versions.txt").read_text().splitlines()
+    [_, *eras], *rows = (line.split() for line in lines if not line.startswith("#"))
+    return {
+        era: [f"{PACKAGE_PREFIX}{row[0]}=={row[column]}" for row in rows if row[column] != "-"]
+        for column, era in enumerate(eras, 1)
+    }
+
+
+#: The pinned providers of each era of Airflow.
+ERAS = _read_eras()
+
+
 def call(*words, **environment):
     """Run a command that must succeed, and return its output."""
     done = subprocess.run([*map(str, words)], env=clean_environment() | environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-8000:]
     return done.stdout
+
+
+def unpack(requirements, folder):
+    """Put the packages in a folder, without what they require, and return the folder."""
+    call(find_uv(), "pip", "install", "--python", sys.executable, "--no-deps", "--target", folder, *requirements)
+    return folder
 
 
 def make(venv):
