@@ -6,9 +6,10 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from hypothesis import given, settings, strategies as st
 
-from windward.airflow_import import columns, run_conversion
+from windward.airflow_import import columns
 from windward.logs.reader import open_imported_log
 from windward.protocol import values
+from windward.protocol.airflow_values import convert_value
 
 from support.instance import WindwardInstance
 from support.servers import Bucket
@@ -57,14 +58,14 @@ def typed(name, data):
     ],
 )
 def test_tagged_json_becomes_the_same_value(theirs, ours, length):
-    found = run_conversion.convert_value(theirs)
+    found = convert_value(theirs)
 
     assert (values.decode(found.value), found.length, found.is_complete) == (ours, length, True)
 
 
 @pytest.mark.parametrize("theirs", [typed("kubernetes.client.V1Pod", {"id": 1}), typed("datetime.date", "soon")])
 def test_what_cannot_be_rebuilt_stays_json(theirs):
-    found = run_conversion.convert_value(theirs)
+    found = convert_value(theirs)
 
     assert (values.decode(found.value), found.is_complete) == (theirs, False)
 
@@ -73,6 +74,7 @@ def test_an_object_of_a_class_in_a_dag_file_is_rebuilt_for_that_files_tasks(tmp_
     body = """
         from dataclasses import dataclass
         from windward.protocol import values
+from windward.protocol.airflow_values import convert_value
 
         @dataclass
         class Order:
@@ -81,7 +83,7 @@ def test_an_object_of_a_class_in_a_dag_file_is_rebuilt_for_that_files_tasks(tmp_
         with DAG("shop"):
             task(lambda: note("got", values.decode(os.environ["STORED"].encode()) == Order(1)), task_id="read")()
         """
-    found = run_conversion.convert_value(typed(f"unusual_prefix_{'5f' * 20}_my_가게.Order", {"id": 1}))
+    found = convert_value(typed(f"unusual_prefix_{'5f' * 20}_my_가게.Order", {"id": 1}))
     with WindwardInstance(tmp_path, STORED=found.value.decode()) as windward:
         windward.run("dags", "test", windward.write_dag("my-가게.py", body))
 
@@ -90,7 +92,7 @@ def test_an_object_of_a_class_in_a_dag_file_is_rebuilt_for_that_files_tasks(tmp_
 
 def test_a_stored_name_calls_no_function():
     with pytest.raises(values.UndecodableError):
-        values.decode(run_conversion.convert_value(typed("os.getcwd", {})).value)
+        values.decode(convert_value(typed("os.getcwd", {})).value)
 
 
 def test_a_log_outside_airflows_folder_is_referenced_but_not_read(tmp_path):
