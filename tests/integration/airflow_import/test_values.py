@@ -74,7 +74,6 @@ def test_an_object_of_a_class_in_a_dag_file_is_rebuilt_for_that_files_tasks(tmp_
     body = """
         from dataclasses import dataclass
         from windward.protocol import values
-from windward.protocol.airflow_values import convert_value
 
         @dataclass
         class Order:
