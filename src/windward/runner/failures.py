@@ -2,6 +2,7 @@
 
 import itertools
 import linecache
+import re
 import sys
 import traceback
 
@@ -10,10 +11,14 @@ from windward.lint.syntax import MixedDialectsError
 from windward.model.errors import suggestion
 from windward.model.reasons import Failure, StackFrame
 from windward.protocol.reports import MAX_FIELD_SENT
+from windward.sdk.definitions.operator import argument_names
 from windward.sdk.exceptions import AirflowOptionalProviderFeatureException
+from windward.sdk.execution.variables_and_connections import BaseHook
 from windward.sdk.parse_context import PACKAGE_DIR, InvalidDagError, is_user_file
+from windward.sdk.renamed_arguments import rename_advice
 
 MAX_FRAMES = 10
+_UNEXPECTED_ARGUMENT = re.compile(r"(\w+)\.__init__\(\) got an unexpected keyword argument '(\w+)'")
 
 
 def failure_from_exception(error: BaseException) -> Failure:
@@ -98,8 +103,21 @@ def _suggested_fix(error: BaseException) -> str:
             return suggestion(name, [*frame.f_locals, *frame.f_globals], "Import or define it first.")
         case AttributeError(name=str(name)):
             return hint_for_attribute(error.obj, name)
+        case TypeError() if unexpected := _UNEXPECTED_ARGUMENT.match(_safe_str(error)):
+            return _hook_argument_advice(*unexpected.groups())
         case AirflowOptionalProviderFeatureException(__context__=ModuleNotFoundError() as missing):
             return "" if "pip install" in str(error) else hint_for_import_error(missing)
+    return ""
+
+
+def _hook_argument_advice(class_name: str, argument: str) -> str:
+    """Name the successor of an argument that a hook has rejected. Python's error has only the name of the class."""
+    pending = BaseHook.__subclasses__()
+    while pending:
+        hook = pending.pop()
+        if hook.__name__ == class_name:
+            return rename_advice(argument, argument_names(hook))
+        pending += hook.__subclasses__()
     return ""
 
 

@@ -31,6 +31,7 @@ from windward.sdk.execution.instances import DagRun, TaskInstance
 from windward.sdk.execution.xcoms import RETURN_KEY
 from windward.sdk.logs import LoggingMixin
 from windward.sdk.parse_context import NOTSET
+from windward.sdk.renamed_arguments import rename_advice, successor_of
 
 if TYPE_CHECKING:
     from windward.sdk.definitions.dag import DAG
@@ -97,8 +98,9 @@ def argument_names(cls: type) -> set[str]:
 
 
 def unknown_argument_error(kind: type, task_id: object, name: str) -> InvalidArgumentError:
-    """Return the error for an argument that an operator does not take, with the closest name that it does take."""
-    fix = suggestion(name, argument_names(kind), "Remove it.")
+    """Return the error for an argument that an operator does not take, with its successor or the closest name."""
+    accepted = argument_names(kind)
+    fix = rename_advice(name, accepted) or suggestion(name, accepted, "Remove it.")
     return InvalidArgumentError(f"{kind.__name__} {task_id!r} has no argument {name!r}. {fix}")
 
 
@@ -466,6 +468,9 @@ class BaseOperatorLink:
 
 
 def _missing_arguments_error(cls: type, missing: frozenset[str], given: Mapping[str, Any]) -> InvalidArgumentError:
+    for name in given:
+        if successor_of(name, missing) and name not in argument_names(cls):
+            return unknown_argument_error(cls, given.get("task_id"), name)
     subject = f"{cls.__name__} {given['task_id']!r}" if "task_id" in given else cls.__name__
     hint = next((f" Is {name!r} a typo?" for name in given if suggestion(name, missing)), "")
     return InvalidArgumentError(f"{subject} needs {' and '.join(sorted(missing))}.{hint}")
