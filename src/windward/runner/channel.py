@@ -29,8 +29,7 @@ from windward.sdk import runtime
 T = TypeVar("T")
 
 _JOBS: msgspec.msgpack.Decoder[Job] = msgspec.msgpack.Decoder(Job)
-_REPLIES = msgspec.msgpack.Decoder(Reply)
-_TRIGGERER_MESSAGES = wire.decoder(Reply | TriggerJob | Stop)
+_MESSAGES = wire.decoder(Reply | TriggerJob | Stop)
 
 
 class Reporter(Protocol):
@@ -67,6 +66,8 @@ class Channel:
         self._lock_file: IO[bytes] | None = lock_file
         #: In a triggerer, the replies that the receiving thread has read.
         self._replies: queue.SimpleQueue[Reply] | None = None
+        #: In a triggerer, the orders that arrived while its DAG file was waiting for a reply.
+        self._early_orders: list[TriggerJob | Stop] = []
         os.register_at_fork(before=self._shared_lock_file, after_in_child=self._reset_thread_lock)
         spawned_processes.preparers.append(self._for_spawned_process)
 
@@ -91,9 +92,12 @@ class Channel:
 
     def receive_forever(self, handle: Callable[[TriggerJob | Stop], None]) -> NoReturn:
         """Read all messages in this thread. Pass replies to the threads that asked, and the rest to `handle`."""
-        self._replies = queue.SimpleQueue()
+        with self._locked():  # A thread that the DAG file started may be reading its own reply.
+            self._replies = queue.SimpleQueue()
+        while self._early_orders:
+            handle(self._early_orders.pop(0))
         while True:
-            message = wire.receive_frame(self._stream, _TRIGGERER_MESSAGES)
+            message = wire.receive_frame(self._stream, _MESSAGES)
             if isinstance(message, Reply):
                 self._replies.put(message)
             else:
@@ -128,7 +132,14 @@ class Channel:
         data = wire.pack_frame(message)
         with self._locked():
             self._stream.sendall(data)
-            return self._replies.get() if self._replies else wire.receive_frame(self._stream, _REPLIES)
+            return self._replies.get() if self._replies else self._receive_reply()
+
+    def _receive_reply(self) -> Reply:
+        while True:
+            message = wire.receive_frame(self._stream, _MESSAGES)
+            if isinstance(message, Reply):
+                return message
+            self._early_orders.append(message)
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:

@@ -67,6 +67,15 @@ def test_a_deferred_task_survives_a_kill_and_resumes_in_the_same_try(windward):
     assert all(text in windward.log("d", "waits") for text in ("waits sees ***", "resumed with waits"))
 
 
+def test_triggers_run_when_their_file_reads_a_variable_as_it_loads(windward):
+    top = "from airflow.sdk import Variable\nassert Variable.get('api_key') == 'swordfish'\n"
+    tasks = "Deferring(task_id='first'), Deferring(task_id='second')"
+    windward.write("d.py", f"{HEADER}{top}with DAG('d', {ONCE}):\n    {tasks}")
+
+    assert windward.start().wait_for_runs("d")[0].state == "success"
+    assert "first sees ***" in windward.log("d", "first")
+
+
 def test_a_trigger_that_blocks_or_crashes_harms_no_other(windward):
     windward.write(
         "a.py", f"{HEADER}with DAG('a', {ONCE}):\n    Deferring(task_id='blocks'), Deferring(task_id='waits')"
