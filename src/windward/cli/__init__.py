@@ -14,11 +14,13 @@ import click
 
 from windward.model.errors import WindwardError
 from windward.model.version import VERSION
+from windward.packages import environment_checks
 
 #: Where each command is defined, under `commands/`. Modules are imported on demand, so that start-up is fast.
 _COMMANDS = {
     "standalone": "server:standalone",
     "check": "check:check",
+    "install": "install:install",
     "providers": "providers:group",
     "server": "server:server",
     "celery": "worker:celery",
@@ -121,9 +123,15 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         if any("\ud800" <= char <= "\udfff" for char in "".join(words)):  # Not quoted, since it may be a password.
             raise WindwardError("An argument is not UTF-8. Set the terminal to UTF-8, or convert it with iconv.")
+        if notice := environment_checks.before_command(words[0] if words else ""):
+            print(f"Warning: {notice}", file=sys.stderr)
         windward(arguments, prog_name="windward")
     except WindwardError as error:
         sys.exit(f"Error: {error}")
+    except Exception as error:
+        if problem := environment_checks.unmet_requirements():
+            sys.exit(f"Error: {problem}\nThe command failed with {type(error).__name__}: {error}")
+        raise
 
 
 def main_for(dag_id: str, path: str) -> None:

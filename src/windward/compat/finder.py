@@ -9,8 +9,10 @@ import functools
 import importlib
 import importlib.abc
 import os
+import re
 import sys
 from collections.abc import Sequence
+from importlib import metadata
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -18,6 +20,7 @@ from typing import Any
 
 from windward.compat.names import COMMON_COMPAT, PROVIDER_ROWS, AirflowModule, Target, airflow_modules, provider_of
 from windward.compat.placeholders import Placeholder, alternative_to
+from windward.packages.placeholders import REPLACED, metadata_text
 from windward.sdk import runtime
 from windward.sdk.web_placeholders import web_placeholders
 
@@ -102,6 +105,19 @@ class WebPlaceholderLoader(SourceFileLoader):
             super().exec_module(module)
 
 
+class AirflowMetadata(metadata.Distribution):
+    """The metadata of one of Airflow's own packages, with the version that Windward is compatible with."""
+
+    def __init__(self, package: str) -> None:
+        self._package = package
+
+    def read_text(self, filename: str) -> str | None:
+        return metadata_text(self._package, REPLACED[self._package]) if filename == "METADATA" else None
+
+    def locate_file(self, path: str | os.PathLike[str]) -> Path:
+        return Path(__file__).parents[2] / path
+
+
 class Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Finds and loads the modules under `airflow` that our tables list."""
 
@@ -125,6 +141,13 @@ class Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
                 found.loader = CompletingLoader(name, found.origin)
             return found
         return spec
+
+    def find_distributions(self, context: metadata.DistributionFinder.Context | None = None) -> list[AirflowMetadata]:
+        """Answer `importlib.metadata` for Airflow's own packages, whether or not anything is installed for them."""
+        if not context or not context.name or context.path is not sys.path:
+            return []
+        name = re.sub(r"[-_.]+", "-", context.name.lower())
+        return [AirflowMetadata(name)] if name in REPLACED else []
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
         return AliasModule(spec.name)

@@ -5,3 +5,5 @@ VERSION = "0.1.0"
 AIRFLOW_VERSION = "3.4.1"
 #: The version of `airflow.sdk` in that release of Airflow.
 TASK_SDK_VERSION = "1.4.1"
+#: The version of the standard provider that the built-in operators follow.
+STANDARD_PROVIDER_VERSION = "1.23.0"

@@ -1,4 +1,7 @@
-"""The pytest plugin that provides the `dag_kit` fixture. It imports the kit only when a test uses the fixture."""
+"""The pytest plugin: the `dag_kit` fixture, and a warning if the tests import a real Airflow.
+
+It imports the kit only when a test uses the fixture.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import pytest
+
+from windward.packages import environment_checks
 
 if TYPE_CHECKING:
     from windward.testing import Kit
@@ -18,3 +23,9 @@ def dag_kit() -> Iterator[Kit]:
 
     with Kit() as kit:
         yield kit
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
+    """Warn if the tests used a real Airflow. It is in the summary, which `-q` and warning filters do not hide."""
+    if warning := environment_checks.after_tests():
+        terminalreporter.write_line(f"Warning: {warning}", yellow=True)

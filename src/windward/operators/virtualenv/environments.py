@@ -20,6 +20,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 from windward.model.ids import digest
 from windward.operators.standard.bash import SubprocessHook, SubprocessResult, describe_exit
+from windward.packages.uv import find_uv, index_environment
 from windward.sdk.configuration import conf
 from windward.sdk.exceptions import AirflowConfigException, AirflowException
 from windward.sdk.execution.variables_and_connections import BaseHook, Connection
@@ -27,7 +28,6 @@ from windward.sdk.execution.variables_and_connections import BaseHook, Connectio
 #: The time between SIGTERM and SIGKILL for a command. The supervisor gives the task itself 5 s.
 GRACE_SECONDS = 2.0
 _LOGIN = r"(?<=://)([^/\s]+)@"
-_UV_INDEX_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL")
 log = logging.getLogger("airflow.task")
 
 
@@ -134,26 +134,6 @@ def build_venv(spec: VenvSpec, folder: Path, scratch: Path) -> None:
         install += [*spec.options, *(["--no-index"] if spec.index_urls == [] else []), "-r", str(requirements_file)]
         environment = index_environment(spec.index_urls, for_uv=bool(uv))
         _run_step("Installing the requirements", install, environment, f"{'uv' if uv else 'pip'} says why in the log.")
-
-
-def find_uv() -> str | None:
-    """Return the path of the uv program, if it is installed."""
-    return shutil.which("uv") or shutil.which("uv", path=sysconfig.get_path("scripts"))
-
-
-def index_environment(urls: list[str] | None, *, for_uv: bool) -> dict[str, str]:
-    """Return the environment that points the installer at `urls`. Options would show their passwords in `ps`."""
-    environment = dict(os.environ)
-    if urls:
-        names = ("UV_DEFAULT_INDEX", "UV_INDEX") if for_uv else ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL")
-        environment = {name: value for name, value in environment.items() if name not in (*_UV_INDEX_VARIABLES, *names)}
-        environment |= {name: url for name, url in zip(names, (urls[0], " ".join(urls[1:])), strict=True) if url}
-    elif for_uv and environment.keys().isdisjoint(_UV_INDEX_VARIABLES):
-        # Otherwise a private package's name would be looked up on the public index.
-        for name in ("INDEX_URL", "EXTRA_INDEX_URL"):
-            if url := environment.get(f"PIP_{name}"):
-                environment[f"UV_{name}"] = url
-    return environment
 
 
 def cached_venv(spec: VenvSpec, cache: Path, scratch: Path) -> Path:

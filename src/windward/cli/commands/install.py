@@ -1,0 +1,90 @@
+"""`windward install`: install the requirements of an Airflow installation, without Airflow."""
+
+import signal
+import sys
+from typing import NoReturn
+
+import click
+
+from windward.cli import options
+from windward.packages import installation, placeholders
+from windward.packages.requirements import Requirements
+
+installer_option = click.option(
+    "--installer", type=click.Choice(["uv", "pip"]), help="Default: uv if it is installed, or else pip."
+)
+
+
+@click.command(cls=options.Command)
+@click.argument("packages", metavar="[PACKAGE]...", nargs=-1)
+@click.option("-r", "--requirement", "files", metavar="FILE", multiple=True, help="A requirements file, or its URL.")
+@click.option(
+    "-c", "--constraint", "constraints", metavar="FILE", multiple=True, help="A constraints file, or its URL."
+)
+@click.option("-e", "--editable", "editables", metavar="PATH", multiple=True, help="A project to install as editable.")
+@click.option("-i", "--index-url", metavar="URL", multiple=True, help="The package index.")
+@click.option("--extra-index-url", metavar="URL", multiple=True, help="Another package index.")
+@click.option("-f", "--find-links", metavar="PATH", multiple=True, help="A folder or a page with packages.")
+@click.option("--no-index", is_flag=True, help="Use no package index.")
+@click.option("--keep-airflow", is_flag=True, help="Do not remove an Apache Airflow 3 that is installed here.")
+@installer_option
+def install(
+    packages: tuple[str, ...],
+    files: tuple[str, ...],
+    constraints: tuple[str, ...],
+    editables: tuple[str, ...],
+    no_index: bool,
+    keep_airflow: bool,
+    installer: str | None,
+    **indexes: tuple[str, ...],
+) -> None:
+    """Install packages into this environment as pip does, but without Airflow.
+
+    It takes the requirements.txt of an Airflow image as it is, and changes nothing if it fails. It also removes a real
+    Airflow from this environment and repairs Windward's own libraries, for which it needs no arguments.
+    """
+    requirements = Requirements()
+    for package in packages:
+        requirements.add_package(package)
+    for path in editables:
+        requirements.add_editable(path)
+    for location in files:
+        requirements.add_file(location)
+    for location in constraints:
+        requirements.add_file(location, is_constraints=True)
+    for name, values in indexes.items():
+        requirements.options += [(f"--{name.replace('_', '-')}", value) for value in values]
+    if no_index:
+        requirements.options.append(("--no-index", ""))
+
+    airflow = placeholders.real_airflow(placeholders.find_airflow_packages())
+    if airflow and not keep_airflow and sys.stdin and sys.stdin.isatty():
+        click.confirm(f"Remove Apache Airflow {airflow.version} from {sys.prefix}?", abort=True, err=True)
+    outcome = install_here(requirements, installer, keep_airflow=keep_airflow)
+    if outcome.removed:
+        print(f"Removed {', '.join(f'{name} {version}' for name, version in sorted(outcome.removed.items()))}.")
+    count = len(outcome.installed)
+    print(f"Installed {count} package{'' if count == 1 else 's'}." if count else "Everything is already installed.")
+
+
+def install_here(requirements: Requirements, installer: str | None, *, keep_airflow: bool) -> installation.Outcome:
+    """Install into this environment, and print the installer's output and the notes.
+
+    Libraries may have been replaced afterwards, so the caller must not import any more of them.
+    """
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, _exit)
+    outcome = installation.install(requirements, installer=installer, keep_airflow=keep_airflow, show=_show)
+    for note in outcome.notes:
+        print(note)
+    return outcome
+
+
+def _show(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
+
+
+def _exit(number: int, _: object) -> NoReturn:
+    """Exit by an exception, so that the installation is undone."""
+    sys.exit(128 + number)
