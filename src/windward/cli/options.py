@@ -1,5 +1,6 @@
 """The arguments, options and parameter types that several commands share."""
 
+import functools
 import json
 import os
 import re
@@ -11,6 +12,8 @@ from typing import Any
 import click
 
 from windward.model.errors import WindwardError
+from windward.model.loops import MAX_ITERATIONS, Position
+from windward.model.records import UNMAPPED
 from windward.settings import load_settings
 
 Decorator = Callable[[Any], Any]
@@ -110,7 +113,6 @@ file = click.argument("file", type=PATH)
 output = click.option("-o", "--output", "fmt", type=FORMATS, default="table", help="The output format.")
 yes = click.option("-y", "--yes", is_flag=True, help="Do not ask for confirmation.")
 dry_run = click.option("-n", "--dry-run", is_flag=True, help="Show what would change, without changing it.")
-map_index = click.option("--map-index", default=-1, help="The index of a mapped task's instance.")
 conf = click.option("-c", "--conf", type=JSON, default="{}", help="A JSON object that overrides the DAG's params.")
 subdir = click.option("-S", "--subdir", "-f", "--dagfile-path", type=PATH, help="Read DAGs from this file or folder.")
 bundle = ignored("-B", "--bundle-name", is_flag=False)
@@ -118,3 +120,27 @@ date_range = combine(
     click.option("-s", "--start-date", "start", type=DATE, help="Only runs with this logical date or later."),
     click.option("-e", "--end-date", "end", type=DATE, help="Only runs with this logical date or earlier."),
 )
+
+
+def instance_index(index_help: str, iteration_help: str, default: int | None = None) -> Callable[[Any], Any]:
+    """Return a decorator that adds `--map-index` and `--iteration`. The command gets both as one stored index."""
+
+    def decorate(command: Callable[..., Any]) -> Any:
+        @functools.wraps(command)
+        def with_stored_index(*, map_index: int | None, iteration: int | None, **arguments: Any) -> Any:
+            if iteration:
+                position = Position(iteration, UNMAPPED if map_index is None else map_index)
+                if Position.of(position.stored_index) != position:
+                    raise click.BadParameter(f"No task has the map index {map_index}.", param_hint="--map-index")
+                map_index = position.stored_index
+            return command(map_index=map_index, **arguments)
+
+        return combine(
+            click.option("--map-index", type=int, default=default, help=index_help),
+            click.option("--iteration", type=click.IntRange(1, MAX_ITERATIONS), help=iteration_help),
+        )(with_stored_index)
+
+    return decorate
+
+
+map_index = instance_index("The index of a mapped task's instance.", "The iteration of a task in a loop.", UNMAPPED)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from windward.cli import signals
 from windward.cli.output import print_line
+from windward.model.loops import Position
 from windward.queries.formatting import pluralize
 from windward.server.server import StopMode
 from windward.store.cluster import LocalLaunch
@@ -46,7 +47,7 @@ def print_stopping(mode: StopMode, launches: list[LocalLaunch]) -> None:
     with contextlib.suppress(OSError):  # The terminal may have been closed.
         print_line((message, "bold"))
         for launch in launches[:MAX_LISTED]:
-            index = f"[{launch.map_index}]" if launch.map_index >= 0 else ""
+            index = Position.of(launch.map_index).suffix
             name = f"{launch.dag_id}.{launch.task_id}{index}" if launch.task_id else launch.dag_id
             print_line(f"  {name}  {launch.run_id}", "  (callback)" if launch.is_callback else "")
         if len(launches) > MAX_LISTED:

@@ -3,7 +3,7 @@
 import zlib
 from datetime import timedelta
 
-from windward.engine.run import finish_task, try_schedule
+from windward.engine.run import continue_loop, finish_task, try_schedule
 from windward.engine.state import ActiveInstance, Effects, transition_attempt
 from windward.model import waits
 from windward.model.reasons import Failure, Reason, ReasonCode
@@ -88,8 +88,7 @@ def finish(effects: Effects, task: ActiveInstance, report: Finished) -> TaskStat
         try_schedule(effects, task)
     else:
         record.result_length, record.skipped_task_ids = report.result_length, report.skip
-        reason = Reason(ReasonCode.SKIPPED_ITSELF, detail=report.skip_message) if report.skip_message else None
-        finish_task(effects, task, state, reason)
+        _apply_result(effects, task, state, report)
     if report.at and attempt.started_at and attempt.started_at <= report.at < effects.now:
         attempt.ended_at = report.at
         if record.ended_at:
@@ -190,6 +189,20 @@ def retry_delay(spec: TaskSpec, key: TaskKey, try_number: int) -> timedelta:
     # Jitter of up to 100%, so that tasks which failed together do not retry together.
     jitter = zlib.crc32(repr((key, try_number)).encode()) / 2**32
     return timedelta(seconds=min(seconds * (1 + jitter), longest.total_seconds()))
+
+
+def _apply_result(effects: Effects, task: ActiveInstance, state: TaskState, report: Finished) -> None:
+    """End a task instance that will not retry. The result of a loop's gate can start another iteration."""
+    decision = report.loop_decision
+    if not decision or state is not TaskState.SUCCESS or task.spec.task_id not in task.run.graph.loops:
+        reason = Reason(ReasonCode.SKIPPED_ITSELF, detail=report.skip_message) if report.skip_message else None
+        finish_task(effects, task, state, reason)
+        return
+    detail = f": {decision.reason}" if decision.reason else ""
+    if decision.stop:
+        finish_task(effects, task, state, Reason(ReasonCode.LOOP_ENDED, detail=detail))
+    else:
+        continue_loop(effects, task, Reason(ReasonCode.LOOP_CONTINUED, detail=detail))
 
 
 def _wait_reason(awaited: waits.WaitCondition, state: TaskState) -> Reason:

@@ -3,10 +3,19 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from windward.engine import loops
 from windward.engine.graph import Graph
 from windward.engine.run import end_run, final_state, reevaluate_all
 from windward.engine.run_creation import create_instances
-from windward.engine.state import ActiveInstance, ActiveRun, Effects, TaskFinished, transition_run
+from windward.engine.state import (
+    ActiveInstance,
+    ActiveRun,
+    Effects,
+    TaskFinished,
+    is_in_removed_iteration,
+    transition_run,
+)
+from windward.model.loops import Position
 from windward.model.plans import Selection
 from windward.model.reasons import STOPPED_WITH_RUN, Failure, Reason, ReasonCode
 from windward.model.records import UNMAPPED, Dag, FormerGraph, SecretText, TaskInstance, TaskKey, stored_secrets
@@ -16,24 +25,18 @@ _IN_FLIGHT = (TaskState.QUEUED, TaskState.RUNNING)
 #: The reasons of a task that ended only because of how its upstream tasks ended.
 _DECIDED_BY_UPSTREAM = (ReasonCode.TRIGGER_RULE, ReasonCode.SETUP, ReasonCode.NO_MAP_INPUT)
 
-#: For each selected task, its selected map indexes, or None for all of them.
+#: For each selected task, its selected indexes, or None for all of them. In a loop, an index with no iteration selects
+#: from every iteration, and one with no map index selects all of its iteration.
 SelectedIndexes = dict[str, set[int] | None]
 
 
 def clear(effects: Effects, run: ActiveRun, tasks: Iterable[ActiveInstance]) -> None:
     """Reset task instances so that they run again, and queue the run if it had ended. Earlier attempts are kept."""
     for task in tasks:
-        task.abort_attempt(effects, TaskState.RESTARTING, "it was cleared")
-        task.transition(effects, TaskState.NONE, Reason(ReasonCode.RUN_QUEUED), forced=True)
-        task.past_is_met = False
-        effects.changes.update(
-            task.record,
-            max_tries=task.record.try_number + task.spec.retries,
-            relaunches=0,
-            suspensions=0,
-            skipped_task_ids=[],
-            **dict.fromkeys(("not_before", "waiting_since", "result_length", "started_at", "ended_at")),
-        )
+        if not is_in_removed_iteration(task.record):
+            task.abort_attempt(effects, TaskState.RESTARTING, "it was cleared")
+            task.reset(effects, Reason(ReasonCode.RUN_QUEUED))
+    loops.remove_later_iterations(effects, run)
     _continue_run(effects, run)
 
 
@@ -85,8 +88,8 @@ def mark_run(effects: Effects, run: ActiveRun, state: RunState) -> None:
 def upgrade_graph(effects: Effects, run: ActiveRun, dag: Dag, graph: Graph) -> list[TaskKey]:
     """Give a run the DAG's latest graph, and return the keys of the instances that new ones replace.
 
-    A task that is gone becomes `removed`. One that is back, or has become mapped or unmapped, gets new instances, which
-    keep the notes of the old ones. The caller must read the run again afterwards.
+    A task that is gone becomes `removed`. One that is back, has become mapped or unmapped, or is in a loop whose
+    tasks have changed gets new instances, which keep the notes of the old ones. The caller must read the run again.
     """
     kept_task_ids = set()
     replaced = [record for record in run.removed_instances if record.task_id in graph.tasks]
@@ -94,7 +97,7 @@ def upgrade_graph(effects: Effects, run: ActiveRun, dag: Dag, graph: Graph) -> l
         task_id = task.spec.task_id
         if task_id not in graph.tasks:
             task.transition(effects, TaskState.REMOVED, Reason(ReasonCode.NOT_IN_DAG), forced=True)
-        elif (task_id in graph.lengths) == (task_id in run.graph.lengths):
+        elif graph.keeps_instances(run.graph, task_id):
             kept_task_ids.add(task_id)
         else:
             replaced.append(task.record)
@@ -163,6 +166,7 @@ def selected_indexes(selection: Selection, graph: Graph, *, with_setups: bool) -
         if task_id in graph.tasks:
             named_by_index[index].append(task_id)
     selected: SelectedIndexes = {}
+    needed: list[tuple[str, int | None]] = []
     for index, named in named_by_index.items():
         related = graph.upstream_of(named) if selection.upstream else set()
         if selection.downstream:
@@ -171,10 +175,14 @@ def selected_indexes(selection: Selection, graph: Graph, *, with_setups: bool) -
             _select(selected, task_id, index)
         for task_id in related:
             same_index = index is not None and any(graph.same_mapped_group(task_id, other) for other in named)
-            _select(selected, task_id, index if same_index else None)
-    if with_setups:
-        for task_id in setups_and_teardowns(selected, graph):
-            selected.setdefault(task_id, None)
+            _select(selected, task_id, index if same_index else _same_iteration(graph, task_id, named, index))
+        if with_setups:
+            for task_id in setups_and_teardowns([*named, *related], graph).difference(named, related):
+                needed.append((task_id, _same_iteration(graph, task_id, named, index)))
+    chosen = set(selected)
+    for task_id, index in needed:
+        if task_id not in chosen or task_id in graph.gates:
+            _select(selected, task_id, index)
     return selected
 
 
@@ -182,7 +190,7 @@ def selected_instances(
     selection: Selection, selected: SelectedIndexes | None, graph: Graph, instances: Sequence[TaskInstance]
 ) -> list[TaskInstance]:
     """Return the instances that the selection covers. For `only_failed`, stopped tasks count as failed."""
-    covered = [task for task in instances if _is_selected(selected, task)]
+    covered = [task for task in instances if _is_selected(selected, task) and not is_in_removed_iteration(task)]
     if not (selection.only_failed or selection.only_running):
         return covered
     keys: set[TaskKey] = set()
@@ -227,7 +235,16 @@ def with_setups_and_teardowns(
         if not ran.isdisjoint(teardowns):
             needed |= {setup, *teardowns}
     keys = {task.key for task in to_rerun}
-    return [*to_rerun, *(task for task in instances if task.task_id in needed and task.key not in keys)]
+    added = [task for task in instances if task.task_id in needed and task.key not in keys]
+    # In a loop, each iteration has its own setups and teardowns.
+    iterations = {(graph.gates.get(task.task_id), Position.of(task.map_index).iteration) for task in to_rerun}
+    gates = {gate for gate, _ in iterations}
+    result = list(to_rerun)
+    for task in added:
+        gate = graph.gates.get(task.task_id)
+        if not gate or gate not in gates or (gate, Position.of(task.map_index).iteration) in iterations:
+            result.append(task)
+    return result
 
 
 def setups_and_teardowns(task_ids: Iterable[str], graph: Graph) -> set[str]:
@@ -301,7 +318,22 @@ def _is_selected(selected: SelectedIndexes | None, instance: TaskInstance) -> bo
     if instance.task_id not in selected:
         return False
     indexes = selected[instance.task_id]
-    return indexes is None or instance.map_index in indexes or instance.map_index == UNMAPPED
+    if indexes is None or instance.map_index in indexes or instance.map_index == UNMAPPED:
+        return True
+    iteration, map_index = Position.of(instance.map_index)
+    if not iteration:
+        return False
+    if map_index == UNMAPPED:
+        return any(Position.of(index).iteration in (0, iteration) for index in indexes)
+    return map_index in indexes or Position(iteration).stored_index in indexes
+
+
+def _same_iteration(graph: Graph, task_id: str, named: Iterable[str], index: int | None) -> int | None:
+    """Return the index that selects a task in the iteration of `index`, if it shares a loop with a named task."""
+    iteration = 0 if index is None else Position.of(index).iteration
+    if iteration and any(graph.same_loop(task_id, other) for other in named):
+        return Position(iteration).stored_index
+    return None
 
 
 def _setups_of(task_ids: Iterable[str], graph: Graph) -> set[str]:

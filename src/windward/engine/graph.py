@@ -4,8 +4,12 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 
-from windward.model.spec import GraphSpec, GroupSpec, MapLength, length_sources
+from windward.model.records import UNMAPPED
+from windward.model.spec import GraphSpec, GroupSpec, MapLength, evaluate_length, length_sources
 from windward.model.states import WeightRule
+
+#: `[core] max_map_length` limits each input list, as in Airflow. This limits their product.
+MAX_INSTANCES = 100_000
 
 
 class Graph:
@@ -21,6 +25,10 @@ class Graph:
         #: The map length of each task that is mapped, or is in a mapped group.
         self.lengths: dict[str, MapLength] = {}
         self._mapped_group: dict[str, str] = {}
+        #: For each task in a loop, the id of that loop's gate.
+        self.gates: dict[str, str] = {}
+        #: The tasks of each loop, by the id of its gate.
+        self.loops: dict[str, list[str]] = {}
         for task in spec.tasks:
             for parent in task.upstream:
                 self.children[parent].append(task.task_id)
@@ -30,6 +38,9 @@ class Graph:
                 if group.map_length is not None:
                     self.lengths[task.task_id] = group.map_length
                     self._mapped_group[task.task_id] = group.group_id
+                if group.loop:
+                    self.gates[task.task_id] = group.loop.gate
+                    self.loops.setdefault(group.loop.gate, []).append(task.task_id)
 
     def groups_of(self, task_id: str) -> list[GroupSpec]:
         """Return the task groups that contain a task, innermost first."""
@@ -46,6 +57,33 @@ class Graph:
     def same_mapped_group(self, one: str, other: str) -> bool:
         """Return whether two tasks are in one mapped group, where each map index depends only on the same index."""
         return one in self._mapped_group and self._mapped_group[one] == self._mapped_group.get(other)
+
+    def same_loop(self, one: str, other: str) -> bool:
+        """Return whether two tasks are in one loop, where each iteration depends only on the same iteration."""
+        return one in self.gates and self.gates[one] == self.gates.get(other)
+
+    def initial_map_indexes(self, task_id: str) -> Sequence[int]:
+        """Return the map indexes that a task starts with. One that is mapped over literal values is expanded."""
+        length = self.lengths.get(task_id)
+        if length is None or any(length_sources(length)):
+            return [UNMAPPED]
+        count = evaluate_length(length, {})
+        return range(count) if 0 < count <= MAX_INSTANCES else [UNMAPPED]
+
+    def keeps_instances(self, former: "Graph", task_id: str) -> bool:
+        """Return whether a task keeps its instances when its run moves from `former` to this graph.
+
+        It does not if it has become mapped or unmapped, or if the tasks of its loop have changed.
+        """
+        if (task_id in self.lengths) != (task_id in former.lengths):
+            return False
+        return self._loop_layouts.get(task_id) == former._loop_layouts.get(task_id)
+
+    @cached_property
+    def _loop_layouts(self) -> dict[str, dict[str, bool]]:
+        """For each task in a loop, whether each task of that loop is mapped."""
+        layouts = {gate: {name: name in self.lengths for name in names} for gate, names in self.loops.items()}
+        return {task_id: layouts[gate] for task_id, gate in self.gates.items()}
 
     def downstream_of(self, task_ids: Iterable[str]) -> set[str]:
         """Return all tasks downstream of these, direct or not."""

@@ -6,7 +6,8 @@ When a task instance ends, only its downstream tasks are evaluated again, so the
 from collections.abc import Iterable
 from datetime import datetime, timedelta
 
-from windward.engine import trigger_rules
+from windward.engine import loops, trigger_rules
+from windward.engine.graph import MAX_INSTANCES
 from windward.engine.state import (
     ActiveInstance,
     ActiveRun,
@@ -20,14 +21,12 @@ from windward.engine.state import (
     transition_run,
 )
 from windward.engine.trigger_rules import RUN, SKIP, WAIT, Decision, check_dependencies, root_cause
+from windward.model.loops import Position
 from windward.model.reasons import STOPPED_WITH_RUN, Reason, ReasonCode
 from windward.model.records import UNMAPPED, TaskInstance
 from windward.model.states import ACTIVE_RUN_STATES, FAILED_STATES, TERMINAL_STATES, CallbackEvent, RunState, TaskState
 from windward.model.waits import TimeWait, TriggerWait
 from windward.protocol.jobs import Stop
-
-#: `[core] max_map_length` limits each input list, as in Airflow. This limits their product.
-MAX_INSTANCES = 100_000
 
 _BETWEEN_LAUNCHES = (TaskState.SCHEDULED, TaskState.UP_FOR_RETRY)
 
@@ -82,11 +81,26 @@ def finish_task(effects: Effects, task: ActiveInstance, state: TaskState, reason
         _abort_tasks(effects, others, Reason(ReasonCode.FAIL_FAST, task.spec.task_id), TaskState.FAILED)
     _propagate(effects, run)
     # A task with a rule such as one_failed may have been scheduled because of a failure that is now a skip.
-    for task_id in no_longer_failed:
-        for child in run.tasks_named(run.graph.children[task_id]):
+    for skipped in no_longer_failed:
+        for child in run.dependents(skipped, run.graph.children[skipped.spec.task_id]):
             for instance in list(child.instances.values()):
                 if instance.state in _BETWEEN_LAUNCHES:
                     try_schedule(effects, instance)
+
+
+def continue_loop(effects: Effects, gate: ActiveInstance, reason: Reason) -> None:
+    """End a gate that has decided on another iteration, and start that iteration."""
+    run = gate.run
+    _end_task(effects, gate, TaskState.SUCCESS, reason)
+    loops.add_iteration(effects, gate)
+    # What a branch before the loop has skipped stays skipped in every iteration.
+    members = run.graph.loops[gate.spec.task_id]
+    outside = {parent for task_id in members for parent in run.graph.parents[task_id]}.difference(members)
+    for parent in run.tasks_named(sorted(outside)):
+        for instance in parent.instances.values():
+            if instance.state is TaskState.SUCCESS:
+                _skip_unchosen(effects, instance)
+    _propagate(effects, run)
 
 
 def timeout_at(run: ActiveRun) -> datetime | None:
@@ -148,7 +162,9 @@ def final_state(run: ActiveRun) -> tuple[RunState, Reason | None]:
         task = run.tasks.get(task_id)
         if not task:
             continue
-        for instance in task.instances.values():
+        for instance in (
+            instance for iteration in run.iterations_of(task_id) for instance in iteration.instances.values()
+        ):
             if instance.state in FAILED_STATES:
                 return RunState.FAILED, Reason(ReasonCode.TASK_FAILED, root_cause(instance).spec.task_id)
         if not task.counts.total:
@@ -275,17 +291,17 @@ def _end_task(
 
 def _count_finished(effects: Effects, task: ActiveInstance) -> None:
     """Add a finished instance to the state counts, and queue the instances that depend on it for evaluation."""
-    run, task_id, map_index = task.run, task.spec.task_id, task.record.map_index
-    counts = run.tasks[task_id].counts
+    run, task_id, map_index = task.run, task.spec.task_id, task.map_index
+    counts = task.siblings.counts
     counts.finish(task.state)
     effects.add(TaskFinished(task))
-    for child in run.tasks_named(run.graph.children[task_id]):
+    for child in run.dependents(task.siblings, run.graph.children[task_id]):
         if run.graph.same_mapped_group(task_id, child.spec.task_id):
             run.undecided += child.for_index(map_index)
         # Only the first instance to reach a state, or the last to finish, can change a trigger rule's result.
         elif child.upstream_counts.finish(task.state) or not counts.pending:
             run.undecided += child.instances.values()
-    for dependent in run.tasks_named(run.graph.indirect_dependents.get(task_id, ())):
+    for dependent in run.dependents(task.siblings, run.graph.indirect_dependents.get(task_id, ())):
         if run.graph.same_mapped_group(task_id, dependent.spec.task_id):
             run.undecided += dependent.for_index(map_index)
         elif not counts.pending:
@@ -300,13 +316,13 @@ def _count_finished(effects: Effects, task: ActiveInstance) -> None:
 def _decide(effects: Effects, task: ActiveInstance) -> None:
     """Evaluate the dependencies of an instance with no state, expanding its task first if that is mapped."""
     run, task_id = task.run, task.spec.task_id
-    own = run.tasks[task_id]
+    own = task.siblings
     # In a mapped group, trigger rules apply per index, so this task must expand once an upstream task has.
-    group_parents = run.tasks_named(run.graph.mapped_group_parents.get(task_id, ()))
+    group_parents = run.all_seen_by(own, run.graph.mapped_group_parents.get(task_id, ()))
     must_expand = not own.expanded and any(parent.expanded for parent in group_parents)
     decision, reason = (RUN, None) if must_expand else check_dependencies(task)
     if decision is RUN and not own.length_known:
-        length = trigger_rules.map_length(run, run.graph.lengths[task_id])
+        length = trigger_rules.map_length(task, run.graph.lengths[task_id])
         if isinstance(length, int):
             for mapped in _expanded_together(run, own):
                 _expand(effects, run, mapped, length)
@@ -335,7 +351,7 @@ def _expanded_together(run: ActiveRun, task: TaskInstances) -> list[TaskInstance
     """Return this task and its upstream tasks in the mapped group, which must get the same map indexes."""
     together, seen = [task], {task}
     for member in together:
-        for parent in run.tasks_named(run.graph.mapped_group_parents.get(member.spec.task_id, ())):
+        for parent in run.all_seen_by(member, run.graph.mapped_group_parents.get(member.spec.task_id, ())):
             if parent not in seen and parent.expanded and not parent.length_known:
                 seen.add(parent)
                 together.append(parent)
@@ -360,7 +376,10 @@ def _expand(effects: Effects, run: ActiveRun, task: TaskInstances, length: int) 
         effects.changes.remove(placeholder.record)
     for index in range(length):
         if index not in task.instances:
-            record = TaskInstance(run=run.record.id, task_id=task_id, map_index=index, max_tries=task.spec.retries)
+            stored_index = Position(task.iteration, index).stored_index
+            record = TaskInstance(
+                run=run.record.id, task_id=task_id, map_index=stored_index, max_tries=task.spec.retries
+            )
             if placeholder and index == 0:
                 record.note = placeholder.record.note
             run.unfinished[run.add_instance(record)] = None
@@ -370,7 +389,7 @@ def _expand(effects: Effects, run: ActiveRun, task: TaskInstances, length: int) 
     run.undecided += task.instances.values()
     added = len(task.instances) - count_before
     task.counts.pending += added
-    for child in run.tasks_named(run.graph.children[task_id]):
+    for child in run.dependents(task, run.graph.children[task_id]):
         if run.graph.same_mapped_group(task_id, child.spec.task_id):
             run.undecided += child.instances.values()
         else:
@@ -385,8 +404,8 @@ def _end_undecided(effects: Effects, tasks: Iterable[ActiveInstance], state: Tas
 
 def _skip_unchosen(effects: Effects, branch: ActiveInstance) -> None:
     """Skip the tasks that a branch or a short circuit did not choose. A mapped one skips only its own index."""
-    map_index = branch.record.map_index
-    for task in branch.run.tasks_named(branch.record.skipped_task_ids):
+    map_index = branch.map_index
+    for task in branch.run.dependents(branch.siblings, branch.record.skipped_task_ids):
         reason = Reason(ReasonCode.SKIPPED_BY, branch.spec.task_id)
         if map_index == UNMAPPED:
             _end_undecided(effects, task.instances.values(), TaskState.SKIPPED, reason)
@@ -394,20 +413,20 @@ def _skip_unchosen(effects: Effects, branch: ActiveInstance) -> None:
             _end_undecided(effects, [task.instances[map_index]], TaskState.SKIPPED, reason)
 
 
-def _skip_upstream_failed(effects: Effects, branch: ActiveInstance) -> list[str]:
-    """Skip the unchosen tasks that are already `upstream_failed` because of another parent, and return their ids."""
+def _skip_upstream_failed(effects: Effects, branch: ActiveInstance) -> list[TaskInstances]:
+    """Skip the unchosen tasks that are already `upstream_failed` because of another parent, and return them."""
     run, skipped = branch.run, []
-    for task_id in branch.record.skipped_task_ids:
-        task = run.find(task_id, branch.record.map_index)
+    for unchosen in run.dependents(branch.siblings, branch.record.skipped_task_ids):
+        task_id, task = unchosen.spec.task_id, unchosen.instances.get(branch.map_index)
         if not task or task.state is not TaskState.UPSTREAM_FAILED:
             continue
-        run.tasks[task_id].counts.reopen(task.state)
-        for child in run.tasks_named(run.graph.children[task_id]):
+        unchosen.counts.reopen(task.state)
+        for child in run.dependents(unchosen, run.graph.children[task_id]):
             if not run.graph.same_mapped_group(task_id, child.spec.task_id):
                 child.upstream_counts.reopen(task.state)
         run.unfinished[task] = None
         _end_task(effects, task, TaskState.SKIPPED, Reason(ReasonCode.SKIPPED_BY, branch.spec.task_id))
-        skipped.append(task_id)
+        skipped.append(unchosen)
     return skipped
 
 

@@ -11,17 +11,17 @@ from msgspec.structs import replace
 
 from windward import timetables
 from windward.engine.graph import Graph
-from windward.engine.run import MAX_INSTANCES
 from windward.engine.state import Effects
 from windward.model.assets import partition_key_problem
 from windward.model.errors import WindwardError, not_found
 from windward.model.i18n import Phrase
 from windward.model.ids import digest, run_id_problem
+from windward.model.loops import Position
 from windward.model.params import params_problem
 from windward.model.reasons import Reason, ReasonCode
-from windward.model.records import UNMAPPED, Backfill, Dag, Run, TaskInstance
+from windward.model.records import Backfill, Dag, Run, TaskInstance
 from windward.model.schedules import Continuous, CronTriggerSchedule, Custom, Interval, ParseDelay
-from windward.model.spec import TaskSpec, evaluate_length, length_sources
+from windward.model.spec import TaskSpec
 from windward.model.states import RunState, RunType
 from windward.protocol.commands import MAX_CONF_BYTES, TriggerDagRun
 
@@ -209,8 +209,13 @@ def create_instances(run: Run, dag: Dag, graph: Graph) -> list[TaskInstance]:
         TaskInstance(run=run.id, task_id=task.task_id, map_index=index, max_tries=task.retries, reason=queued)
         for task in graph.spec.tasks
         if task_in_date_range(run, dag, task)
-        for index in _initial_map_indexes(graph, task.task_id)
+        for index in _initial_indexes(graph, task.task_id)
     ]
+
+
+def _initial_indexes(graph: Graph, task_id: str) -> Sequence[int]:
+    indexes = graph.initial_map_indexes(task_id)
+    return [Position(1, index).stored_index for index in indexes] if task_id in graph.gates else indexes
 
 
 def task_in_date_range(run: Run, dag: Dag, task: TaskSpec) -> bool:
@@ -342,14 +347,6 @@ def _check_run_id(run_id: str) -> None:
             "Run id {run_id!r} starts with a prefix that is reserved for the scheduler. Choose another.", run_id=run_id
         )
         raise WindwardError(message)
-
-
-def _initial_map_indexes(graph: Graph, task_id: str) -> Sequence[int]:
-    length = graph.lengths.get(task_id)
-    if length is None or any(length_sources(length)):
-        return [UNMAPPED]
-    count = evaluate_length(length, {})
-    return range(count) if 0 < count <= MAX_INSTANCES else [UNMAPPED]
 
 
 def _set_partition_key(run: Run, dag: Dag, key: str) -> None:

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from windward.engine.graph import Graph
 from windward.model import states
-from windward.model.reasons import STOPPED, Failure, Reason
+from windward.model.loops import Position
+from windward.model.reasons import STOPPED, Failure, Reason, ReasonCode
 from windward.model.records import UNMAPPED, Attempt, Callback, Launch, Record, Run, TaskInstance, TaskKey, Wait
 from windward.model.spec import TaskSpec
 from windward.model.states import SUSPENDED_STATES, TERMINAL_STATES, CallbackEvent, RunState, TaskState
@@ -279,6 +280,10 @@ class ActiveInstance:
     run: ActiveRun
     spec: TaskSpec
     record: TaskInstance
+    #: The instances of its task, in its iteration.
+    siblings: TaskInstances = field(repr=False)
+    #: In a loop, this differs from the index of its record.
+    map_index: int
     attempt: Attempt | None = None
     #: Set for as long as a process may exist, which can be longer than the task runs.
     launch: Launch | None = None
@@ -315,6 +320,19 @@ class ActiveInstance:
     def set_reason(self, effects: Effects, reason: Reason | None) -> None:
         effects.changes.update(self.record, reason=reason)
 
+    def reset(self, effects: Effects, reason: Reason | None) -> None:
+        """Take the instance's state and results away, so that it runs again with all its retries."""
+        self.transition(effects, TaskState.NONE, reason, forced=True)
+        self.past_is_met = False
+        effects.changes.update(
+            self.record,
+            max_tries=self.record.try_number + self.spec.retries,
+            relaunches=0,
+            suspensions=0,
+            skipped_task_ids=[],
+            **dict.fromkeys(("not_before", "waiting_since", "result_length", "started_at", "ended_at")),
+        )
+
     def enqueue_callback(self, effects: Effects, state: TaskState, **fields: Any) -> None:
         """Queue the task's callback for reaching `state`, if it has one."""
         event = states.CALLBACK_FOR_STATE[state]
@@ -341,9 +359,14 @@ class ActiveInstance:
 
 @dataclass(eq=False, slots=True)
 class TaskInstances:
-    """All instances of one task in a run. A mapped task has one placeholder, with index -1, until it is expanded."""
+    """All instances of one task in a run, or in one iteration of its loop.
+
+    A mapped task has one placeholder, with index -1, until it is expanded.
+    """
 
     spec: TaskSpec
+    #: 0 for a task that is in no loop.
+    iteration: int = 0
     instances: dict[int, ActiveInstance] = field(default_factory=dict)
     counts: StateCounts = field(default_factory=StateCounts)
     #: The states of its upstream tasks, except those in its mapped group, which are counted for each index.
@@ -376,7 +399,10 @@ class ActiveRun:
     ) -> None:
         self.record = record
         self.graph = graph
+        #: For a task in a loop, this has its latest iteration, which is the one that tasks outside the loop wait for.
         self.tasks: dict[str, TaskInstances] = {}
+        #: Every iteration of each task that is in a loop, by its number.
+        self.iterations: dict[str, dict[int, TaskInstances]] = {}
         self.unfinished: dict[ActiveInstance, None] = {}
         self.removed_instances = [instance for instance in instances if instance.task_id not in graph.tasks]
         #: The work lists of `engine.run`: instances that have ended and are not counted yet, and those to evaluate.
@@ -390,12 +416,47 @@ class ActiveRun:
         self.recount()
 
     def __iter__(self) -> Iterator[ActiveInstance]:
-        for task in self.tasks.values():
+        for task in self.all_tasks():
             yield from task.instances.values()
 
-    def find(self, task_id: str, map_index: int) -> ActiveInstance | None:
-        task = self.tasks.get(task_id)
+    def all_tasks(self) -> Collection[TaskInstances]:
+        """Return every task, and for a task in a loop every iteration."""
+        if not self.iterations:
+            return self.tasks.values()
+        return [task for task_id in self.tasks for task in self.iterations_of(task_id)]
+
+    def iterations_of(self, task_id: str) -> Iterable[TaskInstances]:
+        """Return every iteration of a task in a loop, or else the task itself."""
+        return self.iterations[task_id].values() if task_id in self.iterations else self.tasks_named([task_id])
+
+    def find(self, task_id: str, stored_index: int) -> ActiveInstance | None:
+        task, map_index = self.tasks.get(task_id), stored_index
+        if task_id in self.iterations:
+            iteration, map_index = Position.of(stored_index)
+            task = self.iterations[task_id].get(iteration)
         return task.instances.get(map_index) if task else None
+
+    def seen_by(self, own: TaskInstances, task_id: str) -> TaskInstances | None:
+        """Return a task that `own` depends on. In the same loop that is the same iteration, and else the latest."""
+        if own.iteration and self.graph.same_loop(own.spec.task_id, task_id):
+            return self.iterations.get(task_id, {}).get(own.iteration)
+        return self.tasks.get(task_id)
+
+    def all_seen_by(self, own: TaskInstances, task_ids: Iterable[str]) -> list[TaskInstances]:
+        """Return the tasks that `own` depends on, leaving out any that the run does not have."""
+        return [task for task_id in task_ids if (task := self.seen_by(own, task_id))]
+
+    def dependents(self, own: TaskInstances, task_ids: Iterable[str]) -> list[TaskInstances]:
+        """Return the tasks with those ids, or those of their iterations, that see `own`."""
+        if not self.iterations:
+            return self.tasks_named(task_ids)
+        found: list[TaskInstances] = []
+        for task_id in task_ids:
+            if own.iteration and self.graph.same_loop(own.spec.task_id, task_id):
+                found += self.all_seen_by(own, [task_id])
+            elif own is self.tasks[own.spec.task_id]:
+                found += self.iterations_of(task_id)
+        return found
 
     def tasks_named(self, task_ids: Iterable[str]) -> list[TaskInstances]:
         """Return the tasks with those ids, leaving out any that the run does not have."""
@@ -403,8 +464,15 @@ class ActiveRun:
 
     def add_instance(self, record: TaskInstance) -> ActiveInstance:
         spec = self.graph.tasks[record.task_id]
-        task = ActiveInstance(self, spec, record, self._latest_attempts.get(record.key))
-        self.tasks.setdefault(spec.task_id, TaskInstances(spec)).instances[record.map_index] = task
+        if spec.task_id in self.graph.gates:
+            iteration, map_index = Position.of(record.map_index)
+            iterations = self.iterations.setdefault(spec.task_id, {})
+            siblings = iterations.setdefault(iteration, TaskInstances(spec, iteration))
+            self.tasks.setdefault(spec.task_id, siblings)
+        else:
+            siblings, map_index = self.tasks.setdefault(spec.task_id, TaskInstances(spec)), record.map_index
+        task = ActiveInstance(self, spec, record, siblings, map_index, self._latest_attempts.get(record.key))
+        siblings.instances[map_index] = task
         # An instance that is created again, after its task was removed or mapped, continues the earlier try numbers.
         if task.attempt and task.attempt.try_number > record.try_number:
             record.max_tries += task.attempt.try_number - record.try_number
@@ -414,20 +482,34 @@ class ActiveRun:
     def recount(self) -> None:
         """Compute all that is derived from the instances' states. Call it after they were changed by force."""
         self.unfinished = {task: None for task in self if task.state not in TERMINAL_STATES}
-        for task_id, task in self.tasks.items():
-            task.counts = StateCounts.of(instance.state for instance in task.instances.values())
-            task.length_known = task_id not in self.graph.lengths
-            task.upstream_position = 0
-        for task in self.tasks.values():
-            task.upstream_counts = self.count_upstream(task.spec)
+        for task_id, iterations in self.iterations.items():
+            for task in iterations.values():
+                if not all(is_in_removed_iteration(instance.record) for instance in task.instances.values()):
+                    self.tasks[task_id] = task
+        self.recount_tasks(self.all_tasks())
 
-    def count_upstream(self, spec: TaskSpec) -> StateCounts:
+    def recount_tasks(self, tasks: Collection[TaskInstances]) -> None:
+        """Count the states of these tasks, and of their upstream tasks."""
+        for task in tasks:
+            task.counts = StateCounts.of(instance.state for instance in task.instances.values())
+            task.length_known = task.spec.task_id not in self.graph.lengths
+            task.upstream_position = 0
+        for task in tasks:
+            task.upstream_counts = self.count_upstream(task)
+
+    def count_upstream(self, task: TaskInstances) -> StateCounts:
         """Count the states of a task's upstream tasks outside its mapped group. A missing one counts as pending."""
         counts = StateCounts()
-        for parent in spec.upstream:
-            if not self.graph.same_mapped_group(spec.task_id, parent):
-                counts += self.tasks[parent].counts if parent in self.tasks else StateCounts(pending=1)
+        for parent_id in task.spec.upstream:
+            if not self.graph.same_mapped_group(task.spec.task_id, parent_id):
+                parent = self.seen_by(task, parent_id)
+                counts += parent.counts if parent else StateCounts(pending=1)
         return counts
+
+
+def is_in_removed_iteration(instance: TaskInstance) -> bool:
+    """Return whether a clear removed the instance's iteration. Only its loop can make it run again."""
+    return instance.reason is not None and instance.reason.code is ReasonCode.ITERATION_REMOVED
 
 
 def validate_state(run: ActiveRun) -> None:
@@ -435,9 +517,9 @@ def validate_state(run: ActiveRun) -> None:
     assert not run.uncounted, run.uncounted
     assert not run.undecided, run.undecided
     assert set(run.unfinished) == {task for task in run if task.state not in TERMINAL_STATES}, run.record
-    for task in run.tasks.values():
+    for task in run.all_tasks():
         assert task.counts == StateCounts.of(instance.state for instance in task.instances.values()), task.spec
-        assert task.upstream_counts == run.count_upstream(task.spec), task.spec
+        assert task.upstream_counts == run.count_upstream(task), task.spec
     for instance in run:
         record, attempt = instance.record, instance.attempt
         if instance.in_flight:

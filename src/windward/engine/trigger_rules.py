@@ -78,7 +78,7 @@ def check_dependencies(task: ActiveInstance) -> DecisionWithReason:
     length = task.run.graph.lengths.get(task.spec.task_id)
     if decision is UPSTREAM_FAILED or length is None:
         return decision, reason
-    by_input = _check_map_input(task.run, length)
+    by_input = _check_map_input(task, length)
     if by_input and by_input[0] is not decision:
         return by_input
     if decision in (RUN, WAIT) and (branch := _skipping_branch(task)):
@@ -86,16 +86,17 @@ def check_dependencies(task: ActiveInstance) -> DecisionWithReason:
     return decision, reason
 
 
-def map_length(run: ActiveRun, length: MapLength) -> int | DecisionWithReason:
+def map_length(task: ActiveInstance, length: MapLength) -> int | DecisionWithReason:
     """Return how many instances a mapped task needs, or what to do with the task if its input is not there."""
     input_lengths = {}
     for task_id in length_sources(length):
-        source = run.tasks.get(task_id)
+        source = task.run.seen_by(task.siblings, task_id)
         if not source:
             return WAIT, Reason(ReasonCode.UPSTREAM_ABSENT, task_id)
         if source.counts.pending:
             return WAIT, Reason(ReasonCode.UPSTREAM, task_id)
-        results = [task.record.result_length for task in source.instances.values() if task.state is TaskState.SUCCESS]
+        succeeded = (instance for instance in source.instances.values() if instance.state is TaskState.SUCCESS)
+        results = [instance.record.result_length for instance in succeeded]
         if source.expanded:
             input_lengths[task_id] = sum(result is not None for result in results)
         elif results and results[0] is not None:
@@ -125,18 +126,18 @@ def _direct_causes(task: ActiveInstance) -> list[ActiveInstance]:
 
 def _instances_seen_by(task: ActiveInstance, task_id: str) -> Iterable[ActiveInstance]:
     """Return the instances of another task that matter to `task`: in a mapped group, only those at its index."""
-    other = task.run.tasks.get(task_id)
+    other = task.run.seen_by(task.siblings, task_id)
     if not other:
         return []
     if task.run.graph.same_mapped_group(task.spec.task_id, task_id):
-        return other.for_index(task.record.map_index)
+        return other.for_index(task.map_index)
     return other.instances.values()
 
 
 def _check_upstream(task: ActiveInstance) -> DecisionWithReason:
     """Evaluate the task's trigger rule, and require that the setups it runs under have succeeded."""
     spec, graph = task.spec, task.run.graph
-    upstream = task.run.tasks[spec.task_id].upstream_counts
+    upstream = task.siblings.upstream_counts
     if group_parents := graph.mapped_group_parents.get(spec.task_id):
         upstream = upstream + _count_states(task, group_parents)
     setups = graph.setups.get(spec.task_id, ())
@@ -154,9 +155,9 @@ def _check_upstream(task: ActiveInstance) -> DecisionWithReason:
     return decision, Reason(ReasonCode.TRIGGER_RULE, _best_cause(task, spec.upstream, decision), spec.trigger_rule)
 
 
-def _check_map_input(run: ActiveRun, length: MapLength) -> DecisionWithReason | None:
+def _check_map_input(task: ActiveInstance, length: MapLength) -> DecisionWithReason | None:
     """Fail or skip a mapped task, whatever its trigger rule, if the task that it maps over failed or was skipped."""
-    sources = [source for source in run.tasks_named(length_sources(length)) if not source.expanded]
+    sources = [source for source in task.run.all_seen_by(task.siblings, length_sources(length)) if not source.expanded]
     for source in sources:
         if source.counts.failures:
             return UPSTREAM_FAILED, Reason(ReasonCode.NO_MAP_INPUT, source.spec.task_id)
@@ -168,23 +169,23 @@ def _check_map_input(run: ActiveRun, length: MapLength) -> DecisionWithReason | 
 
 def _skipping_branch(task: ActiveInstance) -> str | None:
     """Return the id of a mapped branch task that skipped this map index, perhaps before the instance existed."""
-    if task.record.map_index == UNMAPPED or task.state is not TaskState.NONE:
+    if task.map_index == UNMAPPED or task.state is not TaskState.NONE:
         return None
-    for task_id in task.spec.upstream:
-        parent = task.run.find(task_id, task.record.map_index)
+    for upstream in task.run.all_seen_by(task.siblings, task.spec.upstream):
+        parent = upstream.instances.get(task.map_index)
         if parent and parent.state is TaskState.SUCCESS and task.spec.task_id in parent.record.skipped_task_ids:
-            return task_id
+            return upstream.spec.task_id
     return None
 
 
 def _count_states(task: ActiveInstance, task_ids: Iterable[str]) -> StateCounts:
     counts = StateCounts()
     for task_id in task_ids:
-        other = task.run.tasks.get(task_id)
+        other = task.run.seen_by(task.siblings, task_id)
         if not other:
             counts.pending += 1
         elif task.run.graph.same_mapped_group(task.spec.task_id, task_id):
-            counts += StateCounts.of(instance.state for instance in other.for_index(task.record.map_index))
+            counts += StateCounts.of(instance.state for instance in other.for_index(task.map_index))
         else:
             counts += other.counts
     return counts
@@ -209,10 +210,10 @@ def _waiting_reason(task: ActiveInstance) -> Reason:
         if any(parent.state not in TERMINAL_STATES for parent in _instances_seen_by(task, task_id)):
             return Reason(ReasonCode.UPSTREAM, task_id)
     # The search resumes where it stopped, so a task with thousands of upstream tasks reads each only once.
-    own = run.tasks[spec.task_id]
+    own = task.siblings
     while own.upstream_position < len(spec.upstream) - 1:
         task_id = spec.upstream[own.upstream_position]
-        parent = run.tasks.get(task_id)
+        parent = run.seen_by(own, task_id)
         if not parent or (parent.counts.pending and not run.graph.same_mapped_group(spec.task_id, task_id)):
             break
         own.upstream_position += 1

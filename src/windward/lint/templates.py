@@ -20,6 +20,7 @@ from windward.sdk.definitions.dag import DAG
 from windward.sdk.definitions.mapping import MappedOperator
 from windward.sdk.definitions.operator import BaseOperator, argument_names
 from windward.sdk.execution import context, macros, templates
+from windward.sdk.execution.loops import LOOP_KEY
 from windward.sdk.parse_context import PACKAGE_DIR, SourceLine
 
 _NAME = rf"(?:{'|'.join(sorted(context.CONTEXT_KEYS))})\b(?!\s*\()"
@@ -171,12 +172,13 @@ class TemplateLinter:
         """Return a template's errors. They are cached by its tags, since parsing is slow and loops repeat them."""
         tags = [text] if self._dag.jinja_environment_kwargs else _TAG.findall(text)
         params = frozenset(task.params) if "params" in text else frozenset[str]()
-        key = (params, *tags)
+        in_loop = task.enclosing_loop is not None
+        key = (params, in_loop, *tags)
         if key not in self._problems:
-            self._problems[key] = list(self._find_problems(text, params)) if tags else []
+            self._problems[key] = list(self._find_problems(text, params, in_loop)) if tags else []
         return self._problems[key]
 
-    def _find_problems(self, text: str, params: Collection[str]) -> Iterator[_Problem]:
+    def _find_problems(self, text: str, params: Collection[str], in_loop: bool) -> Iterator[_Problem]:
         try:
             tree = self._env.parse(text)
             names = meta.find_undeclared_variables(tree)
@@ -186,6 +188,8 @@ class TemplateLinter:
             return
         optional, strict = _optional_names(tree), issubclass(self._env.undefined, jinja2.StrictUndefined)
         known = context.context_keys_for(self._spec.dialect) | {context.SCRATCH_KEY, *self._env.globals}
+        if in_loop:
+            known |= {LOOP_KEY}
         for name in sorted(names - known - optional):
             yield _Problem(name, f"uses {name}, {self._explain_unknown(name, known)}", strict)
         from_context = names - self._env.globals.keys() - optional

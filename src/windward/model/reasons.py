@@ -84,6 +84,12 @@ class ReasonCode(StrEnum):
         "it would expand to {detail} tasks, and the limit is {limit}; map over batches instead",
     )
     MAP_SHRANK = "map_shrank", "its map input no longer has this index"
+    LOOP_CONTINUED = "loop_continued", "it started the next iteration{detail}"
+    LOOP_ENDED = "loop_ended", "it ended the loop{detail}"
+    ITERATION_REMOVED = (
+        "iteration_removed",
+        "an earlier iteration was cleared, and the loop has not reached this one again",
+    )
     NOT_IN_DAG = "not_in_dag", "the task is no longer in the DAG"
     NOT_IN_BACKFILL = "not_in_backfill", "its backfill did not include it"
     MARKED = "marked", "its state was set manually"

@@ -111,6 +111,14 @@ class TaskSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     callbacks: tuple[CallbackEvent, ...] = ()
 
 
+class LoopSpec(Struct, frozen=True):
+    """What makes a task group a loop."""
+
+    #: The id of its last task, which decides after each iteration whether there is another.
+    gate: str
+    max_iterations: int
+
+
 class GroupSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A serialized task group."""
 
@@ -120,6 +128,7 @@ class GroupSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     tooltip: str = ""
     #: Set if the group is mapped.
     map_length: MapLength | None = field(default=None, name="length")
+    loop: LoopSpec | None = None
 
 
 class DeadlineSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):

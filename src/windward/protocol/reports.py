@@ -92,6 +92,13 @@ class EmittedEvent(Struct, frozen=True):
     partition_key: str | None = None
 
 
+class GateDecision(Struct, frozen=True):
+    """What the gate of a loop has decided, and the reason that its `until` function gave."""
+
+    stop: bool
+    reason: str = ""
+
+
 class Finished(Struct, frozen=True, kw_only=True, tag="Finished"):
     """An attempt's result. All of it commits together, and the reply is the task's new state."""
 
@@ -109,6 +116,7 @@ class Finished(Struct, frozen=True, kw_only=True, tag="Finished"):
     label: str | None = None
     #: A retry policy's delay, which replaces the task's `retry_delay`.
     retry_delay: timedelta | None = None
+    loop_decision: GateDecision | None = None
     #: The process stays to run callbacks, and `CallbacksDone` follows.
     runs_callbacks: bool = field(default=False, name="lingers")
     #: Its code called `sys.exit`, or caught the exception that told it to stop. During a stop, that is not a success.

@@ -165,6 +165,8 @@ class GetXComs(Request[list[XComRow]], frozen=True, kw_only=True, tag="GetXComs"
     position: int | None = None
     #: Only this item of a list is needed. The server may still return the whole list.
     item: int | None = None
+    #: Only the XComs of this iteration of a loop. With 0, only those of tasks that are in no loop.
+    iteration: int | None = None
 
 
 class CountXComs(Request[int], frozen=True, tag="CountXComs"):

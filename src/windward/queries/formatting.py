@@ -10,6 +10,7 @@ from windward import timetables
 from windward.model.assets import format_expression
 from windward.model.errors import WindwardError
 from windward.model.i18n import Phrase
+from windward.model.loops import Position
 from windward.model.records import UNMAPPED
 from windward.model.schedules import Timing
 from windward.secrets.masking import Masker
@@ -29,8 +30,8 @@ class HasTaskKey(Protocol):
 
 
 def task_name(task: HasTaskKey) -> str:
-    """Return the task id, followed by the map index in brackets if there is one."""
-    return task.task_id if task.map_index == UNMAPPED else f"{task.task_id}[{task.map_index}]"
+    """Return the task id, followed by the iteration and the map index if it has them, as in `load#2[0]`."""
+    return task.task_id + Position.of(task.map_index).suffix
 
 
 def duration(start: datetime | None, end: datetime | None) -> str:
@@ -93,3 +94,18 @@ def error_message(masker: Masker, error: WindwardError) -> str:
     """Return an error's message with its secrets masked, as a `Phrase` if it is one."""
     is_phrase = error.args and isinstance(error.args[0], Phrase)
     return mask_text(masker, error.args[0] if is_phrase else str(error))
+
+
+def position_fields(task: HasTaskKey | None) -> dict[str, int | None]:
+    """Return an instance's `iteration` and `map_index` for a listing. Each is None if the instance has none."""
+    iteration, map_index = Position.of(task.map_index) if task else Position(0)
+    return {"iteration": iteration or None, "map_index": None if map_index == UNMAPPED else map_index}
+
+
+def position_options(task: HasTaskKey) -> tuple[str, ...]:
+    """Return the command-line options that choose one instance of a task."""
+    options: list[str] = []
+    for name, value in position_fields(task).items():
+        if value is not None:
+            options += ["--" + name.replace("_", "-"), str(value)]
+    return tuple(options)

@@ -8,11 +8,13 @@ from datetime import datetime
 import msgspec
 
 from windward.engine.graph import Graph
+from windward.engine.state import is_in_removed_iteration
 from windward.model.dialects import Dialect
 from windward.model.errors import ConflictError, NotFoundError, not_found, suggestion
 from windward.model.i18n import Phrase
 from windward.model.ids import MAX_ID_LENGTH
-from windward.model.records import Attempt, Dag, DagFile, Pool, Run, TaskInstance, TaskKey, Wait
+from windward.model.loops import Position
+from windward.model.records import UNMAPPED, Attempt, Dag, DagFile, Pool, Run, TaskInstance, TaskKey, Wait
 from windward.model.spec import DEFAULT_POOL
 from windward.model.states import TaskState
 from windward.model.waits import QuestionWait
@@ -132,13 +134,22 @@ def get_attempt(tx: Transaction, run: Run, task_id: str, map_index: int, try_num
 
 
 def get_instance(tx: Transaction, run: Run, task_id: str, map_index: int) -> tuple[TaskInstance, list[Attempt]]:
-    """Return a task instance and its attempts. Raise if the run has no such instance."""
+    """Return a task instance and its attempts. Raise if the run has no such instance.
+
+    For a task in a loop, an index that names no iteration means the latest one.
+    """
     instances, attempts = runs.task_instances(tx, run.id, task_id), runs.attempts(tx, run.id, task_id)
     for instance in (*instances, *replaced_instances(instances, attempts)):
         if instance.map_index == map_index:
             return instance, attempts.get(instance.key, [])
+    current = [instance for instance in instances if not is_in_removed_iteration(instance)]
+    if current and not Position.of(map_index).iteration:
+        latest = Position.of(max(instance.map_index for instance in current)).iteration
+        for instance in current:
+            if Position.of(instance.map_index) == (latest, map_index):
+                return instance, attempts.get(instance.key, [])
     known = [other.task_id for other in runs.task_instances(tx, run.id)]
-    name = task_id if map_index < 0 else f"{task_id}[{map_index}]"
+    name = task_id + Position.of(max(map_index, UNMAPPED)).suffix
     fix = suggestion(task_id, known, "`windward tasks list` shows its tasks.")
     raise NotFoundError(f"Run {run.run_id} of DAG {run.dag_id!r} has no task {name!r}. {fix}")
 

@@ -9,7 +9,7 @@ from itertools import takewhile
 from msgspec.structs import replace
 
 from windward import timetables
-from windward.engine import backfills as backfill_rules, clear_and_mark, run_creation
+from windward.engine import backfills as backfill_rules, clear_and_mark, loops, run_creation
 from windward.engine.backfills import DatePlan
 from windward.engine.clear_and_mark import selected_indexes, selected_instances, with_setups_and_teardowns
 from windward.engine.graph import Graph
@@ -197,13 +197,15 @@ class ClearPlanner(SelectionPlanner):
         tasks = [task for task in selected.values() if task.key not in self._cleared and task.task_id in known]
         stopped = clear_and_mark.stopped_by(list(selected.values()), graph, stored)
         related = with_setups_and_teardowns([*tasks, *stopped] if selection.only_failed else stopped, graph, stored)
+        related += loops.later_iterations([*tasks, *related], graph, stored)
         tasks = list({task.key: task for task in (*tasks, *related) if task.key not in self._cleared}.values())
         selects_added = removed or (indexes is not None and selected_instances(selection, indexes, graph, added))
         if tasks or (added and selects_added):
             self._cleared.update(task.key for task in tasks)
-            # A task that has become mapped, or is no longer mapped, is replaced whether or not it was selected.
-            remapped = (known & (graph.lengths.keys() ^ old_graph.lengths.keys())) - {task.task_id for task in tasks}
-            tasks += [task for task in stored if task.task_id in remapped]
+            # A task that cannot keep its instances gets new ones, whether or not it was selected.
+            replaced = {task_id for task_id in known if not graph.keeps_instances(old_graph, task_id)}
+            keys = {task.key for task in tasks}
+            tasks += [task for task in stored if task.task_id in replaced and task.key not in keys]
             self.add(run, _in_order(tasks + added if digest == dag.graph else tasks, graph), will_run=graph)
             self.selections.setdefault(run.id, []).append(selection)
         if selection.downstream:
@@ -454,8 +456,7 @@ def _plan_date(tx: Transaction, dag: Dag, run: Run, task_ids: Sequence[str], rep
     added: list[TaskInstance] = []
     if backfill_takes_latest_graph(tx, dag, run):
         old, graph = graph, lookups.get_graph(tx, dag.graph)
-        # A task that has become mapped, or is no longer mapped, gets new instances.
-        same = {name for name in graph.tasks if (name in graph.lengths) == (name in old.lengths)}
+        same = {name for name in graph.tasks if graph.keeps_instances(old, name)}
         stored = [task for task in stored if task.task_id in same]
         known = {task.task_id for task in stored}
         added = [task for task in run_creation.create_instances(run, dag, graph) if task.task_id not in known]

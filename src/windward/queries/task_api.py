@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from windward.model.access import ADMIN, ROLES
 from windward.model.errors import WindwardError
+from windward.model.loops import Position
 from windward.model.records import UNMAPPED, AssetEvent, Dag, Run, TaskInstance, stored_secrets
 from windward.model.states import TaskState
 from windward.protocol import task_api
@@ -39,9 +40,10 @@ def render_job(tx: Transaction, dag: Dag, run: Run, instance: TaskInstance) -> R
     lookups.check_defined(dag)
     file, previous = dags.get_file(tx, dag.path), runs.previous_success(tx, run)
     spec = lookups.get_graph(tx, run.graph).tasks.get(instance.task_id)
-    map_index = instance.map_index
+    iteration, map_index = Position.of(instance.map_index)
     if map_index == UNMAPPED and spec and spec.map_length:
         map_index = 0  # A mapped task that has not expanded is shown as its first instance.
+    map_index = Position(iteration, map_index).stored_index
     launch = RunTask(
         id="preview",
         code=DagCode(path=dag.path, libraries=file.libraries if file and file.libraries else []),

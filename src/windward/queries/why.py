@@ -12,11 +12,13 @@ from msgspec.structs import replace
 from windward.engine.graph import Graph
 from windward.model.assets import expression_keys, is_met, uri_key
 from windward.model.i18n import Phrase
+from windward.model.loops import Position
 from windward.model.reasons import AWAITS_CUT_OVER, NEEDS_ATTENTION, Failure, Reason, ReasonCode
 from windward.model.records import UNMAPPED, Dag, Run, TaskInstance, TaskKey
 from windward.model.states import ACTIVE_RUN_STATES, FAILED_STATES, TERMINAL_STATES, RunState, TaskState, TriggerRule
 from windward.model.waits import ExternalTaskWait, IntervalWait
 from windward.queries import assets, formatting, lookups, pool_usage, visibility, wait_for
+from windward.queries.formatting import position_options
 from windward.queries.runs import runs_waiting_because
 from windward.store import dags, runs
 from windward.store.db.database import Transaction
@@ -324,9 +326,7 @@ class _ChainBuilder:
             was_stopped = reason and reason.code in (ReasonCode.MARKED, ReasonCode.FAIL_FAST)
             if attempts and not was_stopped:
                 failure = attempts[-1].failure
-            advice = ("tasks", "logs", run.dag_id, task.task_id, run.run_id)
-            if task.map_index != UNMAPPED:
-                advice += ("--map-index", str(task.map_index))
+            advice = ("tasks", "logs", run.dag_id, task.task_id, run.run_id, *position_options(task))
         text, holders = reason.phrase if reason else _describe_state(task), self._slot_holders(run, task)
         return Cause(run.dag_id, run.run_id, task, task.state, text, reason, failure, holders, advice)
 
@@ -448,8 +448,10 @@ def _find_blocking_upstream(
         for name in graph.children.get(parent.task_id, ()):
             if graph.tasks[name].trigger_rule in _ONE_UPSTREAM_RULES:
                 continue
-            same_index = parent.map_index != UNMAPPED and graph.same_mapped_group(name, parent.task_id)
-            indexes = [parent.map_index, UNMAPPED] if same_index else list(waiting[name])
+            iteration, map_index = Position.of(parent.map_index)
+            placeholder = Position(iteration).stored_index
+            same_index = map_index != UNMAPPED and graph.same_mapped_group(name, parent.task_id)
+            indexes = [parent.map_index, placeholder] if same_index else list(waiting[name])
             for index in indexes:
                 if child := waiting[name].pop(index, None):
                     parents[child.key] = parent

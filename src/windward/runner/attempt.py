@@ -11,11 +11,21 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from windward.model.loops import Position
 from windward.model.reasons import Failure
 from windward.model.states import CALLBACK_FOR_STATE, TaskState
 from windward.protocol import reports
 from windward.protocol.jobs import CALLBACK_TIMEOUT, LaunchJob, RunTask, SetTimeout
-from windward.protocol.reports import CallbacksDone, Finished, Outcome, Rendered, RenderedField, Rendering, Suspended
+from windward.protocol.reports import (
+    CallbacksDone,
+    Finished,
+    GateDecision,
+    Outcome,
+    Rendered,
+    RenderedField,
+    Rendering,
+    Suspended,
+)
 from windward.protocol.task_api import MAX_XCOM_IN_ROW
 from windward.runner import callbacks, interrupts
 from windward.runner.channel import Reporter
@@ -49,6 +59,8 @@ def run_task(job: RunTask, dag: DAG, reporter: Reporter, *, test_mode: bool = Fa
     task = dag.task_dict.get(job.task.task_id)
     if not task:
         return Finished(launch=job.id, outcome=Outcome.FAILED, failure=task_not_found(job))
+    if bool(task.enclosing_loop) != bool(Position.of(job.task.map_index).iteration):
+        return Finished(launch=job.id, outcome=Outcome.FAILED_FOR_GOOD, failure=_loop_changed(job))
     return run_attempt(TaskAttempt(job, task, reporter, test_mode=test_mode), job, reporter)
 
 
@@ -73,6 +85,13 @@ def task_not_found(job: LaunchJob) -> Failure:
     """Log and return the failure of a job whose task is no longer in its DAG."""
     message = f"{job.code.path} no longer has task {job.task.task_id!r}, which was in it when this run began"
     failure = Failure("TaskNotFound", message, fix="Put it back, or start a new run.")
+    log.error("%s", failure)
+    return failure
+
+
+def _loop_changed(job: RunTask) -> Failure:
+    message = f"{job.code.path} has moved task {job.task.task_id!r} into or out of a loop since this run began"
+    failure = Failure("LoopChanged", message, fix="Clear the run once it has ended, or start a new run.")
     log.error("%s", failure)
     return failure
 
@@ -116,6 +135,8 @@ class TaskAttempt:
                 log.info("Its asset events are not emitted, since it did not succeed.")
             with contextlib.suppress(Exception):  # An error here must not hide why the task ended.
                 self._render_label()
+        if decision := self.ti.loop_decision:
+            result = replace(result, loop_decision=GateDecision(decision.stop, sendable_text(decision.reason or "")))
         return replace(
             result,
             label=self._label,

@@ -205,7 +205,7 @@ class Step:
         for wait in runs.waits(tx, record.id):
             if task := run.find(wait.task_id, wait.map_index):
                 task.wait = wait
-        self.add_work(statements=4, rows_read=len(latest) + sum(len(task.instances) for task in run.tasks.values()))
+        self.add_work(statements=4, rows_read=len(latest) + sum(len(task.instances) for task in run.all_tasks()))
         return run
 
     def secrets_in(self, encoded: bytes, sender_secrets: Iterable[str] = ()) -> list[str]:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from windward.engine import attempts, trigger_rules
 from windward.engine.run import reevaluate
-from windward.engine.state import ActiveInstance, CheckPreviousRun
+from windward.engine.state import ActiveInstance, CheckPreviousRun, is_in_removed_iteration
 from windward.model.errors import WindwardError
 from windward.model.nodes import ExecutorName
 from windward.model.reasons import Reason, ReasonCode
@@ -179,6 +179,8 @@ def on_task_finished(step: Step, task: ActiveInstance) -> None:
     step.state.timers.cancel(task)
     if task.state is TaskState.REMOVED:  # Keep its result out of the mapped task's collected results.
         xcoms.clear(step.tx_for_xcoms_of(task.record.key), task.record.key)
+        if is_in_removed_iteration(task.record):  # If the loop reaches it again, it has other input.
+            state_stores.delete(step.unflushed_tx, task.record.key, None)
     elif task.state is TaskState.SUCCESS and step.settings.state_store.clear_on_success:
         state_stores.delete(step.unflushed_tx, task.record.key, None)
     blocked = step.state.runs.blocked_by_past[run.dag_id].pop((run.id, task.spec.task_id), {})

@@ -17,6 +17,7 @@ from windward.model import assets, spec
 from windward.model.assets import AssetSource, EventFilter, describe_source, format_expression
 from windward.model.errors import suggestion
 from windward.model.ids import digest
+from windward.model.loops import MAX_ITERATIONS
 from windward.model.nodes import ExecutorName
 from windward.model.params import params_problem
 from windward.model.schedules import Never, Timing
@@ -27,7 +28,7 @@ from windward.protocol.pods import EXECUTOR_CONFIG_KEYS, serialize_executor_conf
 from windward.sdk import dates, runtime
 from windward.sdk.arguments import as_list, plain_str
 from windward.sdk.assets import Asset, AssetAlias, AssetWatcher
-from windward.sdk.definitions import strategies
+from windward.sdk.definitions import loops, strategies
 from windward.sdk.definitions.dag import DAG
 from windward.sdk.definitions.mapping import MappedOperator
 from windward.sdk.definitions.operator import BaseOperator, argument_names
@@ -211,6 +212,7 @@ def _validate_task(task: BaseOperator) -> None:
             raise ValueError(f"{name!r} is in its template_fields, but it has no such attribute. Set self.{name}.")
     if task.run_as_user and task.run_as_user != getpass.getuser():
         raise ValueError("run_as_user is not supported. Run the server as that user, or use sudo in the command.")
+    loops.check_loop_task(task)
     if task.is_setup and task.is_teardown:
         raise ValueError("it is both a setup and a teardown. Split it in two.")
     after_setup = any(task.dag.task_dict[name].is_setup for name in task.upstream_task_ids)
@@ -300,7 +302,14 @@ def _group_specs(dag: DAG) -> Iterator[spec.GroupSpec]:
             parent=_group_id(group.parent_group),
             tooltip=plain_str(group.tooltip or ""),
             map_length=group.expansion.length if group.expansion else None,
+            loop=_loop_spec(group),
         )
+
+
+def _loop_spec(group: TaskGroup) -> spec.LoopSpec | None:
+    if not isinstance(group, loops.LoopTaskGroup):
+        return None
+    return spec.LoopSpec(plain_str(group.gate_task_id), min(group.max_iterations, MAX_ITERATIONS))
 
 
 def _group_id(group: TaskGroup | None) -> str | None:

@@ -15,6 +15,7 @@ import msgspec
 import sqlalchemy as sa
 
 from windward.model.errors import WindwardError
+from windward.model.loops import stored_indexes
 from windward.model.records import TaskKey
 from windward.protocol import task_api, values
 from windward.protocol.task_api import GetXComs, ListedXCom, ListXComs, OffloadedValue, OmittedValue, XComRow
@@ -181,7 +182,7 @@ def find_small(tx: Transaction, wanted: GetXComs) -> list[XComRow]:
     if wanted.task_ids is None or wanted.key is None or wanted.up_to or wanted.position is not None:
         raise LargePullError
     indexes = [None] if wanted.map_indexes is None else wanted.map_indexes
-    if len(wanted.task_ids) * len(indexes) > MAX_SMALL_PULL:
+    if wanted.iteration is not None or len(wanted.task_ids) * len(indexes) > MAX_SMALL_PULL:
         raise LargePullError
     bound = {"dag_id": wanted.dag_id, "run_id": wanted.run_id, "key": wanted.key, "limit": MAX_SMALL_PULL + 1}
     rows: list[Any] = []
@@ -258,6 +259,9 @@ def _matching(wanted: GetXComs) -> sa.Select[Any]:
         query = query.where(among(xcom.c.task_id, wanted.task_ids))
     if wanted.map_indexes is not None:
         query = query.where(among(xcom.c.map_index, wanted.map_indexes))
+    if wanted.iteration is not None:
+        indexes = stored_indexes(wanted.iteration)
+        query = query.where(xcom.c.map_index.between(indexes[0], indexes[-1]))
     return query if wanted.key is None else query.where(xcom.c.key == wanted.key)
 
 

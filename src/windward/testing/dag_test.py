@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from windward import client
 from windward.model.dialects import Dialect
 from windward.model.errors import NotFoundError, WindwardError
+from windward.model.loops import Position
 from windward.model.records import Dag, Run
 from windward.model.spec import GraphSpec
 from windward.model.states import RunState
@@ -151,8 +152,11 @@ def run_task_test(
                 sandbox.on_notice = show_progress
             else:
                 info = _trigger(sandbox, dag, serialized, trigger)
-            index = max(map_index, 0) if task.is_mapped else None
-            return _run_to_end(sandbox, info, test_mode=True, map_index=index).state is RunState.SUCCESS
+            iteration, index = Position.of(map_index)
+            position = Position(
+                max(iteration, 1) if task.enclosing_loop else 0, max(index, 0) if task.is_mapped else -1
+            )
+            return _run_to_end(sandbox, info, test_mode=True, map_index=position.stored_index).state is RunState.SUCCESS
 
 
 def run_connection_test(conn_id: str) -> tuple[bool, str]:

@@ -19,6 +19,7 @@ from windward.dag_processor import discovery
 from windward.engine.graph import Graph
 from windward.model.connections import parse_connection
 from windward.model.errors import NotFoundError, WindwardError, suggestion
+from windward.model.loops import Position
 from windward.model.records import UNMAPPED, Run, TaskInstance
 from windward.model.schedules import Custom, Interval, Timing
 from windward.model.states import RunState, TaskState
@@ -26,7 +27,6 @@ from windward.protocol import values
 from windward.protocol.commands import DeleteRun, SetConnection, TriggerDagRun
 from windward.protocol.jobs import DagCode, EvaluateTimetable
 from windward.queries import lookups
-from windward.queries.formatting import task_name
 from windward.runner.schedules import evaluate_timetable
 from windward.sdk import runtime
 from windward.sdk.definitions.dag import DAG
@@ -52,7 +52,7 @@ _INSTALLATION_SETTINGS = (
     *(f"{prefix}__STORAGE__{key}_PATH" for prefix in ("WINDWARD", "AIRFLOW") for key in ("XCOM", "SCRATCH")),
     *(f"{prefix}__{key}BACKEND" for prefix in ("WINDWARD", "AIRFLOW") for key in ("SECRETS__", "WORKERS__SECRETS_")),
 )
-_TASK_NAME = re.compile(r"(?:([^:]*):)?(.*?)(?:\[(\d+)\])?", re.DOTALL)
+_TASK_NAME = re.compile(r"(?:([^:]*):)?(.*?)(?:#([1-9]\d*))?(?:\[(\d+)\])?", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,8 @@ class TaskResult:
 
     task_id: str
     map_index: int
+    #: From 1 for a task in a loop, and else 0.
+    iteration: int = 0
     state: TaskState
     #: Why it was skipped, did not run or still waits.
     reason: str
@@ -85,6 +87,11 @@ class TaskResult:
     #: Everything that its attempts printed or logged, with secrets masked.
     log: str = field(repr=False)
     events: Sequence[Event] = field(repr=False)
+
+    @property
+    def name(self) -> str:
+        """Its task id, with its iteration and its map index if it has them, as in `load#2[0]`."""
+        return self.task_id + Position(self.iteration, self.map_index).suffix
 
     @property
     def result(self) -> Any:
@@ -111,8 +118,8 @@ class RunResult:
 
     @property
     def states(self) -> dict[str, TaskState]:
-        """The state of each task instance, by name: `load`, or `load[2]` for a map index."""
-        return {task_name(task): task.state for task in self.tasks}
+        """The state of each task instance, by name: `load`, `load[2]` for a map index, `load#2` for an iteration."""
+        return {task.name: task.state for task in self.tasks}
 
     @property
     def events(self) -> list[Event]:
@@ -120,11 +127,19 @@ class RunResult:
         return [event for task in self.tasks for event in task.events]
 
     def __getitem__(self, name: str) -> TaskResult:
-        """Return a task's result: `run["load"]`, or `run["load[2]"]` for one instance of a mapped task."""
+        """Return a task's result: `run["load"]`, or `run["load[2]"]` for one instance of a mapped task.
+
+        For a task in a loop it is that of the last iteration, unless the name has one, as in `run["load#2"]`.
+        """
         wanted = _parse_task_name(name, self.dag_id)
         if wanted.dag_id != self.dag_id:
             raise NotFoundError(f"This is a run of DAG {self.dag_id!r}. The runs of other DAGs are in its `triggered`.")
         instances = self._instances(wanted.task_id)
+        last_iteration = instances[-1].iteration
+        if wanted.iteration and wanted.iteration > last_iteration:
+            detail = f"its last iteration is {last_iteration}" if last_iteration else "it is not in a loop"
+            raise NotFoundError(f"The run has no {name}: {detail}.")
+        instances = [task for task in instances if task.iteration == (wanted.iteration or last_iteration)]
         index = UNMAPPED if wanted.map_index is None else wanted.map_index
         for instance in instances:
             if instance.map_index == index:
@@ -132,15 +147,19 @@ class RunResult:
         if index == UNMAPPED:
             raise WindwardError(f"Task {name!r} is mapped. Ask for run['{name}[0]'], or for run.mapped({name!r}).")
         last = instances[-1]
-        detail = f"its last is {task_name(last)}" if last.map_index >= 0 else "it was not mapped"
+        detail = f"its last is {last.name}" if last.map_index >= 0 else "it was not mapped"
         raise NotFoundError(f"The run has no {name}: {detail}.")
 
     def mapped(self, task_id: str) -> list[TaskResult]:
         """Return the instances of a mapped task in order, or an empty list if it was never expanded."""
         return [task for task in self._instances(task_id) if task.map_index != UNMAPPED]
 
+    def iterations(self, task_id: str) -> list[TaskResult]:
+        """Return the instances of a task in a loop, by iteration and then by map index."""
+        return [task for task in self._instances(task_id) if task.iteration]
+
     def __repr__(self) -> str:
-        errors = "".join(f"; {task_name(task)}: {task.error!r}" for task in self.tasks if task.error)
+        errors = "".join(f"; {task.name}: {task.error!r}" for task in self.tasks if task.error)
         return f"<Run of {self.dag_id}: {self.state}{errors}>"
 
     def _instances(self, task_id: str) -> list[TaskResult]:
@@ -262,6 +281,8 @@ class Kit:
         _check_task_exists(name, owner.task_ids)
         if name.map_index is not None and name.task_id not in Graph(serialize_dag(owner).graph).lengths:
             raise WindwardError(f"replace= has {text!r}, but task {name.task_id!r} is not mapped. Drop the index.")
+        if name.iteration and not owner.task_dict[name.task_id].enclosing_loop:
+            raise WindwardError(f"replace= has {text!r}, but task {name.task_id!r} is in no loop. Drop the iteration.")
         return name
 
     def _delete_run_with_same_date(self, trigger: TriggerDagRun) -> None:
@@ -340,7 +361,9 @@ def _parse_task_name(text: str, dag_id: str) -> TaskName:
     found = _TASK_NAME.fullmatch(text) if isinstance(text, str) else None
     if not found:
         raise TypeError(f"A task is named by text, such as 'load' or 'load[2]', not by {text!r}.")
-    return TaskName(found[1] or dag_id, found[2], int(found[3]) if found[3] else None)
+    return TaskName(
+        found[1] or dag_id, found[2], int(found[4]) if found[4] else None, int(found[3]) if found[3] else None
+    )
 
 
 def _check_task_exists(name: TaskName, task_ids: Collection[str]) -> None:
@@ -436,13 +459,14 @@ def _run_result(sandbox: KitSandbox, run: Run, triggered: Sequence[RunResult] = 
 
 
 def _task_result(run: Run, instance: TaskInstance, captured: Captured, pushed: dict[str, Any]) -> TaskResult:
-    events = []
+    position, events = Position.of(instance.map_index), []
     for event in captured.events:
         asset, key = event.asset, event.partition_key or run.partition_key
         events.append(Event(asset.uri, asset.name, json.loads(event.extra), instance.task_id, event.aliases, key))
     return TaskResult(
         task_id=instance.task_id,
-        map_index=instance.map_index,
+        map_index=position.map_index,
+        iteration=position.iteration,
         state=instance.state,
         reason=str(instance.reason or ""),
         tries=instance.try_number,
@@ -456,10 +480,10 @@ def _task_result(run: Run, instance: TaskInstance, captured: Captured, pushed: d
 
 def _check_map_indexes(names: Iterable[TaskName], result: RunResult) -> None:
     """Raise if `replace` named a map index that does not exist. The number of instances is known only after the run."""
-    for dag_id, task_id, index in names:
+    for dag_id, task_id, index, _ in names:
         if dag_id != result.dag_id or index is None:
             continue
-        count = len(result.mapped(task_id))
+        count = len({task.map_index for task in result.mapped(task_id)})
         if 0 < count <= index:
             raise NotFoundError(f"replace= has '{task_id}[{index}]', but the last instance is {task_id}[{count - 1}].")
 

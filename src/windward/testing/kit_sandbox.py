@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, NoReturn
 from msgspec.structs import replace
 
 from windward.model.errors import WindwardError
+from windward.model.loops import Position
 from windward.model.plans import Selection
 from windward.model.spec import TaskSpec
 from windward.model.states import RunState
@@ -63,12 +64,13 @@ InstanceKey = tuple[str, str, str, int]
 
 
 class TaskName(NamedTuple):
-    """A task as a test names it: `load`, `load[2]` for one map index, or `other_dag:load`."""
+    """A task as a test names it: `load`, `load[2]` for a map index, `load#2` for an iteration, or `other_dag:load`."""
 
     dag_id: str
     task_id: str
     #: None means all of the task's instances.
     map_index: int | None
+    iteration: int | None = None
 
 
 @dataclass(frozen=True)
@@ -232,8 +234,10 @@ class KitSandbox(Sandbox):
     def run_task(self, job: RunTask, dag: DAG) -> None:
         """Run one attempt of a task, or of its replacement, and capture its results."""
         task_id = job.task.task_id
-        for_all_indexes = self.replacements.get(TaskName(dag.dag_id, task_id, None), NOTSET)
-        replacement = self.replacements.get(TaskName(dag.dag_id, task_id, job.task.map_index), for_all_indexes)
+        iteration, index = Position.of(job.task.map_index)
+        most_exact_first = ((index, iteration), (None, iteration), (index, None), (None, None))
+        names = (TaskName(dag.dag_id, task_id, *position) for position in most_exact_first)
+        replacement = next((self.replacements[name] for name in names if name in self.replacements), NOTSET)
         self.start_task(job)
         self._running = job
         captured = self.captured[_key(job)]

@@ -27,7 +27,7 @@ run_filters = options.combine(
 task_filters = options.combine(
     click.option("-t", "--task-regex", type=options.REGEX, help="Select the tasks whose ids match this pattern."),
     click.option("-T", "--task", "task_ids", multiple=True, help="Select a task by its exact id. Repeatable."),
-    click.option("--map-index", type=int, help="Only this index of the selected mapped tasks."),
+    options.instance_index("Only this index of the selected mapped tasks.", "Only this iteration of a loop's tasks."),
     click.option("-u", "--upstream", is_flag=True, help="Include upstream tasks."),
     click.option("-d", "--downstream", is_flag=True, help="Include downstream tasks."),
     click.option("-f", "--only-failed", is_flag=True, help="Only tasks that are failed or upstream_failed."),
@@ -115,7 +115,7 @@ def _select(
         raise WindwardError("Give --run, or --start-date and --end-date, but not both.")
     tasks = [(task_id, map_index) for task_id in (*task_ids, *matching_task_ids(tx, dag_id, task_regex))]
     if map_index is not None and not tasks:
-        raise WindwardError("--map-index needs a task. Add --task.")
+        raise WindwardError("--map-index and --iteration need a task. Add --task.")
     run_ids = [get_run(tx, dag_id, run_ref).run_id for run_ref in run_refs]
     return Selection(dag_id=dag_id, run_ids=run_ids, start=start, end=end, tasks=tasks or None, **flags)
 

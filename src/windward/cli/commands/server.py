@@ -30,7 +30,7 @@ from windward.model.records import Dag, Run, TaskInstance
 from windward.model.states import TaskState
 from windward.model.version import VERSION
 from windward.queries import lookups
-from windward.queries.formatting import duration, pluralize, task_name
+from windward.queries.formatting import duration, pluralize, position_options, task_name
 from windward.scheduler import messages
 from windward.scheduler.scheduler import tune_garbage_collector
 from windward.server.leader_election import OnReady
@@ -241,8 +241,7 @@ class ServerConsole:
                 _print_event(change, dag.dag_id, dag.pause_reason or dag.problem or "")
 
     def _print_task_command(self, name: str, run: Run, instance: TaskInstance, *arguments: str) -> None:
-        if instance.map_index >= 0:
-            arguments += ("--map-index", str(instance.map_index))
+        arguments += position_options(instance)
         print_line(_INDENT, (self._command(name, run.dag_id, instance.task_id, run.run_id, *arguments), "dim"))
 
     def _command(self, name: str, *arguments: str) -> str:

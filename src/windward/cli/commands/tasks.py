@@ -17,7 +17,7 @@ from windward.cli.commands import clear_and_mark
 from windward.cli.home import find_dag_to_test, get_run, open_home, send
 from windward.logs.reader import read_log
 from windward.model.errors import NotFoundError, WindwardError
-from windward.model.records import UNMAPPED, Attempt, Run, TaskInstance, Wait
+from windward.model.records import Attempt, Run, TaskInstance, Wait
 from windward.model.spec import GraphSpec
 from windward.model.states import TaskState
 from windward.model.waits import QuestionWait
@@ -27,8 +27,28 @@ from windward.queries.formatting import pluralize
 from windward.queries.log_reader import LogReader
 from windward.store import runs, state_stores
 
-_COLUMNS = ("task_id", "map_index", "rendered_map_index", "state", "try_number", "start_date", "duration", "reason")
-_QUESTION_COLUMNS = ("dag_id", "task_id", "map_index", "run_id", "question_id", "subject", "options", "params")
+_COLUMNS = (
+    "task_id",
+    "iteration",
+    "map_index",
+    "rendered_map_index",
+    "state",
+    "try_number",
+    "start_date",
+    "duration",
+    "reason",
+)
+_QUESTION_COLUMNS = (
+    "dag_id",
+    "task_id",
+    "iteration",
+    "map_index",
+    "run_id",
+    "question_id",
+    "subject",
+    "options",
+    "params",
+)
 
 group = options.Group("tasks", help="List, clear, mark and test tasks, and show their states and logs.")
 group.add_command(clear_and_mark.clear_tasks)
@@ -107,7 +127,7 @@ def _instance_row(run: Run, instance: TaskInstance, attempts: list[Attempt], ext
         "logical_date": run.logical_date,
         "execution_date": run.logical_date,
         "task_id": instance.task_id,
-        "map_index": None if instance.map_index == UNMAPPED else instance.map_index,
+        **formatting.position_fields(instance),
         "state": None if instance.state is TaskState.NONE else instance.state,
         "rendered_map_index": instance.label,
         "try_number": instance.try_number,
@@ -171,7 +191,7 @@ def _question_row(run: Run, wait: Wait, question: QuestionWait) -> output.Row:
     return {
         "dag_id": run.dag_id,
         "task_id": wait.task_id,
-        "map_index": None if wait.map_index == UNMAPPED else wait.map_index,
+        **formatting.position_fields(wait),
         "run_id": run.run_id,
         "question_id": lookups.question_id(wait),
         "subject": question.subject,

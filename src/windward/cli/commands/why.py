@@ -7,8 +7,9 @@ import click
 from windward.cli import options, output
 from windward.cli.home import get_run, open_home
 from windward.model.errors import NotFoundError, suggestion
-from windward.model.records import UNMAPPED, Run
+from windward.model.records import Run
 from windward.queries import formatting, lookups, why
+from windward.queries.formatting import position_fields
 from windward.store import dags, runs
 from windward.store.db.database import Transaction
 
@@ -19,7 +20,7 @@ MAX_ITEMS_SHOWN = 5
 @options.dag_id
 @click.argument("task_id", metavar="[TASK]", required=False)
 @options.run
-@click.option("--map-index", type=int, help="Default: the instance that best explains the task's state.")
+@options.instance_index("Default: the instance that best explains the task's state.", "For a task in a loop.")
 @options.output
 def explain(dag_id: str, task_id: str | None, run_ref: str | None, map_index: int | None, fmt: str) -> None:
     """Explain why a DAG, a run or a task is not running, or why it failed.
@@ -83,7 +84,7 @@ def _cause_row(cause: why.Cause) -> output.Row:
         "dag_id": cause.dag_id,
         "run_id": cause.run_id,
         "task_id": task and task.task_id,
-        "map_index": task.map_index if task and task.map_index != UNMAPPED else None,
+        **position_fields(task),
         "state": cause.state or None,
         "reason": str(cause.reason or cause.text),
         "failure": cause.failure and str(cause.failure),

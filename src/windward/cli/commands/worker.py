@@ -11,6 +11,7 @@ from windward.async_utils import service_group
 from windward.cli import options, output, signals
 from windward.executors import require_extra
 from windward.model.errors import WindwardError
+from windward.model.loops import Position
 from windward.model.nodes import NodeKind
 from windward.model.version import VERSION
 from windward.protocol.jobs import RunTask
@@ -97,7 +98,7 @@ async def _run_celery_worker(settings: Settings, queues: list[str], slots: int, 
 
 
 def _log_result(job: RunTask, report: object) -> None:
-    index = f"[{job.task.map_index}]" if job.task.map_index >= 0 else ""
+    index = Position.of(job.task.map_index).suffix
     subject = f"{job.run.dag_id}.{job.task.task_id}{index}  {job.run.run_id}"
     match report:
         case Finished(outcome=outcome):

@@ -35,7 +35,8 @@ PROTOCOL = 4
 
 #: Context keys that are never sent, because they need the task's connection to its supervisor.
 _LOCAL_KEYS = frozenset(
-    {"ti", "task_instance", "var", "conn", "inlet_events", "outlet_events", "task_state_store", "asset_state_store"}
+    {"ti", "task_instance", "var", "conn", "inlet_events", "outlet_events", "loop"}
+    | {"task_state_store", "asset_state_store"}
 )
 #: Context keys that can be unpickled only where Windward is installed.
 _WINDWARD_KEYS = frozenset({"conf", "macros", "triggering_asset_events", "triggering_dataset_events"})

@@ -14,13 +14,15 @@ from windward.sdk.assets import Asset, AssetAll, BaseAsset
 from windward.sdk.definitions import mapping
 from windward.sdk.definitions.dag import DAG
 from windward.sdk.definitions.edges import DependencyMixin
+from windward.sdk.definitions.loops import Condition, LoopTaskGroup
 from windward.sdk.definitions.mapping import ExpandInput, MappedArgument, OperatorPartial
 from windward.sdk.definitions.operator import NAMED_PARAMETER_KINDS, BaseOperator, argument_names
-from windward.sdk.definitions.task_group import TaskGroup, get_unique_task_id
+from windward.sdk.definitions.task_group import TaskGroup, current_group, get_unique_task_id
 from windward.sdk.definitions.xcom_arg import PlainXComArg
 from windward.sdk.exceptions import InvalidArgumentError
 from windward.sdk.execution import callables, context
 from windward.sdk.execution.context import Context
+from windward.sdk.execution.loops import LOOP_KEY
 from windward.sdk.execution.xcoms import RETURN_KEY
 from windward.sdk.parse_context import NOTSET
 
@@ -130,6 +132,13 @@ class TaskGroupFactory(DecoratedFunction, Generic[P]):
             result = self.function(*args, **kwargs)
         return group if result is None else result
 
+    def loop(self, *, max_iterations: int, until: Condition | None = None) -> TaskGroup:
+        """Create the group as a loop, which runs until `until` returns True, or else `max_iterations` times."""
+        with LoopTaskGroup(max_iterations=max_iterations, until=until, **self._group_options()) as group:
+            self.function(**self._partial_kwargs)
+            group.add_gate()
+        return group
+
     def _expand(self, expansion: ExpandInput, names: list[str], *, strict: bool) -> Any:
         with TaskGroup(**self._group_options()) as group:
             if group.enclosing_mapped_group:
@@ -138,7 +147,7 @@ class TaskGroupFactory(DecoratedFunction, Generic[P]):
                     "Map over a flat list of the combinations instead."
                 )
             group.expansion = expansion
-            expansion.mark_map_inputs()
+            expansion.mark_map_inputs(group)
             result = self.function(**self._partial_kwargs | {name: MappedArgument(expansion, name) for name in names})
         group.set_upstream([task for task, _ in expansion.references()])
         return group if result is None else result
@@ -261,10 +270,21 @@ class TaskFactory(DecoratedFunction):
                     f"The default of {name} in task {self.kwargs['task_id']!r} would never be used, since the context "
                     "has that name. Make it None, or rename the parameter."
                 )
+        if LOOP_KEY in signature.parameters and self._is_in_loop():
+            if signature.parameters[LOOP_KEY].kind is not inspect.Parameter.KEYWORD_ONLY:
+                raise ValueError(
+                    f"Task {self.kwargs['task_id']!r} is in a loop, so its parameter {LOOP_KEY} must be keyword-only. "
+                    f"Write `*, {LOOP_KEY}`."
+                )
+            kwargs = {LOOP_KEY: None, **kwargs}
         try:
             signature.bind(*args, **kwargs)
         except TypeError as error:
             raise TypeError(f"Task {self.kwargs['task_id']!r} cannot be called like this: {error}.") from None
+
+    def _is_in_loop(self) -> bool:
+        group = self.kwargs.get("task_group") or current_group(self.kwargs.get("dag"))
+        return bool(group and group.enclosing_loop)
 
     def _operator_arguments(self, **more: Any) -> dict[str, Any]:
         options = {name: value for name, value in self.kwargs.items() if name != "on_failure_fail_dagrun"}

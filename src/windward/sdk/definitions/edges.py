@@ -14,6 +14,7 @@ from windward.sdk.exceptions import AirflowException
 
 if TYPE_CHECKING:
     from windward.sdk.definitions.dag import DAG
+    from windward.sdk.definitions.loops import LoopTaskGroup
     from windward.sdk.definitions.mapping import ExpandInput
     from windward.sdk.definitions.task_group import TaskGroup
 
@@ -127,6 +128,11 @@ class TaskNode(DependencyMixin):
         return self.task_group.enclosing_mapped_group if self.task_group else None
 
     @property
+    def enclosing_loop(self) -> LoopTaskGroup | None:
+        """The loop that the task is in, if any."""
+        return self.task_group.enclosing_loop if self.task_group else None
+
+    @property
     def is_mapped(self) -> bool:
         """Whether the task is mapped, by itself or through its group."""
         return bool(self.expansion or self.mapped_group)
@@ -157,9 +163,12 @@ class TaskNode(DependencyMixin):
             )
         if self._dag is not other._dag:
             self.dag = other.dag = dag
-        self.downstream_task_ids.add(other.task_id)
-        other.upstream_task_ids.add(self.task_id)
-        dag.record_edge(self.task_id, other.task_id, label)
+        source, loop = self, self.enclosing_loop
+        if loop and loop.gate_task_id and other.enclosing_loop is not loop:
+            source = dag.task_dict[loop.gate_task_id]  # A task outside a loop waits for the whole loop.
+        source.downstream_task_ids.add(other.task_id)
+        other.upstream_task_ids.add(source.task_id)
+        dag.record_edge(source.task_id, other.task_id, label)
 
     @property
     def upstream_list(self) -> list[Any]:

@@ -9,7 +9,7 @@ from windward.model.spec import CombinedLength, MapLength, length_sources
 from windward.sdk import parse_context
 from windward.sdk.arguments import as_list
 from windward.sdk.definitions.operator import BaseOperator, argument_names, merge_default_args, unknown_argument_error
-from windward.sdk.definitions.task_group import current_group
+from windward.sdk.definitions.task_group import TaskGroup, current_group
 from windward.sdk.definitions.xcom_arg import XComArg
 from windward.sdk.execution import templates
 from windward.sdk.execution.context import Context
@@ -43,10 +43,15 @@ class ExpandInput:
         for argument in templates.find(XComArg, self.given):
             yield from argument.iter_references()
 
-    def mark_map_inputs(self) -> None:
+    def mark_map_inputs(self, mapped: BaseOperator | TaskGroup) -> None:
         """Mark the tasks whose results determine the length, so that they check that they can be mapped over."""
         counted = set(length_sources(self.length))
         for task, _ in self.references():
+            if task.task_id in counted and task.enclosing_loop not in (None, mapped.enclosing_loop):
+                raise ValueError(
+                    f"{mapped.node_id!r} cannot be mapped over {task.task_id!r}, which has a result for each iteration "
+                    "of its loop. Add a task after the loop that returns the list to map over."
+                )
             task.is_map_input = task.is_map_input or task.task_id in counted
 
 
@@ -178,7 +183,7 @@ class MappedOperator(BaseOperator):
         links = self._class.operator_extra_links
         if isinstance(links, Collection):  # If it is a property, it needs the unmapped task.
             self.operator_extra_links = links
-        expansion.mark_map_inputs()
+        expansion.mark_map_inputs(self)
 
     @property
     def operator_class(self) -> type[BaseOperator]:

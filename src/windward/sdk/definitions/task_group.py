@@ -13,6 +13,7 @@ from windward.sdk.exceptions import AirflowException, DuplicateTaskIdFound, Task
 
 if TYPE_CHECKING:
     from windward.sdk.definitions.dag import DAG
+    from windward.sdk.definitions.loops import LoopTaskGroup
     from windward.sdk.definitions.mapping import ExpandInput
 
 _NUMBERED = re.compile(r"(.*)__(\d+)")
@@ -131,6 +132,11 @@ class TaskGroup(DependencyMixin):
         if self.expansion:
             return self
         return self.parent_group.enclosing_mapped_group if self.parent_group else None
+
+    @property
+    def enclosing_loop(self) -> LoopTaskGroup | None:
+        """This group if it is a loop, or else the loop that it is in, if any."""
+        return self.parent_group.enclosing_loop if self.parent_group else None
 
     def child_id(self, label: str) -> str:
         """Return the full id of a task or group with this label inside the group."""

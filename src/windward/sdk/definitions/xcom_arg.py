@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from windward.model.spec import CombinedLength, MapLength
 from windward.sdk.definitions.edges import DependencyMixin, TaskNode
 from windward.sdk.exceptions import XComNotFound
+from windward.sdk.execution.loops import is_outside_loop_of
 from windward.sdk.execution.templates import Resolvable, find
 from windward.sdk.execution.xcoms import RETURN_KEY, XComPull
 from windward.sdk.parse_context import NOTSET
@@ -137,9 +138,9 @@ class PlainXComArg(XComArg):
         return str.__str__(self.operator.task_id)
 
     def items_in(self, context: Context) -> Sequence[Any]:
-        pull = XComPull(context["ti"].dag_run.info, key=self.key)
+        pull = XComPull(context["ti"].dag_run.info, key=self.key, reader=context["ti"])
         task_id = str.__str__(self.operator.task_id)
-        if self.operator.is_mapped:
+        if self.operator.is_mapped or is_outside_loop_of(context["ti"], task_id):
             return LazyItems(*pull.lazy_values(task_id))
         if self.key != RETURN_KEY:
             self.resolve(context)  # Raises if there is no such key.

@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from windward.model.assets import alias_key, name_key, partition_key_problem, uri_key
+from windward.model.loops import Position
 from windward.model.states import RunType
 from windward.protocol.jobs import RunInfo
 from windward.protocol.reports import MAX_EXTRA_BYTES, EmittedEvent
@@ -41,7 +42,7 @@ class AssetEvent:
         self.partition_key = info.partition_key
         self.source_aliases = [AssetAlias(name) for name in info.aliases]
         self.source_task_id = info.task_id
-        self.source_map_index = info.map_index
+        self.source_map_index = Position.of(info.map_index).map_index
         self.source_dag_id = info.run and info.run.dag_id
         self.source_run_id = info.run and info.run.run_id
         self.source_dag_run = info.run and DagRun(info.run)

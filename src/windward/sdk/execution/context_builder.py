@@ -15,6 +15,7 @@ from windward.sdk.execution import macros
 from windward.sdk.execution.asset_events import InletEvents, OutletEvents, TriggeringEvents
 from windward.sdk.execution.context import SCRATCH_KEY, Context, Scratch
 from windward.sdk.execution.instances import TaskInstance
+from windward.sdk.execution.loops import LOOP_KEY
 from windward.sdk.execution.state_stores import AssetStateStores, TaskStateStore
 from windward.sdk.execution.templates import FILTERS
 from windward.sdk.execution.variables_and_connections import Connection, Variable
@@ -50,6 +51,8 @@ def build_context(ti: TaskInstance, previous_success: RunInfo | None, *, test_mo
     # Airflow has no `scratch`, so a DAG may have a macro of that name.
     if SCRATCH_KEY not in (task.dag.user_defined_macros or ()):
         context[SCRATCH_KEY] = Scratch(run.dag_id, run.run_id)
+    if loop := ti.loop:
+        context[LOOP_KEY] = loop
     if run.logical_date:
         context |= _date_values(ti, previous_success)
     if run.dialect.rules.legacy_context:
@@ -60,7 +63,9 @@ def build_context(ti: TaskInstance, previous_success: RunInfo | None, *, test_mo
             "task_reschedule_count": ti.suspensions if getattr(task, "reschedule", False) else 0,
             "partition_key": run.partition_key,
             "partition_date": dates.convert_to_utc(run.partition_date),
-            "task_state_store": TaskStateStore(ti.launch, TaskScope(run.dag_id, run.run_id, ti.task_id, ti.map_index)),
+            "task_state_store": TaskStateStore(
+                ti.launch, TaskScope(run.dag_id, run.run_id, ti.task_id, ti.stored_index)
+            ),
         }
         if task.inlets or task.outlets:
             context["asset_state_store"] = AssetStateStores(ti.launch, task.inlets, task.outlets)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from windward.model.loops import Position
 from windward.model.states import RunState, RunType
 from windward.protocol.jobs import RunInfo, TaskInfo
 from windward.protocol.task_api import FindRuns, FindTasks, GetDagOutline
@@ -50,5 +51,5 @@ def find_tasks(
         (run, task)
         for run, tasks in runtime.ask(FindTasks(runs, wanted))
         for task in tasks
-        if map_index in (None, task.map_index) and (not allowed or task.state in allowed)
+        if map_index in (None, Position.of(task.map_index).map_index) and (not allowed or task.state in allowed)
     ]

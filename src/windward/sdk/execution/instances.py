@@ -10,6 +10,7 @@ from enum import Enum
 from typing import Any, NamedTuple, NoReturn
 from urllib.parse import quote, urlencode
 
+from windward.model.loops import Position
 from windward.model.plans import Selection
 from windward.model.records import UNMAPPED
 from windward.model.states import RunState, RunType, TaskState
@@ -18,6 +19,7 @@ from windward.protocol.jobs import RunInfo, TaskInfo
 from windward.sdk import dates, parse_context, runtime
 from windward.sdk.execution import history, xcoms
 from windward.sdk.execution.context import Context
+from windward.sdk.execution.loops import LoopContext, LoopDecision, is_outside_loop_of
 from windward.sdk.logs import register_secrets
 from windward.sdk.parse_context import NOTSET
 
@@ -101,7 +103,9 @@ class DagRun(metaclass=_NoColumns):
         return self._find_instances(states=state)
 
     def get_task_instance(self, task_id: str, session: Any = None, *, map_index: int = UNMAPPED) -> TaskInstance | None:
-        return next(iter(self._find_instances(task_ids=task_id, map_index=map_index)), None)
+        """Return one instance of a task. For a task in a loop, it is that of the latest iteration."""
+        found = self._find_instances(task_ids=task_id, map_index=map_index)
+        return max(found, key=lambda ti: (ti.state is not TaskState.REMOVED, ti.iteration), default=None)
 
     def get_previous_dagrun(self, state: str | None = None, session: Any = None) -> DagRun | None:
         earlier = history.find_runs(self.dag_id, states=state, before=self.logical_date or self.run_after, last=1)
@@ -155,7 +159,11 @@ class TaskInstance(metaclass=_NoColumns):
         self.dag_id = dag_run.dag_id
         self.run_id = dag_run.run_id
         self.task_id = info.task_id
-        self.map_index = info.map_index
+        #: `iteration` is 0 outside a loop. The server knows the instance by `stored_index`, which has both numbers.
+        self.iteration, self.map_index = Position.of(info.map_index)
+        self.stored_index = info.map_index
+        #: Set once the gate of a loop has decided.
+        self.loop_decision: LoopDecision | None = None
         self.try_number = info.try_number
         self.max_tries = info.max_tries
         self.state: TaskState | None = None if info.state is TaskState.NONE else info.state
@@ -192,6 +200,17 @@ class TaskInstance(metaclass=_NoColumns):
         return TaskInstanceKey(self.dag_id, self.task_id, self.run_id, self.try_number, self.map_index)
 
     @property
+    def loop(self) -> LoopContext | None:
+        """The iteration that the task instance belongs to, or None outside a loop."""
+        loop = self.task.enclosing_loop if self.task and self.iteration else None
+        return LoopContext(self.iteration, loop.max_iterations, self._loop_result) if loop else None
+
+    def _loop_result(self, iteration: int) -> Any:
+        last = self.task.dag.task_dict[self.task.enclosing_loop.terminal_task_id]
+        found = xcoms.XComPull(self.dag_run.info, reader=self, iteration=iteration).all_values(last.task_id)
+        return found if last.is_mapped else next(iter(found), None)
+
+    @property
     def operator(self) -> str:
         return str(self.task.task_type)
 
@@ -214,15 +233,15 @@ class TaskInstance(metaclass=_NoColumns):
         return self.dag_run
 
     def current_state(self, session: Any = None) -> TaskState | None:
-        stored = self.dag_run.get_task_instance(self.task_id, map_index=self.map_index)
-        return stored.state if stored else None
+        stored = self.dag_run._find_instances(task_ids=self.task_id, map_index=self.map_index)
+        return next((ti.state for ti in stored if ti.iteration == self.iteration), None)
 
     def refresh_from_db(self, session: Any = None) -> None:
         self.state = self.current_state()
 
     def set_state(self, state: str | None, session: Any = None) -> None:
         """Mark the task instance with a state, or clear it if `state` is None."""
-        selection = Selection(dag_id=self.dag_id, run_ids=[self.run_id], tasks=[(self.task_id, self.map_index)])
+        selection = Selection(dag_id=self.dag_id, run_ids=[self.run_id], tasks=[(self.task_id, self.stored_index)])
         runtime.ask(MarkTaskInstances(selection, TaskState(state)) if state else ClearTaskInstances(selection))
         self.state = TaskState(state) if state else None
 
@@ -306,7 +325,10 @@ class TaskInstance(metaclass=_NoColumns):
         run_id: str | None = None,
     ) -> Any:
         """Return one task's XCom value, or a list of values for several tasks."""
-        pull = xcoms.XComPull(self.dag_run.info, dag_id, run_id, key, include_prior_dates, default)
+        pull = xcoms.XComPull(self.dag_run.info, dag_id, run_id, key, include_prior_dates, default, reader=self)
+        reads_all_of_own_dag = map_indexes is NOTSET and dag_id in (None, self.dag_id)
+        if reads_all_of_own_dag and isinstance(task_ids, str) and is_outside_loop_of(self, task_ids):
+            return pull.all_values(task_ids)
         if self.dag_run.info.dialect.rules.xcom_pull_searches_run:
             return pull.search(task_ids, None if map_indexes is NOTSET else map_indexes)
         return pull.exact(self.task_id if task_ids is None else task_ids, map_indexes)
@@ -315,9 +337,12 @@ class TaskInstance(metaclass=_NoColumns):
         """Return the value of a task's XComArg, or NOTSET if there is none.
 
         A mapped task gives a list, except to a task of the same mapped group, which gets the value for its own index.
+        A task in a loop gives a list to the tasks outside that loop.
         """
         run = self.dag_run.info
-        pull = xcoms.XComPull(run, key=key, default=NOTSET)
+        pull = xcoms.XComPull(run, key=key, default=NOTSET, reader=self)
+        if is_outside_loop_of(self, task.task_id):
+            return pull.all_values(task.task_id)
         if task.mapped_group and task.mapped_group is self.task.mapped_group:
             return pull.search(task.task_id, self.map_index)
         found = pull.search(task.task_id, None if task.is_mapped else UNMAPPED)
@@ -327,7 +352,7 @@ class TaskInstance(metaclass=_NoColumns):
 def task_instance_url(ti: TaskInstance, base_url: str | None = None, **query: Any) -> str:
     """Return the URL of the DAG's grid page, with this task instance selected."""
     where: dict[str, Any] = {"run": ti.run_id, "task": ti.task_id}
-    if ti.map_index != UNMAPPED:
-        where["map"] = ti.map_index
+    if ti.stored_index != UNMAPPED:
+        where["map"] = ti.stored_index
     base = (base_url or runtime.settings().base_url).rstrip("/")
     return f"{base}/dags/{quote(ti.dag_id)}/grid?{urlencode(where | query, doseq=True)}"

@@ -11,12 +11,15 @@ from typing import Any
 from msgspec.structs import replace
 
 from windward.model.errors import WindwardError
+from windward.model.loops import Position
 from windward.model.records import UNMAPPED
 from windward.protocol import task_api, values
 from windward.protocol.jobs import RunInfo
 from windward.protocol.task_api import MAX_XCOM_KEY_LENGTH, CountXComs, GetXComs, ListXComs, PushXCom, XComRow
 from windward.sdk import parse_context, runtime
 from windward.sdk.arguments import iterable_to_list
+from windward.sdk.exceptions import AirflowException
+from windward.sdk.execution import loops
 from windward.sdk.execution.context import get_current_context
 from windward.sdk.execution.history import find_runs, runs_query
 from windward.sdk.logs import register_secrets, sensitive_names
@@ -39,6 +42,9 @@ class XComPull:
     key: str | None = RETURN_KEY
     include_prior_dates: bool = False
     default: Any = None
+    #: The task instance that pulls. In a loop, it reads its own iteration, or the one given here.
+    reader: Any = None
+    iteration: int | None = None
 
     def search(self, task_ids: str | Iterable[str] | None, map_indexes: int | Iterable[int] | None) -> Any:
         """Pull as Airflow 2 does: without task ids any task matches, and missing values are left out."""
@@ -49,12 +55,12 @@ class XComPull:
         if one_task and (map_indexes is None or isinstance(map_indexes, int)):
             if not rows:
                 return self.default
-            if map_indexes is not None or rows[0].map_index == UNMAPPED:
+            if map_indexes is not None or _map_index(rows[0]) == UNMAPPED:
                 return next(decode_rows(rows[:1]))
             rows = self._rows([rows[0].task_id]) if task_ids is None else rows
         task_order, index_order = _positions(wanted), _positions(indexes)
         rows.sort(
-            key=lambda row: (task_order.get(row.task_id, row.task_id), index_order.get(row.map_index, row.map_index))
+            key=lambda row: (task_order.get(row.task_id, row.task_id), index_order.get(_map_index(row), row.map_index))
         )
         return list(decode_rows(rows))
 
@@ -72,14 +78,18 @@ class XComPull:
                 found[row.task_id].append(value)
             pulled = [value for task_id in wanted for value in found[task_id] or [None]]
         else:
-            stored = {(row.task_id, row.map_index): value for row, value in zip(rows, decode_rows(rows), strict=True)}
+            stored = {(row.task_id, _map_index(row)): value for row, value in zip(rows, decode_rows(rows), strict=True)}
             pulled = [stored.get((task_id, index), self.default) for task_id in wanted for index in indexes]
         single = isinstance(task_ids, str) and len(pulled) == 1 and not isinstance(map_indexes, Iterable)
         return pulled[0] if single else pulled
 
+    def all_values(self, task_id: str) -> list[Any]:
+        """Return the values of all the task's instances that have one, by iteration and then by map index."""
+        return list(decode_rows(sorted(self._rows(_to_id_list(task_id)), key=lambda row: row.map_index)))
+
     def lazy_values(self, task_id: str) -> tuple[Callable[[], int], Callable[[int], Any]]:
         """Return functions that count a mapped task's values and fetch one by position, to avoid fetching them all."""
-        query = self._query([task_id])
+        [query] = self._queries([task_id])
         return (
             lambda: runtime.ask(CountXComs(query)),
             lambda index: values.decode(fetch_rows(replace(query, position=index))[0].value),
@@ -87,10 +97,14 @@ class XComPull:
 
     def items(self, task_id: str) -> Sequence[Any]:
         """Return the items of an unmapped task's XCom, which are fetched when they are read."""
-        return _LazyXComItems(self._query([task_id], map_indexes=[UNMAPPED]))
+        [query] = self._queries([task_id], map_indexes=[UNMAPPED])
+        return _LazyXComItems(query)
 
     def _rows(self, task_ids: list[str] | None, **filters: Any) -> list[XComRow]:
-        return fetch_rows(self._query(task_ids, **filters))
+        return _pull(self._query(task_ids, **filters), self.reader, self.iteration)
+
+    def _queries(self, task_ids: list[str], **filters: Any) -> list[GetXComs]:
+        return _scoped(self._query(task_ids, **filters), self.reader, self.iteration)
 
     def _query(self, task_ids: list[str] | None, **filters: Any) -> GetXComs:
         return GetXComs(
@@ -166,7 +180,7 @@ class XCom:
                 newest_only=True,
                 map_indexes=None if map_index is None else [map_index],
             )
-            for row in fetch_rows(query):
+            for row in _pull(query, _current_instance()):
                 return values.decode(row.value)
         return None
 
@@ -208,7 +222,7 @@ class XCom:
         register_secrets(secret for match in matches for secret in match.row.secrets)
         found = Entries()
         for match, value in zip(matches, decode_rows([match.row for match in matches]), strict=True):
-            where = match.dag_id, match.run_id, match.row.task_id, match.row.map_index, match.key
+            where = match.dag_id, match.run_id, match.row.task_id, _map_index(match.row), match.key
             found.append(Entry(*where, value, match.created_at, match.logical_date))
         return found
 
@@ -340,6 +354,32 @@ class _LazyXComItems(Sequence[Any]):
             return rows[0]
         self._whole = as_items(values.decode(rows[0].value) or []) if rows else []
         return None
+
+
+def _pull(query: GetXComs, reader: Any, iteration: int | None = None) -> list[XComRow]:
+    """Fetch the rows that a pull by the task instance `reader` finds."""
+    rows = [row for scoped in _scoped(query, reader, iteration) for row in fetch_rows(scoped)]
+    if not rows and query.map_indexes is not None and reader and query.dag_id != reader.dag_id:
+        # Only the stored values show that a task of another DAG is in a loop.
+        for row in fetch_rows(replace(query, map_indexes=None, newest_only=True)):
+            if Position.of(row.map_index).iteration:
+                raise loops.several_iterations_error(row.task_id)
+    return rows
+
+
+def _scoped(query: GetXComs, reader: Any, iteration: int | None) -> list[GetXComs]:
+    return loops.scope_to_iteration(query, reader, iteration or reader.iteration) if reader else [query]
+
+
+def _current_instance() -> Any:
+    try:
+        return get_current_context().get("ti")
+    except AirflowException:
+        return None
+
+
+def _map_index(row: XComRow) -> int:
+    return Position.of(row.map_index).map_index
 
 
 def _source_of(row: XComRow) -> tuple[str, str, str, str]:

@@ -183,6 +183,9 @@ def _masked(report: FromRunner, output: ProcessOutput) -> FromRunner:
     """Return the report with secrets masked in all texts that users will see."""
     if isinstance(report, Finished | NotStarted | CallbacksDone) and report.failure:
         report = replace(report, failure=output.masked(report.failure))
+    if isinstance(report, Finished) and report.loop_decision:
+        reason = output.masked_text(report.loop_decision.reason, reports.MAX_IN_REASON, reports.MAX_FIELD_SENT)
+        report = replace(report, loop_decision=replace(report.loop_decision, reason=reason))
     match report:
         case Finished(label=label, skip_message=message) if label or message:
             message = output.masked_text(message, reports.MAX_IN_REASON, reports.MAX_FIELD_SENT)
