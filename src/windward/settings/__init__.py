@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 
 from windward.model.errors import WindwardError
+from windward.settings import airflow_options
 from windward.settings.schema import Settings as Settings, absolute_path
 
 _SECTIONS = {field.name: field.type for field in msgspec.structs.fields(Settings) if field.name != "home"}
@@ -148,7 +149,10 @@ def ignored_airflow_settings(environ: Mapping[str, str] = os.environ) -> list[st
     """Return the names of the `AIRFLOW__*` environment variables that have no effect."""
     known = {(section, key) for section, keys in KEYS.items() for key in keys}
     supported = {variable_name("AIRFLOW", *name) for name in (known | {*OTHER_NAMES.values()}) - NEVER_FROM_AIRFLOW}
-    given = (name for name in environ if name.startswith("AIRFLOW__") and not name.startswith(_READ_BY_TASKS))
+    # Any other section belongs to a package, such as Cosmos, which reads it through `conf`.
+    sections = {*KEYS, BROKER_OPTIONS_SECTION, *airflow_options.core_sections()}
+    prefixes = tuple(variable_name("AIRFLOW", section, "") for section in sections)
+    given = (name for name in environ if name.startswith(prefixes) and not name.startswith(_READ_BY_TASKS))
     return sorted(name for name in given if name not in supported)
 
 

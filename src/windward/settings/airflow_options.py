@@ -26,6 +26,11 @@ def names_with_defaults() -> Iterator[OptionName]:
         yield from map(_split, _recording()[owner])
 
 
+def core_sections() -> set[str]:
+    """Return the sections of Airflow's own options, including those that it has renamed."""
+    return {_split(name)[0] for name in (*_recording()["core"], *_recording()["renamed"])}
+
+
 def all_names(name: OptionName) -> list[OptionName]:
     """Return an option's name, followed by the other names that it has or had, newest first."""
     return [name, *(other for other in _synonyms().get(name, ()) if other != name)]

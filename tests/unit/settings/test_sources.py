@@ -46,6 +46,12 @@ def test_airflows_key_is_ignored_and_no_key_reaches_a_runner(empty_home, monkeyp
     assert not {"theirs", "ours"} & set(runner_environment(load_settings()).values())
 
 
+def test_a_package_s_own_section_is_not_reported_as_ignored():
+    given = {"AIRFLOW__COSMOS__ENABLE_TELEMETRY": "False", "AIRFLOW__TRIGGERER__CAPACITY": "5"}
+
+    assert ignored_airflow_settings(given) == ["AIRFLOW__TRIGGERER__CAPACITY"]
+
+
 def test_every_setting_is_in_the_manual():
     documented = set(re.findall(r"`(\w+)`", (ROOT / "docs/settings.md").read_text("utf-8")))
     sections = [field.type for field in msgspec.structs.fields(Settings) if field.name != "home"]
