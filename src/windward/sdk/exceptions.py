@@ -112,6 +112,20 @@ class TaskNotFound(AirflowNotFoundException):
     """A DAG has no task with the given id."""
 
 
+class NodeNotFound(TaskNotFound, KeyError):
+    """`dag[...]` or `group[...]` names neither a task nor a task group."""
+
+    __str__ = Exception.__str__  # KeyError would put the message in quotes.
+
+
+class NotMapped(Exception):
+    """A task or group that is not mapped was asked for its number of instances."""
+
+
+class NotFullyPopulated(RuntimeError):
+    """The number of a task's instances depends on a result that does not exist yet."""
+
+
 class DagNotFound(AirflowNotFoundException):
     """There is no DAG with the given id."""
 

@@ -24,6 +24,7 @@ class EmptyOperator(BaseOperator):
     """Does nothing. Use it to group dependencies."""
 
     ui_color = "#e8f7e4"
+    inherits_from_empty_operator = True
 
     def execute(self, context: Context) -> None:
         pass
@@ -31,7 +32,12 @@ class EmptyOperator(BaseOperator):
     @property
     def is_noop(self) -> bool:
         """True if the scheduler can mark the task successful without starting a process."""
-        hooks = (self.on_execute_callback, self.on_success_callback, self._pre_execute_hook, self._post_execute_hook)
+        hooks = (
+            self.has_on_execute_callback,
+            self.has_on_success_callback,
+            self._pre_execute_hook,
+            self._post_execute_hook,
+        )
         return type(self).execute is EmptyOperator.execute and not self.outlets and not any(hooks)
 
 

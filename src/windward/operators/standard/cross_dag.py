@@ -3,7 +3,8 @@
 import asyncio
 import inspect
 import json
-from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -17,12 +18,12 @@ from windward.protocol.jobs import RunInfo
 from windward.protocol.task_api import DagOutline, GetDagOutline, GetExternalState, GetIntervalProgress
 from windward.sdk import dates, exceptions, parse_context, runtime
 from windward.sdk.arguments import is_deferrable, iterable_to_list
-from windward.sdk.definitions.operator import BaseOperator
+from windward.sdk.definitions.operator import BaseOperator, is_overridden
 from windward.sdk.definitions.sensors import BaseSensorOperator
 from windward.sdk.exceptions import AirflowException, AirflowSkipException, InvalidArgumentError
 from windward.sdk.execution.callables import determine_kwargs
 from windward.sdk.execution.context import Context
-from windward.sdk.execution.history import find_runs
+from windward.sdk.execution.history import find_runs, find_tasks, runs_query
 from windward.sdk.parse_context import NOTSET
 from windward.sdk.triggers import BaseTrigger, TaskSuspended, TriggerEvent
 from windward.timetables import period_of
@@ -99,7 +100,7 @@ class _ExternalSensor(BaseSensorOperator):
 class ExternalTaskSensor(_ExternalSensor):
     """Waits for tasks, a task group or a whole run of another DAG, at this run's logical date or an offset from it.
 
-    `poll_interval` has no effect: the scheduler wakes the sensor as soon as a state changes.
+    The scheduler wakes it as soon as a state changes. A subclass pokes instead, since it may check more.
     """
 
     def __init__(
@@ -129,68 +130,166 @@ class ExternalTaskSensor(_ExternalSensor):
         self.execution_date_fn = execution_date_fn
         self.check_existence = check_existence
         self.deferrable = is_deferrable(deferrable)
+        self.poll_interval = self.poke_interval if poll_interval is None else poll_interval
+        #: The dates of the last poke, as text.
+        self.external_dates_filter: str | None = None
+        self._has_checked_existence = False
         self._external_wait: ExternalTaskWait | None = None
 
-    def poke(self, context: Context) -> bool:
-        self._external_wait = wait = self._build_wait(context)
+    def execute(self, context: Context) -> Any:
+        if not self.deferrable or not is_overridden(self, "execute_complete"):
+            return super().execute(context)
+        trigger = WorkflowTrigger(
+            external_dag_id=self.external_dag_id,
+            logical_dates=self._get_dttm_filter(context),
+            external_task_ids=self.external_task_ids,
+            external_task_group_id=self.external_task_group_id,
+            allowed_states=self.allowed_states,
+            failed_states=self.failed_states,
+            skipped_states=self.skipped_states,
+            poke_interval=self.poll_interval,
+            soft_fail=self.soft_fail,
+        )
+        return self.defer(trigger=trigger, method_name="execute_complete", timeout=self.timeout)
+
+    def execute_complete(self, context: Context, event: Mapping[str, Any] | None = None) -> None:
+        """End the task as the event of a WorkflowTrigger says."""
+        status = event and event.get("status")
+        self._handle_failed_states(status == "failed")
+        self._handle_skipped_states(status == "skipped")
+        if status != "success":
+            message = f"The wait for DAG {self.external_dag_id} ended with the event {event!r}, which is no success."
+            raise (AirflowSkipException if self.soft_fail else AirflowException)(message)
+
+    def poke(self, context: Context, session: Any = None) -> bool:
+        logical_dates = self._get_dttm_filter(context)
+        self.external_dates_filter = self._serialize_dttm_filter(logical_dates)
+        if self.check_existence and not self._has_checked_existence:
+            self._check_for_existence(session=session)
+        if is_overridden(self, "get_count") or is_overridden(self, "get_external_task_group_task_ids"):
+            return self._poke_by_count(logical_dates, session)
+        return self._poke_af3(context, logical_dates)
+
+    def wait_condition(self, context: Context) -> WaitCondition | None:
+        # A function may return other dates at each poke, as one that looks for the latest run does.
+        return None if self.execution_date_fn and not self.deferrable else self._external_wait
+
+    # Subclasses override and call the methods from here to `_check_for_existence`, so they have Airflow's names.
+    def get_count(self, dttm_filter: Sequence[datetime], session: Any, states: Iterable[str | None]) -> float:
+        """Return how many of the runs with these dates are in one of `states`, or have their awaited tasks in one.
+
+        A run in which only some of the tasks are counts as that fraction.
+        """
+        wanted = _to_strings(list(states))
+        if not dttm_filter or not wanted:
+            return 0
+        if not self.external_task_ids and not self.external_task_group_id:
+            return len(find_runs(self.external_dag_id, logical_dates=dttm_filter, states=wanted))
+        runs = runs_query(self.external_dag_id, logical_dates=dttm_filter)
+        if self.external_task_group_id:
+            keys = set(self.get_external_task_group_task_ids(session, dttm_filter))
+            found = find_tasks(runs, [task_id for task_id, _ in keys], states=wanted)
+            return sum((task.task_id, task.map_index) in keys for _, task in found) / max(len(keys), 1)
+        # A mapped task counts as one task, however many instances it has.
+        task_ids, matches = set(iterable_to_list(self.external_task_ids)), defaultdict(list)
+        for run, task in find_tasks(runs, task_ids):
+            matches[run.run_id, task.task_id].append(task.state in wanted)
+        return sum(sum(flags) / len(flags) for flags in matches.values()) / len(task_ids)
+
+    def get_external_task_group_task_ids(self, session: Any, dttm_filter: Sequence[datetime]) -> list[tuple[str, int]]:
+        """Return the task id and the map index of each instance that the awaited group has in those runs."""
+        runs = runs_query(self.external_dag_id, logical_dates=dttm_filter)
+        found = find_tasks(runs, group_id=self.external_task_group_id)
+        return list(dict.fromkeys((task.task_id, task.map_index) for _, task in found))
+
+    def _get_dttm_filter(self, context: Context) -> list[datetime]:
+        """Return the logical dates to wait for."""
+        if self.execution_date_fn:
+            return iterable_to_list(self._handle_execution_date_fn(context=context))
+        date = self._get_logical_date(context)
+        return [date - self.execution_delta if self.execution_delta else date]
+
+    def _get_logical_date(self, context: Context) -> datetime:
+        date: datetime = context.get("logical_date") or context.get("execution_date") or context["dag_run"].run_after
+        return date
+
+    def _handle_execution_date_fn(self, context: Context) -> Any:
+        date, function = self._get_logical_date(context), self.execution_date_fn
+        assert function
+        first = next(iter(inspect.signature(function).parameters), None)
+        available = {key: context[key] for key in context.keys() - {"execution_date", "logical_date", first}}
+        return function(date, **determine_kwargs(function, [date], {"context": context, **available}))
+
+    @staticmethod
+    def _serialize_dttm_filter(dttm_filter: Sequence[datetime]) -> str:
+        return ",".join(dates.to_stdlib_utc(date).isoformat() for date in dttm_filter)
+
+    def _poke_af3(self, context: Context, dttm_filter: Sequence[datetime]) -> bool:
+        """Ask the server once whether the wait is over."""
+        self._external_wait = wait = self._build_wait(dttm_filter)
         group = self.external_task_group_id
         if group and (not wait or _is_hidden(self, wait.dag_id)):
             self.log.info("Waiting for DAG %s to have group %s in allowed_states", self.external_dag_id, group)
         else:
             self.log.info("Waiting for %s", wait)
         state = wait and runtime.ask(GetExternalState(wait))
-        what = group or ", ".join(self.external_task_ids or ()) or "the run"
-        if state is ExternalState.FAILED:
-            message = f"In DAG {self.external_dag_id}, {what} is in one of failed_states."
-            raise (AirflowSkipException if self.soft_fail else self._failure_class())(message)
-        if state is ExternalState.SKIPPED:
-            raise AirflowSkipException(f"In DAG {self.external_dag_id}, {what} is in one of skipped_states.")
+        if self.failed_states:
+            self._handle_failed_states(int(state is ExternalState.FAILED))
+        if self.skipped_states:
+            self._handle_skipped_states(int(state is ExternalState.SKIPPED))
         return state is ExternalState.ALLOWED
 
-    def wait_condition(self, context: Context) -> WaitCondition | None:
-        # A function may return other dates at each poke, as one that looks for the latest run does.
-        return None if self.execution_date_fn and not self.deferrable else self._external_wait
+    def _handle_failed_states(self, count_failed: float) -> None:
+        if count_failed > 0:
+            message = f"In DAG {self.external_dag_id}, {self._awaited} is in one of failed_states."
+            raise (AirflowSkipException if self.soft_fail else self._failure_class())(message)
 
-    def _build_wait(self, context: Context) -> ExternalTaskWait | None:
-        if (task_ids := self._task_ids()) is None:
-            return None
+    def _handle_skipped_states(self, count_skipped: float) -> None:
+        if count_skipped > 0:
+            raise AirflowSkipException(f"In DAG {self.external_dag_id}, {self._awaited} is in one of skipped_states.")
+
+    def _check_for_existence(self, session: Any = None) -> None:
+        dag_id, group = self.external_dag_id, self.external_task_group_id
+        outline = _outline(self, dag_id)
+        if not outline:
+            raise ExternalDagNotFoundError(f"There is no DAG {dag_id!r}. `windward dags list` shows them all.")
+        if missing := sorted(set(iterable_to_list(self.external_task_ids)).difference(outline.task_ids)):
+            fix = "" if outline.hidden else suggestion(missing[0], outline.task_ids)
+            raise ExternalTaskNotFoundError(f"DAG {dag_id!r} has no task {missing[0]!r}. {fix}")
+        if group and group not in outline.groups:
+            fix = "" if outline.hidden else suggestion(group, outline.groups)
+            raise ExternalTaskGroupNotFoundError(f"DAG {dag_id!r} has no task group {group!r}. {fix}")
+        self._has_checked_existence = True
+
+    def _poke_by_count(self, logical_dates: Sequence[datetime], session: Any) -> bool:
+        """Decide from `get_count`, for a subclass that counts in its own way."""
+        self.log.info("Waiting for %s of DAG %s (%s)", self._awaited, self.external_dag_id, self.external_dates_filter)
+        if self.failed_states:
+            self._handle_failed_states(self.get_count(logical_dates, session, self.failed_states))
+        if self.skipped_states:
+            self._handle_skipped_states(self.get_count(logical_dates, session, self.skipped_states))
+        return self.get_count(logical_dates, session, self.allowed_states) == len(logical_dates)
+
+    @property
+    def _awaited(self) -> str:
+        return self.external_task_group_id or ", ".join(self.external_task_ids or ()) or "the run"
+
+    def _build_wait(self, logical_dates: Sequence[datetime]) -> ExternalTaskWait | None:
+        """Return what the server should check, or None while the awaited group is unknown."""
+        task_ids = iterable_to_list(self.external_task_ids)
+        if group := self.external_task_group_id:
+            outline = _outline(self, self.external_dag_id)
+            if not outline or not (task_ids := outline.groups.get(group, [])):
+                return None
         # `str.__str__` gives a plain string, also for a member of a string enum.
         return ExternalTaskWait(
             dag_id=str.__str__(self.external_dag_id),
-            logical_dates=tuple(map(dates.to_stdlib_utc, self._get_dttm_filter(context))),
+            logical_dates=tuple(map(dates.to_stdlib_utc, logical_dates)),
             task_ids=tuple(map(str.__str__, task_ids)),
-            allowed=tuple(self.allowed_states),
-            failed=tuple(self.failed_states),
-            skipped=tuple(self.skipped_states),
+            allowed=tuple(_to_strings(self.allowed_states)),
+            failed=tuple(_to_strings(self.failed_states)),
+            skipped=tuple(_to_strings(self.skipped_states)),
         )
-
-    def _get_dttm_filter(self, context: Context) -> list[datetime]:
-        """Return the logical dates to wait for. It has Airflow's name, because subclasses override it."""
-        date = context.get("logical_date") or context["dag_run"].run_after
-        if function := self.execution_date_fn:
-            first = next(iter(inspect.signature(function).parameters), None)
-            available = {key: context[key] for key in context.keys() - {"execution_date", "logical_date", first}}
-            kwargs = determine_kwargs(function, [date], {"context": context, **available})
-            return iterable_to_list(function(date, **kwargs))
-        return [date - self.execution_delta if self.execution_delta else date]
-
-    def _task_ids(self) -> list[str] | None:
-        """Return the ids of the tasks to wait for: empty for a whole run, and None while the group is unknown."""
-        dag_id, group = self.external_dag_id, self.external_task_group_id
-        wanted = iterable_to_list(self.external_task_ids)
-        outline = _outline(self, dag_id) if group or self.check_existence else None
-        if self.check_existence:
-            if not outline:
-                raise ExternalDagNotFoundError(f"There is no DAG {dag_id!r}. `windward dags list` shows them all.")
-            if missing := sorted(set(wanted).difference(outline.task_ids)):
-                fix = "" if outline.hidden else suggestion(missing[0], outline.task_ids)
-                raise ExternalTaskNotFoundError(f"DAG {dag_id!r} has no task {missing[0]!r}. {fix}")
-            if group and group not in outline.groups:
-                fix = "" if outline.hidden else suggestion(group, outline.groups)
-                raise ExternalTaskGroupNotFoundError(f"DAG {dag_id!r} has no task group {group!r}. {fix}")
-        if not group:
-            return wanted
-        return (outline.groups.get(group) or None) if outline else None
 
     def _failure_class(self) -> type[AirflowException]:
         if parse_context.dialect().rules.legacy_context:
@@ -210,6 +309,7 @@ class ExternalTaskMarker(EmptyOperator):
     """Declares that a task of another DAG depends on this one, so that clearing downstream clears that too."""
 
     template_fields: Collection[str] = ("external_dag_id", "external_task_id", "logical_date")
+    ui_color = "#4db7db"
 
     def __init__(
         self,

@@ -6,9 +6,9 @@ from typing import Any
 from windward.protocol import values
 from windward.sdk import parse_context
 from windward.sdk.definitions.branching import BranchMixIn, SkipMixin
-from windward.sdk.definitions.operator import BaseOperator
+from windward.sdk.definitions.operator import BaseOperator, is_overridden
 from windward.sdk.exceptions import InvalidArgumentError
-from windward.sdk.execution.callables import call_with_context
+from windward.sdk.execution.callables import call_with_context, determine_kwargs, run_to_completion
 from windward.sdk.execution.context import Context
 from windward.sdk.logs import register_secrets, sensitive_names
 from windward.secrets.masking import may_hold_secret, secrets_of_value, secrets_of_xcom
@@ -20,9 +20,11 @@ class PythonOperator(BaseOperator):
     """Calls `python_callable` with `op_args`, and with the `op_kwargs` and context keys that its signature names."""
 
     template_fields: Collection[str] = ("templates_dict", "op_args", "op_kwargs")
-    ui_color = "#ffefeb"
+    ui_color = BLUE = "#ffefeb"
     #: The answers that `request_input` has received in this attempt, by key. None stands for a timeout.
     answers: Mapping[str, dict[str, Any] | None] = {}
+    #: Empty until `execute` is called.
+    _context = Context()
 
     def __init__(
         self,
@@ -54,6 +56,8 @@ class PythonOperator(BaseOperator):
     def execute(self, context: Context) -> Any:
         context.update(self.op_kwargs, templates_dict=self.templates_dict)
         self._context = context
+        if self._calls_with_op_kwargs:
+            self.op_kwargs = self.determine_kwargs(context)
         result = self.execute_callable()
         if self.show_return_value_in_logs and result is not None:
             preview = _preview(result)
@@ -68,15 +72,35 @@ class PythonOperator(BaseOperator):
         self.answers = {**answers, key: event}
         return self.execute(context)
 
+    def determine_kwargs(self, context: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Return the keyword arguments to call the function with."""
+        return determine_kwargs(self.python_callable, self.op_args, context)
+
+    @property
+    def _calls_with_op_kwargs(self) -> bool:
+        """Whether a user's subclass takes part in the call. It then finds all keyword arguments in `op_kwargs`."""
+        if not is_overridden(self, "determine_kwargs") and not is_overridden(self, "execute_callable"):
+            return False
+        # An operator that calls the function in another interpreter chooses what it can send there.
+        built_in = (cls for cls in type(self).__mro__ if cls.__module__.startswith("windward."))
+        return next(cls for cls in built_in if "execute_callable" in vars(cls)) is PythonOperator
+
     def execute_callable(self) -> Any:
+        if not self._context or self._calls_with_op_kwargs:
+            result = self.python_callable(*self.op_args, **self.op_kwargs)
+            return run_to_completion(result, self._context, self.python_callable)
         return call_with_context(self.python_callable, self.op_args, self._context)
 
 
 class BranchPythonOperator(PythonOperator, BranchMixIn):
     """Follows the tasks whose ids the function returns, and skips the other children."""
 
+    def choose_branch(self, context: Context) -> Any:
+        return PythonOperator.execute(self, context)
+
     def execute(self, context: Context) -> Any:
-        return self.do_branch(context, super().execute(context))
+        chosen = self.choose_branch(context) if is_overridden(self, "choose_branch") else super().execute(context)
+        return self.do_branch(context, chosen)
 
 
 class ShortCircuitOperator(PythonOperator, SkipMixin):

@@ -6,7 +6,8 @@ import os
 import shutil
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from datetime import datetime, time, timedelta
-from typing import Any
+from functools import cached_property
+from typing import Any, cast
 
 from windward.model.waits import TimeWait, WaitCondition
 from windward.operators.standard.bash import SubprocessHook
@@ -163,26 +164,32 @@ class TimeSensor(_BaseTimeSensor):
         super().__init__(**kwargs)
         self.target_time = target_time
 
+    @cached_property
+    def target_datetime(self) -> datetime:
+        return dates.convert_to_utc(self._on_day_of(dates.utcnow()))
+
     def moment(self, context: Context) -> datetime:
-        zone = self.target_time.tzinfo or self.dag.timezone
         # Use the day on which the wait began, or a wake-up just after midnight would wait another day.
         began = context["ti"].waiting_since if "ti" in context and context["ti"].resumed else None
-        today = (began or dates.utcnow()).astimezone(zone).date()
-        return dates.coerce_datetime(datetime.combine(today, self.target_time, None), zone)
+        return self._on_day_of(began) if began else self.target_datetime
+
+    def _on_day_of(self, moment: datetime) -> datetime:
+        zone = self.target_time.tzinfo or self.dag.timezone
+        return dates.coerce_datetime(datetime.combine(moment.astimezone(zone).date(), self.target_time, None), zone)
 
 
 class TimeDeltaSensor(_BaseTimeSensor):
-    """Waits until `delta` after the end of the run's data interval."""
+    """Waits until `delta` after the end of the run's data interval. A number means minutes."""
 
     template_fields: Collection[str] = ("delta",)
 
-    def __init__(self, *, delta: timedelta, **kwargs: Any) -> None:
+    def __init__(self, *, delta: timedelta | int | str, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.delta = delta
 
     def moment(self, context: Context) -> datetime:
         end: datetime = context.get("data_interval_end") or context["dag_run"].run_after
-        return end + self.delta
+        return end + _to_duration(self.delta, "delta", int)
 
 
 class DateTimeSensor(_BaseTimeSensor):
@@ -208,9 +215,18 @@ class WaitSensor(_BaseTimeSensor):
         self.time_to_wait = time_to_wait
 
     def moment(self, context: Context) -> datetime:
-        wait = self.time_to_wait
         began: datetime = context["ti"].start_date
-        return began + (wait if isinstance(wait, timedelta) else timedelta(minutes=float(wait)))
+        return began + _to_duration(self.time_to_wait, "time_to_wait", float)
+
+
+def _to_duration(value: Any, name: str, number: Callable[[Any], float]) -> timedelta:
+    """Return a sensor's templated duration, converting a number of minutes or its text to a timedelta."""
+    if not isinstance(value, int | float | str):
+        return cast(timedelta, value)
+    try:
+        return timedelta(minutes=number(value))
+    except ValueError:
+        raise ValueError(f"{name} is {value!r}. Give a timedelta, or a whole number of minutes.") from None
 
 
 class TimeSensorAsync(TimeSensor):

@@ -9,9 +9,11 @@ import inspect
 import itertools
 import os
 import pkgutil
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
+from urllib.parse import urlsplit
 
 import jinja2
 
@@ -20,13 +22,20 @@ from windward.model.ids import id_problem
 from windward.sdk import dates, parse_context, runtime
 from windward.sdk.arguments import iterable_to_list
 from windward.sdk.assets import Asset
+from windward.sdk.definitions.containers import TagList, TagSet
 from windward.sdk.definitions.dag_history import HistoryMixin
 from windward.sdk.definitions.dag_schedule import ScheduleMixin
 from windward.sdk.definitions.edges import SetupTeardownScope, open_scopes
 from windward.sdk.definitions.params import DagParam, ParamsDict
 from windward.sdk.definitions.task_group import IdRegistry, TaskGroup
 from windward.sdk.definitions.xcom_arg import PlainXComArg, XComArg
-from windward.sdk.exceptions import AirflowDagCycleException, AirflowException, InvalidArgumentError, TaskNotFound
+from windward.sdk.exceptions import (
+    AirflowDagCycleException,
+    AirflowException,
+    InvalidArgumentError,
+    NodeNotFound,
+    TaskNotFound,
+)
 from windward.sdk.execution import templates
 from windward.sdk.execution.instances import DagRun
 from windward.sdk.execution.xcoms import RETURN_KEY
@@ -59,6 +68,11 @@ class DAG(ScheduleMixin, HistoryMixin, LoggingMixin):
     """A workflow: tasks, their dependencies and a schedule. Omitted arguments get the dialect's defaults."""
 
     policies_applied = False
+    #: Whether it is only a part of a DAG, which no DAG of a file is.
+    partial = False
+    #: There are no DAG bundles.
+    bundle_name: str | None = None
+    allow_future_exec_dates = False
     #: The error from a cluster policy, and the line that it is about.
     policy_violation: tuple[str, SourceLine] | None = None
 
@@ -146,12 +160,15 @@ class DAG(ScheduleMixin, HistoryMixin, LoggingMixin):
         self.description = description
         self.dag_display_name = dag_display_name or dag_id
         self.doc_md = doc_md
-        self.tags = [tags] if isinstance(tags, str) else list(tags or ())
-        if any(len(str(tag)) > MAX_TAG_LENGTH for tag in self.tags):
+        self._given_tags = [tags] if isinstance(tags, str) else list(tags or ())
+        if any(len(str(tag)) > MAX_TAG_LENGTH for tag in self._given_tags):
             raise InvalidArgumentError(f"DAG {dag_id!r} has a tag of over {MAX_TAG_LENGTH} characters. Shorten it.")
         self.owner_links = owner_links or {}
         self.access_control = access_control
         self.auto_register = auto_register
+        self.default_view = legacy.get("default_view", "grid")
+        self.orientation = legacy.get("orientation", "LR")
+        self.last_loaded = dates.utcnow()
         self.disable_bundle_versioning = disable_bundle_versioning
         self.rerun_with_latest_version = rerun_with_latest_version
 
@@ -177,6 +194,28 @@ class DAG(ScheduleMixin, HistoryMixin, LoggingMixin):
 
     def __repr__(self) -> str:
         return f"<DAG: {self.dag_id}>"
+
+    def __lt__(self, other: DAG) -> bool:
+        return self.dag_id < other.dag_id
+
+    def __getitem__(self, node_id: str) -> Any:
+        """Return the task or the task group with this full id."""
+        found = self.task_dict.get(node_id) or self.task_group_dict.get(node_id)
+        if found is None:
+            fix = suggestion(str(node_id), [*self.task_dict, *self.task_group_dict])
+            raise NodeNotFound(f"DAG {self.dag_id!r} has no task or task group {node_id!r}. {fix}".strip())
+        return found
+
+    def __contains__(self, node_id: str) -> bool:
+        return node_id in self.task_dict or node_id in self.task_group_dict
+
+    #: Otherwise Python would iterate by calling `__getitem__` with numbers.
+    __iter__ = None
+
+    @cached_property
+    def tags(self) -> Any:
+        """A set in Airflow 3, and a list in Airflow 2."""
+        return (TagList if self.dialect.rules.legacy_context else TagSet)(self._given_tags)
 
     def add_task(self, task: BaseOperator, group: TaskGroup | None = None) -> None:
         """Add a task to the DAG, in `group` if one is given."""
@@ -220,6 +259,20 @@ class DAG(ScheduleMixin, HistoryMixin, LoggingMixin):
     def get_edge_info(self, upstream_task_id: str, downstream_task_id: str) -> dict[str, str]:
         label = self.edge_labels.get((upstream_task_id, downstream_task_id))
         return {"label": label} if label else {}
+
+    def set_edge_info(self, upstream_task_id: str, downstream_task_id: str, info: Mapping[str, str | None]) -> None:
+        if label := info.get("label"):
+            self.edge_labels[upstream_task_id, downstream_task_id] = label
+        else:
+            self.edge_labels.pop((upstream_task_id, downstream_task_id), None)
+
+    @property
+    def edge_info(self) -> dict[str, dict[str, dict[str, str]]]:
+        """The label of each edge that has one, by upstream id and then by downstream id."""
+        found: dict[str, dict[str, dict[str, str]]] = {}
+        for (upstream, downstream), label in self.edge_labels.items():
+            found.setdefault(upstream, {})[downstream] = {"label": label}
+        return found
 
     def get_task(self, task_id: str) -> BaseOperator:
         if task_id not in self.task_dict:
@@ -277,6 +330,43 @@ class DAG(ScheduleMixin, HistoryMixin, LoggingMixin):
         """Raise the error that parsing the DAG would report, if any."""
         pkgutil.resolve_name("windward.sdk.serialization:serialize_dag")(self)  # By name, as it imports this module.
 
+    validate_setup_teardown = validate_schedule_and_params = validate_executor_field = validate
+
+    def iter_invalid_owner_links(self) -> Iterator[tuple[str, str]]:
+        """Yield each owner whose link is neither a whole URL nor an email address, with the link."""
+        for owner, link in self.owner_links.items():
+            url = urlsplit(link)
+            if not (url.path if url.scheme == "mailto" else url.scheme and url.netloc):
+                yield owner, link
+
+    def get_tree_view(self) -> str:
+        """Return the tasks as indented text, with each task's downstream tasks below it."""
+        lines = []
+        stack = [(task, 0) for task in sorted(self.roots, key=lambda task: task.task_id, reverse=True)]
+        while stack:
+            task, depth = stack.pop()
+            lines.append(f"{'    ' * depth}{task!r}\n")
+            stack += [(child, depth + 1) for child in reversed(task.downstream_list)]
+        return "".join(lines)
+
+    def tree_view(self) -> None:
+        print(self.get_tree_view(), end="")
+
+    def get_default_view(self) -> str:
+        return str(self.default_view)
+
+    @property
+    def has_on_success_callback(self) -> bool:
+        return bool(self.on_success_callback)
+
+    @property
+    def has_on_failure_callback(self) -> bool:
+        return bool(self.on_failure_callback)
+
+    @property
+    def safe_dag_id(self) -> str:
+        return self.dag_id.replace(".", "__dot__")
+
     @property
     def owner(self) -> str:
         return ", ".join(sorted({task.owner for task in self.tasks}))
@@ -296,6 +386,10 @@ class DAG(ScheduleMixin, HistoryMixin, LoggingMixin):
         return [task for task in self.tasks if task.is_teardown]
 
     @property
+    def tasks_upstream_of_teardowns(self) -> list[BaseOperator]:
+        return [task for teardown in self.teardowns for task in teardown.upstream_list if not task.is_teardown]
+
+    @property
     def all_assets(self) -> list[Asset]:
         """The assets in the schedule, and in the inlets and outlets of the tasks."""
         used = (item for task in self.tasks for item in (*task.inlets, *task.outlets))
@@ -309,6 +403,12 @@ class DAG(ScheduleMixin, HistoryMixin, LoggingMixin):
     def relative_fileloc(self) -> str:
         return self.fileloc.removeprefix(f"{runtime.settings().dags_folder}{os.sep}")
 
+    filepath = relative_fileloc
+
+    @property
+    def full_filepath(self) -> str:
+        return self.fileloc
+
     @property
     def task(self) -> Any:
         """The `@task` decorator for this DAG: `@dag.task` is `@task(dag=dag)`."""
@@ -321,6 +421,11 @@ class DAG(ScheduleMixin, HistoryMixin, LoggingMixin):
     def get_template_env(self, *, force_sandboxed: bool = False) -> jinja2.Environment:
         return templates.create_environment(self, native=self.render_template_as_native_obj and not force_sandboxed)
 
+    def resolve_template_files(self) -> None:
+        """In every task, replace each name of a template file with the file's text."""
+        for task in self.tasks:
+            task.resolve_template_files()
+
     def test(
         self,
         execution_date: datetime | None = None,
@@ -332,6 +437,7 @@ class DAG(ScheduleMixin, HistoryMixin, LoggingMixin):
         *,
         logical_date: datetime | None = None,
         run_after: datetime | None = None,
+        session: Any = None,
     ) -> DagRun:
         """Run the DAG once in this process, without a server, and without writing to the home's database."""
         run: DagRun = runtime.current().test(

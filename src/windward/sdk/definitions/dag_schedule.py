@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
 from datetime import datetime, timedelta, tzinfo
 from functools import cached_property
 from typing import Any, cast
@@ -17,17 +19,21 @@ from windward.sdk.assets import Asset, AssetAll, BaseAsset
 from windward.sdk.parse_context import NOTSET
 from windward.sdk.timetables import (
     AssetOrTimeSchedule,
+    CronDataIntervalTimetable,
     DagRunInfo,
     DataInterval,
+    DeltaDataIntervalTimetable,
     PartitionedAssetTimetable,
     TimeRestriction,
     Timetable,
+    cron_presets,
     to_schedule_data,
     to_timetable,
 )
 from windward.timetables.datetimes import zone_of
 
 _NO_RESTRICTION = TimeRestriction(earliest=None, latest=None, catchup=True)
+_FAR_FUTURE = datetime(9000, 1, 1, tzinfo=dates.utc)
 
 
 class ScheduleMixin:
@@ -128,12 +134,78 @@ class ScheduleMixin:
     def previous_schedule(self, dttm: datetime) -> DateTime | None:
         return dates.convert_to_utc(timetables.previous_logical_date(self.schedule_data, dates.to_stdlib_utc(dttm)))
 
+    @property
+    def normalized_schedule_interval(self) -> Any:
+        """`schedule_interval`, with a preset such as `@daily` replaced by its cron expression."""
+        given = self.schedule_interval
+        if not isinstance(given, str):
+            return given
+        return None if given == "@once" else cron_presets.get(given, given)
+
+    def is_fixed_time_schedule(self) -> bool:
+        """Return whether the schedule is a cron that fires at one time of the day, or is no cron at all."""
+        fields = str(self.normalized_schedule_interval).split()
+        return not hasattr(self.timetable, "expression") or all(field.isdigit() for field in fields[:2])
+
+    def normalize_schedule(self, dttm: datetime) -> datetime:
+        """Return the first logical date of the schedule at or after `dttm`."""
+        following = self.following_schedule(dttm)
+        return following if following and self.previous_schedule(following) != dttm else dttm
+
+    def infer_automated_data_interval(self, logical_date: datetime) -> DataInterval:
+        """Return the data interval of the scheduled run with this logical date."""
+        start = dates.convert_to_utc(logical_date)
+        covers_period = isinstance(self.timetable, CronDataIntervalTimetable | DeltaDataIntervalTimetable)
+        return DataInterval(start, (covers_period and self.following_schedule(start)) or start)
+
+    def get_run_data_interval(self, run: Any) -> DataInterval:
+        start, end = run.data_interval_start, run.data_interval_end
+        if start and end:
+            return DataInterval(dates.convert_to_utc(start), dates.convert_to_utc(end))
+        return self.infer_automated_data_interval(run.logical_date or run.run_after)
+
+    def iter_dagrun_infos_between(
+        self, earliest: datetime | None, latest: datetime, *, align: bool = True
+    ) -> Iterator[DagRunInfo]:
+        """Yield the runs with a logical date in the range. Without `align`, one covers the time before the first."""
+        start, end = dates.convert_to_utc(earliest or self._earliest_start), dates.convert_to_utc(latest)
+        if start is None:
+            raise ValueError("There is no start date to begin at. Pass one, or give the DAG a start_date.")
+        timetable, limits = self.timetable, TimeRestriction(start, end, catchup=True)
+        run = timetable.next_dagrun_info_v2(last_dagrun_info=None, restriction=limits)
+        first_date = (run and run.logical_date) or end
+        if not align and (run is None or first_date != start):
+            yield DagRunInfo.interval(start, first_date)
+        while run:
+            yield run
+            run = timetable.next_dagrun_info_v2(last_dagrun_info=run, restriction=limits)
+
+    def get_run_dates(self, start_date: datetime | None, end_date: datetime | None = None) -> list[DateTime | None]:
+        """Return the schedule's logical dates in the range, which by default ends now."""
+        return [run.logical_date for run in self.iter_dagrun_infos_between(start_date, end_date or dates.utcnow())]
+
+    def date_range(self, start_date: datetime, num: int | None = None, end_date: datetime | None = None) -> list[Any]:
+        """Return `start_date` and the logical dates after it: `num` in all, or else those up to `end_date`."""
+        end = dates.utcnow() if end_date is None and num is None else end_date
+        runs = self.iter_dagrun_infos_between(start_date, end or _FAR_FUTURE, align=False)
+        return [run.logical_date for run in itertools.islice(runs, num)]
+
+    def next_dagrun_after_date(self, date_last_automated_dagrun: datetime | None) -> DateTime | None:
+        """Return when the run after the one with this logical date is due."""
+        run = self.next_dagrun_info(date_last_automated_dagrun)
+        return run.run_after if run else None
+
     def next_dagrun_info(
-        self, last_automated_dagrun: DataInterval | None, *, restricted: bool = True
+        self, last_automated_dagrun: DataInterval | datetime | None, *, restricted: bool = True
     ) -> DagRunInfo | None:
-        start = self.start_date or self.default_args.get("start_date")
-        limits = TimeRestriction(start, self.end_date, self.catchup) if restricted else _NO_RESTRICTION
+        if isinstance(last_automated_dagrun, datetime):
+            last_automated_dagrun = self.infer_automated_data_interval(last_automated_dagrun)
+        limits = TimeRestriction(self._earliest_start, self.end_date, self.catchup) if restricted else _NO_RESTRICTION
         return self.timetable.next_dagrun_info(last_automated_data_interval=last_automated_dagrun, restriction=limits)
+
+    @property
+    def _earliest_start(self) -> DateTime | None:
+        return self.start_date or self.default_args.get("start_date")
 
     @property
     def _asset_schedule(self) -> Any:

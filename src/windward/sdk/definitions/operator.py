@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 
 import jinja2
 
+from windward.model.dialects import Dialect
 from windward.model.errors import suggestion
 from windward.model.ids import id_problem
 from windward.model.spec import DEFAULT_POOL
@@ -21,6 +22,7 @@ from windward.sdk import dates, parse_context, runtime
 from windward.sdk.arguments import as_list
 from windward.sdk.assets import LineageEntity, resolve_inlets
 from windward.sdk.definitions import strategies
+from windward.sdk.definitions.containers import CallbackList
 from windward.sdk.definitions.edges import TaskNode
 from windward.sdk.definitions.params import ParamsDict
 from windward.sdk.definitions.task_group import TaskGroup, current_group
@@ -97,11 +99,41 @@ def argument_names(cls: type) -> set[str]:
     return _argument_names[cls]
 
 
+def is_overridden(task: object, method: str) -> bool:
+    """Return whether a task has that method from a user's subclass or a mock, and not from a built-in class."""
+    return not str(getattr(getattr(task, method), "__module__", "")).startswith("windward.")
+
+
 def unknown_argument_error(kind: type, task_id: object, name: str) -> InvalidArgumentError:
     """Return the error for an argument that an operator does not take, with its successor or the closest name."""
     accepted = argument_names(kind)
     fix = rename_advice(name, accepted) or suggestion(name, accepted, "Remove it.")
     return InvalidArgumentError(f"{kind.__name__} {task_id!r} has no argument {name!r}. {fix}")
+
+
+class _CallbackAttribute:
+    """A task's callbacks for one event: as they were given in Airflow 2, and always a list in Airflow 3.
+
+    The list is made when it is first read, because the dialect may not be known yet when the task is created.
+    """
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, task: BaseOperator | None, owner: type | None = None) -> Any:
+        if task is None:
+            return self
+        given = vars(task).get(self._name)
+        if not isinstance(given, CallbackList) and not task._airflow_dialect.rules.legacy_context:
+            given = vars(task)[self._name] = CallbackList(as_list(given or None))
+        return given
+
+    def __set__(self, task: BaseOperator, callbacks: Callbacks) -> None:
+        vars(task)[self._name] = callbacks
+
+
+def _has_callback(event: str) -> property:
+    return property(lambda task: bool(task.callbacks_for(event)))
 
 
 class BaseOperator(TaskNode, templates.Templated, LoggingMixin):
@@ -120,6 +152,24 @@ class BaseOperator(TaskNode, templates.Templated, LoggingMixin):
     returns_dag_result = False
     #: For an ExternalTaskMarker: the DAG id and the task id of the task that depends on it.
     external_marker: tuple[str, str] | None = None
+    #: For a SubDagOperator: the DAG that it runs.
+    subdag: DAG | None = None
+    inherits_from_empty_operator = False
+    task_concurrency: int | None = None
+    #: There are no tasks in other languages.
+    is_stub = False
+    supports_lineage = False
+
+    on_execute_callback = _CallbackAttribute()
+    on_success_callback = _CallbackAttribute()
+    on_failure_callback = _CallbackAttribute()
+    on_retry_callback = _CallbackAttribute()
+    on_skipped_callback = _CallbackAttribute()
+    has_on_execute_callback = _has_callback("execute")
+    has_on_success_callback = _has_callback("success")
+    has_on_failure_callback = _has_callback("failure")
+    has_on_retry_callback = _has_callback("retry")
+    has_on_skipped_callback = _has_callback("skipped")
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -209,7 +259,7 @@ class BaseOperator(TaskNode, templates.Templated, LoggingMixin):
         self.end_date = dates.coerce_datetime(end_date, zone)
         self.trigger_rule = _parse_enum(self.task_id, "trigger_rule", TriggerRule, trigger_rule)
         self.depends_on_past = depends_on_past or wait_for_downstream
-        self.ignore_first_depends_on_past = ignore_first_depends_on_past
+        self._ignore_first_depends_on_past = ignore_first_depends_on_past
         self.wait_for_past_depends_before_skipping = wait_for_past_depends_before_skipping
         self.wait_for_downstream = wait_for_downstream
 
@@ -241,11 +291,12 @@ class BaseOperator(TaskNode, templates.Templated, LoggingMixin):
         self.resources = resources
         self.run_as_user = run_as_user
 
-        self.on_execute_callback = on_execute_callback
-        self.on_success_callback = on_success_callback
-        self.on_failure_callback = on_failure_callback
-        self.on_retry_callback = on_retry_callback
-        self.on_skipped_callback = on_skipped_callback
+        attributes = self.__dict__  # Faster than going through `_CallbackAttribute`.
+        attributes["on_execute_callback"] = on_execute_callback
+        attributes["on_success_callback"] = on_success_callback
+        attributes["on_failure_callback"] = on_failure_callback
+        attributes["on_retry_callback"] = on_retry_callback
+        attributes["on_skipped_callback"] = on_skipped_callback
         self._pre_execute_hook = pre_execute
         self._post_execute_hook = post_execute
         self.email = email
@@ -313,7 +364,37 @@ class BaseOperator(TaskNode, templates.Templated, LoggingMixin):
     def has_callback_for(self, event: str) -> bool:
         """Return whether the task has a callback or an email alert for an event, such as "failure"."""
         emails = self.email and getattr(self, f"email_on_{event}", False)
-        return bool(getattr(self, f"on_{event}_callback") or emails)
+        return bool(self.callbacks_for(event) or emails)
+
+    def callbacks_for(self, event: str) -> list[Callback]:
+        """Return the task's callbacks for an event, whatever its dialect."""
+        return as_list(vars(self).get(f"on_{event}_callback") or None)
+
+    @property
+    def _airflow_dialect(self) -> Dialect:
+        return self._dag.dialect if self._dag else parse_context.dialect(self.defined_at.path)
+
+    @property
+    def ignore_first_depends_on_past(self) -> bool:
+        given = self._ignore_first_depends_on_past
+        return self._airflow_dialect.rules.ignore_first_depends_on_past if given is NOTSET else given
+
+    @ignore_first_depends_on_past.setter
+    def ignore_first_depends_on_past(self, ignore: bool) -> None:
+        self._ignore_first_depends_on_past = ignore
+
+    @functools.cached_property
+    def logger_name(self) -> str | None:
+        return self._logger_name
+
+    @property
+    def has_retry_policy(self) -> bool:
+        return self.retry_policy is not None
+
+    @property
+    def inherits_from_skipmixin(self) -> bool:
+        """Whether it is an operator that may skip downstream tasks. Sensors do not count."""
+        return hasattr(self.operator_class, "skip_all_except") and not hasattr(self.operator_class, "poke")
 
     @property
     def params(self) -> ParamsDict:
@@ -384,8 +465,14 @@ class BaseOperator(TaskNode, templates.Templated, LoggingMixin):
     def add_outlets(self, outlets: Iterable[Any]) -> None:
         self.outlets += outlets
 
+    def get_inlet_defs(self) -> list[Any]:
+        return self.inlets
+
+    def get_outlet_defs(self) -> list[Any]:
+        return self.outlets
+
     @staticmethod
-    def xcom_push(context: Context, key: str, value: Any) -> None:
+    def xcom_push(context: Context, key: str, value: Any, execution_date: datetime | None = None) -> None:
         context["ti"].xcom_push(key, value)
 
     @staticmethod
@@ -395,6 +482,7 @@ class BaseOperator(TaskNode, templates.Templated, LoggingMixin):
         dag_id: str | None = None,
         key: str = RETURN_KEY,
         include_prior_dates: bool = False,
+        session: Any = None,
     ) -> Any:
         return context["ti"].xcom_pull(task_ids, dag_id, key, include_prior_dates)
 

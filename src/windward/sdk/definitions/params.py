@@ -16,8 +16,11 @@ from windward.sdk.parse_context import NOTSET
 class Param:
     """A param's default and description. Other keywords, such as `type`, `enum` and `minimum`, are JSON Schema."""
 
-    def __init__(self, default: Any = NOTSET, description: str | None = None, **keywords: Any) -> None:
+    def __init__(
+        self, default: Any = NOTSET, description: str | None = None, source: str | None = None, **keywords: Any
+    ) -> None:
         self.value = default
+        self.source = source
         self.description = description
         self.schema: dict[str, Any] = keywords.pop("schema") if "schema" in keywords else keywords
 
@@ -38,6 +41,12 @@ class Param:
 
     def dump(self) -> dict[str, Any]:
         return {"value": self.value, "description": self.description, "schema": self.schema}
+
+    serialize = dump
+
+    @staticmethod
+    def deserialize(data: Mapping[str, Any], version: int) -> Param:
+        return Param(data["value"], data["description"], data.get("source"), schema=data["schema"])
 
     def spec(self) -> ParamSpec:
         """Return the param as the server stores it. A JSON form of the default is enough, as tasks read the file."""
@@ -97,6 +106,16 @@ class ParamsDict(MutableMapping[str, Any]):
     def dump(self) -> dict[str, Any]:
         """Return the value of each param, with None for an invalid one."""
         return {key: param.resolve(suppress_exception=True) for key, param in self._params.items()}
+
+    serialize = dump
+
+    @staticmethod
+    def deserialize(data: Mapping[str, Any], version: int) -> ParamsDict:
+        return ParamsDict(data)
+
+    @staticmethod
+    def filter_params_by_source(params: ParamsDict, source: str) -> ParamsDict:
+        return ParamsDict({key: param for key, param in params._params.items() if param.source == source})
 
     def validate(self) -> dict[str, Any]:
         """Return the value of each param. Raises ParamValidationError for an invalid one."""

@@ -1,5 +1,6 @@
 """The `macros` namespace of templates."""
 
+import importlib
 import json
 import random as _random
 import time
@@ -54,7 +55,9 @@ def datetime_diff_for_humans(dt: datetime, since: datetime | None = None) -> str
 
 
 def __getattr__(name: str) -> object:
-    """Return a plugin's macros, for `macros.my_plugin.my_macro`."""
+    """Return `macros.yaml`, which is slow to import, or a plugin's macros, for `macros.my_plugin.my_macro`."""
+    if name == "yaml":
+        return importlib.import_module("yaml")
     macros = None if name.startswith("_") else plugins.plugin_macros(name)
     if macros is None:
         raise AttributeError(f"There is no macro or plugin {name!r}.")

@@ -47,8 +47,34 @@ _in_backend = ContextVar("in_backend", default=False)
 _bypassed: set[tuple[Kind, str]] = set()
 
 
-class Variable:
-    """Reads and writes Variables, which are global key-value settings."""
+class Variable(LoggingMixin):
+    """Reads and writes Variables, which are global key-value settings. An instance only holds values."""
+
+    key: str | None = None
+    description: str | None = None
+    value: Any = None
+
+    def __init__(
+        self, key: str | None = None, value: Any = None, description: str | None = None, *, val: Any = None
+    ) -> None:
+        self.key, self.value, self.description = key, val if value is None else value, description
+
+    def get_val(self) -> Any:
+        return self.value
+
+    def set_val(self, value: Any) -> None:
+        self.value = value
+
+    val = property(get_val, set_val)
+
+    def __repr__(self) -> str:
+        return f"<Variable: {self.key}>"
+
+    @classmethod
+    def get_variable_from_secrets(cls, key: str) -> str | None:
+        """Return a Variable's text, or None if it does not exist."""
+        text: str | None = cls.get(key, None)
+        return text
 
     @classmethod
     def get(cls, key: str, default: Any = NOTSET, deserialize_json: bool = False, *, default_var: Any = NOTSET) -> Any:
@@ -71,13 +97,15 @@ class Variable:
             raise
 
     @classmethod
-    def set(cls, key: str, value: Any, description: str | None = None, serialize_json: bool = False) -> None:
+    def set(
+        cls, key: str, value: Any, description: str | None = None, serialize_json: bool = False, session: Any = None
+    ) -> None:
         text = json.dumps(value, indent=2) if serialize_json else str(value)
         register_secrets(secrets_of_variable(key, text, sensitive_names()))
         runtime.ask(SetVariable(key, text, description))
 
     @classmethod
-    def update(cls, key: str, value: Any, serialize_json: bool = False) -> None:
+    def update(cls, key: str, value: Any, serialize_json: bool = False, session: Any = None) -> None:
         """Set a Variable that must already exist."""
         cls.get(key)
         cls.set(key, value, serialize_json=serialize_json)
@@ -93,7 +121,7 @@ class Variable:
         return default
 
     @classmethod
-    def delete(cls, key: str) -> None:
+    def delete(cls, key: str, session: Any = None) -> None:
         runtime.ask(SetVariable(key, None))
 
     @classmethod
@@ -101,9 +129,28 @@ class Variable:
         """Return the keys of the Variables in the database. Those in the environment are not listed."""
         return [key for key in runtime.ask(ListNames(of_connections=False)) if key.startswith(prefix or "")]
 
+    @classmethod
+    async def aget(cls, key: str, default: Any = NOTSET, deserialize_json: bool = False) -> Any:
+        return await asyncio.to_thread(cls.get, key, default, deserialize_json)
+
+    @classmethod
+    async def aset(cls, key: str, value: Any, description: str | None = None, serialize_json: bool = False) -> None:
+        await asyncio.to_thread(cls.set, key, value, description, serialize_json)
+
+    @classmethod
+    async def adelete(cls, key: str) -> None:
+        await asyncio.to_thread(cls.delete, key)
+
+    @classmethod
+    async def akeys(cls, prefix: str | None = None) -> list[str]:
+        return await asyncio.to_thread(cls.keys, prefix)
+
 
 class Connection(LoggingMixin):
     """The address and the credentials of an external system."""
+
+    #: The query parameter of a URI that holds the whole `extra` as JSON.
+    EXTRA_KEY = "__extra__"
 
     def __init__(
         self,
@@ -130,8 +177,12 @@ class Connection(LoggingMixin):
         if uri:
             if conn_type or host or login or password or schema or port or extra:
                 raise AirflowException(f"Connection {conn_id!r} has both a uri and its parts. Give one or the other.")
-            parts = msgspec.structs.asdict(parse_connection(conn_id or "", uri))
-            vars(self).update(parts, conn_id=conn_id, description=description)
+            self.parse_from_uri(uri=uri)
+
+    def parse_from_uri(self, *, uri: str) -> None:
+        """Replace the connection's parts with those of a URI."""
+        parts = msgspec.structs.asdict(parse_connection(self.conn_id or "", uri))
+        vars(self).update(parts, conn_id=self.conn_id, description=self.description)
 
     @classmethod
     def get(cls, conn_id: str) -> Self:
@@ -175,6 +226,26 @@ class Connection(LoggingMixin):
 
     def get_uri(self) -> str:
         return connection_uri(self.spec)
+
+    async def aget_uri(self) -> str:
+        return self.get_uri()
+
+    async def aextra_dejson(self) -> dict[str, Any]:
+        return self.extra_dejson
+
+    def log_info(self) -> str:
+        """Describe the connection for a log, without its password and its extra."""
+        return self._describe("XXXXXXXX" if self.extra_dejson else None)
+
+    def debug_info(self) -> str:
+        """Describe the connection with its extra, but without its password."""
+        return self._describe(self.extra_dejson)
+
+    def _describe(self, extra: object) -> str:
+        return (
+            f"id: {self.conn_id}. Host: {self.host}, Port: {self.port}, Schema: {self.schema}, Login: {self.login}, "
+            f"Password: {'XXXXXXXX' if self.password else None}, extra: {extra}"
+        )
 
     def get_hook(self, *, hook_params: Mapping[str, Any] | None = None) -> Any:
         """Create the hook for this connection's type, with `hook_params` as extra arguments."""
