@@ -65,8 +65,10 @@ class ErrorType(Enum):
     API_SERVER_ERROR = "API_SERVER_ERROR"
 
 
-class AirflowRuntimeError(Exception):
-    """A Variable does not exist. Airflow 2 raises KeyError instead."""
+class AirflowRuntimeError(KeyError):
+    """A Variable does not exist. It is also a KeyError, which packages that were written for Airflow 2 catch."""
+
+    __str__ = Exception.__str__  # KeyError would put the message in quotes.
 
     #: Callers read the kind as `error.error.error`.
     error = SimpleNamespace(error=ErrorType.VARIABLE_NOT_FOUND)

@@ -4,7 +4,7 @@ import pytest
 from airflow.secrets import BaseSecretsBackend
 
 from windward import DAG, Connection, Variable, task
-from windward.sdk.exceptions import AirflowConfigException, AirflowNotFoundException
+from windward.sdk.exceptions import AirflowConfigException, AirflowNotFoundException, AirflowRuntimeError
 from windward.sdk.execution import variables_and_connections
 
 
@@ -80,3 +80,11 @@ def test_files_can_be_the_backend(monkeypatch, tmp_path):
     monkeypatch.setenv("AIRFLOW__SECRETS__BACKEND_KWARGS", json.dumps({"variables_file_path": f"{tmp_path}/v.env"}))
 
     assert Variable.get("city") == "서울"
+
+
+def test_a_missing_variable_can_be_caught_as_in_either_airflow(airflow3):
+    with pytest.raises(KeyError) as caught:
+        Variable.get("absent")
+
+    assert type(caught.value) is AirflowRuntimeError
+    assert str(caught.value) == "Variable absent does not exist"
