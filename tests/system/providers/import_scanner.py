@@ -16,12 +16,13 @@ _VERSION_FLAG = re.compile(r"AIRFLOW_V_(\d+(?:_\d+)*)_PLUS")
 _VERSION_VALUE = re.compile(r"(?<![\w.])_?(airflow_version|airflow\.__version__|get_base_airflow_version_tuple)", re.I)
 _COMPARISONS = {ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge}
 _DYNAMIC_IMPORTS = {"import_module", "import_string", "__import__"}
-_IMPORT_ERRORS = {"ImportError", "ModuleNotFoundError", "AttributeError", "Exception", "BaseException"}
+_IMPORT_ERRORS = {"ImportError", "ModuleNotFoundError", "AttributeError"}
 
 
 class Use(NamedTuple):
-    """A place where a module imports a name, or reads an attribute of one that it has imported."""
+    """A place where a module imports a name, reads an attribute of one, or calls one with a keyword argument."""
 
+    #: A keyword argument is written as in `airflow.sdk.Variable.get.default=`.
     name: str
     module: str
     line: int
@@ -136,8 +137,8 @@ class _ModuleReader:
                 self.functions.append((node, scope))
             case ast.If():
                 return self.branches(node, scope)
-            case ast.Try() if any(_catches_import_error(handler.type) for handler in node.handlers):
-                self.try_import(node, scope)
+            case ast.Try() if fallback := _import_fallback(node):
+                self.try_import(node, fallback, scope)
             case ast.With([ast.withitem(ast.Call(function, errors))], body) if _last_name(function) == "suppress":
                 self.attempt(body, scope, is_optional=any(map(_catches_import_error, errors)))
             case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
@@ -159,9 +160,8 @@ class _ModuleReader:
             return all(leaves)
         return self.block(node.body if result else node.orelse, scope)
 
-    def try_import(self, node: ast.Try, scope: _Scope):
+    def try_import(self, node: ast.Try, fallback: ast.ExceptHandler, scope: _Scope):
         """Read a `try` block, and its fallback only if a name in the block is missing."""
-        fallback = next(handler for handler in node.handlers if _catches_import_error(handler.type))
         only_raises = isinstance(fallback.body[-1], ast.Raise)
         if self.attempt(node.body, scope, is_optional=not only_raises):
             self.block(node.orelse, scope)
@@ -194,6 +194,12 @@ class _ModuleReader:
                         break
             case ast.Call(function, [ast.Constant(str(name))]) if _last_name(function) in _DYNAMIC_IMPORTS:
                 self.record(name, node, scope)
+            case ast.Call(function, _, keywords) if (parts := _dotted_parts(function)) and parts[0] in scope.imports:
+                called = ".".join([scope.imports[parts[0]][0], *parts[1:]])
+                for keyword in keywords:
+                    if keyword.arg:
+                        self.record(f"{called}.{keyword.arg}=", node, scope)
+                self.children(node, scope)
             case _:
                 self.children(node, scope)
 
@@ -283,7 +289,17 @@ def _dotted_parts(node: ast.expr) -> list[str]:
 
 
 def _catches_import_error(caught: ast.expr | None) -> bool:
-    return caught is None or any(_last_name(error) in _IMPORT_ERRORS for error in getattr(caught, "elts", [caught]))
+    return any(_last_name(error) in _IMPORT_ERRORS for error in getattr(caught, "elts", [caught]))
+
+
+def _import_fallback(node: ast.Try) -> ast.ExceptHandler | None:
+    """Return the handler that is meant for a missing name. `except Exception` is, only around nothing but imports."""
+    only_imports = all(isinstance(statement, ast.Import | ast.ImportFrom) for statement in node.body)
+    for handler in node.handlers:
+        catches_all = handler.type is None or _last_name(handler.type) == "Exception"
+        if _catches_import_error(handler.type) or (catches_all and only_imports):
+            return handler
+    return None
 
 
 def _literal_version(node: ast.expr) -> Version | None:

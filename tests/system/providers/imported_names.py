@@ -6,8 +6,8 @@ is missing that no rule leaves out.
 """
 
 import argparse
-import contextlib
 import importlib
+import inspect
 import sys
 import tempfile
 from collections import defaultdict
@@ -67,20 +67,37 @@ def _is_orm_column(name: str) -> bool:
 
 
 def is_importable(name: str) -> bool:
-    """Return whether Windward has a dotted name, up to the first attribute of what a module holds."""
+    """Return whether Windward has a dotted name."""
     if provider_of(name) not in (None, "airflow.providers.standard"):
         return True  # It is up to that provider's package.
     holder = importlib.import_module("airflow")
     for part in name.split(".")[1:]:
-        if not isinstance(holder, ModuleType):
-            with contextlib.suppress(WindwardError):  # An unsupported class has said what to use instead.
-                return hasattr(holder, part)
-            return True
+        if part.endswith("="):
+            return _takes_keyword(holder, part.removesuffix("="))
         try:
-            path = f"{holder.__name__}.{part}"
-            holder = importlib.import_module(path) if is_served(path) else getattr(holder, part)
+            holder = _member(holder, part)
         except (AttributeError, ImportError):
             return False
+        except WindwardError:  # An unsupported class has said what to use instead.
+            return True
+    return True
+
+
+def _member(holder, name):
+    """Return a module's submodule, or else an attribute. `airflow.decorators.task_group` is both, and is called."""
+    path = f"{holder.__name__}.{name}" if isinstance(holder, ModuleType) else ""
+    if path and is_served(path) and not alternative_to(path) and not callable(getattr(holder, name, None)):
+        return importlib.import_module(path)
+    return getattr(holder, name)
+
+
+def _takes_keyword(function, name):
+    try:
+        inspect.signature(function).bind_partial(**{name: None})
+    except TypeError:
+        return False
+    except ValueError:  # A built-in type, such as an exception, may have no signature.
+        pass
     return True
 
 

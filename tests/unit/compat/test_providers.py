@@ -160,3 +160,32 @@ def test_an_old_path_leads_to_the_installed_successor_or_names_its_provider(run)
     """
 
     assert run(script, files) == "True Its provider is not installed. Run `windward providers add cncf-kubernetes`."
+
+
+def test_a_providers_views_and_commands_do_not_stop_its_module(run):
+    views = """if True:
+        from flask_appbuilder.api import expose
+        from airflow.cli.cli_config import Arg
+        from airflow.www.views import AirflowBaseView
+
+        class Repair(AirflowBaseView):
+            @expose("/repair")
+            def repair(self): pass
+
+        VIEW, OPTIONS, LINK = Repair(), [Arg("--all")], "its link"
+    """
+    folder = "site-packages/airflow/providers/jobs"
+    files = {f"{folder}/__init__.py": "", f"{folder}/plugins/__init__.py": "", f"{folder}/plugins/views.py": views}
+    script = """
+        import os, sys
+        sys.path.append(os.environ["PYTHONPATH"] + "/site-packages")
+        from airflow.providers.jobs.plugins import views
+        try:
+            views.Arg("--all")
+        except Exception as error:
+            print(views.LINK, "flask_appbuilder" in sys.modules, error)
+    """
+
+    assert (
+        run(script, files) == "its link False airflow.cli.cli_config.Arg is not supported. Run the `windward` command."
+    )
