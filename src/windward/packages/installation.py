@@ -61,6 +61,8 @@ def install(
         _install_selection(program, selection, kept)
         while _add_extras_that_packages_require(selection, target):
             _install_selection(program, selection, kept)
+        while selection.add_missing_bounds(target.installed()):
+            _install_selection(program, selection, kept)
         if not kept:
             _replace_airflow(program, target, selection.wanted, with_web_server=has_airflow)
         if "windward" in before and (error := target.windward_error()):

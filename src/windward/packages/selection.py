@@ -12,6 +12,7 @@ from windward.model.errors import suggestion
 from windward.packages import airflow_extras, distributions
 from windward.packages.airflow_extras import PROVIDER_PREFIX
 from windward.packages.distributions import Installed
+from windward.packages.missing_bounds import broken_bounds
 from windward.packages.placeholders import REPLACED
 from windward.packages.requirements import COMMAND_LINE, Entry, Requirements
 
@@ -39,6 +40,7 @@ class Selection:
         #: A sentence for each thing that was left out.
         self.notes: list[str] = []
         self._unpinned: list[Entry] = []
+        self._bounds: list[Entry] = []
         self._applied_extras: set[str] = set()
 
         for extra in distributions.EXTRAS:
@@ -84,9 +86,22 @@ class Selection:
                 self.notes.append(f"{skipped}: Windward does not know it. {fix}")
         return len(self.wanted) > before
 
+    def add_missing_bounds(self, installed: Installed) -> bool:
+        """Constrain libraries that are too new for a package, unless the user has. Return whether there were any."""
+        chosen = {entry.name for entry in (*self.wanted, *self.constraints, *self._bounds) if entry.specifier}
+        bounds = [entry for entry in broken_bounds(installed) if entry.name not in chosen]
+        self._bounds += bounds
+        self.constraints += bounds
+        return bool(bounds)
+
     def relax(self, names: Collection[str]) -> bool:
         """Give up what may be given up, after a conflict between some packages. Return whether there was any."""
         involved = self.entries_for(names)
+        if bounds := [entry for entry in involved if entry in self._bounds]:
+            self.constraints = [entry for entry in self.constraints if entry not in bounds]
+            for entry in bounds:
+                self.notes.append(f"{entry.source} needs {entry.text}, which another package rules out.")
+            return True
         if len({entry.name for entry in involved}) > 1 and not self._windward_libraries.isdisjoint(names):
             pins = [entry for entry in involved if entry.source in self._airflow_lists and entry.specifier]
             # A provider's version matters most to DAG files, so it is kept for as long as possible.

@@ -60,6 +60,10 @@ def wheels(tmp_path_factory):
     write_wheel(folder, "in-house", "1", "apache-airflow[ssh]==2.10.*")
     write_wheel(folder, "needs-old", "1", "lib<2")
     write_wheel(folder, "needs-new", "1", "lib>=2")
+    write_wheel(folder, SSH, "3.1", "paramiko")
+    write_wheel(folder, "paramiko", "3")
+    write_wheel(folder, "paramiko", "4")
+    write_wheel(folder, "tunnel", "1", "paramiko>=4")
     write_wheel(folder, "lib", "1")
     write_wheel(folder, "lib", "2")
     write_wheel(folder, "overwrites", "1", "lib==2", files={"sqlalchemy/__init__.py": "raise ImportError('replaced')"})
@@ -140,6 +144,14 @@ def test_airflows_constraints_apply_except_where_windward_needs_otherwise(enviro
     assert outcome.notes[-2:] == [
         "Ignored the versions in c.txt of Windward's own libraries (1).",
         "To suit Windward, these differ from the versions in c.txt: dialect 2.",
+    ]
+
+
+def test_an_old_provider_gets_a_library_that_it_works_with_unless_another_is_asked_for(environment):
+    assert environment.install(f"{SSH}==3.1").installed["paramiko"] == "3"
+    assert environment.install(f"{SSH}==3.1\nparamiko==4").installed == {"paramiko": "4"}
+    assert environment.install(f"{SSH}==3.1\ntunnel").notes == [
+        f"{SSH} 3.1 needs paramiko<4, which another package rules out."
     ]
 
 
