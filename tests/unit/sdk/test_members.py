@@ -288,3 +288,54 @@ def test_a_dag_bag_keeps_the_warnings_of_files_and_finds_unknown_pools(empty_hom
 
     assert bag.captured_warnings == {str(file): (f"{file}:3: UserWarning: old",)}
     assert [(warning.dag_id, "gpu" in warning.message) for warning in bag.dag_warnings] == [("d", True)]
+
+
+def ids(nodes):
+    return [node.node_id for node in nodes]
+
+
+def test_a_group_knows_its_children_and_its_neighbours(both_dialects):
+    with DAG("d", schedule=None) as dag:
+        start, first = EmptyOperator(task_id="start"), EmptyOperator(task_id="first")
+        with TaskGroup("g") as group:
+            b, a = EmptyOperator(task_id="b"), EmptyOperator(task_id="a")
+            with TaskGroup("in") as inner:
+                EmptyOperator(task_id="c")
+            inner >> a >> b
+        with TaskGroup("h") as last:
+            EmptyOperator(task_id="d")
+        start >> first >> group >> last
+
+    assert (group["a"], group["in"]) == (a, inner)
+    with pytest.raises(KeyError, match=r"has no task or group 'g\.a'"):
+        group["g.a"]
+    assert ids(group.topological_sort()) == ids(group.hierarchical_alphabetical_sort()) == ["g.in", "g.a", "g.b"]
+    assert list(dag.task_group.get_task_group_dict()) == [None, "g", "g.in", "h"]
+    assert (group.downstream_group_ids, last.upstream_group_ids) == ({"h"}, {"g"})
+    assert (group.upstream_list, group.get_flat_relative_ids(upstream=True)) == ([first], {"start", "first"})
+    assert [start.get_flat_relative_ids(depth=depth) for depth in (0, 2)] == [set(), {"first", "g.in.c"}]
+
+
+def test_a_task_finds_the_setups_that_it_needs(both_dialects):
+    with DAG("d", schedule=None) as dag:
+        setup, work, teardown, later = (EmptyOperator(task_id=name) for name in ("setup", "work", "teardown", "later"))
+        setup >> work >> [teardown.as_teardown(setups=setup), later]
+
+    assert ids(work.get_upstreams_only_setups_and_teardowns()) == ["setup", "teardown"]
+    assert ids(later.get_upstreams_only_setups()) == []
+    assert ids(later.get_upstreams_follow_setups()) == ["setup", "teardown", "work"]
+    assert ids(dag.tasks_upstream_of_teardowns) == ["setup", "work"]
+
+
+def test_a_mapped_task_describes_its_input(both_dialects):
+    with DAG("d", schedule=None):
+        commands = task(lambda: ["true"], task_id="commands")()
+        dynamic = BashOperator.partial(task_id="dynamic").expand(bash_command=commands)
+        fixed = BashOperator.partial(task_id="fixed").expand(bash_command=["a", "b"], cwd=["x", "y", "z"])
+
+    assert dynamic.expand_input.value == {"bash_command": commands}
+    assert list(commands.operator.iter_mapped_dependants()) == [dynamic]
+    assert list(dynamic.iter_mapped_dependencies()) == [commands.operator]
+    assert fixed.get_parse_time_mapped_ti_count() == 6
+    with pytest.raises(RuntimeError, match="known only after task 'commands' has run"):
+        dynamic.get_parse_time_mapped_ti_count()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import graphlib
-import heapq
 import inspect
 import itertools
 import os
@@ -27,7 +26,7 @@ from windward.sdk.definitions.dag_history import HistoryMixin
 from windward.sdk.definitions.dag_schedule import ScheduleMixin
 from windward.sdk.definitions.edges import SetupTeardownScope, open_scopes
 from windward.sdk.definitions.params import DagParam, ParamsDict
-from windward.sdk.definitions.task_group import IdRegistry, TaskGroup
+from windward.sdk.definitions.task_group import IdRegistry, TaskGroup, stable_topological_order
 from windward.sdk.definitions.xcom_arg import PlainXComArg, XComArg
 from windward.sdk.exceptions import (
     AirflowDagCycleException,
@@ -310,19 +309,11 @@ class DAG(ScheduleMixin, HistoryMixin, LoggingMixin):
         """Return the tasks, each after its upstream tasks and otherwise in the order of the file. Raises CycleError."""
         tasks = self.tasks
         position = {task.task_id: index for index, task in enumerate(tasks)}
-        sorter = graphlib.TopologicalSorter({task.task_id: sorted(task.upstream_task_ids) for task in tasks})
+        before = [[position[task_id] for task_id in sorted(task.upstream_task_ids)] for task in tasks]
         try:
-            sorter.prepare()
+            return tuple(tasks[index] for index in stable_topological_order(before))
         except graphlib.CycleError as error:
-            raise self._cycle_error(error.args[1]) from None
-        ordered = []
-        ready: list[int] = []
-        while sorter.is_active():
-            for task_id in sorter.get_ready():
-                heapq.heappush(ready, position[task_id])
-            ordered.append(tasks[heapq.heappop(ready)])
-            sorter.done(ordered[-1].task_id)
-        return tuple(ordered)
+            raise self._cycle_error([tasks[index].task_id for index in error.args[1]]) from None
 
     check_cycle = topological_sort
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from windward.model.states import TriggerRule
 from windward.sdk import parse_context
 from windward.sdk.arguments import iterable_to_list
-from windward.sdk.exceptions import AirflowException
+from windward.sdk.exceptions import AirflowException, NotMapped
 
 if TYPE_CHECKING:
     from windward.sdk.definitions.dag import DAG
@@ -43,6 +43,15 @@ class DependencyMixin:
 
     def set_downstream(self, task_or_task_list: Dependencies, edge_modifier: EdgeModifier | None = None) -> None:
         connect(self, task_or_task_list, edge_modifier.label if edge_modifier else None)
+
+    def update_relative(
+        self, other: DependencyMixin, upstream: bool = True, edge_modifier: EdgeModifier | None = None
+    ) -> None:
+        """Record that `other` is upstream or downstream of this, without adding edges between their tasks."""
+        if upstream:
+            self.record_upstream(other)
+        else:
+            self.record_downstream(other)
 
     def as_setup(self) -> Self:
         """Mark as a setup task."""
@@ -86,20 +95,89 @@ Dependencies = DependencyMixin | Sequence[DependencyMixin]
 S = TypeVar("S", bound=Dependencies)
 
 
-class TaskNode(DependencyMixin):
-    """A task's position in its DAG: its id, its group and its upstream and downstream tasks."""
+class DAGNode(DependencyMixin):
+    """The base of tasks and task groups, which have upstream and downstream tasks in a DAG."""
 
-    task_id: str
     task_group: TaskGroup | None = None
     upstream_task_ids: set[str]
     downstream_task_ids: set[str]
+    expansion: ExpandInput | None = None
+    _dag: DAG | None = None
+
+    def get_dag(self) -> DAG | None:
+        return self._dag
+
+    def has_dag(self) -> bool:
+        return self._dag is not None
+
+    @property
+    def mapped_group(self) -> TaskGroup | None:
+        """The mapped task group that this is in, if any."""
+        return self.task_group.enclosing_mapped_group if self.task_group else None
+
+    def get_closest_mapped_task_group(self) -> TaskGroup | None:
+        return self.mapped_group
+
+    def iter_mapped_task_groups(self) -> Iterator[TaskGroup]:
+        """Yield the mapped groups around this. There is at most one, since they cannot be nested."""
+        if group := self.mapped_group:
+            yield group
+
+    @property
+    def upstream_list(self) -> list[Any]:
+        return self.get_direct_relatives(upstream=True)
+
+    @property
+    def downstream_list(self) -> list[Any]:
+        return self.get_direct_relatives(upstream=False)
+
+    def get_direct_relative_ids(self, upstream: bool = False) -> set[str]:
+        return self.upstream_task_ids if upstream else self.downstream_task_ids
+
+    def get_direct_relatives(self, upstream: bool = False) -> list[Any]:
+        return _tasks_by_id(self, self.get_direct_relative_ids(upstream))
+
+    def get_flat_relative_ids(self, *, upstream: bool = False, depth: int | None = None) -> set[str]:
+        """Return the ids of all tasks downstream, or upstream, that are at most `depth` edges away."""
+        if depth is not None and depth < 0:
+            raise ValueError(f"depth is {depth}. Use 0 or more, or None for any distance.")
+        found: set[str] = set()
+        frontier, distance = self.get_direct_relative_ids(upstream), 1
+        while frontier and (depth is None or distance <= depth):
+            found |= frontier
+            neighbours = (task.get_direct_relative_ids(upstream) for task in _tasks_by_id(self, frontier))
+            frontier, distance = set[str]().union(*neighbours) - found, distance + 1
+        return found
+
+    def get_flat_relatives(self, upstream: bool = False, depth: int | None = None) -> list[Any]:
+        return _tasks_by_id(self, self.get_flat_relative_ids(upstream=upstream, depth=depth))
+
+    def get_upstreams_follow_setups(self, depth: int | None = None) -> Iterator[Any]:
+        """Yield all upstream tasks, each setup followed by its teardowns."""
+        return _with_teardowns(self, self.get_flat_relatives(upstream=True, depth=depth))
+
+    def get_upstreams_only_setups(self) -> Iterator[Any]:
+        """Yield the upstream setups that this needs: those with no teardown, or with one that is downstream of it."""
+        downstream = self.get_flat_relative_ids()
+        for task in self.get_flat_relatives(upstream=True):
+            if task.is_setup:
+                teardowns = {child.task_id for child in task.downstream_list if child.is_teardown}
+                if not teardowns or not teardowns.isdisjoint(downstream):
+                    yield task
+
+    def get_upstreams_only_setups_and_teardowns(self) -> Iterator[Any]:
+        return _with_teardowns(self, list(self.get_upstreams_only_setups()))
+
+
+class TaskNode(DAGNode):
+    """A task's position in its DAG: its id, its group and its upstream and downstream tasks."""
+
+    task_id: str
     defined_at: parse_context.SourceLine
     trigger_rule: TriggerRule
     is_setup = is_teardown = on_failure_fail_dagrun = False
     #: Whether a `with` block of setups or teardowns adds edges to the task when it is created in that block.
     joins_scopes = True
-    expansion: ExpandInput | None = None
-    _dag: DAG | None = None
 
     @property
     def dag(self) -> DAG:
@@ -112,20 +190,9 @@ class TaskNode(DependencyMixin):
         if dag is not None:
             dag.add_task(self)  # type: ignore[arg-type]
 
-    def get_dag(self) -> DAG | None:
-        return self._dag
-
-    def has_dag(self) -> bool:
-        return self._dag is not None
-
     @property
     def dag_id(self) -> str:
         return self._dag.dag_id if self._dag else "adhoc_airflow"
-
-    @property
-    def mapped_group(self) -> TaskGroup | None:
-        """The mapped task group that the task is in, if any."""
-        return self.task_group.enclosing_mapped_group if self.task_group else None
 
     @property
     def enclosing_loop(self) -> LoopTaskGroup | None:
@@ -136,6 +203,23 @@ class TaskNode(DependencyMixin):
     def is_mapped(self) -> bool:
         """Whether the task is mapped, by itself or through its group."""
         return bool(self.expansion or self.mapped_group)
+
+    def get_needs_expansion(self) -> bool:
+        return self.is_mapped
+
+    def get_parse_time_mapped_ti_count(self) -> int:
+        """Return how many instances a mapped task has, if the DAG file alone decides that."""
+        group = self.mapped_group
+        expansion = self.expansion or (group and group.expansion)
+        if not expansion:
+            raise NotMapped(f"Task {self.task_id!r} is not mapped.")
+        return expansion.get_parse_time_mapped_ti_count()
+
+    def iter_mapped_dependants(self) -> Iterator[Any]:
+        """Yield the tasks and groups that are mapped over this task's result."""
+        for node in (*self.dag.tasks, *self.dag.task_group_dict.values()):
+            if node.expansion and any(task.task_id == self.task_id for task, _ in node.expansion.references()):
+                yield node
 
     @property
     def node_id(self) -> str:
@@ -169,34 +253,6 @@ class TaskNode(DependencyMixin):
         source.downstream_task_ids.add(other.task_id)
         other.upstream_task_ids.add(source.task_id)
         dag.record_edge(source.task_id, other.task_id, label)
-
-    @property
-    def upstream_list(self) -> list[Any]:
-        return self.get_direct_relatives(upstream=True)
-
-    @property
-    def downstream_list(self) -> list[Any]:
-        return self.get_direct_relatives(upstream=False)
-
-    def get_direct_relative_ids(self, upstream: bool = False) -> set[str]:
-        return self.upstream_task_ids if upstream else self.downstream_task_ids
-
-    def get_direct_relatives(self, upstream: bool = False) -> list[Any]:
-        return [self.dag.task_dict[task_id] for task_id in sorted(self.get_direct_relative_ids(upstream))]
-
-    def get_flat_relative_ids(self, *, upstream: bool = False) -> set[str]:
-        """Return the ids of all tasks downstream, or upstream, at any distance."""
-        found: set[str] = set()
-        frontier = list(self.get_direct_relative_ids(upstream))
-        while frontier:
-            task_id = frontier.pop()
-            if task_id not in found:
-                found.add(task_id)
-                frontier += self.dag.task_dict[task_id].get_direct_relative_ids(upstream)
-        return found
-
-    def get_flat_relatives(self, upstream: bool = False) -> list[Any]:
-        return [self.dag.task_dict[task_id] for task_id in sorted(self.get_flat_relative_ids(upstream=upstream))]
 
 
 class EdgeModifier(DependencyMixin):
@@ -451,6 +507,18 @@ class ContextWrapper(list[Any]):
 
 
 context_wrapper = ContextWrapper
+
+
+def _tasks_by_id(node: DAGNode, task_ids: set[str]) -> list[Any]:
+    return [node._dag.task_dict[task_id] for task_id in sorted(task_ids)] if node._dag else []
+
+
+def _with_teardowns(node: DAGNode, tasks: list[Any]) -> Iterator[Any]:
+    """Yield the tasks, each setup followed by its teardowns other than `node`."""
+    for task in tasks:
+        yield task
+        if task.is_setup:
+            yield from (child for child in task.downstream_list if child.is_teardown and child is not node)
 
 
 def _widen_to_groups(first: Sequence[TaskNode], second: Sequence[TaskNode]) -> list[DependencyMixin]:

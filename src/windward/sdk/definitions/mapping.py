@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from windward.model.spec import CombinedLength, MapLength, length_sources
+from windward.model.spec import CombinedLength, MapLength, evaluate_length, length_sources
 from windward.sdk import parse_context
 from windward.sdk.arguments import as_list
 from windward.sdk.definitions.operator import BaseOperator, argument_names, merge_default_args, unknown_argument_error
 from windward.sdk.definitions.task_group import TaskGroup, current_group
 from windward.sdk.definitions.xcom_arg import XComArg
+from windward.sdk.exceptions import NotFullyPopulated
 from windward.sdk.execution import templates
 from windward.sdk.execution.context import Context
 from windward.sdk.execution.xcoms import RETURN_KEY, as_items
@@ -40,8 +41,16 @@ class ExpandInput:
 
     def references(self) -> Iterator[tuple[BaseOperator, str]]:
         """Yield the task and the key of each XCom in the input."""
-        for argument in templates.find(XComArg, self.given):
-            yield from argument.iter_references()
+        return XComArg.iter_xcom_references(self.given)
+
+    @property
+    def value(self) -> Any:
+        return self.given
+
+    def get_parse_time_mapped_ti_count(self) -> int:
+        if source := next(length_sources(self.length), None):
+            raise NotFullyPopulated(f"The number of instances is known only after task {source!r} has run.")
+        return evaluate_length(self.length, {})
 
     def mark_map_inputs(self, mapped: BaseOperator | TaskGroup) -> None:
         """Mark the tasks whose results determine the length, so that they check that they can be mapped over."""
@@ -179,7 +188,8 @@ class MappedOperator(BaseOperator):
         self.partial_kwargs = partial.kwargs
         self._class, self._strict, self._into = partial.operator_class, strict, into
         self._defaults = merge_default_args(partial.kwargs)
-        self.ui_color = self._class.ui_color
+        self.ui_color, self.ui_fgcolor = self._class.ui_color, self._class.ui_fgcolor
+        self.inherits_from_empty_operator = self._class.inherits_from_empty_operator
         links = self._class.operator_extra_links
         if isinstance(links, Collection):  # If it is a property, it needs the unmapped task.
             self.operator_extra_links = links
@@ -192,6 +202,17 @@ class MappedOperator(BaseOperator):
     @property
     def operator_name(self) -> str:
         return self._class.custom_operator_name or self.task_type
+
+    @property
+    def expand_input(self) -> ExpandInput:
+        return self.expansion
+
+    def iter_mapped_dependencies(self) -> Iterator[BaseOperator]:
+        """Yield the tasks whose results it is mapped over."""
+        return (task for task, _ in self.expansion.references())
+
+    def __repr__(self) -> str:
+        return f"<Mapped({self.task_type}): {self.task_id}>"
 
     @property
     def is_poke_sensor(self) -> bool:

@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
+import graphlib
+import heapq
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
+from windward.model.errors import suggestion
 from windward.model.ids import id_problem
 from windward.sdk import parse_context
-from windward.sdk.definitions.edges import Dependencies, DependencyMixin, EdgeModifier, TaskNode, roots_of
-from windward.sdk.exceptions import AirflowException, DuplicateTaskIdFound, TaskAlreadyInTaskGroup
+from windward.sdk.definitions.edges import DAGNode, Dependencies, DependencyMixin, EdgeModifier, TaskNode, roots_of
+from windward.sdk.exceptions import (
+    AirflowDagCycleException,
+    AirflowException,
+    DuplicateTaskIdFound,
+    NodeNotFound,
+    NotMapped,
+    TaskAlreadyInTaskGroup,
+)
+from windward.sdk.logs import LoggingMixin
 
 if TYPE_CHECKING:
     from windward.sdk.definitions.dag import DAG
@@ -46,7 +57,7 @@ class IdRegistry:
         return f"{stem}__{self._highest_suffix.get(prefix + stem, 0) + 1}"
 
 
-class TaskGroup(DependencyMixin):
+class TaskGroup(DAGNode, LoggingMixin):
     """A named group of tasks in a DAG. Each DAG also has a root group, whose id is None."""
 
     def __init__(
@@ -71,6 +82,8 @@ class TaskGroup(DependencyMixin):
                 f"Task group {group_id!r} is in no DAG. Make it inside `with DAG(...)`, or pass dag=."
             )
         self.dag: DAG = dag
+        self._dag = dag
+        self.add_suffix_on_collision = add_suffix_on_collision
         self.parent_group = self.task_group = parent
         self.prefix_group_id = prefix_group_id
         self.default_args: dict[str, Any] = {**(parent.default_args if parent else {}), **(default_args or {})}
@@ -83,6 +96,9 @@ class TaskGroup(DependencyMixin):
         #: The tasks that were set upstream or downstream of the group as a whole. The edges are on its tasks.
         self.upstream_task_ids: set[str] = set()
         self.downstream_task_ids: set[str] = set()
+        #: The groups that were set directly upstream or downstream of it.
+        self.upstream_group_ids: set[str | None] = set()
+        self.downstream_group_ids: set[str | None] = set()
         self.children: dict[str, TaskNode | TaskGroup] = {}
         self.group_id = self._own_id = group_id
         if parent and group_id is not None:
@@ -96,6 +112,10 @@ class TaskGroup(DependencyMixin):
             dag.names.register(self.group_id, parse_context.calling_line().line)
             parent.children[self.group_id] = dag.task_group_dict[self.group_id] = self
 
+    @classmethod
+    def create_root(cls, dag: DAG) -> Self:
+        return cls(None, dag=dag)
+
     def __enter__(self) -> Self:
         parse_context.open_groups.append(self)
         return self
@@ -106,6 +126,13 @@ class TaskGroup(DependencyMixin):
     def __iter__(self) -> Iterator[Any]:
         for child in self.children.values():
             yield from child if isinstance(child, TaskGroup) else [child]
+
+    def __getitem__(self, label: str) -> Any:
+        """Return the task or group with this id inside the group, without the group's prefix."""
+        if self.child_id(label) not in self.children:
+            fix = suggestion(str(label), [name.removeprefix(self.child_id("")) for name in self.children])
+            raise NodeNotFound(f"Task group {self.group_id!r} has no task or group {label!r}. {fix}".strip())
+        return self.get_child_by_label(label)
 
     def __repr__(self) -> str:
         return f"<TaskGroup: {self.group_id}>"
@@ -127,6 +154,19 @@ class TaskGroup(DependencyMixin):
         return self.group_display_name or self._own_id
 
     @property
+    def upstream_join_id(self) -> str:
+        return f"{self.group_id}.upstream_join_id"
+
+    @property
+    def downstream_join_id(self) -> str:
+        return f"{self.group_id}.downstream_join_id"
+
+    @property
+    def used_group_ids(self) -> set[str | None]:
+        """The ids of all tasks and groups of the DAG."""
+        return {None, *self.dag.task_dict, *self.dag.task_group_dict}
+
+    @property
     def enclosing_mapped_group(self) -> TaskGroup | None:
         """This group if it is mapped, or else the mapped group that it is in, if any."""
         if self.expansion:
@@ -137,6 +177,20 @@ class TaskGroup(DependencyMixin):
     def enclosing_loop(self) -> LoopTaskGroup | None:
         """This group if it is a loop, or else the loop that it is in, if any."""
         return self.parent_group.enclosing_loop if self.parent_group else None
+
+    @property
+    def mapped_group(self) -> TaskGroup | None:
+        return self.enclosing_mapped_group
+
+    def iter_mapped_dependencies(self) -> Iterator[Any]:
+        """Yield the tasks whose results the group is mapped over."""
+        return (task for task, _ in self.expansion.references()) if self.expansion else iter(())
+
+    def get_parse_time_mapped_ti_count(self) -> int:
+        group = self.mapped_group
+        if not group or not group.expansion:
+            raise NotMapped(f"Task group {self.group_id!r} is not mapped.")
+        return group.expansion.get_parse_time_mapped_ti_count()
 
     def child_id(self, label: str) -> str:
         """Return the full id of a task or group with this label inside the group."""
@@ -155,6 +209,34 @@ class TaskGroup(DependencyMixin):
 
     def get_child_by_label(self, label: str) -> Any:
         return self.children[self.child_id(label)]
+
+    def get_task_group_dict(self) -> dict[str | None, TaskGroup]:
+        """Return this group and all the groups in it, by id."""
+        found: dict[str | None, TaskGroup] = {self.group_id: self}
+        for child in self.children.values():
+            if isinstance(child, TaskGroup):
+                found |= child.get_task_group_dict()
+        return found
+
+    def hierarchical_alphabetical_sort(self) -> list[Any]:
+        """Return the children by id, with groups before tasks."""
+        names = sorted(self.children, key=lambda name: (not isinstance(self.children[name], TaskGroup), name))
+        return [self.children[name] for name in names]
+
+    def topological_sort(self, *, group_dict: Any = None) -> list[Any]:
+        """Return the children, each after those upstream of it and otherwise in the order of the file."""
+        children = list(self.children.values())
+        members = [list(child) if isinstance(child, TaskGroup) else [child] for child in children]
+        position = {task.task_id: index for index, tasks in enumerate(members) for task in tasks}
+        before = [
+            {position.get(name, index) for task in tasks for name in task.upstream_task_ids} - {index}
+            for index, tasks in enumerate(members)
+        ]
+        try:
+            return [children[index] for index in stable_topological_order(before)]
+        except graphlib.CycleError:
+            message = f"The children of task group {self.group_id!r} depend on each other, so they have no order."
+            raise AirflowDagCycleException(message) from None
 
     def has_task(self, task: TaskNode) -> bool:
         return any(member.task_id == task.task_id for member in self)
@@ -211,10 +293,27 @@ class TaskGroup(DependencyMixin):
 
     def record_upstream(self, before: DependencyMixin) -> None:
         self.upstream_task_ids.update(task.task_id for task in before.leaves)
+        if isinstance(before, TaskGroup):
+            self.upstream_group_ids.add(before.group_id)
 
     def record_downstream(self, after: DependencyMixin) -> None:
-        if not isinstance(after, TaskGroup):
+        if isinstance(after, TaskGroup):
+            self.downstream_group_ids.add(after.group_id)
+        else:
             self.downstream_task_ids.update(task.task_id for task in after.roots)
+
+
+def stable_topological_order(before: Sequence[Iterable[int]]) -> Iterator[int]:
+    """Yield each index after those that `before` lists for it, and otherwise lowest first. Raises CycleError."""
+    sorter = graphlib.TopologicalSorter(dict(enumerate(before)))
+    sorter.prepare()
+    ready: list[int] = []
+    while sorter.is_active():
+        for index in sorter.get_ready():
+            heapq.heappush(ready, index)
+        index = heapq.heappop(ready)
+        yield index
+        sorter.done(index)
 
 
 def current_group(dag: DAG | None) -> TaskGroup | None:

@@ -29,6 +29,18 @@ class XComArg(DependencyMixin, Resolvable):
         """Yield the task and the key of each XCom that the value is made of."""
         raise NotImplementedError
 
+    @staticmethod
+    def iter_xcom_references(arg: Any) -> Iterator[tuple[BaseOperator, str]]:
+        """Yield the task and the key of each XCom that any XComArg within `arg` refers to."""
+        for found in find(XComArg, arg):
+            yield from found.iter_references()
+
+    @staticmethod
+    def apply_upstream_relationship(op: DependencyMixin, arg: Any) -> None:
+        """Set upstream of `op` each task whose XComArg is within `arg`."""
+        for task, _ in XComArg.iter_xcom_references(arg):
+            op.set_upstream(task)
+
     @property
     def length(self) -> MapLength:
         """The expression from which the scheduler computes the number of items."""
@@ -103,8 +115,17 @@ class LazyItems(Sequence[Any]):
         return map(self._item, range(len(self)))
 
 
+def _of_operator(name: str) -> property:
+    """Return a property that reads and writes an attribute of an XComArg's task."""
+    return property(lambda arg: getattr(arg.operator, name), lambda arg, value: setattr(arg.operator, name, value))
+
+
 class PlainXComArg(XComArg):
     """A placeholder for one XCom of one task."""
+
+    is_setup = _of_operator("is_setup")
+    is_teardown = _of_operator("is_teardown")
+    on_failure_fail_dagrun = _of_operator("on_failure_fail_dagrun")
 
     def __init__(self, operator: BaseOperator, key: str = RETURN_KEY) -> None:
         self.operator = operator
@@ -146,7 +167,7 @@ class PlainXComArg(XComArg):
             self.resolve(context)  # Raises if there is no such key.
         return pull.items(task_id)
 
-    def resolve(self, context: Context) -> Any:
+    def resolve(self, context: Context, session: Any = None) -> Any:
         value = context["ti"].resolve_xcom_arg(self.operator, self.key)
         if value is not NOTSET:
             return value
