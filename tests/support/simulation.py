@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from windward.model.dialects import DialectEvidence, DialectSign
 from windward.model.reasons import Failure
 from windward.protocol.commands import TriggerDagRun
-from windward.protocol.jobs import EvaluateTimetable, ParsedDag, ParseResult, RunTask
+from windward.protocol.jobs import EvaluateTimetable, MutateInstances, ParsedDag, ParseResult, RunTask
 from windward.protocol.reports import EmittedEvent, Finished, Outcome, Started
 from windward.queries import lookups
 from windward.queries.formatting import task_name
@@ -46,7 +46,7 @@ class Simulation:
             self.store = Store.scratch(folder, self.settings)
         self.now = START + timedelta(days=10, hours=12)
         self.jobs, self.stops, self.notices, self.triggers, self.timetable_calls = [], [], [], [], []
-        self.filter_calls, self.offers, self._files = [], [], {}
+        self.filter_calls, self.mutation_calls, self.offers, self._files = [], [], [], {}
         self.mode = SERVER
         self.restart()
 
@@ -96,8 +96,8 @@ class Simulation:
         self.stops += actions.stops
         self.triggers += actions.triggers
         for call in actions.runner_calls:
-            calls = self.timetable_calls if isinstance(call, EvaluateTimetable) else self.filter_calls
-            calls.append(call)
+            calls = {EvaluateTimetable: self.timetable_calls, MutateInstances: self.mutation_calls}
+            calls.get(type(call), self.filter_calls).append(call)
         self.offers += actions.offers
         self.notices += actions.notices
 

@@ -396,7 +396,7 @@ EXTRA_ROWS = [
     ("sdk.execution.variables_and_connections", "BaseSecretsBackend", "sdk.bases.secrets_backend"),
     ("sdk.execution.variables_and_connections", "LocalFilesystemBackend", "secrets.local_filesystem"),
     ("sdk.policies", "hookimpl", "policies"),
-    ("sdk.policies", "pod_mutation_hook", "settings"),
+    ("sdk.policies", "pod_mutation_hook task_instance_mutation_hook", "settings"),
     ("compat.shims", "Stats", "stats observability.stats sdk.observability.stats common.sdk"),
     # For providers
     ("compat.shims", "SET_DURING_EXECUTION", "sdk.definitions._internal.types common.sdk"),

@@ -24,7 +24,7 @@ def launch(effects: Effects, task: ActiveInstance) -> Launch:
     """Queue the task instance with a new launch id. It starts a new attempt unless the last one is unfinished."""
     record = task.record
     if task.attempt and not task.attempt.ended_at:
-        transition_attempt(effects, task.attempt, TaskState.QUEUED)
+        transition_attempt(effects, task.attempt, TaskState.QUEUED, mutation=record.mutation)
     else:
         record.try_number += 1
         task.attempt = Attempt(
@@ -35,6 +35,7 @@ def launch(effects: Effects, task: ActiveInstance) -> Launch:
             state=TaskState.QUEUED,
             log=effects.new_log_path(),
             queued_at=effects.now,
+            mutation=record.mutation,
         )
         effects.changes.add(task.attempt)
     task.launch = Launch(

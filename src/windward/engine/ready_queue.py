@@ -14,7 +14,7 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Generator, Hashable, Iterator
+from collections.abc import Generator, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
@@ -138,6 +138,14 @@ class ReadyQueue:
         lane = self._lane_of.get(task) or self._enqueue(task)
         self._without_reason[lane].append(task)
 
+    def discard(self, tasks: Iterable[ActiveInstance]) -> None:
+        """Remove any of the tasks that are in the queue, so that their pool or priority can change."""
+        lanes = {self._lane_of.pop(task): None for task in tasks if task in self._lane_of}
+        for lane in lanes:
+            lane.heap = [entry for entry in lane.heap if entry[1] in self._lane_of]
+            heapq.heapify(lane.heap)
+            self._on_lane_shortened(lane)
+
     def on_change(self) -> None:
         """Note that something has changed, so that waiting tasks may need other reasons."""
         self._needs_round = True
@@ -210,7 +218,7 @@ class ReadyQueue:
     def _enqueue(self, task: ActiveInstance) -> Lane:
         run, graph, spec = task.run.record, task.run.graph, task.spec
         rank = Rank(
-            -graph.priority(spec.task_id, task.record.try_number),
+            -task.priority,
             self._limits.in_backfill(task),
             run.logical_date or run.run_after,
             run.id,
@@ -247,6 +255,9 @@ class ReadyQueue:
         """Remove a lane's first task, and the nodes that this leaves empty."""
         _, task = heapq.heappop(lane.heap)
         del self._lane_of[task]
+        self._on_lane_shortened(lane)
+
+    def _on_lane_shortened(self, lane: Lane) -> None:
         self._reorder(lane)
         if lane.heap:
             return
@@ -364,4 +375,4 @@ def _child_of(parent: Branch, key: Hashable) -> Branch:
 
 def _is_waiting(task: ActiveInstance) -> bool:
     """Return whether a task in the queue still needs a slot. It may have been skipped or cleared meanwhile."""
-    return task.state is TaskState.SCHEDULED and not task.launch
+    return task.state is TaskState.SCHEDULED and not task.launch and not task.awaits_mutation

@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
 from windward.engine.graph import Graph
 from windward.model import states
 from windward.model.loops import Position
 from windward.model.reasons import STOPPED, Failure, Reason, ReasonCode
 from windward.model.records import UNMAPPED, Attempt, Callback, Launch, Record, Run, TaskInstance, TaskKey, Wait
-from windward.model.spec import TaskSpec
+from windward.model.spec import Mutation, TaskSpec, mutated
 from windward.model.states import SUSPENDED_STATES, TERMINAL_STATES, CallbackEvent, RunState, TaskState
 from windward.model.waits import TriggerWait
 from windward.protocol.jobs import Stop
@@ -278,6 +280,7 @@ class ActiveInstance:
     """A task instance of a run that is in memory, with its latest attempt, its launch and its wait."""
 
     run: ActiveRun
+    #: Its task's spec, with its mutation applied.
     spec: TaskSpec
     record: TaskInstance
     #: The instances of its task, in its iteration.
@@ -290,6 +293,10 @@ class ActiveInstance:
     wait: Wait | None = None
     #: True once the previous run has been found to satisfy `depends_on_past`.
     past_is_met: bool = False
+    #: True from when it is ready until `task_instance_mutation_hook` has answered for its next try.
+    awaits_mutation: bool = False
+    #: False once a call of that hook has failed for it. It is then asked about only when it is ready.
+    may_mutate_early: bool = True
 
     @property
     def state(self) -> TaskState:
@@ -303,6 +310,23 @@ class ActiveInstance:
     @property
     def is_suspended(self) -> bool:
         return self.record.state in SUSPENDED_STATES
+
+    @property
+    def next_try_number(self) -> int:
+        """The try that its next launch belongs to."""
+        is_unfinished = self.attempt is not None and not self.attempt.ended_at
+        return self.record.try_number if is_unfinished else self.record.try_number + 1
+
+    @property
+    def priority(self) -> int:
+        """Its effective priority."""
+        if self.record.mutation:
+            return self.record.mutation.priority_weight
+        return self.run.graph.priority(self.spec.task_id, self.record.try_number)
+
+    def set_mutation(self, effects: Effects, mutation: Mutation | None) -> None:
+        effects.changes.update(self.record, mutation=mutation)
+        self.spec = mutated(self.run.graph.tasks[self.spec.task_id], mutation)
 
     def transition(
         self, effects: Effects, state: TaskState, reason: Reason | None = None, *, forced: bool = False
@@ -324,6 +348,8 @@ class ActiveInstance:
         """Take the instance's state and results away, so that it runs again with all its retries."""
         self.transition(effects, TaskState.NONE, reason, forced=True)
         self.past_is_met = False
+        if self.record.mutation:  # Its values stay until the hook answers, since its old process may hold their slots.
+            self.set_mutation(effects, replace(self.record.mutation, try_number=0))
         effects.changes.update(
             self.record,
             max_tries=self.record.try_number + self.spec.retries,
@@ -471,7 +497,9 @@ class ActiveRun:
             self.tasks.setdefault(spec.task_id, siblings)
         else:
             siblings, map_index = self.tasks.setdefault(spec.task_id, TaskInstances(spec)), record.map_index
-        task = ActiveInstance(self, spec, record, siblings, map_index, self._latest_attempts.get(record.key))
+        task = ActiveInstance(
+            self, mutated(spec, record.mutation), record, siblings, map_index, self._latest_attempts.get(record.key)
+        )
         siblings.instances[map_index] = task
         # An instance that is created again, after its task was removed or mapped, continues the earlier try numbers.
         if task.attempt and task.attempt.try_number > record.try_number:

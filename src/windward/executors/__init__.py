@@ -6,6 +6,8 @@ from typing import Protocol
 
 from windward.model.errors import WindwardError
 from windward.model.nodes import ExecutorName
+from windward.protocol.jobs import PodResult
+from windward.protocol.pods import Manifest
 from windward.protocol.reports import Finished, Interrupted, NotStarted, OfferDelayed, OfferRevoked
 from windward.protocol.worker_api import Offer, WorkerHeartbeat
 from windward.settings import Settings
@@ -27,6 +29,9 @@ class ExecutorListener(Protocol):
 
     def on_worker_heartbeat(self, heartbeat: WorkerHeartbeat) -> None:
         """Record a worker's heartbeat that came through the broker."""
+
+    async def mutate_pod(self, manifest: Manifest, token: str) -> PodResult:
+        """Have a runner call `pod_mutation_hook` on a pod's manifest, which holds this launch token."""
 
 
 class Executor(Protocol):

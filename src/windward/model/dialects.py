@@ -57,6 +57,8 @@ class DialectRules(Struct, frozen=True, kw_only=True):
     #: Without catch-up, months are counted from the start date, rather than as 30-day blocks since 1970.
     months_from_start: bool
     ignore_file_syntax: str
+    #: `task_instance_mutation_hook` is also called in the task's process, where it can change the operator.
+    mutates_in_task_process: bool
 
 
 _RULES = {
@@ -84,6 +86,7 @@ _RULES = {
         cron_rewinds=True,
         months_from_start=False,
         ignore_file_syntax="regexp",
+        mutates_in_task_process=True,
     ),
     Dialect.THREE: DialectRules(
         default_schedule=None,
@@ -109,6 +112,7 @@ _RULES = {
         cron_rewinds=False,
         months_from_start=True,
         ignore_file_syntax="glob",
+        mutates_in_task_process=False,
     ),
 }
 

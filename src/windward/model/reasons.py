@@ -32,6 +32,7 @@ class ReasonCode(StrEnum):
     RETRY = "retry", "retries at {until}"
     PREVIOUS_PROCESS_ALIVE = "last_process", "waits for the process of its previous attempt to exit"
     BACKLOG = "backlog", "waits for the scheduler, which is handling a lot of work that fell due at once"
+    MUTATION_HOOK = "mutation_hook", "waits for the cluster policy task_instance_mutation_hook"
     STARTING = "starting", "its process is starting"
     OFFERED = "offered", "waits for a free slot on a worker of queue {subject}"
     NO_WORKER = "no_worker", "no worker serves queue {subject}"

@@ -12,7 +12,7 @@ from windward.model.dialects import Dialect
 from windward.model.nodes import ExecutorName
 from windward.model.reasons import BEING_DELETED, Failure, Finding, Reason, ReasonCode
 from windward.model.schedules import Backlog, Interval, ParseDelay
-from windward.model.spec import DagSpec
+from windward.model.spec import DagSpec, Mutation
 from windward.model.states import CallbackEvent, RunState, RunType, TaskState
 from windward.model.waits import WaitCondition
 
@@ -173,6 +173,8 @@ class TaskInstance(Record, kw_only=True):
     note: str | None = None
     started_at: datetime | None = None
     ended_at: datetime | None = None
+    #: Set if the installation has a `task_instance_mutation_hook`.
+    mutation: Mutation | None = None
 
     @property
     def key(self) -> TaskKey:
@@ -195,6 +197,7 @@ class Attempt(Record, kw_only=True):
     code_version: str | None = None
     hostname: str | None = None
     failure: Failure | None = None
+    mutation: Mutation | None = None
 
 
 class Launch(Record, kw_only=True):

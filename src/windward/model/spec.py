@@ -6,9 +6,11 @@
 import math
 from collections.abc import Iterator, Mapping
 from datetime import datetime, timedelta
+from enum import StrEnum
 from typing import Any, Literal
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from windward.model.assets import AssetSource, AssetSpec
 from windward.model.dialects import Dialect
@@ -117,6 +119,47 @@ class LoopSpec(Struct, frozen=True):
     #: The id of its last task, which decides after each iteration whether there is another.
     gate: str
     max_iterations: int
+
+
+class Policy(StrEnum):
+    """The cluster policies, by the names of their functions."""
+
+    DAG = "dag_policy"
+    TASK = "task_policy"
+    TASK_INSTANCE = "task_instance_mutation_hook"
+    POD = "pod_mutation_hook"
+    CONTEXT_VARIABLES = "get_airflow_context_vars"
+    IMPORT_TIMEOUT = "get_dagbag_import_timeout"
+
+
+class Mutation(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Where and with what priority a task instance runs, as `task_instance_mutation_hook` has left it."""
+
+    #: The try that it is for. 0 after a clear, when the hook must be called again.
+    try_number: int
+    queue: str
+    pool: str
+    pool_slots: int
+    #: The effective priority, to which no `weight_rule` applies.
+    priority_weight: int
+    executor: str | None = None
+    #: None if it is the task's own.
+    executor_config: dict[str, Any] | None = None
+
+
+def mutated(spec: TaskSpec, mutation: Mutation | None) -> TaskSpec:
+    """Return a task's spec as it applies to one of its instances."""
+    if not mutation:
+        return spec
+    return replace(
+        spec,
+        queue=mutation.queue,
+        pool=mutation.pool,
+        pool_slots=mutation.pool_slots,
+        priority_weight=mutation.priority_weight,
+        executor=mutation.executor,
+        executor_config=spec.executor_config if mutation.executor_config is None else mutation.executor_config,
+    )
 
 
 class GroupSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -235,6 +278,8 @@ class DagSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     template_folders: tuple[str, ...] = ()
     #: See `model.access.AccessControl`.
     access_control: dict[str, tuple[str, ...]] = field(default_factory=dict, name="grants")
+    #: The cluster policies that the server must have a runner call for its task instances.
+    policies: tuple[Policy, ...] = ()
     #: Messages about arguments that were accepted but have no effect.
     warnings: tuple[str, ...] = ()
     findings: tuple[Finding, ...] = ()

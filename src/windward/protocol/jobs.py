@@ -1,6 +1,7 @@
 """The jobs that a runner can be given, and their results. Each job gets its own process."""
 
 from datetime import datetime, timedelta
+from typing import Any
 
 from msgspec import Struct, field
 
@@ -10,7 +11,7 @@ from windward.model.dialects import Dialect, DialectEvidence
 from windward.model.reasons import Failure, Finding, Reason
 from windward.model.records import UNMAPPED, DeliveryStatus
 from windward.model.schedules import Backlog, Interval, ParseDelay
-from windward.model.spec import DagSpec, GraphSpec, WatcherSpec
+from windward.model.spec import DagSpec, GraphSpec, Mutation, Policy, WatcherSpec
 from windward.model.states import CallbackEvent, RunState, RunType, TaskState
 
 CALLBACK_TIMEOUT = timedelta(minutes=5)
@@ -71,6 +72,7 @@ class TaskInfo(Struct, frozen=True, kw_only=True):
     ended_at: datetime | None = None
     waiting_since: datetime | None = None
     suspensions: int = 0
+    mutation: Mutation | None = None
 
 
 class Resume(Struct, frozen=True, kw_only=True):
@@ -312,6 +314,51 @@ class FilterResult(Struct, frozen=True, kw_only=True, tag="Examined"):
     error: Failure | None = None
 
 
+class MutateInstances(Struct, frozen=True, kw_only=True, tag="MutateInstances"):
+    """Call `task_instance_mutation_hook` on task instances of one run."""
+
+    code: DagCode
+    run: RunInfo
+    #: The key of the stored run, and the digest of its graph.
+    run_key: int
+    graph: str
+    #: Each has the values from its task as its `mutation`. Those that are ready to run come first.
+    instances: list[TaskInfo]
+
+
+class MutatedInstance(Struct, frozen=True):
+    """What the hook has made of one task instance."""
+
+    mutation: Mutation
+    #: None if the hook has not changed it.
+    max_tries: int | None = None
+
+
+class MutationResult(Struct, frozen=True, kw_only=True, tag="MutationResult"):
+    """The result of `MutateInstances`."""
+
+    job: MutateInstances
+    #: In the order of the job's instances. A slow hook leaves the later ones to another job.
+    instances: list[MutatedInstance | None] = []
+    #: Why each instance that is None has no result, by its position.
+    failures: dict[int, Failure] = {}
+    #: Why there is no result at all.
+    error: Failure | None = None
+
+
+class MutatePod(Struct, frozen=True, tag="MutatePod"):
+    """Call `pod_mutation_hook` on the manifest of a task's pod."""
+
+    manifest: dict[str, Any]
+
+
+class PodResult(Struct, frozen=True, tag="PodResult"):
+    """The result of `MutatePod`."""
+
+    manifest: dict[str, Any] = {}
+    error: Failure | None = None
+
+
 class RenderTemplates(Struct, frozen=True, tag="Preview"):
     """Render the templates of a task that has not run."""
 
@@ -334,6 +381,8 @@ Job = (
     | ParseFile
     | EvaluateTimetable
     | FilterEvents
+    | MutateInstances
+    | MutatePod
     | RenderTemplates
     | TryConnection
     | StartTriggerer
@@ -354,3 +403,5 @@ class SetTimeout(Struct, frozen=True, tag="Deadline"):
     """Tells the supervisor to terminate the runner after this long. None removes the timeout."""
 
     timeout: timedelta | None
+    #: The cluster policy that has set this limit, or that is about to run under it.
+    policy: Policy | None = None

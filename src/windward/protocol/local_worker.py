@@ -21,6 +21,8 @@ ShortJob = (
     | jobs.ParseFile
     | jobs.EvaluateTimetable
     | jobs.FilterEvents
+    | jobs.MutateInstances
+    | jobs.MutatePod
     | jobs.RenderTemplates
     | jobs.TryConnection
 )
@@ -30,6 +32,8 @@ JobResult = (
     | jobs.ParseResult
     | jobs.TimetableResult
     | jobs.FilterResult
+    | jobs.MutationResult
+    | jobs.PodResult
     | reports.RenderResult
     | reports.ConnectionTestResult
 )

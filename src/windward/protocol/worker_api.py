@@ -70,6 +70,8 @@ class Offer(Struct, frozen=True, kw_only=True):
     try_number: int
     #: The task's `executor_config`.
     config: dict[str, Any]
+    #: Whether the installation has a `pod_mutation_hook`.
+    mutates_pod: bool = False
 
 
 class WorkerHeartbeat(Struct, frozen=True):

@@ -14,10 +14,12 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 import sqlalchemy as sa
+from msgspec.structs import asdict
 
 from windward.model.errors import WindwardError
 from windward.model.ids import digest
 from windward.model.records import Run, TaskInstance, TaskKey
+from windward.model.spec import Mutation
 from windward.queries import lookups
 from windward.store.assets import EVENTS_WITH_RUNS, EventWithRun, event_with_run
 from windward.store.db import schema
@@ -61,6 +63,10 @@ _INDEXED_ORDERS = ("map_index", "start_date", "end_date")
 _MANY_RUNS = 250
 #: The number of columns that a run takes at the start of a row.
 _RUN_WIDTH = len(Run.__struct_fields__)
+
+#: The fields of a task that `task_instance_mutation_hook` can change for one of its instances.
+_MUTABLE_FIELDS = ("pool", "queue", "executor")
+_MUTATION_TEXT = sa.type_coerce(task_instance.c.mutation, LongText)
 
 
 class Op(Enum):
@@ -240,15 +246,17 @@ def task_instances(
     search: Search,
     only: TasksByGraph | None = None,
     operators: Mapping[str, TasksByGraph] | None = None,
+    mutated: sa.ColumnElement[bool] | None = None,
 ) -> Page[tuple[Run, TaskInstance]]:
     """Return a page of task instances, each with its run.
 
     A task's pool, queue and operator are stored in its graph. So `only` lists the tasks that pass filters on those, and
-    `operators` lists the tasks of each operator, for sorting.
+    `operators` lists the tasks of each operator, for sorting. `mutated` replaces `only` for instances with a mutation.
     """
     query = select(Run).add_columns(*select(TaskInstance).selected_columns).select_from(task_instance.join(run))
     if only is not None:  # The first condition is implied by the second, and can use an index.
-        query = query.where(among(run.c.graph, list(only)), _is_of_tasks(only))
+        passes = among(run.c.graph, list(only)) & _is_of_tasks(only)
+        query = query.where(passes if mutated is None else (passes & task_instance.c.mutation.is_(None)) | mutated)
     counted = sa.select(task_instance.c.run)
     run_search, search = search.split(_RUN_FIELDS)
     if run_search.criteria:
@@ -270,24 +278,39 @@ def task_instances(
 
 def search_task_instances(tx: Transaction, search: Search) -> Page[tuple[Run, TaskInstance]]:
     """Return a page of task instances. The search may also name fields that only their graphs have."""
-    graph_search, search = search.split(("pool", "queue", "executor", "operator", "task_display_name", "task_group_id"))
+    graph_search, search = search.split((*_MUTABLE_FIELDS, "operator", "task_display_name", "task_group_id"))
+    mutable_search, fixed_search = graph_search.split(_MUTABLE_FIELDS)
     sorts_by_operator = any(name.endswith("operator") for name in search.order)
     if not graph_search.criteria and not sorts_by_operator:
         return task_instances(tx, search)
     matching: dict[str, list[str]] = defaultdict(list)
+    matching_if_mutated: dict[str, list[str]] = defaultdict(list)
     by_operator: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     run_conditions = _conditions(_RUN_FIELDS, search.split(_RUN_FIELDS)[0])
     for graph_digest in tx.scalars(sa.select(run.c.graph).distinct().where(*run_conditions)).all():
         graph = lookups.get_graph(tx, graph_digest)
         for spec in graph.spec.tasks:
             by_operator[spec.operator][graph_digest].append(spec.task_id)
-            values: dict[str, Any] = {name: getattr(spec, name) for name in ("pool", "queue", "executor", "operator")}
+            values: dict[str, Any] = {name: getattr(spec, name) for name in (*_MUTABLE_FIELDS, "operator")}
             values["task_display_name"] = spec.display_name or spec.task_id
             values["task_group_id"] = [group.group_id for group in graph.groups_of(spec.task_id)]
             if graph_search.matches(values):
                 matching[graph_digest].append(spec.task_id)
+            if fixed_search.matches(values):
+                matching_if_mutated[graph_digest].append(spec.task_id)
     only = matching if graph_search.criteria else None
-    return task_instances(tx, search, only, by_operator if sorts_by_operator else None)
+    mutated = None
+    if mutable_search.criteria and (mutations := _mutations_by_text(tx, run_conditions)):
+        passing = [text for text, mutation in mutations.items() if mutable_search.matches(asdict(mutation))]
+        mutated = among(_MUTATION_TEXT, passing) & _is_of_tasks(matching_if_mutated)
+    return task_instances(tx, search, only, by_operator if sorts_by_operator else None, mutated)
+
+
+def _mutations_by_text(tx: Transaction, run_conditions: Iterable[Any]) -> dict[str, Mutation]:
+    """Return the distinct mutations of some runs' task instances, by the text that they are stored as."""
+    query = sa.select(_MUTATION_TEXT).select_from(task_instance.join(run)).distinct()
+    stored = tx.scalars(query.where(task_instance.c.mutation.is_not(None), *run_conditions))
+    return {text: msgspec.json.decode(text, type=Mutation) for text in stored}
 
 
 def xcoms(tx: Transaction, search: Search) -> Page[XComEntry]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from windward.engine import admission
 from windward.model.reasons import ReasonCode
 from windward.model.records import Launch, Pool, Run, TaskInstance, TaskKey
+from windward.model.spec import mutated
 from windward.model.states import SUSPENDED_STATES, TaskState
 from windward.queries import lookups
 from windward.store import runs
@@ -44,7 +45,7 @@ def slot_holders(tx: Transaction, pools: Mapping[str, Pool]) -> list[SlotHolder]
     dags = {dag_id: lookups.get_dag(tx, dag_id) for dag_id in {run.dag_id for run, _ in holding}}
     found = []
     for run, task in holding:
-        spec = lookups.get_graph(tx, run.graph).tasks[task.task_id]
+        spec = mutated(lookups.get_graph(tx, run.graph).tasks[task.task_id], task.mutation)
         # An instance with no launch is here because it keeps its slots while it waits.
         activity = admission.activity_of(task, has_launch=task.key in launched, holds_slots=True)
         assert activity
@@ -69,7 +70,7 @@ def usage_by_pool(tx: Transaction, pools: Mapping[str, Pool]) -> defaultdict[str
     for run, task in runs.instances_in_states(tx, [TaskState.SCHEDULED, *SUSPENDED_STATES]):
         found.setdefault(task.key, SlotHolder(run, task, {}))
     for run, task, claims in found.values():
-        spec = lookups.get_graph(tx, run.graph).tasks[task.task_id]
+        spec = mutated(lookups.get_graph(tx, run.graph).tasks[task.task_id], task.mutation)
         pool, held = usage[spec.pool], claims.get(admission.pool_key(spec.pool), 0)
         # As in Airflow's API, the running and queued slots are a part of the occupied ones.
         if held or task.state not in (TaskState.RUNNING, TaskState.QUEUED):

@@ -1,6 +1,7 @@
 """Run one attempt of a task instance: render its templates, execute it, and collect its results."""
 
 import contextlib
+import copy
 import json
 import logging
 import os
@@ -13,6 +14,7 @@ from msgspec.structs import replace
 
 from windward.model.loops import Position
 from windward.model.reasons import Failure
+from windward.model.spec import Policy
 from windward.model.states import CALLBACK_FOR_STATE, TaskState
 from windward.protocol import reports
 from windward.protocol.jobs import CALLBACK_TIMEOUT, LaunchJob, RunTask, SetTimeout
@@ -31,7 +33,7 @@ from windward.runner import callbacks, interrupts
 from windward.runner.channel import Reporter
 from windward.runner.deferral import SUSPENSIONS, Continuation, suspension_report
 from windward.runner.failures import log_failure, sendable_text
-from windward.sdk import dates, exceptions, runtime
+from windward.sdk import dates, exceptions, policies, runtime
 from windward.sdk.arguments import as_list
 from windward.sdk.definitions.dag import DAG
 from windward.sdk.definitions.mapping import MappedOperator
@@ -121,6 +123,9 @@ class TaskAttempt:
         """Execute the task, and return how it ended or what it waits for."""
         result = Finished(launch=self._job.id, outcome=Outcome.SUCCESS)
         try:
+            if policies.is_defined(Policy.TASK_INSTANCE) and self._job.run.dialect.rules.mutates_in_task_process:
+                # The instance is already queued, so only changes to its operator take effect.
+                policies.task_instance_mutation_hook(copy.copy(self.ti), self.ti.dag_run)
             if suspended := self._execute_with_timeout():
                 return suspended
         except exceptions.AirflowSkipException as skip:

@@ -6,6 +6,7 @@ import marshal
 import os
 import re
 import sys
+from datetime import timedelta
 from importlib import machinery, util
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -14,9 +15,11 @@ from windward.compat.finder import activate_airflow_shim
 from windward.model.dialects import Dialect
 from windward.model.errors import WindwardError
 from windward.model.ids import digest
+from windward.model.spec import Policy
 from windward.protocol.fork_server import CODE_CACHE_VARIABLE
-from windward.protocol.jobs import CodeSnapshot
+from windward.protocol.jobs import CodeSnapshot, SetTimeout
 from windward.runner import spawned_processes
+from windward.runner.channel import Reporter
 from windward.sdk import parse_context, policies, runtime
 from windward.sdk.definitions.dag import DAG
 from windward.sdk.parse_context import InvalidDagError, ParseContext, is_user_file, search_path
@@ -34,12 +37,19 @@ policy_files: set[str] = set()
 cache_bytecode = True
 
 
-def execute_dag_file(context: ParseContext, *more_folders: str) -> list[DAG]:
-    """Execute the file of the active parse context, and return its DAGs in the order of their creation."""
+def execute_dag_file(context: ParseContext, *more_folders: str, reporter: Reporter | None = None) -> list[DAG]:
+    """Execute the file of the active parse context, and return its DAGs in the order of their creation.
+
+    `reporter` is told the file's time limit, if a cluster policy sets it.
+    """
     path = context.path
     if path.endswith(".zip"):
         raise WindwardError("DAGs in a zip file are not loaded. Unpack it into the DAG folder.")
     prepare_imports(*search_path(path), *more_folders)
+    if not policies.is_defined(Policy.IMPORT_TIMEOUT):
+        reporter = None
+    if reporter:
+        reporter.tell(SetTimeout(policies.import_timeout(server_path(path)), Policy.IMPORT_TIMEOUT))
     stem = _NOT_IN_A_NAME.sub("_", os.path.splitext(os.path.basename(path))[0])
     # The module name is the same in every process, since an XCom can name a class of this file.
     name = f"windward_dag_{digest(server_path(path))[:12]}_{stem}"
@@ -56,6 +66,8 @@ def execute_dag_file(context: ParseContext, *more_folders: str) -> list[DAG]:
     finally:
         gc.set_threshold(*thresholds)
         del parse_context.open_groups[depth:]
+    if reporter:
+        reporter.tell(SetTimeout(timedelta(seconds=runtime.settings().core.dagbag_import_timeout)))
     in_globals = [value for value in list(vars(module).values()) if issubclass(type(value), DAG)]
     wanted_id = context.target and context.target[0]
     dags = dict.fromkeys((*context.dags, *in_globals))
@@ -64,9 +76,9 @@ def execute_dag_file(context: ParseContext, *more_folders: str) -> list[DAG]:
     ]
 
 
-def find_dag(context: ParseContext, dag_id: str) -> DAG:
+def find_dag(context: ParseContext, dag_id: str, reporter: Reporter | None = None) -> DAG:
     """Execute the context's file and return one DAG. Raise if it is missing or violates a cluster policy."""
-    for dag in reversed(execute_dag_file(context)):
+    for dag in reversed(execute_dag_file(context, reporter=reporter)):
         if dag.dag_id == dag_id:
             if dag.policy_violation:
                 raise InvalidDagError(*dag.policy_violation)

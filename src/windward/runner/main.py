@@ -13,11 +13,13 @@ from msgspec.structs import asdict, replace
 
 from windward.lint import syntax
 from windward.model.dialects import Dialect
+from windward.model.spec import Policy
 from windward.protocol import jobs
 from windward.protocol.fork_server import JOB_VARIABLE
 from windward.protocol.jobs import EvaluateTimetable, FilterEvents, FilterResult, LaunchJob, RunTask, TimetableResult
+from windward.protocol.pods import Manifest
 from windward.protocol.reports import ConnectionTestResult, NotStarted, Rendering, RenderResult, Started
-from windward.runner import dag_files, interrupts, spawned_processes, triggers
+from windward.runner import dag_files, interrupts, mutations, spawned_processes, triggers
 from windward.runner.attempt import TaskAttempt, run_task, task_not_found
 from windward.runner.callbacks import run_callback
 from windward.runner.channel import Channel, NullReporter, flush_output
@@ -71,11 +73,15 @@ def _run_job(channel: Channel) -> object:
         case jobs.CheckPolicies():
             return _check_policies()
         case jobs.ParseFile():
-            return replace(parse_file(job), reads_secrets=channel.read_secrets)
+            return replace(parse_file(job, channel), reads_secrets=channel.read_secrets)
         case EvaluateTimetable() | FilterEvents():
-            return _evaluate_schedule(job)
+            return _evaluate_schedule(job, channel)
+        case jobs.MutateInstances():
+            return _mutate_instances(job, channel)
+        case jobs.MutatePod(manifest):
+            return _mutate_pod(manifest, channel)
         case jobs.RenderTemplates(launch):
-            return _render_templates(launch)
+            return _render_templates(launch, channel)
         case jobs.TryConnection():
             return _test_connection(job)
         case jobs.StartTriggerer():
@@ -87,7 +93,7 @@ def _run_launch(job: LaunchJob, channel: Channel) -> object:
     os.environ[JOB_VARIABLE] = job.id
     with _parsing(job.code.path, job.run.dialect, job.run.dag_id, job.task.task_id) as context:
         try:
-            dag = find_dag(context, job.run.dag_id)
+            dag = find_dag(context, job.run.dag_id, channel)
         except BaseException as error:
             return NotStarted(job.id, log_failure("The DAG file does not load", error))
         if job.task.task_id and job.task.task_id not in dag.task_dict and _may_be_half_written(job.code.path):
@@ -110,16 +116,34 @@ def _check_policies() -> jobs.PolicyCheckResult:
     return jobs.PolicyCheckResult(skipped=policies.skipped)
 
 
-def _evaluate_schedule(job: EvaluateTimetable | FilterEvents) -> TimetableResult | FilterResult:
+def _evaluate_schedule(job: EvaluateTimetable | FilterEvents, channel: Channel) -> TimetableResult | FilterResult:
     """Run the user's code in a DAG's schedule: its timetable or its event filters."""
     with _parsing(job.code.path, job.dialect, job.dag_id) as context:
         try:
-            dag = find_dag(context, job.dag_id)
+            # Event filters have a time limit of their own, which includes the file.
+            dag = find_dag(context, job.dag_id, None if isinstance(job, FilterEvents) else channel)
             return filter_events(job, dag) if isinstance(job, FilterEvents) else evaluate_timetable(job, dag)
         except BaseException as error:
             if isinstance(job, FilterEvents):
                 return FilterResult(job=job, error=failure_from_exception(error))
             return TimetableResult(job=job, error=failure_from_exception(error))
+
+
+def _mutate_instances(job: jobs.MutateInstances, channel: Channel) -> jobs.MutationResult:
+    with _parsing(job.code.path, job.run.dialect, job.run.dag_id) as context:
+        try:
+            dag = find_dag(context, job.run.dag_id, channel)
+        except BaseException as error:
+            return jobs.MutationResult(job=job, error=failure_from_exception(error))
+        return mutations.mutate_instances(job, dag, channel)
+
+
+def _mutate_pod(manifest: Manifest, channel: Channel) -> jobs.PodResult:
+    try:
+        _prepare_dags_folder()
+        return jobs.PodResult(mutations.mutate_pod(manifest, channel))
+    except BaseException as error:
+        return jobs.PodResult(error=mutations.policy_failure(Policy.POD, error))
 
 
 def _run_triggerer(job: jobs.StartTriggerer, channel: Channel) -> NoReturn:
@@ -134,12 +158,12 @@ def _run_triggerer(job: jobs.StartTriggerer, channel: Channel) -> NoReturn:
         channel.receive_forever(triggers.TriggerHost(channel.tell, find_trigger).handle)
 
 
-def _render_templates(launch: RunTask) -> RenderResult:
+def _render_templates(launch: RunTask, channel: Channel) -> RenderResult:
     """Render a task's templates as its first attempt would, without executing it."""
     with _parsing(launch.code.path, launch.run.dialect, launch.run.dag_id, launch.task.task_id) as context:
         attempt = None
         try:
-            task = find_dag(context, launch.run.dag_id).task_dict.get(launch.task.task_id)
+            task = find_dag(context, launch.run.dag_id, channel).task_dict.get(launch.task.task_id)
             if not task:
                 return RenderResult(error=task_not_found(launch))
             attempt = TaskAttempt(launch, task, NullReporter(), test_mode=False)

@@ -13,6 +13,7 @@ from windward.model.dialects import Dialect, DialectEvidence
 from windward.model.reasons import Failure
 from windward.protocol.jobs import ParsedDag, ParseFile, ParseResult, SerializedDag
 from windward.runner import dag_files, preload
+from windward.runner.channel import Reporter
 from windward.runner.dag_files import execute_dag_file
 from windward.runner.failures import failure_from_exception
 from windward.sdk import parse_context
@@ -23,7 +24,7 @@ from windward.sdk.serialization import serialize_dag
 MAX_DATA_FILES = 1000
 
 
-def parse_file(job: ParseFile) -> ParseResult:
+def parse_file(job: ParseFile, reporter: Reporter | None = None) -> ParseResult:
     """Execute a DAG file, and return its serialized DAGs or its import error."""
     order, reads, stopwatch = preload.ImportOrder(), _FileReads(search_path(job.path)), Stopwatch()
     evidence, error = DialectEvidence(), None
@@ -37,7 +38,7 @@ def parse_file(job: ParseFile) -> ParseResult:
             sys.addaudithook(reads.on_audit_event)
             sys.addaudithook(order.on_audit_event)
             with stopwatch:
-                dags = execute_dag_file(context)
+                dags = execute_dag_file(context, reporter=reporter)
             imported = [path for path in dag_files.executed_files if path not in dag_files.policy_files]
             evidence = syntax.dialect_evidence(job.path, imported)
             evidence = replace(evidence, decisive=evidence.decisive or context.dialect_sign)

@@ -9,7 +9,7 @@ from windward.model.reasons import AWAITS_CUT_OVER, Failure, StackFrame
 from windward.model.records import Dag, DagFile
 from windward.model.spec import DagSpec
 from windward.protocol.jobs import ParsedDag, ParseResult, SerializedDag
-from windward.scheduler import runs
+from windward.scheduler import mutations, runs
 from windward.scheduler.assets import events, filters
 from windward.scheduler.messages import DagChanged, FileParsed, FileRemoved, ImportFailed
 from windward.scheduler.step import Step
@@ -170,6 +170,8 @@ def _update_dag(step: Step, dag: Dag, spec: DagSpec, graph: str, choice: Dialect
         runs.plan_next_run(step, dag)
     if any(getattr(old.timing, name) != getattr(spec.timing, name) for name in ("assets", "mappers", "event_filters")):
         events.on_condition_changed(step, dag, message.noticed_at)
+    if had_problem:
+        mutations.on_dag_fixed(step, dag.dag_id)
     if had_problem or message.noticed_at:
         filters.retry_all(step, dag)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from windward.protocol import commands, jobs, reports, task_api
 from windward.protocol.worker_api import Claim
-from windward.scheduler import admin, clear_and_mark, custom_timetables, dag_sync, runs, tasks, waits
+from windward.scheduler import admin, clear_and_mark, custom_timetables, dag_sync, mutations, runs, tasks, waits
 from windward.scheduler.assets import events, filters, watchers
 from windward.scheduler.messages import FileParsed, FileRemoved, RestartTriggers
 from windward.scheduler.step import Step
@@ -33,6 +33,7 @@ _HANDLERS: dict[type, Callable[[Step, Any], object]] = {
     commands.AdvanceCursor: watchers.advance_cursor,
     jobs.TimetableResult: custom_timetables.on_result,
     jobs.FilterResult: filters.on_result,
+    jobs.MutationResult: mutations.on_result,
     RestartTriggers: waits.restart_triggers,
     FileParsed: dag_sync.on_file_parsed,
     FileRemoved: dag_sync.on_file_removed,

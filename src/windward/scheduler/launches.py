@@ -5,6 +5,7 @@ from windward.model.errors import WindwardError
 from windward.model.nodes import ExecutorName
 from windward.model.reasons import Reason, ReasonCode
 from windward.model.records import Lease, Run
+from windward.model.spec import Policy
 from windward.protocol.jobs import DagCode, LaunchJob, RunInfo, Stop
 from windward.protocol.worker_api import Offer
 from windward.queries.task_api import run_info
@@ -53,6 +54,7 @@ def send_offer(step: Step, task: ActiveInstance, lease: Lease) -> None:
         map_index=task.record.map_index,
         try_number=task.record.try_number,
         config=task.spec.executor_config,
+        mutates_pod=Policy.POD in step.state.dags[task.run.record.dag_id].spec.policies,
     )
     step.actions.offers.append(message)
 

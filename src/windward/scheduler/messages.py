@@ -20,7 +20,7 @@ from windward.protocol.worker_api import Claim, Offer, TaskMessage, protocol_pro
 #: What a worker sends about its launches and triggers. A server that is not the leader forwards these.
 WorkerMessage = Claim | TaskMessage | TriggerFired
 #: A job that evaluates user code for the scheduler. Its result comes back as a message.
-RunnerCall = jobs.EvaluateTimetable | jobs.FilterEvents
+RunnerCall = jobs.EvaluateTimetable | jobs.FilterEvents | jobs.MutateInstances
 
 
 @dataclass(frozen=True)
@@ -93,6 +93,7 @@ Message = (
     | AdvanceCursor
     | jobs.TimetableResult
     | jobs.FilterResult
+    | jobs.MutationResult
     | FileParsed
     | FileRemoved
     | Stopping

@@ -16,7 +16,7 @@ from windward.engine.trigger_rules import only_waits_for_other_runs
 from windward.model.records import AssetCursor, Dag
 from windward.protocol.jobs import Stop
 from windward.queries.task_api import run_info
-from windward.scheduler import backfills, callbacks, custom_timetables, launches, runs, tasks, waits
+from windward.scheduler import backfills, callbacks, custom_timetables, launches, mutations, runs, tasks, waits
 from windward.scheduler.assets import filters, watchers
 from windward.scheduler.messages import RunnerCall
 from windward.scheduler.state import CallKind, Pass, TimerKey
@@ -26,7 +26,7 @@ from windward.scheduler.step import Budget, Step
 MAX_DAGS_PER_PASS = 250
 
 _EFFECT_HANDLERS: dict[type, Callable[[Step, Any], object]] = {
-    engine.TaskReady: lambda step, effect: tasks.on_task_ready(step, effect.task),
+    engine.TaskReady: lambda step, effect: mutations.on_task_ready(step, effect.task),
     engine.TaskFinished: lambda step, effect: tasks.on_task_finished(step, effect.task),
     engine.AttemptAborted: lambda step, effect: step.state.limits.update(effect.task),
     engine.CheckPreviousRun: tasks.check_depends_on_past,
@@ -42,6 +42,7 @@ _EFFECT_HANDLERS: dict[type, Callable[[Step, Any], object]] = {
 _CALL_BUILDERS: dict[CallKind, Callable[[Step, str], RunnerCall | None]] = {
     CallKind.TIMETABLE: custom_timetables.build_call,
     CallKind.EVENT_FILTER: filters.build_call,
+    CallKind.MUTATION: mutations.build_call,
 }
 
 

@@ -209,6 +209,8 @@ class CallKind(Enum):
     TIMETABLE = auto()
     #: A consumer's `changed()` or `checked()` on one asset. Its key is the id of the cursor.
     EVENT_FILTER = auto()
+    #: `task_instance_mutation_hook` on the instances of one run. Its key is the DAG id and the key of the run.
+    MUTATION = auto()
 
 
 class RunnerCalls:

@@ -31,11 +31,6 @@ from windward.secrets.masking import Masker
 from windward.store import dags, runs, state_stores, xcoms
 
 
-def on_task_ready(step: Step, task: ActiveInstance) -> None:
-    if step.schedules(task.run.record):
-        step.state.queue.add(task)
-
-
 def launch(step: Step, task: ActiveInstance, cached_run_info: Callable[[Run], RunInfo]) -> None:
     """Launch a task instance that has got its slots."""
     # As in Airflow, a retry and a rescheduled sensor start without XComs, while a deferred task keeps its own.

@@ -1,62 +1,83 @@
-"""Cluster policies, from `airflow_local_settings` and from installed packages."""
+"""Cluster policies, from `airflow_local_settings` and from installed packages. They are pluggy hooks, as in Airflow."""
 
 import functools
 import importlib
 import inspect
+import math
 import os
 import traceback
 from collections.abc import Callable, Iterable
+from datetime import timedelta
 from importlib import machinery, metadata
+from types import ModuleType, SimpleNamespace
 from typing import Any
+
+import pluggy
 
 from windward.model.dialects import Dialect
 from windward.model.errors import WindwardError
-from windward.model.nodes import ExecutorName
+from windward.model.spec import Policy
 from windward.model.states import CALLBACK_FOR_STATE
 from windward.sdk import exceptions, runtime
 from windward.settings.schema import LOCAL_SETTINGS
 
-_SUPPORTED_POLICIES = ("dag_policy", "task_policy", "pod_mutation_hook", "get_airflow_context_vars")
-#: Policies that would have to run in the server, which runs no user code, and what to do instead.
-_UNSUPPORTED_POLICIES = {
-    "task_instance_mutation_hook": "Set the task's queue, pool or priority in task_policy",
-    "get_dagbag_import_timeout": "Set [core] dagbag_import_timeout",
-}
-_NO_POD_HOOK = "With KubernetesExecutor, use a pod_template_file, or set executor_config in task_policy"
+_ENTRY_POINT_GROUP = "airflow.policy"
+_hookspec = pluggy.HookspecMarker(_ENTRY_POINT_GROUP)
+hookimpl = pluggy.HookimplMarker(_ENTRY_POINT_GROUP)
 
-_policies: dict[str, list[Callable[..., Any]]] = {}
+
+class _Specs:
+    """The signatures of the policies."""
+
+    @_hookspec
+    def dag_policy(self, dag: Any) -> None: ...
+
+    @_hookspec
+    def task_policy(self, task: Any) -> None: ...
+
+    @_hookspec
+    def task_instance_mutation_hook(self, task_instance: Any, dag_run: Any) -> None: ...
+
+    @_hookspec
+    def pod_mutation_hook(self, pod: Any) -> None: ...
+
+    @_hookspec(firstresult=True)
+    def get_airflow_context_vars(self, context: Any) -> Any: ...
+
+    @_hookspec(firstresult=True)
+    def get_dagbag_import_timeout(self, dag_file_path: str) -> Any: ...
+
+
+#: The policies that have at least one implementation.
+_hooks: dict[Policy, pluggy.HookCaller] = {}
+#: The modules of the installed packages whose policies are in force.
+package_modules: list[str] = []
 #: A message for each installed package whose policies are not in force.
 skipped: list[str] = []
-
-
-def hookimpl(function: Any = None, **_: Any) -> Any:
-    """Mark a function as a policy. It does nothing, because policies are found by their names."""
-    return function or hookimpl
 
 
 def load_policies(folders: Iterable[str]) -> None:
     """Load the cluster policies of packages and of the local settings module. `folders` must be on `sys.path`.
 
-    A package's policy that cannot run is skipped, and listed in `skipped`. An error in the local settings is raised.
+    A package whose policies do not load is skipped, and listed in `skipped`. An error in the local settings is raised.
     """
     entry_points, has_local_settings = find_installed_policies()
-    _policies.clear()
-    skipped.clear()
+    files = (os.path.join(folder, f"{LOCAL_SETTINGS}.py") for folder in folders)
+    has_local_settings = has_local_settings or any(map(os.path.isfile, files))
+    for loaded in (_hooks, package_modules, skipped):
+        loaded.clear()
+    if not (entry_points or has_local_settings):
+        return
+    manager = pluggy.PluginManager(_ENTRY_POINT_GROUP)
+    manager.add_hookspecs(_Specs)
     for entry_point in entry_points:
-        try:
-            _register(entry_point.load())
-        except (Exception, SystemExit) as error:
-            skipped.append(f"A cluster policy of {entry_point.value} is skipped. {type(error).__name__}: {error}")
-    if has_local_settings or any(os.path.isfile(os.path.join(folder, f"{LOCAL_SETTINGS}.py")) for folder in folders):
-        _register(importlib.import_module(LOCAL_SETTINGS))
-
-
-def _register(module: object) -> None:
-    for name in (*_SUPPORTED_POLICIES, *_UNSUPPORTED_POLICIES):
-        function = getattr(module, name, None)
-        if callable(function) and name in getattr(module, "__all__", [name]):
-            _policies.setdefault(name, []).append(function)
-            _check_supported(name, function)
+        _register_package(manager, entry_point)
+    if has_local_settings:  # pluggy calls what was registered last first.
+        manager.register(_local_plugin(importlib.import_module(LOCAL_SETTINGS)), LOCAL_SETTINGS)
+    for policy in Policy:
+        hook = getattr(manager.hook, policy)
+        if hook.get_hookimpls():
+            _hooks[policy] = hook
 
 
 @functools.cache
@@ -65,22 +86,27 @@ def find_installed_policies() -> tuple[list[metadata.EntryPoint], bool]:
     return list(metadata.entry_points(group="airflow.policy")), bool(machinery.PathFinder.find_spec(LOCAL_SETTINGS))
 
 
+def is_defined(policy: Policy) -> bool:
+    """Return whether the installation has this policy."""
+    return policy in _hooks
+
+
 def apply_policies(dag: Any, dialect: Dialect) -> bool:
     """Run the cluster policies on a DAG and its tasks, and return False if one says to skip the DAG.
 
     An error from a policy is kept in `dag.policy_violation`, which serialization reports.
     """
-    if not _policies or dag.policies_applied:
+    if not _hooks or dag.policies_applied:
         return True
     dag.dialect, dag.policies_applied = dialect, True
     if dialect is Dialect.THREE:
         _use_airflow3_types(dag)
     subject, place = f"DAG {dag.dag_id!r}", dag.defined_at
     try:
-        _call_policies("dag_policy", dag)
+        _call(Policy.DAG, dag=dag)
         for task in dag.tasks:
             subject, place = f"Task {task.task_id!r} of DAG {dag.dag_id!r}", task.defined_at
-            _call_policies("task_policy", task)
+            _call(Policy.TASK, task=task)
     except exceptions.AirflowClusterPolicySkipDag:
         dag.policies_applied = False
         return False
@@ -89,41 +115,88 @@ def apply_policies(dag: Any, dialect: Dialect) -> bool:
     return True
 
 
+def task_instance_mutation_hook(task_instance: Any, dag_run: Any = None) -> None:
+    """Run the installation's policies on a task instance that is about to be queued."""
+    _call(Policy.TASK_INSTANCE, task_instance=task_instance, dag_run=dag_run)
+
+
 def pod_mutation_hook(pod: Any) -> None:
-    """Run the installation's pod policies on a pod. KubernetesPodOperator calls this."""
-    _call_policies("pod_mutation_hook", pod)
+    """Run the installation's policies on a pod of KubernetesExecutor or KubernetesPodOperator."""
+    _call(Policy.POD, pod=pod)
 
 
 def context_variables(context: Any) -> dict[str, str]:
-    """Return the extra context variables that `get_airflow_context_vars` policies define."""
-    variables: dict[str, str] = {}
-    for result in _call_policies("get_airflow_context_vars", context):
-        variables.update(result or {})
-    return variables
+    """Return the extra context variables that `get_airflow_context_vars` defines."""
+    return _call(Policy.CONTEXT_VARIABLES, context=context) or {}
 
 
-def _call_policies(name: str, subject: object) -> list[Any]:
-    return [function(subject) for function in _policies.get(name, ())]
+def import_timeout(path: str) -> timedelta | None:
+    """Return how long `get_dagbag_import_timeout` lets a DAG file run. None means no limit."""
+    seconds = _call(Policy.IMPORT_TIMEOUT, dag_file_path=path)
+    if seconds is None:
+        seconds = runtime.settings().core.dagbag_import_timeout
+    if not isinstance(seconds, int | float) or math.isnan(seconds):
+        raise WindwardError(
+            f"The cluster policy {Policy.IMPORT_TIMEOUT} returned {seconds!r} for {path}. "
+            "Return a number of seconds, or 0 for no limit."
+        )
+    return timedelta(seconds=seconds) if 0 < seconds < timedelta(days=365).total_seconds() else None
+
+
+def _call(policy: Policy, **arguments: Any) -> Any:
+    hook = _hooks.get(policy)
+    return hook(**arguments) if hook else None
+
+
+def _register_package(manager: pluggy.PluginManager, entry_point: metadata.EntryPoint) -> None:
+    if manager.has_plugin(entry_point.value):
+        return
+    try:
+        manager.register(entry_point.load(), entry_point.value)
+    except (Exception, SystemExit) as error:
+        if manager.has_plugin(entry_point.value):  # A wrong signature is found after some hooks have been added.
+            manager.unregister(name=entry_point.value)
+        package = f" of package {entry_point.dist.name}" if entry_point.dist else ""
+        skipped.append(
+            f"The cluster policies in {entry_point.value}{package} are skipped. {type(error).__name__}: {error}"
+        )
+    else:
+        package_modules.append(entry_point.module)
+
+
+def _local_plugin(module: ModuleType) -> SimpleNamespace:
+    """Return the policies of the local settings module as a plugin. They need no `hookimpl`."""
+    plugin = SimpleNamespace()
+    for policy in Policy:
+        function = getattr(module, policy, None)
+        if callable(function) and policy in getattr(module, "__all__", [policy]):
+            setattr(plugin, policy, hookimpl(_with_signature_of(getattr(_Specs, policy), function)))
+    return plugin
+
+
+def _with_signature_of(spec: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a function whose parameters may be fewer than the spec's, or have other names."""
+    _self, *names = inspect.signature(spec).parameters
+    parameters = inspect.signature(function).parameters.values()
+    by_name = [p.name for p in parameters if p.name in names and p.kind is p.KEYWORD_ONLY]
+    positional = [p.name for p in parameters if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
+
+    @functools.wraps(spec)
+    def call(*values: Any) -> Any:
+        given = dict(zip(names, values, strict=True))
+        arguments = [given.get(name, value) for name, value in zip(positional, values, strict=False)]
+        return function(*arguments, **{name: given[name] for name in by_name})
+
+    return call
 
 
 def _policy_error_message(subject: str, error: Exception) -> str:
     if isinstance(error, exceptions.AirflowClusterPolicyViolation):
         return f"{subject} breaks a cluster policy: {error}"
     frames = traceback.extract_tb(error.__traceback__)
-    frame = next((frame for frame in frames if frame.filename != __file__), frames[-1])
+    plumbing = (__file__, os.path.dirname(pluggy.__file__))
+    frame = next((frame for frame in frames if not frame.filename.startswith(plumbing)), frames[-1])
     return f"{subject} makes a cluster policy fail: {error!r} ({frame.filename}, line {frame.lineno})"
-
-
-def _check_supported(name: str, function: Callable[..., Any]) -> None:
-    makes_pods = name == "pod_mutation_hook" and runtime.settings().executors.named(ExecutorName.KUBERNETES)
-    instead = _NO_POD_HOOK if makes_pods else _UNSUPPORTED_POLICIES.get(name)
-    if instead:
-        code = getattr(inspect.unwrap(function), "__code__", None)
-        where = f" ({code.co_filename}, line {code.co_firstlineno})" if code else ""
-        raise WindwardError(
-            f"The cluster policy {name}{where} cannot run, since no user code runs in the server. "
-            f"{instead}, and remove it."
-        )
 
 
 def _use_airflow3_types(dag: Any) -> None:

@@ -21,11 +21,20 @@ from windward.model.loops import MAX_ITERATIONS
 from windward.model.nodes import ExecutorName
 from windward.model.params import params_problem
 from windward.model.schedules import Never, Timing
-from windward.model.spec import AssetUse, DagSpec, DeadlineSpec, ExternalReference, GraphSpec, TaskSpec, WatcherSpec
+from windward.model.spec import (
+    AssetUse,
+    DagSpec,
+    DeadlineSpec,
+    ExternalReference,
+    GraphSpec,
+    Policy,
+    TaskSpec,
+    WatcherSpec,
+)
 from windward.model.states import CALLBACK_FOR_STATE, TriggerRule, WeightRule
 from windward.protocol.jobs import SerializedDag
 from windward.protocol.pods import EXECUTOR_CONFIG_KEYS, serialize_executor_config
-from windward.sdk import dates, runtime
+from windward.sdk import dates, policies, runtime
 from windward.sdk.arguments import as_list, plain_str
 from windward.sdk.assets import Asset, AssetAlias, AssetWatcher
 from windward.sdk.definitions import loops, strategies
@@ -194,6 +203,7 @@ def _dag_spec(dag: DAG, timing: Timing) -> DagSpec:
         template_folders=tuple(map(plain_str, dag.template_searchpath or ())),
         access_control=_access_control(dag.access_control or {}),
         owner_links={plain_str(owner): plain_str(link) for owner, link in dag.owner_links.items()},
+        policies=tuple(filter(policies.is_defined, (Policy.TASK_INSTANCE, Policy.POD))) if dag.policies_applied else (),
         warnings=tuple(ignored_argument_warnings(dag)),
     )
 

@@ -18,7 +18,8 @@ from windward.model.errors import WindwardError
 from windward.model.nodes import ExecutorName
 from windward.model.records import Lease
 from windward.protocol.commands import SetPaused, TriggerDagRun
-from windward.protocol.jobs import EvaluateTimetable, Stop
+from windward.protocol.jobs import EvaluateTimetable, MutateInstances, PodResult, Stop
+from windward.protocol.pods import Manifest
 from windward.protocol.reports import Interrupted, Report
 from windward.protocol.task_api import Query, Reply
 from windward.protocol.worker_api import TaskMessage, WorkerHeartbeat
@@ -84,9 +85,10 @@ class LeaderLoop:
         self._wakeup = asyncio.Event()
         self._has_stepped = asyncio.Event()
         self._pending_replies: set[asyncio.Future[Reply]] = set()
-        # Two limits, because an event filter can take minutes and timetables must not wait for it.
+        # Separate limits, because an event filter can take minutes, and timetables and tasks must not wait for it.
         self._timetable_slots = asyncio.Semaphore(2 * self._settings.scheduler.parsing_processes)
         self._filter_slots = asyncio.Semaphore(self._settings.core.parallelism)
+        self._policy_slots = asyncio.Semaphore(self._settings.core.parallelism)
 
     async def run(self, on_start: Callable[["LeaderLoop"], None], on_ready: Callable[[DagProcessor], None]) -> None:
         """Schedule until cancelled, or raise LeadershipLostError. Call `on_ready` once the DAG folder is parsed."""
@@ -130,6 +132,11 @@ class LeaderLoop:
 
     def on_worker_heartbeat(self, heartbeat: WorkerHeartbeat) -> None:
         self._heartbeat_monitor.on_worker_heartbeat(heartbeat)
+
+    async def mutate_pod(self, manifest: Manifest, token: str) -> PodResult:
+        """Have a runner call `pod_mutation_hook` on a pod's manifest, which holds this launch token."""
+        async with self._policy_slots:
+            return await self._jobs.mutate_pod(manifest, token)
 
     async def ask(self, message: Query | Message) -> Reply:
         """Answer a short job's query or commit its message, retrying while the database is unreachable."""
@@ -242,10 +249,13 @@ class LeaderLoop:
                 self._local.stop(Stop(trigger, "its task no longer waits for it"))
 
     async def _call_runner(self, call: RunnerCall) -> None:
-        """Have a runner evaluate a custom timetable or an event filter, and submit the result."""
+        """Have a runner evaluate a custom timetable, an event filter or a cluster policy, and submit the result."""
         if isinstance(call, EvaluateTimetable):
             async with self._timetable_slots:
                 self.tell(await self._jobs.evaluate_timetable(call))
+        elif isinstance(call, MutateInstances):
+            async with self._policy_slots:
+                self.tell(await self._jobs.mutate_instances(call))
         else:
             async with self._filter_slots:
                 self.tell(await self._jobs.filter_events(call))

@@ -31,7 +31,9 @@ from windward.queries.formatting import duration, task_name
 from windward.queries.task_api import answer, run_info
 from windward.runner import interrupts
 from windward.runner.callbacks import run_callback
+from windward.runner.channel import NullReporter
 from windward.runner.dagbag import DagBag
+from windward.runner.mutations import mutate_instances
 from windward.runner.schedules import evaluate_timetable
 from windward.runner.triggers import RunningTrigger
 from windward.scheduler.messages import FileParsed, Message, Notice, TaskEnded
@@ -133,6 +135,7 @@ class Sandbox:
         self._scheduler = self._new_scheduler()
         self._lock = threading.RLock()
         self._jobs: deque[LaunchJob] = deque()
+        self._mutation_calls: deque[jobs.MutateInstances] = deque()
         self._original: OriginalRun | None = None
         #: The DAGs outside the test that a note has been printed about.
         self._noted_dags: set[str] = set()
@@ -167,7 +170,7 @@ class Sandbox:
 
     def run_until_idle(self, run_task: Callable[[RunTask, DAG], None], map_index: int | None = None) -> None:
         """Run jobs until nothing more can happen, passing each task to `run_task`. `map_index` overrides the jobs'."""
-        while self._jobs or self._answer_with_defaults() or self._wait():
+        while self._jobs or self._mutate_instances() or self._answer_with_defaults() or self._wait():
             if not self._jobs:
                 continue
             job = self._jobs.popleft()
@@ -249,8 +252,23 @@ class Sandbox:
             for call in actions.runner_calls:
                 if isinstance(call, jobs.EvaluateTimetable):
                     self._scheduler.submit(evaluate_timetable(call, self.dags[call.dag_id]))
+                elif isinstance(call, jobs.MutateInstances):
+                    self._mutation_calls.append(call)
             for notice in actions.notices:
                 self.on_notice(notice)
+
+    def _mutate_instances(self) -> bool:
+        """Make the next call of `task_instance_mutation_hook`, and return whether there was one."""
+        if not self._mutation_calls:
+            return False
+        call = self._mutation_calls.popleft()
+        dag = self.dags[call.run.dag_id]
+        with parse_context.parsing(ParseContext(dag.fileloc, dag.dialect, target=(dag.dag_id, ""))):
+            result = mutate_instances(call, dag, NullReporter())
+        for pool in {instance.mutation.pool for instance in result.instances if instance}:
+            self.ask(SetPool(pool, slots=-1))
+        self.send(result)
+        return True
 
     def _start_trigger(self, job: TriggerJob) -> RunningTrigger:
         return RunningTrigger(job, self._fired.put)

@@ -1,6 +1,11 @@
+from datetime import UTC, datetime
+
 import pytest
 
+from windward.protocol.commands import SetPool, TriggerDagRun
+
 from support.instance import WindwardInstance
+from support.web_client import WebClient, create_user
 
 POLICIES = """
 from airflow.exceptions import AirflowClusterPolicySkipDag, AirflowClusterPolicyViolation
@@ -23,10 +28,10 @@ def get_airflow_context_vars(context):
 """
 
 
-def with_policies(root, source):
+def with_policies(root, source, **environment):
     (root / "config").mkdir()
     (root / "config/airflow_local_settings.py").write_text(source.lstrip())
-    return WindwardInstance(root)
+    return WindwardInstance(root, **environment)
 
 
 def test_policies_change_skip_and_refuse_dags_and_hold_in_tasks(tmp_path):
@@ -57,48 +62,112 @@ def test_policies_change_skip_and_refuse_dags_and_hold_in_tasks(tmp_path):
         assert "airflow_local_settings.py, line 14" in errors["other.py"].message
 
 
-@pytest.mark.parametrize(
-    ("source", "reason"),
-    [
-        ("def task_instance_mutation_hook(task_instance): ...", "task_instance_mutation_hook (/"),
-        ("import absent", "airflow_local_settings.py, line 1: ModuleNotFoundError"),
-    ],
-)
-def test_a_policy_that_cannot_run_stops_the_start_and_fails_the_check(tmp_path, source, reason):
-    windward = with_policies(tmp_path, source)
+def test_local_settings_that_do_not_load_stop_the_start_and_fail_the_check(tmp_path):
+    windward = with_policies(tmp_path, "import absent")
     windward.write_dag("dags.py", "dag = DAG('any')")
 
     refused = windward.run("standalone", windward.folder, "--port", 0, status=1)
 
-    assert reason in refused.stderr
+    assert "airflow_local_settings.py, line 1: ModuleNotFoundError" in refused.stderr
     assert "Traceback" not in refused.stderr
     assert "does not load" in windward.run("check", windward.folder, status=1).stdout
     assert windward.rows("users", "list") == [], "the first password would never be shown"
 
 
-def test_a_package_can_bring_policies(tmp_path):
-    (info := tmp_path / "acme-1.dist-info").mkdir()
-    (info / "METADATA").write_text("Name: acme\nVersion: 1")
-    (info / "entry_points.txt").write_text("[airflow.policy]\n_ = acme")
-    (tmp_path / "acme.py").write_text(
-        "from airflow.policies import hookimpl\n@hookimpl\ndef dag_policy(dag): dag.tags.add('acme')"
+def add_package(root, name, source):
+    (info := root / f"{name}-1.dist-info").mkdir()
+    (info / "METADATA").write_text(f"Name: {name}\nVersion: 1")
+    (info / "entry_points.txt").write_text(f"[airflow.policy]\n_ = {name}")
+    (root / f"{name}.py").write_text(f"from airflow.policies import hookimpl\n{source}")
+
+
+def test_the_policies_of_packages_follow_the_local_ones_and_those_that_do_not_load_are_skipped(tmp_path):
+    add_package(tmp_path, "acme", "@hookimpl\ndef dag_policy(dag): dag.description += ' acme'")
+    add_package(
+        tmp_path,
+        "early",
+        "@hookimpl(tryfirst=True, specname='dag_policy')\ndef first(dag): dag.description += ' early'",
     )
-    windward = WindwardInstance(tmp_path, PYTHONPATH=str(tmp_path))
-    windward.write_dag("dags.py", "dag = DAG('any', tags=['own'])")
+    add_package(tmp_path, "broken", "import absent")
+    add_package(
+        tmp_path, "misnamed", "@hookimpl\ndef dag_policy(dag): 1 / 0\n@hookimpl\ndef task_policy(operator): ..."
+    )
+    local = "def dag_policy(any_name): any_name.description += ' local'"
+    with with_policies(tmp_path, local, PYTHONPATH=str(tmp_path)) as windward:
+        windward.write_dag("dags.py", "dag = DAG('any', description='own')")
 
-    assert windward.rows("dags", "list")[0]["tags"] == ["acme", "own"]
+        assert windward.start().wait(lambda: windward.dag("any")).spec.description == "own early local acme"
+        assert "of package broken are skipped. ModuleNotFoundError: No module named 'absent'" in windward.output
+        assert "of package misnamed are skipped. PluginValidationError" in windward.output
 
 
-def test_a_package_whose_policy_does_not_load_is_skipped_and_reported(tmp_path):
-    (info := tmp_path / "acme-1.dist-info").mkdir()
-    (info / "METADATA").write_text("Name: acme\nVersion: 1")
-    (info / "entry_points.txt").write_text("[airflow.policy]\nacme = acme")
-    (tmp_path / "acme.py").write_text("import absent")
-    with WindwardInstance(tmp_path, PYTHONPATH=str(tmp_path)) as windward:
-        windward.write_dag(
-            "dags.py",
-            "with DAG('any', schedule='@once', start_date=datetime(2024, 1, 1)):\n    EmptyOperator(task_id='a')",
+MUTATIONS = """
+import time
+
+def task_instance_mutation_hook(ti):
+    if ti.dag_run.conf.get("hang"):
+        time.sleep(600)
+    ti.queue = "retries" if ti.try_number >= 1 else "first"
+    ti.pool, ti.priority_weight, ti.max_tries = "special", 7, 1
+    ti.task.doc = "seen by the hook"
+"""
+MUTATED_DAG = """
+from airflow import DAG
+from airflow.decorators import task
+from signals import note
+
+with DAG("d", schedule_interval=None):
+    @task(retry_delay=0)
+    def flaky(ti=None):
+        note("tries", f"{ti.queue} {ti.pool} {ti.priority_weight} {ti.task.doc}")
+        assert ti.try_number == 2
+    flaky()
+"""
+TRIES = ["first special 7 seen by the hook", "retries special 7 seen by the hook"]
+
+
+def test_the_mutation_hook_applies_in_dags_test(tmp_path):
+    windward = with_policies(tmp_path, MUTATIONS)
+
+    windward.run("dags", "test", windward.write("dags.py", MUTATED_DAG))
+
+    assert windward.notes("tries") == TRIES
+
+
+@pytest.mark.drill
+def test_the_mutation_hook_applies_on_a_server_and_one_that_hangs_fails_only_its_run(tmp_path):
+    with with_policies(tmp_path, MUTATIONS, WINDWARD__CORE__DAGBAG_IMPORT_TIMEOUT="8") as windward:
+        windward.write("dags.py", MUTATED_DAG)
+        windward.start().send(SetPool("special", slots=1))
+        windward.send(TriggerDagRun(dag_id="d", run_id="hangs", conf=b'{"hang": true}'))
+        windward.send(TriggerDagRun(dag_id="d", run_id="works", logical_date=datetime(2024, 1, 1, tzinfo=UTC)))
+
+        assert {run.run_id: run.state for run in windward.wait_for_runs("d", 2)} == {
+            "hangs": "failed",
+            "works": "success",
+        }
+        assert windward.notes("tries") == TRIES
+        failure = windward.attempts("d", "flaky", "hangs")[0].failure
+        assert "the cluster policy task_instance_mutation_hook was still running after 8 s" in failure.message
+        assert failure.location.endswith("airflow_local_settings.py, line 5")
+        admin = WebClient(windward, create_user(windward, "root", "Admin"))
+        tries = admin.get("dags/d/dagRuns/works/taskInstances/flaky/tries")["task_instances"]
+        assert [(each["queue"], each["priority_weight"]) for each in tries] == [("first", 7), ("retries", 7)]
+
+
+@pytest.mark.drill
+def test_a_policy_sets_the_import_timeout_of_each_file_for_parses_and_tasks(tmp_path):
+    limits = {"slow": 0, "endless": 0.5, "wrong": "long"}
+    policy = f"import pathlib\ndef get_dagbag_import_timeout(path): return {limits}.get(pathlib.Path(path).stem)"
+    with with_policies(tmp_path, policy, WINDWARD__CORE__DAGBAG_IMPORT_TIMEOUT="5") as windward:
+        once = "with DAG('slow', schedule='@once', start_date=datetime(2024, 1, 1)): task(lambda: 1, task_id='a')()"
+        windward.write_dag("slow.py", f"time.sleep(8)\n{once}")
+        windward.write_dag("endless.py", "time.sleep(2)\ndag = DAG('endless')")
+        windward.write_dag("wrong.py", "dag = DAG('wrong')")
+
+        assert windward.start().wait_for_runs("slow")[0].state == "success"
+        errors = windward.import_errors()
+        assert "after 0.5 s. Move slow or endless work into a task, or raise the limit that" in str(
+            errors["endless.py"]
         )
-        windward.start().wait_for_runs("any")
-
-        assert "No module named 'absent'" in windward.output
+        assert "get_dagbag_import_timeout returned 'long' for" in errors["wrong.py"].message

@@ -227,6 +227,38 @@ def test_a_pending_pod_says_why_and_is_replaced_at_no_cost_when_it_is_evicted(wi
     wait_for_no_pods(windward, cluster, "unschedulable")
 
 
+POD_POLICY = """
+from kubernetes.client import models as k8s
+
+def pod_mutation_hook(pod):
+    dag_id, base = pod.metadata.annotations["dag_id"], pod.spec.containers[0]
+    if dag_id == "refused":
+        raise ValueError("no pods today")
+    if dag_id == "moved":
+        pod.metadata.namespace = "elsewhere"
+    pod.metadata.labels = {"dag_id": dag_id, "team": "data"}
+    base.env = [each for each in base.env if each.name == "SIGNALS"] + [k8s.V1EnvVar(name="REGION", value="서울")]
+"""
+
+
+def test_the_pod_mutation_hook_changes_each_pod_and_cannot_remove_what_its_launch_needs(cluster, kubelet, tmp_path):
+    (tmp_path / "config").mkdir()
+    (tmp_path / "config/airflow_local_settings.py").write_text(POD_POLICY)
+    settings = cluster.settings(tmp_path) | {"WINDWARD__CORE__EXECUTOR": "KubernetesExecutor"}
+    names = ("mutated", "refused", "moved")
+    with started(tmp_path, f"for name in {names}: one(name)", **settings) as windward:
+        for name in names:
+            windward.run("dags", "trigger", name)
+
+        assert outcome(windward, "mutated") == [("success", None)]
+        assert "in the cluster policy pod_mutation_hook: no pods today" in outcome(windward, "refused")[0][1]
+        assert "pod_mutation_hook asks for namespace elsewhere" in outcome(windward, "moved")[0][1]
+        [pod] = kubelet.pods_of("mutated")
+        assert pod["metadata"]["labels"]["team"] == "data"
+        assert {"name": "REGION", "value": "서울"} in pod["spec"]["containers"][0]["env"]
+        wait_for_no_pods(windward, cluster, "mutated")
+
+
 def test_an_image_that_cannot_be_pulled_needs_attention(windward, admin):
     trigger(admin, "no_image")
 

@@ -163,10 +163,7 @@ class KubernetesExecutor:
     async def _create_pod(self, launch: _PodLaunch) -> None:
         """Create the launch's pod, trying again while the cluster rejects it for a reason that may pass."""
         offer = launch.offer
-
-        def create() -> None:
-            self._cluster.create(pod_for(offer, self._settings, self._listener.installation, self._listener.epoch))
-
+        build = partial(pod_for, offer, self._settings, self._listener.installation, self._listener.epoch)
         if launch.last_pod_detail:  # Back off, in case a Kubernetes node rejects every pod.
             await asyncio.sleep(REVIEW_SECONDS)
         attempts = tenacity.AsyncRetrying(
@@ -178,13 +175,24 @@ class KubernetesExecutor:
             async for attempt in attempts:
                 with attempt:
                     if not launch.pod and not launch.offer.claimed:
-                        await self._call(create)
+                        manifest = await to_daemon_thread(build)
+                        if offer.mutates_pod:
+                            result = await self._listener.mutate_pod(manifest, offer.token)
+                            if result.error:
+                                self._fail(launch, result.error)
+                                return
+                            manifest = pods.with_required_parts(result.manifest, manifest)
+                        await self._call(partial(self._cluster.create, manifest))
                         launch.created_at = time.monotonic()
         except Exception as error:  # A bad pod template must fail only its own task.
-            self._revoke(launch, pods.failed_report(offer.id, Failure("InvalidPod", str(error))))
-            launch.creating = None
+            self._fail(launch, Failure("InvalidPod", str(error)))
         else:
             launch.rejection = None
+
+    def _fail(self, launch: _PodLaunch, failure: Failure) -> None:
+        """Fail the attempt of a launch whose pod cannot be created."""
+        self._revoke(launch, pods.failed_report(launch.offer.id, failure))
+        launch.creating = None
 
     def _report_reason(self, launch: _PodLaunch, reason: Reason) -> None:
         if reason != launch.reported:

@@ -104,6 +104,34 @@ def pod_for(offer: Offer, settings: Settings, installation: str, epoch: int) -> 
     }
 
 
+def with_required_parts(changed: Manifest, original: Manifest) -> Manifest:
+    """Return a pod that `pod_mutation_hook` has changed, with the parts of the original that its launch needs."""
+    metadata, base = original["metadata"], original["spec"]["containers"][0]
+    namespace = changed.get("metadata", {}).get("namespace", metadata["namespace"])
+    if namespace != metadata["namespace"]:
+        raise WindwardError(
+            f"The cluster policy pod_mutation_hook asks for namespace {namespace}, but every pod goes to "
+            f"{metadata['namespace']}, which is [kubernetes_executor] namespace."
+        )
+    containers = {container.get("name"): container for container in changed.get("spec", {}).get("containers", [])}
+    if BASE_CONTAINER not in containers:
+        raise WindwardError(
+            f"The cluster policy pod_mutation_hook has removed or renamed the container {BASE_CONTAINER!r}, "
+            "which runs the task. Keep it."
+        )
+    names = {variable["name"] for variable in containers[BASE_CONTAINER].get("env", [])}
+    needed = {URL_VARIABLE, TOKEN_VARIABLE} - names
+    required = _base_container(env=[variable for variable in base["env"] if variable["name"] in needed])
+    required["metadata"] = {
+        "name": metadata["name"],
+        "namespace": namespace,
+        "labels": {INSTALLATION_LABEL: metadata["labels"][INSTALLATION_LABEL]},
+        "annotations": {key: metadata["annotations"][key] for key in (EPOCH_ANNOTATION, BASE_URL_ANNOTATION)},
+    }
+    required["spec"]["restartPolicy"] = "Never"
+    return original | _merged(changed, required)
+
+
 def _template(path: str | None) -> Manifest:
     if not path:
         return {}

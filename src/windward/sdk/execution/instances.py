@@ -185,6 +185,9 @@ class TaskInstance(metaclass=_NoColumns):
         #: Replaces the rendered fields that are stored for the running attempt.
         self.store_rendered_fields: Callable[[Any], None] = lambda _: None
         self.launch = launch
+        if info.mutation:
+            for name in ("queue", "pool", "pool_slots", "priority_weight", "executor"):
+                setattr(self, name, getattr(info.mutation, name))
 
     def __getattr__(self, name: str) -> Any:
         if name in ("pool", "pool_slots", "queue", "priority_weight", "executor_config", "task_display_name"):

@@ -15,7 +15,7 @@ from windward.model.nodes import ExecutorName, Node, NodeKind
 from windward.model.reasons import Failure, Finding, Reason
 from windward.model.records import DeliveryStatus, Reprocess
 from windward.model.schedules import Backlog, Interval, ParseDelay
-from windward.model.spec import DagSpec, GraphSpec
+from windward.model.spec import DagSpec, GraphSpec, Mutation
 from windward.model.states import CallbackEvent, RunState, RunType, TaskState
 from windward.model.waits import WaitCondition
 from windward.protocol.reports import Rendering
@@ -34,7 +34,7 @@ from windward.store.db.columns import (
 )
 
 #: The newest migration.
-REVISION = "0006"
+REVISION = "0007"
 VERSION_TABLE = "windward_version"
 
 metadata = sa.MetaData(
@@ -285,6 +285,7 @@ task_instance = _table(
     _optional("note", UserText),
     _optional("started_at", UtcDateTime),
     _optional("ended_at", UtcDateTime),
+    _optional("mutation", StructJson(Mutation)),
     _sequence(),
     sa.CheckConstraint(
         "state NOT IN ('success', 'failed', 'upstream_failed', 'skipped') OR ended_at IS NOT NULL", name="ended"
@@ -309,6 +310,7 @@ attempt = _table(
     _optional("code_version", Digest),
     _optional("hostname", Name),
     _optional("failure", StructJson(Failure, lenient=True)),
+    _optional("mutation", StructJson(Mutation)),
 )
 
 launch = _table(

@@ -16,7 +16,7 @@ from windward.model.access import Permission
 from windward.model.errors import ConflictError, NotFoundError, WindwardError
 from windward.model.ids import digest
 from windward.model.records import UNMAPPED, Attempt, Run, TaskInstance, Wait
-from windward.model.spec import TaskSpec
+from windward.model.spec import Mutation, TaskSpec, mutated
 from windward.model.states import TERMINAL_STATES, TaskState
 from windward.model.waits import QuestionWait
 from windward.protocol.commands import AnswerQuestion
@@ -437,7 +437,7 @@ def _instance_response(
     reason = "; ".join(str(part) for part in (ctx.visible_reason(task.reason), failure) if part)
     index = None if task.map_index == UNMAPPED else str(task.map_index)
     return TaskInstanceDetails(
-        **_common_fields(ctx, run, task, attempt, _graph_of(ctx, run, task)),
+        **_common_fields(ctx, run, task, attempt, _graph_of(ctx, run, task), task.mutation),
         id=uuid.UUID(digest(repr((*task.key, task.try_number)))),
         start_date=task.started_at,
         end_date=task.ended_at,
@@ -455,7 +455,7 @@ def _instance_response(
 
 def _try_response(ctx: RequestContext, run: Run, task: TaskInstance, attempt: Attempt) -> TaskInstanceTry:
     return TaskInstanceTry(
-        **_common_fields(ctx, run, task, attempt, RunGraphs(ctx, run).of_task(task.task_id, attempt)),
+        **_common_fields(ctx, run, task, attempt, RunGraphs(ctx, run).of_task(task.task_id, attempt), attempt.mutation),
         start_date=attempt.started_at,
         end_date=attempt.ended_at,
         duration=common.duration(attempt.started_at, attempt.ended_at),
@@ -466,10 +466,11 @@ def _try_response(ctx: RequestContext, run: Run, task: TaskInstance, attempt: At
 
 
 def _common_fields(
-    ctx: RequestContext, run: Run, task: TaskInstance, attempt: Attempt | None, graph: Graph
+    ctx: RequestContext, run: Run, task: TaskInstance, attempt: Attempt | None, graph: Graph, mutation: Mutation | None
 ) -> dict[str, Any]:
     """Return the fields that the responses for an attempt and for a task instance share."""
-    spec, version = _task_spec(graph, task), dag_code.version_of_attempt(ctx, run, attempt)
+    spec, version = mutated(_task_spec(graph, task), mutation), dag_code.version_of_attempt(ctx, run, attempt)
+    priority = graph.priority(task.task_id, task.try_number) if task.task_id in graph.tasks else None
     return {
         "task_id": task.task_id,
         "dag_id": run.dag_id,
@@ -484,7 +485,7 @@ def _common_fields(
         "queue": spec.queue,
         "executor": spec.executor,
         "executor_config": masking.mask_executor_config(ctx, spec.executor_config),
-        "priority_weight": graph.priority(task.task_id, task.try_number) if task.task_id in graph.tasks else None,
+        "priority_weight": mutation.priority_weight if mutation else priority,
         "operator": spec.operator,
         "operator_name": spec.operator,
         "queued_when": attempt and attempt.queued_at,

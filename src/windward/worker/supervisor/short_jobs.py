@@ -12,6 +12,7 @@ from windward.model.reasons import Failure
 from windward.protocol import jobs
 from windward.protocol.jobs import FilterEvents, FilterResult, ParseResult, PolicyCheckResult, TimetableResult
 from windward.protocol.local_worker import JobOutcome, JobResult, ShortJob
+from windward.protocol.pods import Manifest
 from windward.protocol.reports import MAX_FIELD_KEPT, ConnectionTestResult, RenderResult
 from windward.secrets.masking import Masker, SharedMasker, secrets_of_connection
 from windward.settings import Settings
@@ -71,6 +72,19 @@ class ShortJobs:
             for decision in result.decisions
         ]
         return replace(result, decisions=decisions)
+
+    async def mutate_instances(self, job: jobs.MutateInstances) -> jobs.MutationResult:
+        """Call `task_instance_mutation_hook` on task instances."""
+        result, output = await self._run(job, jobs.MutationResult, job.run.secrets)
+        if isinstance(result, Failure):
+            return jobs.MutationResult(job=job, error=result)
+        failures = {position: output.masked(failure) for position, failure in result.failures.items()}
+        return replace(result, failures=failures)
+
+    async def mutate_pod(self, manifest: Manifest, token: str) -> jobs.PodResult:
+        """Call `pod_mutation_hook` on a pod's manifest, which holds this launch token."""
+        result, _ = await self._run(jobs.MutatePod(manifest), jobs.PodResult, [token])
+        return jobs.PodResult(error=result) if isinstance(result, Failure) else result
 
     async def render_templates(self, job: jobs.RenderTemplates) -> RenderResult:
         """Render a task's templates, without executing the task."""

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from windward.logs.writer import LogFile, LogFolder
 from windward.model.errors import WindwardError
 from windward.model.reasons import Failure
+from windward.model.spec import Policy
 from windward.protocol import jobs
 from windward.protocol.commands import AdvanceCursor, TriggerDagRun, WriteRequest
 from windward.protocol.fork_server import OWNER_VARIABLE
@@ -26,6 +27,8 @@ from windward.worker.supervisor.process import FromRunner, ProcessOutput, Runner
 
 #: The kind of failure of a DAG file that ran past `[core] dagbag_import_timeout`.
 IMPORT_TIMEOUT = "ImportTimeout"
+#: The kind of failure of a cluster policy that ran for longer than that.
+POLICY_TIMEOUT = "PolicyTimeout"
 
 #: Messages whose values are stored. They carry the launch's secrets, so that the server can detect them in the values.
 _Stored = Finished | Suspended | PushXCom | SetState | SetVariable | TriggerDagRun | AdvanceCursor
@@ -124,17 +127,22 @@ class Supervisor:
 
     async def _run_job(self, job: ShortJob, output: ProcessOutput, *, retry: bool) -> JobResult | Failure:
         libraries: Sequence[str] = ()
-        if isinstance(job, jobs.EvaluateTimetable | FilterEvents):
+        if isinstance(job, jobs.EvaluateTimetable | FilterEvents | jobs.MutateInstances):
             libraries = job.code.libraries
+        elif isinstance(job, jobs.MutatePod):
+            libraries = ["kubernetes.client"]
         elif isinstance(job, jobs.RenderTemplates):
             libraries = job.launch.code.libraries
         timeout = self.settings.core.dagbag_import_timeout
         if isinstance(job, FilterEvents):
             timeout = self.settings.scheduler.asset_check_timeout
+        policy = None
         try:
             async with self.runner(job, libraries, output) as process:
                 process.set_timeout(timeout, lambda: process.terminate(1))
-                result = await self.next_report(process, output)
+                while isinstance(result := await self.next_report(process, output), jobs.SetTimeout):
+                    timeout, policy = result.timeout.total_seconds() if result.timeout else 0, result.policy
+                    process.set_timeout(timeout or None, lambda: process.terminate(1))
                 timed_out = process.was_told_to_stop
                 if not isinstance(result, JobResult):
                     await process.kill_tree()
@@ -151,7 +159,17 @@ class Supervisor:
             return output.failure_with_stack(
                 "Timeout", f"its event filters were still running after {timeout:g} s", fix
             )
+        if policy in (Policy.TASK_INSTANCE, Policy.POD):
+            message = f"the cluster policy {policy} was still running after {timeout:g} s"
+            return output.failure_with_stack(
+                POLICY_TIMEOUT, message, "Speed it up, or raise [core] dagbag_import_timeout."
+            )
         if isinstance(job, jobs.RenderTemplates | jobs.TryConnection):
             return output.failure_with_stack("Timeout", f"there was no answer in {timeout:g} s")
-        fix = "Move slow or endless work into a task, or raise [core] dagbag_import_timeout."
+        fix = f"Move slow or endless work into a task, or raise {import_limit_name(policy)}."
         return output.failure_with_stack(IMPORT_TIMEOUT, f"the file was still running after {timeout:g} s", fix)
+
+
+def import_limit_name(policy: Policy | None) -> str:
+    """Return what has set the time limit for executing a DAG file."""
+    return f"the limit that {policy} gives it" if policy else "[core] dagbag_import_timeout"

@@ -8,13 +8,14 @@ from msgspec.structs import replace
 from windward.model.errors import WindwardError
 from windward.model.ids import MAX_ID_LENGTH
 from windward.model.reasons import Failure
+from windward.model.spec import Policy
 from windward.model.waits import QuestionWait, TriggerWait
 from windward.protocol import reports
 from windward.protocol.jobs import CALLBACK_TIMEOUT, LaunchJob, RunCallback, RunTask, SetTimeout
 from windward.protocol.reports import CallbacksDone, Finished, Interrupted, NotStarted, Outcome, Report, Suspended
 from windward.protocol.task_api import Reply
 from windward.worker.supervisor.process import FromRunner, ProcessOutput, RunnerProcess
-from windward.worker.supervisor.supervisor import Supervisor
+from windward.worker.supervisor.supervisor import Supervisor, import_limit_name
 
 #: The runner raises a timeout inside the task first, where callbacks can see it. The supervisor waits this much longer.
 TIMEOUT_GRACE = 2.0
@@ -30,6 +31,7 @@ class TaskSupervisor:
     def __init__(self, supervisor: Supervisor, job: LaunchJob) -> None:
         self._supervisor, self._link, self._job = supervisor, supervisor.link, job
         self._grace = supervisor.settings.core.killed_task_cleanup_time
+        self._timeout_policy: Policy | None = None
         self._process: RunnerProcess | None = None
         self._started = self._succeeded = self._timed_out = False
         self._only_callbacks_remain = isinstance(job, RunCallback)
@@ -96,8 +98,9 @@ class TaskSupervisor:
             if isinstance(report, Finished | NotStarted) and await self._is_caused_by_stop(process, report):
                 break
             match report:
-                case SetTimeout(timeout):
+                case SetTimeout(timeout, policy):
                     self._set_timeout(timeout)
+                    self._timeout_policy = policy
                 case reports.Started():
                     await self._allow_user_code(process, replace(report, at=datetime.now(UTC)))
                 case reports.SensorSleeping(interval=None):
@@ -155,7 +158,7 @@ class TaskSupervisor:
             output.write_line(f"Stopped: {report.why}.")
             return report
         if self._timed_out:
-            limit = "execution_timeout" if self._started else "[core] dagbag_import_timeout"
+            limit = "execution_timeout" if self._started else import_limit_name(self._timeout_policy)
             if self._only_callbacks_remain:
                 limit = "the limit for callbacks"
             failure = output.failure_with_stack("AirflowTaskTimeout", f"it was still running after {limit}")

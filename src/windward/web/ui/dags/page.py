@@ -13,7 +13,7 @@ from windward.engine.graph import Graph
 from windward.model.errors import NotFoundError, suggestion
 from windward.model.i18n import Phrase
 from windward.model.records import UNMAPPED, Attempt, Dag, Run, TaskInstance, TaskKey, Wait
-from windward.model.spec import TaskSpec
+from windward.model.spec import TaskSpec, mutated
 from windward.model.states import SUSPENDED_STATES, TERMINAL_STATES, RunState, TaskState
 from windward.protocol.reports import Rendering
 from windward.queries import assets, backfills, dag_code, lookups, runs
@@ -319,7 +319,8 @@ def _task_panel(view: View, selection: PageSelection, task_id: str) -> TaskPanel
     attempt = panel.attempt = selection.attempt_among(panel.attempts)
     is_selected = attempt is not None and attempt.try_number == selection.try_number
     panel.graph = RunGraphs(ctx, run).of_task(task_id, attempt if is_selected or task.started_at else None)
-    panel.spec = panel.graph.tasks.get(task_id, panel.spec)
+    mutation = attempt.mutation if attempt and is_selected else task.mutation
+    panel.spec = mutated(panel.graph.tasks.get(task_id, panel.spec), mutation)
     version = dag_code.version_of_attempt(ctx, run, attempt)
     panel.version = version.number if version else None
     panel.rendering = runs.get_rendering(tx, task.key)
