@@ -13,7 +13,7 @@ from windward.airflow_import.airflow_home import INDIRECT_SUFFIXES, SettingName
 from windward.airflow_import.job import Baseline, ImportJob, fingerprint
 from windward.model.errors import WindwardError
 from windward.settings import KEYS, NEVER_FROM_AIRFLOW, OTHER_NAMES, parse_setting, variable_name
-from windward.settings.schema import LOCAL_SETTINGS
+from windward.settings.schema import LOCAL_SETTINGS, Core
 
 _HEADING = re.compile(r"\s*\[(.+)\]")
 
@@ -35,7 +35,6 @@ _NOT_IMPORTED = {
 }
 #: Settings that Windward ignores, each with Airflow's default and what happens if it has another value.
 _WITHOUT_EFFECT = {
-    ("core", "xcom_backend"): ("BaseXCom", "XComs are imported as stored, which may be only a reference"),
     ("core", "multi_team"): ("False", "Variables, connections and pools are for all teams here"),
     ("core", "default_impersonation"): ("", "tasks run as the server's user"),
     ("scheduler", "use_job_schedule"): ("True", "every unpaused DAG follows its schedule"),
@@ -231,6 +230,8 @@ def _local_value(name: SettingName, file: SettingsFile) -> str | None:
 
 
 def _is_our_default(name: SettingName, text: str) -> bool:
+    if name == ("core", "xcom_backend"):
+        return not Core(xcom_backend=text).has_xcom_backend
     with contextlib.suppress(KeyError):
         default = parse_setting(*name, None)
         return default in (parse_setting(*name, text), text.upper())  # Airflow writes `utc`.

@@ -114,8 +114,7 @@ ATTRIBUTES = {
         "clear_xcom_data": "A task's XComs are cleared when it runs again",
     },
     "XCom": {
-        "delete clear purge": "A task's XComs are cleared when it runs again, and deleted with its run",
-        "serialize_value": "There are no XCom backends. Store the data yourself, and return its path",
+        "delete clear": "A task's XComs are cleared when it runs again, and deleted with its run",
     },
     "Entries": {
         "filter filter_by order_by limit with_entities": "It is a list. Narrow it with the arguments of get_many()",

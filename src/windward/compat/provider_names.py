@@ -14,7 +14,7 @@ ROWS_FOR_PROVIDERS = [
     ("compat.provider_utils", "get_hostname getfqdn", "utils.net"),
     ("compat.provider_utils", "uncompress_file", "utils.compression"),
     ("compat.provider_utils", "WebEncoder AirflowJsonEncoder=WebEncoder", "utils.json"),
-    ("compat.provider_utils", "serialize deserialize", "sdk.serde serialization.serde"),
+    ("sdk.serde", "serialize deserialize", "sdk.serde serialization.serde"),
     ("compat.provider_utils", "execute_in_subprocess execute_in_subprocess_with_kwargs", "utils.process_utils"),
     ("compat.provider_utils", "remove_task_decorator", "utils.decorators utils.python_virtualenv"),
     ("compat.provider_utils", "remove_escape_codes", "utils.log.logging_mixin"),

@@ -17,9 +17,9 @@ from datetime import date, datetime
 from decimal import Decimal
 from typing import Any, ClassVar
 
-from windward.protocol import values
 from windward.sdk import dates
 from windward.sdk.configuration import conf
+from windward.sdk.serde import serialize
 
 log = logging.getLogger("airflow.utils")
 
@@ -74,16 +74,6 @@ def uncompress_file(input_file_name: str, file_extension: str, dest_dir: str) ->
     with decompressor.open(input_file_name) as source, tempfile.NamedTemporaryFile(dir=dest_dir, delete=False) as copy:
         shutil.copyfileobj(source, copy)
     return copy.name
-
-
-def serialize(o: object, depth: int = 0) -> Any:
-    """Return a value as plain JSON data, in the form of an XCom. Raise TypeError if it cannot be stored."""
-    return json.loads(values.encode(o))
-
-
-def deserialize(o: object, full: bool = True, type_hint: Any = None) -> Any:
-    """Rebuild a value from what `serialize` has returned."""
-    return values.decode(json.dumps(o).encode())
 
 
 class WebEncoder(json.JSONEncoder):

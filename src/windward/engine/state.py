@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple, TypeVar
@@ -18,7 +18,7 @@ from windward.model.records import UNMAPPED, Attempt, Callback, Launch, Record, 
 from windward.model.spec import Mutation, TaskSpec, mutated
 from windward.model.states import SUSPENDED_STATES, TERMINAL_STATES, CallbackEvent, RunState, TaskState
 from windward.model.waits import TriggerWait
-from windward.protocol.jobs import Stop
+from windward.protocol.jobs import ClearedXCom, Stop
 
 StateT = TypeVar("StateT", TaskState, RunState)
 
@@ -293,6 +293,8 @@ class ActiveInstance:
     wait: Wait | None = None
     #: True once the previous run has been found to satisfy `depends_on_past`.
     past_is_met: bool = False
+    #: See `RunTask.cleared_xcoms`. They are kept until a launch has started.
+    cleared_xcoms: Sequence[ClearedXCom] = ()
     #: True from when it is ready until `task_instance_mutation_hook` has answered for its next try.
     awaits_mutation: bool = False
     #: False once a call of that hook has failed for it. It is then asked about only when it is ready.

@@ -57,6 +57,8 @@ class DialectRules(Struct, frozen=True, kw_only=True):
     #: Without catch-up, months are counted from the start date, rather than as 30-day blocks since 1970.
     months_from_start: bool
     ignore_file_syntax: str
+    #: An XCom backend gives and gets JSON as bytes, rather than plain data.
+    xcom_backends_store_bytes: bool
     #: `task_instance_mutation_hook` is also called in the task's process, where it can change the operator.
     mutates_in_task_process: bool
 
@@ -86,6 +88,7 @@ _RULES = {
         cron_rewinds=True,
         months_from_start=False,
         ignore_file_syntax="regexp",
+        xcom_backends_store_bytes=True,
         mutates_in_task_process=True,
     ),
     Dialect.THREE: DialectRules(
@@ -112,6 +115,7 @@ _RULES = {
         cron_rewinds=False,
         months_from_start=True,
         ignore_file_syntax="glob",
+        xcom_backends_store_bytes=False,
         mutates_in_task_process=False,
     ),
 }

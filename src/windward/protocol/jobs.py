@@ -100,14 +100,14 @@ class DetectedDialects(Struct, frozen=True, tag="Surveyed"):
 
 
 class CheckPolicies(Struct, frozen=True, tag="Vet"):
-    """Import the cluster policies, to check that they load."""
+    """Import the cluster policies and the XCom backend, to check that they load."""
 
 
 class PolicyCheckResult(Struct, frozen=True, tag="Vetted"):
     """The result of `CheckPolicies`."""
 
     error: Failure | None = None
-    #: A message for each installed package whose policies are not in force.
+    #: A message for each installed package whose policies are not in force, and for a backend that fails.
     skipped: list[str] = []
 
 
@@ -158,6 +158,14 @@ class ParseResult(Struct, frozen=True, kw_only=True, tag="Loaded"):
     findings: list[Finding] = []
 
 
+class ClearedXCom(Struct, frozen=True):
+    """An XCom of an earlier try, which may refer to data in an XCom backend."""
+
+    key: str
+    value: bytes
+    secrets: list[str]
+
+
 class _TaskJob(Struct, frozen=True, kw_only=True):
     id: str
     code: DagCode
@@ -172,6 +180,8 @@ class RunTask(_TaskJob, frozen=True, kw_only=True, tag="RunTask"):
 
     previous_success: RunInfo | None = None
     resume: Resume | None = None
+    #: With an XCom backend: the XComs that were deleted for this launch, for it to purge.
+    cleared_xcoms: list[ClearedXCom] = []
 
 
 class RunCallback(_TaskJob, frozen=True, kw_only=True, tag="RunCallback"):

@@ -28,7 +28,7 @@ from windward.protocol.reports import (
     Rendering,
     Suspended,
 )
-from windward.protocol.task_api import MAX_XCOM_IN_ROW
+from windward.protocol.task_api import MAX_XCOM_IN_ROW, XComRow
 from windward.runner import callbacks, interrupts
 from windward.runner.channel import Reporter
 from windward.runner.deferral import SUSPENSIONS, Continuation, suspension_report
@@ -40,7 +40,7 @@ from windward.sdk.definitions.mapping import MappedOperator
 from windward.sdk.definitions.operator import BaseOperator
 from windward.sdk.definitions.strategies import RetryAction, RetryDecision
 from windward.sdk.exceptions import AirflowFailException, AirflowTaskTerminated, AirflowTaskTimeout
-from windward.sdk.execution import xcoms
+from windward.sdk.execution import xcom_backends, xcoms
 from windward.sdk.execution.asset_events import OutletEvents, added_outlets
 from windward.sdk.execution.callables import run_to_completion
 from windward.sdk.execution.context import CONTEXT_KEYS, context_to_airflow_vars, set_current_context
@@ -48,7 +48,7 @@ from windward.sdk.execution.context_builder import build_context, validated_para
 from windward.sdk.execution.instances import DagRun, TaskInstance
 from windward.sdk.execution.templates import DATE_KEY_PREFIXES, NO_LOGICAL_DATE_HINT, field_names
 from windward.sdk.execution.xcoms import RETURN_KEY
-from windward.sdk.logs import sensitive_names
+from windward.sdk.logs import register_secrets, sensitive_names
 from windward.secrets.masking import Masker, may_hold_secret
 
 log = logging.getLogger("airflow.task")
@@ -222,6 +222,7 @@ class TaskAttempt:
 
     def _execute(self, continuation: Continuation) -> None:
         context = self.context
+        self._purge_cleared_xcoms()
         task = self.render()
         if not continuation.skips_hooks:
             run_to_completion(task.pre_execute(context), context)
@@ -238,12 +239,21 @@ class TaskAttempt:
         self._render_label()
         self._events = self._outlet_events.to_emitted(as_list(task.outlets))
 
+    def _purge_cleared_xcoms(self) -> None:
+        """Have the XCom backend delete the data of the earlier try. If it cannot, this try still runs."""
+        for cleared in self._job.cleared_xcoms:
+            register_secrets(cleared.secrets)
+            key, row = cleared.key, XComRow(self.ti.task_id, self.ti.stored_index, cleared.value)
+            try:
+                xcom_backends.purge(row, key=key, dag_id=self.ti.dag_id, run_id=self.ti.run_id)
+            except Exception as error:
+                log.warning("The XCom backend could not purge XCom %r of the earlier try: %r", key, error)
+
     def _push_result(self, result: Any) -> None:
         """Turn the task's return value into XComs. Most are sent with the last report, which saves a commit."""
         task, ti = self.ti.task, self.ti
         outputs = {
-            str.__str__(key): xcoms.encode_xcom(ti.dag_run.info, ti.task_id, key, value)
-            for key, value in _xcom_values(task, result).items()
+            str.__str__(key): xcoms.encode_xcom(ti, key, value) for key, value in _xcom_values(task, result).items()
         }
         hook_may_pull = task._post_execute_hook or type(task).post_execute is not BaseOperator.post_execute
         # Push a large XCom now, so that a failure to write its file reaches retries and callbacks.

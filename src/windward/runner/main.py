@@ -13,6 +13,7 @@ from msgspec.structs import asdict, replace
 
 from windward.lint import syntax
 from windward.model.dialects import Dialect
+from windward.model.errors import WindwardError
 from windward.model.spec import Policy
 from windward.protocol import jobs
 from windward.protocol.fork_server import JOB_VARIABLE
@@ -29,6 +30,7 @@ from windward.runner.parse import parse_file
 from windward.runner.schedules import evaluate_timetable, filter_events
 from windward.sdk import parse_context, policies, runtime
 from windward.sdk.exceptions import AirflowTaskTerminated
+from windward.sdk.execution import xcom_backends
 from windward.sdk.execution.context import set_current_context
 from windward.sdk.execution.variables_and_connections import Connection
 from windward.sdk.parse_context import ParseContext, search_path
@@ -113,6 +115,10 @@ def _check_policies() -> jobs.PolicyCheckResult:
         _prepare_dags_folder()
     except BaseException as error:
         return jobs.PolicyCheckResult(failure_from_exception(error))
+    try:
+        xcom_backends.resolve_xcom_backend()
+    except WindwardError as error:
+        return jobs.PolicyCheckResult(skipped=[*policies.skipped, f"Tasks that use XComs will fail. {error}"])
     return jobs.PolicyCheckResult(skipped=policies.skipped)
 
 

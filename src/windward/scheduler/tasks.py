@@ -14,9 +14,10 @@ from windward.model.errors import WindwardError
 from windward.model.nodes import ExecutorName
 from windward.model.reasons import Reason, ReasonCode
 from windward.model.records import Run
+from windward.model.spec import SKIP_KEY
 from windward.model.states import RunState, TaskState
 from windward.protocol import reports
-from windward.protocol.jobs import RunInfo, RunTask
+from windward.protocol.jobs import ClearedXCom, RunInfo, RunTask
 from windward.protocol.task_api import ClaimScratch, OffloadedValue, PushXCom, SetState, StateValue
 from windward.protocol.wire import Secrets
 from windward.protocol.worker_api import Claim, RequiredFiles
@@ -35,7 +36,12 @@ def launch(step: Step, task: ActiveInstance, cached_run_info: Callable[[Run], Ru
     """Launch a task instance that has got its slots."""
     # As in Airflow, a retry and a rescheduled sensor start without XComs, while a deferred task keeps its own.
     if task.attempt and (not task.wait or task.attempt.state is TaskState.UP_FOR_RESCHEDULE):
-        xcoms.clear(step.tx_for_xcoms_of(task.record.key), task.record.key)
+        tx = step.tx_for_xcoms_of(task.record.key)
+        if step.settings.core.has_xcom_backend:
+            references = xcoms.references_of(tx, task.record.key)
+            cleared = [ClearedXCom(key, row.value, row.secrets) for key, row in references if key != SKIP_KEY]
+            task.cleared_xcoms = [*task.cleared_xcoms, *cleared]
+        xcoms.clear(tx, task.record.key)
     step.state.launches[attempts.launch(step.effects, task).id] = task
     executor = launches.executor_of(step, task)
     if executor is ExecutorName.LOCAL:
@@ -93,6 +99,7 @@ def on_offer_revoked(step: Step, revoked: reports.OfferRevoked) -> None:
 def on_started(step: Step, report: reports.Started) -> None:
     if task := _current_task(step, report.launch):
         attempts.start(step.effects, task, report)
+        task.cleared_xcoms = ()
         if report.snapshot:
             dags.put_snapshot(step.unflushed_tx, report.snapshot, step.now)
 
@@ -315,6 +322,7 @@ def _build_job(step: Step, task: ActiveInstance, run: RunInfo) -> RunTask:
         previous_success=launches.previous_success(step, task.run.record),
         task=replace(task_info(task.record), state=TaskState.RUNNING, started_at=task.attempt.started_at),
         resume=waits.resume_info(step, task.wait) if task.wait else None,
+        cleared_xcoms=list(task.cleared_xcoms),
     )
 
 

@@ -103,6 +103,14 @@ class Core(Struct, frozen=True):
     #: `Enabled` lets users with the Op role test a connection from the server.
     test_connection: str = "Disabled"
     fernet_key: str | None = None
+    #: The import path of a `BaseXCom` subclass, which only runners import.
+    xcom_backend: str | None = None
+
+    @property
+    def has_xcom_backend(self) -> bool:
+        """Whether `xcom_backend` names a class other than Airflow's default."""
+        path = self.xcom_backend or ""
+        return bool(path) and not (path.startswith("airflow.") and path.endswith(".BaseXCom"))
 
 
 class Scheduler(Struct, frozen=True):

@@ -4,6 +4,7 @@ An XCom that holds secrets is encrypted together with a list of them. The row of
 value, and reading the rest reads a file, which may be slow.
 """
 
+import contextlib
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
@@ -46,6 +47,7 @@ _OF_TASK_IN_RUN = (
 _OF_INSTANCE_IN_RUN = _OF_TASK_IN_RUN.where(xcom.c.map_index == sa.bindparam("map_index"))
 #: A pull is small if it needs no more lookups by key than this, and finds no more XComs.
 MAX_SMALL_PULL = 16
+_MAX_REFERENCE_BYTES = 8192
 
 
 class StoredInFileError(WindwardError):
@@ -136,6 +138,16 @@ def head(tx: Transaction, task: TaskKey, key: str, length: int) -> bytes | None:
 def keys_of(tx: Transaction, task: TaskKey) -> list[str]:
     """Return the keys of a task instance's XComs."""
     return list(tx.scalars(sa.select(xcom.c.key).where(*_TASK), task._asdict()))
+
+
+def references_of(tx: Transaction, task: TaskKey) -> list[tuple[str, XComRow]]:
+    """Return a task instance's XComs that are small enough to be a backend's references, with their keys."""
+    query = sa.select(xcom).filter_by(**task._asdict()).where(xcom.c.size <= _MAX_REFERENCE_BYTES)
+    found = []
+    for row in tx.execute(query).all():
+        with contextlib.suppress(WindwardError):  # One that cannot be decrypted must not keep its task from running.
+            found.append((row.key, _to_xcom_row(tx, row, read_files=False)))
+    return found
 
 
 def secrets_by_task(tx: Transaction, tasks: Sequence[TaskKey]) -> dict[TaskKey, set[str]]:

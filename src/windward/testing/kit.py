@@ -23,15 +23,15 @@ from windward.model.loops import Position
 from windward.model.records import UNMAPPED, Run, TaskInstance
 from windward.model.schedules import Custom, Interval, Timing
 from windward.model.states import RunState, TaskState
-from windward.protocol import values
 from windward.protocol.commands import DeleteRun, SetConnection, TriggerDagRun
 from windward.protocol.jobs import DagCode, EvaluateTimetable
+from windward.protocol.task_api import GetXComs
 from windward.queries import lookups
 from windward.runner.schedules import evaluate_timetable
 from windward.sdk import runtime
 from windward.sdk.definitions.dag import DAG
 from windward.sdk.execution.variables_and_connections import Connection, Variable
-from windward.sdk.execution.xcoms import RETURN_KEY
+from windward.sdk.execution.xcoms import RETURN_KEY, decode_row
 from windward.sdk.serialization import serialize_dag
 from windward.secrets.masking import secrets_of_connection
 from windward.store import runs, xcoms
@@ -440,7 +440,8 @@ def _run_result(sandbox: KitSandbox, run: Run, triggered: Sequence[RunResult] = 
     show_summary(run, instances)
     pushed: defaultdict[tuple[str, int], dict[str, Any]] = defaultdict(dict)
     for key, row in rows:
-        pushed[row.task_id, row.map_index][key] = values.decode(row.value)
+        query = GetXComs(dag_id=run.dag_id, run_id=run.run_id, task_ids=[row.task_id], key=key)
+        pushed[row.task_id, row.map_index][key] = decode_row(row, query)
     tasks = []
     for instance, _ in instances:
         captured = sandbox.captured[run.dag_id, run.run_id, instance.task_id, instance.map_index]

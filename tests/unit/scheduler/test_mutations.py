@@ -120,7 +120,7 @@ def test_mapped_instances_get_their_own_pool_slots_and_priority(sim, use_hook):
             ti.pool, ti.pool_slots, ti.priority_weight = "narrow", 2, ti.map_index
 
     with DAG("d", schedule=None) as dag:
-        task(lambda x: x, task_id="each").expand(x=task(lambda: [], task_id="make")())
+        task(lambda x: x, task_id="each").expand(x=task(lambda: [1, 2, 3], task_id="make")())
     use_hook(hook, dag)
     sim.ask(SetPool("narrow", slots=3))
     sim.trigger(dag)
@@ -184,7 +184,10 @@ def test_max_tries_and_the_executor_take_effect(sim, use_hook):
     answer(sim, dag)
 
     [offer] = sim.offers
-    assert (offer.executor, offer.config) == ("KubernetesExecutor", {"pod_override": {"metadata": {"labels": {"try": "2"}}}})
+    assert (offer.executor, offer.config) == (
+        "KubernetesExecutor",
+        {"pod_override": {"metadata": {"labels": {"try": "2"}}}},
+    )
     assert dag.get_task("a").executor_config == {}
 
 

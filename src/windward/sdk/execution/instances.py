@@ -314,7 +314,7 @@ class TaskInstance(metaclass=_NoColumns):
 
     def xcom_push(self, key: str, value: Any) -> None:
         """Store a value as an XCom of this task instance."""
-        xcoms.push(self.launch, key, xcoms.encode_xcom(self.dag_run.info, self.task_id, key, value))
+        xcoms.push(self.launch, key, xcoms.encode_xcom(self, key, value))
 
     def xcom_pull(
         self,

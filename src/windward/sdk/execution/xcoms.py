@@ -13,15 +13,17 @@ from msgspec.structs import replace
 from windward.model.errors import WindwardError
 from windward.model.loops import Position
 from windward.model.records import UNMAPPED
+from windward.model.spec import SKIP_KEY
 from windward.protocol import task_api, values
 from windward.protocol.jobs import RunInfo
 from windward.protocol.task_api import MAX_XCOM_KEY_LENGTH, CountXComs, GetXComs, ListXComs, PushXCom, XComRow
 from windward.sdk import parse_context, runtime
 from windward.sdk.arguments import iterable_to_list
 from windward.sdk.exceptions import AirflowException
-from windward.sdk.execution import loops
+from windward.sdk.execution import loops, xcom_backends
 from windward.sdk.execution.context import get_current_context
 from windward.sdk.execution.history import find_runs, runs_query
+from windward.sdk.execution.xcom_backends import XComBackend
 from windward.sdk.logs import register_secrets, sensitive_names
 from windward.sdk.parse_context import NOTSET
 from windward.secrets.masking import secrets_of_xcom
@@ -56,13 +58,13 @@ class XComPull:
             if not rows:
                 return self.default
             if map_indexes is not None or _map_index(rows[0]) == UNMAPPED:
-                return next(decode_rows(rows[:1]))
+                return next(self._decode(rows[:1]))
             rows = self._rows([rows[0].task_id]) if task_ids is None else rows
         task_order, index_order = _positions(wanted), _positions(indexes)
         rows.sort(
             key=lambda row: (task_order.get(row.task_id, row.task_id), index_order.get(_map_index(row), row.map_index))
         )
-        return list(decode_rows(rows))
+        return list(self._decode(rows))
 
     def exact(self, task_ids: str | Iterable[str], map_indexes: int | Iterable[int] | None) -> Any:
         """Pull as Airflow 3 does: the result has an entry for each task and map index that was asked for."""
@@ -74,31 +76,37 @@ class XComPull:
         if indexes is None:
             found: dict[str, list[Any]] = {task_id: [] for task_id in wanted}
             rows.sort(key=lambda row: row.map_index)
-            for row, value in zip(rows, decode_rows(rows), strict=True):
+            for row, value in zip(rows, self._decode(rows), strict=True):
                 found[row.task_id].append(value)
             pulled = [value for task_id in wanted for value in found[task_id] or [None]]
         else:
-            stored = {(row.task_id, _map_index(row)): value for row, value in zip(rows, decode_rows(rows), strict=True)}
+            stored = {
+                (row.task_id, _map_index(row)): value for row, value in zip(rows, self._decode(rows), strict=True)
+            }
             pulled = [stored.get((task_id, index), self.default) for task_id in wanted for index in indexes]
         single = isinstance(task_ids, str) and len(pulled) == 1 and not isinstance(map_indexes, Iterable)
         return pulled[0] if single else pulled
 
     def all_values(self, task_id: str) -> list[Any]:
         """Return the values of all the task's instances that have one, by iteration and then by map index."""
-        return list(decode_rows(sorted(self._rows(_to_id_list(task_id)), key=lambda row: row.map_index)))
+        return list(self._decode(sorted(self._rows(_to_id_list(task_id)), key=lambda row: row.map_index)))
 
     def lazy_values(self, task_id: str) -> tuple[Callable[[], int], Callable[[int], Any]]:
         """Return functions that count a mapped task's values and fetch one by position, to avoid fetching them all."""
         [query] = self._queries([task_id])
         return (
             lambda: runtime.ask(CountXComs(query)),
-            lambda index: values.decode(fetch_rows(replace(query, position=index))[0].value),
+            lambda index: next(self._decode(fetch_rows(replace(query, position=index)))),
         )
 
     def items(self, task_id: str) -> Sequence[Any]:
         """Return the items of an unmapped task's XCom, which are fetched when they are read."""
         [query] = self._queries([task_id], map_indexes=[UNMAPPED])
         return _LazyXComItems(query)
+
+    def _decode(self, rows: Sequence[XComRow]) -> Iterator[Any]:
+        query = self._query(None)
+        return (decode_row(row, query) for row in with_values(rows))
 
     def _rows(self, task_ids: list[str] | None, **filters: Any) -> list[XComRow]:
         return _pull(self._query(task_ids, **filters), self.reader, self.iteration)
@@ -135,6 +143,13 @@ class Entry:
         return self.logical_date
 
 
+@dataclass
+class _BackendEntry(Entry):
+    """An entry whose value is only a reference, which `XCom.deserialize_value` loads."""
+
+    row: XComRow
+
+
 class Entries(list[Entry]):
     """A list of XComs with the reading methods of the SQLAlchemy query that Airflow returns."""
 
@@ -148,8 +163,8 @@ class Entries(list[Entry]):
         return super().count(*entry) if entry else len(self)
 
 
-class XCom:
-    """Reads the XComs of any task, without a task instance."""
+class BaseXCom(XComBackend):
+    """Reads the XComs of any task, without a task instance. An XCom backend is a subclass of it."""
 
     XCOM_RETURN_KEY = RETURN_KEY
 
@@ -181,7 +196,7 @@ class XCom:
                 map_indexes=None if map_index is None else [map_index],
             )
             for row in _pull(query, _current_instance()):
-                return values.decode(row.value)
+                return decode_row(row, query)
         return None
 
     @classmethod
@@ -221,16 +236,20 @@ class XCom:
         matches = runtime.ask(query)
         register_secrets(secret for match in matches for secret in match.row.secrets)
         found = Entries()
-        for match, value in zip(matches, decode_rows([match.row for match in matches]), strict=True):
-            where = match.dag_id, match.run_id, match.row.task_id, _map_index(match.row), match.key
-            found.append(Entry(*where, value, match.created_at, match.logical_date))
+        for match, row in zip(matches, with_values([match.row for match in matches]), strict=True):
+            where = match.dag_id, match.run_id, row.task_id, _map_index(row), match.key
+            if xcom_backends.is_configured():
+                value = xcom_backends.shallow_value(row, key=match.key, dag_id=match.dag_id, run_id=match.run_id)
+                found.append(_BackendEntry(*where, value, match.created_at, match.logical_date, row))
+            else:
+                found.append(Entry(*where, values.decode(row.value), match.created_at, match.logical_date))
         return found
 
     @classmethod
     def get_all(cls, *, key: str, dag_id: str, task_id: str, run_id: str, include_prior_dates: bool = False) -> Any:
         """Return the values of a mapped task's instances in order, or None if there are none."""
         found = cls.get_many(None, key, task_id, dag_id, include_prior_dates=include_prior_dates, run_id=run_id)
-        return [entry.value for entry in sorted(found, key=lambda entry: entry.map_index)] or None
+        return [XCom.deserialize_value(entry) for entry in sorted(found, key=lambda entry: entry.map_index)] or None
 
     @staticmethod
     def set(
@@ -253,9 +272,9 @@ class XCom:
             )
         ti.xcom_push(key, value)
 
-    @staticmethod
-    def deserialize_value(result: Entry) -> Any:
-        return result.value
+    @classmethod
+    def deserialize_value(cls, result: Any) -> Any:
+        return result.value if isinstance(result, Entry) else super().deserialize_value(result)
 
     @classmethod
     async def aget_one(cls, **where: Any) -> Any:
@@ -274,12 +293,42 @@ class XCom:
         await asyncio.to_thread(cls.set, key, value, **where)
 
 
-def encode_xcom(run: RunInfo, task_id: str, key: object, value: object) -> bytes:
-    """Validate and encode an XCom value, and mask the secrets in it."""
+class Airflow3BaseXCom(BaseXCom):
+    """The `BaseXCom` of `airflow.sdk`, whose backends store plain data in either dialect."""
+
+    is_for_airflow3 = True
+
+
+class XCom(BaseXCom):
+    """`BaseXCom` with the serialization of the configured backend."""
+
+    @classmethod
+    def serialize_value(cls, value: Any, **where: Any) -> Any:
+        return xcom_backends.serialize_with(xcom_backends.resolve_xcom_backend(), value, **where)
+
+    @classmethod
+    def deserialize_value(cls, result: Any) -> Any:
+        if isinstance(result, _BackendEntry):
+            return xcom_backends.load(result.row, key=result.key, dag_id=result.dag_id, run_id=result.run_id)
+        backend = xcom_backends.resolve_xcom_backend()
+        return result.value if isinstance(result, Entry) else backend.deserialize_value(result)
+
+
+def resolve_xcom_backend() -> type[XComBackend]:
+    """Return the configured backend, or else `BaseXCom`."""
+    return xcom_backends.resolve_xcom_backend() if xcom_backends.is_configured() else BaseXCom
+
+
+def encode_xcom(ti: Any, key: object, value: object) -> bytes:
+    """Validate and encode a task instance's XCom value, or have the backend store it, and mask the secrets in it."""
+    run, task_id = ti.dag_run.info, ti.task_id
     if not isinstance(key, str) or len(key) > MAX_XCOM_KEY_LENGTH:
         raise ValueError(f"{str(key)[:60]!r} is not an XCom key. Use text of up to {MAX_XCOM_KEY_LENGTH} characters.")
     try:
-        data = values.encode(value, keep_nested_tuples=run.dialect.rules.keeps_nested_tuples)
+        if xcom_backends.is_configured() and not _is_read_by_server(ti, key):
+            data = xcom_backends.store(ti, key, value)
+        else:
+            data = values.encode(value, keep_nested_tuples=run.dialect.rules.keeps_nested_tuples)
     except values.UnencodableError as error:
         raise TypeError(f"XCom {key!r} of task {task_id!r}: {error}.") from None
     if len(data) > task_api.MAX_XCOM_BYTES:
@@ -310,8 +359,15 @@ def fetch_rows(query: GetXComs) -> list[XComRow]:
     return rows
 
 
-def decode_rows(rows: Sequence[XComRow]) -> Iterator[Any]:
-    """Yield the value of each row. Values that were too large for the first reply are fetched in batches."""
+def decode_row(row: XComRow, query: GetXComs) -> Any:
+    """Return the value of a row that a query has found, loading it from the backend if there is one."""
+    if xcom_backends.is_configured() and query.key != SKIP_KEY:
+        return xcom_backends.load(row, key=query.key, dag_id=query.dag_id, run_id=query.run_id)
+    return values.decode(row.value)
+
+
+def with_values(rows: Sequence[XComRow]) -> Iterator[XComRow]:
+    """Yield each row with its value. Values that were too large for the first reply are fetched in batches."""
     omitted: dict[tuple[str, str, str, str], deque[XComRow]] = defaultdict(deque)
     for row in rows:
         if row.omitted:
@@ -319,13 +375,13 @@ def decode_rows(rows: Sequence[XComRow]) -> Iterator[Any]:
     loaded: dict[tuple[tuple[str, str, str, str], int], bytes] = {}
     for row in rows:
         if not row.omitted:
-            yield values.decode(row.value)
+            yield row
             continue
         source = _source_of(row)
         if (source, row.map_index) not in loaded:
             for map_index, value in _fetch_batch(omitted[source]).items():
                 loaded[source, map_index] = value
-        yield values.decode(loaded.pop((source, row.map_index)))
+        yield replace(row, value=loaded.pop((source, row.map_index)), omitted=None)
 
 
 class _LazyXComItems(Sequence[Any]):
@@ -348,11 +404,12 @@ class _LazyXComItems(Sequence[Any]):
     def _fetch_item(self, index: int) -> XComRow | None:
         """Fetch the row of one item. Return None if the whole value was fetched instead."""
         self._requests += 1
-        rows = fetch_rows(replace(self._query, item=index if self._requests <= 2 else None))
+        is_item_enough = self._requests <= 2 and not xcom_backends.is_configured()
+        rows = fetch_rows(replace(self._query, item=index if is_item_enough else None))
         if rows and rows[0].list_length:
             self._length = rows[0].list_length
             return rows[0]
-        self._whole = as_items(values.decode(rows[0].value) or []) if rows else []
+        self._whole = as_items(decode_row(rows[0], self._query) or []) if rows else []
         return None
 
 
@@ -380,6 +437,11 @@ def _current_instance() -> Any:
 
 def _map_index(row: XComRow) -> int:
     return Position.of(row.map_index).map_index
+
+
+def _is_read_by_server(ti: Any, key: str) -> bool:
+    """Return whether the server needs the value itself: a branch's choice, or an ExternalTaskMarker's target."""
+    return key == SKIP_KEY or (key == "marks" and hasattr(ti.task, "external_dag_id"))
 
 
 def _source_of(row: XComRow) -> tuple[str, str, str, str]:
