@@ -7,6 +7,7 @@ syntax cannot show. The fork server then observes the imports themselves.
 
 import ast
 import importlib
+import itertools
 import logging
 import socket
 import sys
@@ -35,6 +36,7 @@ from windward.runner.channel import NullReporter
 from windward.runner.import_observer import ImportObserver, ObservedModule
 from windward.sdk import extensions, parse_context, policies, runtime
 from windward.sdk.definitions.dag import DAG
+from windward.sdk.execution import xcom_backends
 from windward.sdk.parse_context import is_library, is_user_file, search_path
 from windward.sdk.serialization import serialize_dag
 
@@ -79,7 +81,8 @@ class ImportOrder:
     def preloadable_libraries(self, path: str) -> list[str]:
         """Return the libraries that may be preloaded for a DAG file. Call this once the file has run."""
         libraries: dict[str, None] = {}
-        for module in _leading_imports(path, search_path(path), set()):
+        # The packages that have cluster policies are imported before every file.
+        for module in itertools.chain(policies.package_modules, _leading_imports(path, search_path(path), set())):
             if module is None:
                 break
             if module not in self._preloaded and is_library(getattr(sys.modules.get(module), "__file__", None) or ""):
@@ -241,7 +244,8 @@ def warm_up() -> None:
                 first = PythonOperator(task_id="first", python_callable=_echo, op_args=["{{ logical_date | ds }}"])
                 first >> task(_echo)(1)
             for task_id in dag.task_ids:
-                wire.pack_frame(run_task(_sample_job(task_id, dialect), dag, NullReporter()))
+                with xcom_backends.bypassed():
+                    wire.pack_frame(run_task(_sample_job(task_id, dialect), dag, NullReporter()))
             wire.pack_frame(serialize_dag(dag))
         search_path(__file__)
         dag_files.snapshot()

@@ -21,6 +21,7 @@ from windward.sdk import extensions, parse_context, runtime, serde
 _MAX_NAME_BYTES = 200
 #: How the encoding of a `bytes` value starts.
 _ENCODED_BYTES = values.encode(b"").partition(b",")[0]
+_bypasses: list[None] = []
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,12 @@ class XComBackend:
 
 def is_configured() -> bool:
     """Return whether the installation has a backend."""
-    return runtime.settings().core.has_xcom_backend
+    return runtime.settings().core.has_xcom_backend and not _bypasses
+
+
+def bypassed() -> contextlib.AbstractContextManager[None]:
+    """Act as if there were no backend within a `with` block, for tasks that are not real."""
+    return runtime.pushed(_bypasses, None)
 
 
 def resolve_xcom_backend() -> type[XComBackend]:
