@@ -183,6 +183,13 @@ def is_served(module: str) -> bool:
     return module in airflow_modules() or module in moved_modules() or bool(alternative_to(module))
 
 
+def is_placeholder(path: str) -> bool:
+    """Return whether the dotted path of a module or name leads to a placeholder."""
+    module, _, name = path.rpartition(".")
+    is_real = path in airflow_modules() or name in _served_names(module).names
+    return bool(alternative_to(path)) and not is_real
+
+
 def modules_to_preload() -> list[str]:
     """Return the modules that a fork server can import without running an installed provider's code."""
     targets = {path: {target.module for target in served.names.values()} for path, served in airflow_modules().items()}

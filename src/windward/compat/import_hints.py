@@ -38,6 +38,30 @@ MODULES = {
     "triggers.testing triggers.callback": "Subclass BaseTrigger, and yield a TriggerEvent from its run()",
     "sdk.bases.timetable": "Subclass Timetable, from airflow.timetables.base",
     "utils.operator_resources sdk.definitions.operator_resources": "resources= has no effect. Limit tasks with a pool",
+    "ti_deps": "A task has no dependency classes. Use a trigger rule, a sensor or a ShortCircuitOperator",
+    "config_templates utils.log.colored_log utils.log.timezone_aware": "Set the logging options in [logging]",
+    "utils.log.log_reader utils.log.task_context_logger": "Read a task's log with `windward tasks logs`",
+    "utils.db_cleanup": "Use `windward db clean`",
+    "utils.dot_renderer utils.dag_edges": "Use `windward dags show`, or a task's downstream_task_ids",
+    "utils.retries": "Use tenacity, or a task's retries",
+    "models.crypto sdk.crypto": "Stored values are decrypted as they are read. Use the cryptography library",
+    "secrets.cache sdk.execution_time.cache": "Keep the value in a variable of your own",
+    "sdk.execution_time.comms sdk.execution_time.supervisor sdk.api": _USE_READS,
+    "sentry traces": "Call the library's own SDK from a listener or a callback",
+    "providers.fab": "Windward has its own login. Use `windward users` and `windward roles`",
+    "providers.google.cloud.operators.automl providers.google.cloud.hooks.automl "
+    "providers.google.cloud.operators.mlengine providers.google.cloud.hooks.mlengine": (
+        "Use the classes in the google provider's vertex_ai modules"
+    ),
+    "providers.google.cloud.operators.datacatalog providers.google.cloud.hooks.datacatalog": (
+        "Use DataplexHook and the DataplexCatalog operators"
+    ),
+    "providers.google.cloud.operators.life_sciences providers.google.cloud.hooks.life_sciences": (
+        "Use CloudBatchHook and the CloudBatch operators"
+    ),
+    "providers.google.marketing_platform.operators.analytics providers.google.marketing_platform.hooks.analytics": (
+        "Use the GoogleAnalyticsAdmin classes, in the analytics_admin module"
+    ),
     "example_dags": "This path stands for the DAG folder. Copy that module there from Airflow's examples",
 }
 
@@ -51,6 +75,14 @@ NAMES = {
         "Use DataprocSubmitJobOperator"
     ),
     "DataprocScaleClusterOperator": "Use DataprocUpdateClusterOperator",
+    "DataflowStartSqlJobOperator": "Use DataflowStartYamlJobOperator",
+    "PromptLanguageModelOperator PromptMultimodalModelOperator PromptMultimodalModelWithMediaOperator "
+    "TextGenerationModelPredictOperator GenerativeModelGenerateContentOperator": "Use GenAIGenerateContentOperator",
+    "GenerateTextEmbeddingsOperator TextEmbeddingModelGetEmbeddingsOperator": "Use GenAIGenerateEmbeddingsOperator",
+    "SecretsManagerHook": "Use GoogleCloudSecretManagerHook, or the amazon provider's SecretsManagerHook",
+    "DbtCloudJobRunAsyncSensor": "Use DbtCloudJobRunSensor with deferrable=True",
+    "WasbBlobAsyncSensor": "Use WasbBlobSensor with deferrable=True",
+    "AwsBaseAsyncHook RedshiftAsyncHook": "Use the service's own hook, and its get_async_conn()",
     "S3KeySizeSensor": "Use S3KeySensor with a check_fn",
     "DownstreamTasksSkipped": "Call skip() or skip_all_except(), of SkipMixin",
     "DagRunTriggerException": "Use TriggerDagRunOperator, or subclass it",
@@ -67,6 +99,20 @@ NAMES = {
     "BaseOperatorMeta ExecutorSafeguard": "Subclass BaseOperator, which has no metaclass",
     "working_directory": "Use tempfile.TemporaryDirectory",
     "render_template render_template_as_native render_template_to_string": "Use a task's render_template()",
+}
+
+#: What to use instead of anything else below these paths. The first row that matches applies.
+AREAS = {
+    "models callbacks migrations assets datasets": _USE_READS,
+    "utils.log logging": "Use the logging module, or self.log in an operator or a hook",
+    "utils.dates utils.timezone": "Use pendulum, croniter or the datetime module",
+    "utils.file": "Use pathlib or tempfile",
+    "utils": "It is a helper for Airflow's own use. Use the standard library, or define it in your project",
+    "template templates": "Use a task's render_template(), or jinja2 itself",
+    "timetables sdk.definitions.timetables": "Subclass Timetable, or a timetable such as CronTriggerTimetable",
+    "dag_processing": "Load DAG files with DagBag, or check them with `windward check`",
+    "observability sdk.observability": "Use Stats, from airflow.stats",
+    "operators sensors providers.standard": "Subclass BaseOperator or BaseSensorOperator, or use @task",
 }
 
 _USE_TEST = "Use dag.test(), or `windward tasks test`"
@@ -171,7 +217,7 @@ _PACKAGES = {
     "snowflake.sqlalchemy": "snowflake-sqlalchemy",
     "telegram": "python-telegram-bot",
 }
-_NOT_SERVED = "Windward does not have this part of Airflow. Its page on compatibility lists what it has."
+_USE_THE_SDK = "Use the public names of airflow.sdk. The page on compatibility lists what is supported"
 _WANTED_NAME = re.compile(r"cannot import name '(\w+)'")
 
 
@@ -231,7 +277,7 @@ def hint_for_import_error(error: ImportError) -> str:
         return hint_for_provider(module)
     siblings = [path for path in airflow_modules() if path.rpartition(".")[0] == module.rpartition(".")[0]]
     near = suggestion(module.rpartition(".")[2], [path.rpartition(".")[2] for path in siblings])
-    return near or _NOT_SERVED
+    return _hint_for_area(module, near)
 
 
 def hint_for_attribute(holder: object, name: str) -> str:
@@ -246,8 +292,14 @@ def hint_for_attribute(holder: object, name: str) -> str:
     return suggestion(name, dir(holder))
 
 
-def _alternative_to_module(module: str) -> str:
-    for paths, text in MODULES.items():
+def _hint_for_area(module: str, near: str) -> str:
+    """Return what to use instead of anything in a module. A near name comes first, though it may be unrelated."""
+    opening = f"{near} If not, Windward" if near else "Windward"
+    return f"{opening} does not have this part of Airflow. {_alternative_to_module(module, AREAS) or _USE_THE_SDK}."
+
+
+def _alternative_to_module(module: str, table: dict[str, str] = MODULES) -> str:
+    for paths, text in table.items():
         if any(f"{module}.".startswith(f"airflow.{path}.") for path in paths.split()):
             return text
     return ""
@@ -270,7 +322,7 @@ def _hint_for_name(module: str, name: str) -> str:
     if module.endswith(".exceptions"):
         near = suggestion(name, dir(sys.modules[module]))
         return f"Nothing raises it here. Use AirflowException. {near}".strip()
-    return suggestion(name, airflow_modules()[module].names, _NOT_SERVED)
+    return _hint_for_area(module, suggestion(name, airflow_modules()[module].names))
 
 
 def _failed_module(error: ImportError) -> str:

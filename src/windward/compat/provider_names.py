@@ -31,6 +31,9 @@ ROWS_FOR_PROVIDERS = [
     ("compat.provider_utils", "AIRFLOW_VAR_NAME_FORMAT_MAPPING", f"{_CONTEXT_MODULES} common.sdk"),
     ("compat.provider_utils", "DEFAULT_FORMAT_PREFIX ENV_VAR_FORMAT_PREFIX", _CONTEXT_MODULES),
     ("compat.shims", "prepare_virtualenv write_python_script", "utils.python_virtualenv"),
+    ("sdk.execution.context", "Context", "sdk.types"),
+    ("sdk.execution.instances", "TaskInstanceKey", "sdk.types"),
+    ("sdk.logs", "Logger=FieldLogger", "sdk.types"),
     ("sdk.extensions", "import_string", "_shared.module_loading"),
     ("sdk.definitions.callbacks", "BaseNotifier", "sdk.definitions.notifier"),
     ("sdk.exceptions", "AirflowContextDeprecationWarning=RemovedInAirflow3Warning", "utils.context"),
@@ -41,7 +44,7 @@ ROWS_FOR_PROVIDERS = [
 ]
 
 #: Modules that only pass on the names of a library.
-LIBRARY_ALIASES = {"utils.yaml": "yaml", "typing_compat": "typing", "compat.functools": "functools"}
+LIBRARY_ALIASES = {"utils.yaml": "yaml", "sdk.yaml": "yaml", "typing_compat": "typing", "compat.functools": "functools"}
 
 #: The parts of Airflow that cannot apply here, with what to use instead. Any name below one of these paths that no
 #: row has is a placeholder.

@@ -22,8 +22,9 @@ from typing import Literal
 from msgspec.structs import replace
 
 from windward.compat import import_hints
-from windward.compat.finder import moved_modules
+from windward.compat.finder import is_placeholder, moved_modules
 from windward.compat.names import airflow_modules, provider_of
+from windward.compat.placeholders import alternative_to
 from windward.lint import dag_structure, syntax, templates
 from windward.model.reasons import Finding, LintRule
 from windward.model.spec import ExternalReference
@@ -51,7 +52,7 @@ _Names = Mapping[str, list[syntax.Function]]
 def lint_file(path: str, dags: list[DAG] | None) -> list[Finding]:
     """Return the findings about a file as a whole. `dags` is None if the file has failed to import."""
     uncalled = () if dags is None else never_called(path, dags)
-    return _collect(missing_imports(path, dags), uncalled, skipped_plugin_parts(path))
+    return _collect(missing_imports(path, dags), placeholder_imports(path), uncalled, skipped_plugin_parts(path))
 
 
 def skipped_plugin_parts(path: str) -> Iterator[Finding]:
@@ -117,6 +118,16 @@ def missing_imports(path: str, dags: list[DAG] | None) -> Iterator[Finding]:
         tasks = (task for dag in dags for task in dag.tasks if _uses_our_environment(task))
         for _, file, function in syntax.task_functions(tasks):
             yield from _missing_among(syntax.walk_unguarded(function), file, is_top_level=False)
+
+
+def placeholder_imports(path: str) -> Iterator[Finding]:
+    """Yield a finding for each import of a part of Airflow that cannot apply here, since using it will fail."""
+    for node in syntax.walk_unguarded(syntax.syntax_tree(path)):
+        if isinstance(node, syntax.Import):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            for name in filter(is_placeholder, (prefix + alias.name for alias in node.names)):
+                message = f"{name} is not supported, and fails when it is used. {alternative_to(name)}."
+                yield Finding(path, node.lineno, LintRule.MISSING_IMPORT, message)
 
 
 def _uses_our_environment(task: BaseOperator) -> bool:

@@ -220,6 +220,8 @@ FILES = {
                 except Exception:
                     import absent_but_guarded
                 import absent_in_a_task  # missing-import
+                from airflow.executors.executor_constants import KUBERNETES_EXECUTOR
+                from airflow.executors.executor_loader import ExecutorLoader  # missing-import
 
             @task.virtualenv(requirements=["absent_here"])
             def apart():

@@ -43,14 +43,15 @@ def unpack(requirements, folder):
     return folder
 
 
-def make(venv):
-    """Create the virtual environment, and return the path of its Python."""
+def make(venv, providers=None, **pinned):
+    """Create the virtual environment, and return the path of its Python. `pinned` has the variables that pin uv."""
     pkg_config = find_program("pkg-config", ["pkg-config"])
     if all(subprocess.run([pkg_config, "--exists", name]).returncode for name in ("mysqlclient", "libmariadb")):
         skip_or_fail("The mysql provider needs MySQL's headers. Try `apt install libmariadb-dev`.")
     uv = Path(find_uv())
-    python, pinned = venv / "bin/python", {"UV_CONSTRAINT": str(Path(__file__).with_name("constraints.txt"))}
+    python = venv / "bin/python"
+    pinned = pinned or {"UV_CONSTRAINT": str(Path(__file__).with_name("constraints.txt"))}
     call(uv, "venv", "--python", sys.executable, venv)
     call(uv, "pip", "install", "--python", python, "--editable", ROOT, uv.name, *FOR_TESTS.split(), **pinned)
-    call(python, "-m", "windward", "providers", "add", *PROVIDERS.split(), *OPTIONAL.split(), **pinned)
+    call(python, "-m", "windward", "providers", "add", *(providers or f"{PROVIDERS} {OPTIONAL}".split()), **pinned)
     return python

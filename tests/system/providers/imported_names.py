@@ -17,8 +17,8 @@ from types import ModuleType
 from typing import NamedTuple
 
 from windward.compat import import_hints
-from windward.compat.finder import SERVER_FOLDERS, activate_airflow_shim, is_served
-from windward.compat.names import airflow_modules, provider_of
+from windward.compat.finder import SERVER_FOLDERS, activate_airflow_shim, is_placeholder, is_served
+from windward.compat.names import provider_of
 from windward.compat.placeholders import alternative_to
 from windward.model.errors import WindwardError
 from windward.model.version import AIRFLOW_VERSION
@@ -111,14 +111,9 @@ def check(folder: Path) -> tuple[set[str], list[Finding]]:
             name = scanner.origin(use.name)
             if name.startswith("airflow.") and provider_of(name) in (None, "airflow.providers.standard"):
                 names.add(name)
-                if scanner.is_missing(name) or _is_placeholder(name):
+                if scanner.is_missing(name) or is_placeholder(name):
                     findings.append(Finding(name, use, rule_for(name, use)))
     return names, findings
-
-
-def _is_placeholder(name: str) -> bool:
-    module, _, member = name.rpartition(".")
-    return bool(alternative_to(name)) and member not in getattr(airflow_modules().get(module), "names", ())
 
 
 def report(findings: list[Finding], *, with_left_out: bool) -> Iterator[str]:
