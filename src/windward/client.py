@@ -17,6 +17,7 @@ import msgspec
 
 from windward.engine import run_creation
 from windward.model.errors import WindwardError
+from windward.model.plugins import PluginReport, PluginSource
 from windward.model.records import Dag
 from windward.model.schedules import Custom, Interval
 from windward.model.states import RunType
@@ -202,6 +203,14 @@ async def parse_dag_folder(
     except* WindwardError as errors:
         raise errors.exceptions[0] from None
     return messages
+
+
+async def inspect_plugins(store: Store, settings: Settings) -> dict[PluginSource, PluginReport]:
+    """Load each source of plugins in a runner of its own, without a server."""
+    from windward.dag_processor.discovery import find_plugin_sources
+
+    async with _offline_jobs(store, settings) as jobs:
+        return {source: await jobs.inspect_plugins(source.location) for source in find_plugin_sources(settings)}
 
 
 class OfflineLink:

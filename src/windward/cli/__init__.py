@@ -25,6 +25,7 @@ _COMMANDS = {
     "server": "server:server",
     "celery": "worker:celery",
     "kubernetes": "worker:kubernetes",
+    "plugins": "plugins:plugins",
     "why": "why:explain",
     "dags": "dags:group",
     "tasks": "tasks:group",

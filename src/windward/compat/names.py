@@ -25,6 +25,8 @@ ABBREVIATIONS = {
     "mappers": ["partition_mappers", "partition_mappers.{}", "sdk.definitions.partition_mappers.{}"],
 }
 
+_MASKERS = "utils.log.secrets_masker sdk.execution_time.secrets_masker sdk._shared.secrets_masker"
+
 ROWS = [
     ("sdk.definitions.dag", "DAG", "airflow models models.dag sdk sdk.definitions.dag"),
     ("sdk.definitions.decorators", "dag", "decorators models.dag sdk sdk.definitions.dag sdk.definitions.decorators"),
@@ -64,8 +66,8 @@ ROWS = [
     ("sdk.execution.instances", "DagRun", "models models.dagrun"),
     ("sdk.execution.instances", "TaskInstance", "models models.taskinstance sdk"),
     ("sdk.execution.instances", "TaskInstanceKey", "models.taskinstance models.taskinstancekey"),
-    ("sdk.execution.instances", "RuntimeTaskInstance=TaskInstance", "sdk.execution_time.task_runner"),
-    ("sdk.execution.instances", "RuntimeTaskInstanceProtocol=TaskInstance DagRunProtocol=DagRun", "sdk.types"),
+    ("sdk.execution.instances", "RuntimeTaskInstance", "sdk.execution_time.task_runner"),
+    ("sdk.execution.instances", "RuntimeTaskInstanceProtocol=RuntimeTaskInstance DagRunProtocol=DagRun", "sdk.types"),
     ("sdk.execution.instances", "DagRunType", "utils.types"),
     ("sdk.execution.variables_and_connections", "Variable", "models models.variable sdk sdk.definitions.variable"),
     ("sdk.execution.variables_and_connections", "Connection", "models models.connection sdk"),
@@ -185,7 +187,8 @@ ROWS = [
     # Object storage
     ("sdk.storage", "ObjectStoragePath", "sdk sdk.io sdk.io.path io.path"),
     ("sdk.storage", "attach ObjectStore", "io.store sdk.io sdk.io.store"),
-    ("sdk.storage", "get_fs has_fs", "io sdk.io sdk.io.fs"),
+    ("sdk.storage", "get_fs", "io sdk.io sdk.io.fs"),
+    ("sdk.storage_options", "has_fs", "io sdk.io sdk.io.fs"),
     ("sdk.storage", "stat_result=StatResult", "io.utils.stat sdk.io.stat"),
     # Sensors and triggers
     ("sdk.definitions.sensors", "BaseSensorOperator", "sensors.base sensors.base_sensor_operator sdk sdk.bases.sensor"),
@@ -362,9 +365,11 @@ EXTRA_ROWS = [
     # Lineage
     ("sdk.assets", "AUTO", "lineage"),
     ("sdk.assets", "File Table Column Tag User", "lineage.entities common.lineage.entities"),
-    ("sdk.assets", "get_hook_lineage_collector", "common.lineage.hook"),
-    ("sdk.assets", "get_hook_lineage_collector HookLineage", "lineage.hook sdk.lineage common.sdk"),
-    ("sdk.assets", "HookLineageCollector NoOpCollector=HookLineageCollector", "lineage.hook sdk.lineage common.sdk"),
+    ("sdk.assets", "HookLineage", "lineage.hook sdk.lineage common.sdk"),
+    ("sdk.hook_lineage", "get_hook_lineage_collector", "common.lineage.hook"),
+    ("sdk.hook_lineage", "*", "lineage.hook sdk.lineage"),
+    ("sdk.hook_lineage", "get_hook_lineage_collector HookLineageCollector", "common.sdk"),
+    ("sdk.hook_lineage", "HookLineageReader NoOpCollector", "common.sdk"),
     # For those who write operators
     ("sdk.execution.callables", "timeout", "utils.timeout sdk.execution_time.timeout common.sdk"),
     ("sdk.parse_context", "ArgNotSet", "providers.standard.version_compat"),
@@ -378,10 +383,13 @@ EXTRA_ROWS = [
     ("sdk.extensions", "import_string", "common.module_loading"),
     ("compat.shims", "qualname", "utils.module_loading sdk.module_loading sdk._shared.module_loading"),
     ("compat.shims", "qualname", "common.module_loading"),
-    ("compat.shims", "redact", "utils.log.secrets_masker sdk.execution_time.secrets_masker sdk.log common.sdk"),
-    ("compat.shims", "SecretsMasker Redactable Redacted", "utils.log.secrets_masker sdk.execution_time.secrets_masker"),
-    ("sdk.logs", "should_hide_value_for_key=is_sensitive", "utils.log.secrets_masker"),
-    ("sdk.logs", "should_hide_value_for_key=is_sensitive", "sdk.execution_time.secrets_masker"),
+    ("compat.secrets_masker", "redact", "sdk.log common.sdk"),
+    ("compat.secrets_masker", "redact SecretsMasker Redactable Redacted _secrets_masker=shared_masker", _MASKERS),
+    ("sdk.logs", "should_hide_value_for_key=is_sensitive", _MASKERS),
+    ("sdk.logs", "mask_secret", "sdk._shared.secrets_masker"),
+    ("sdk.assets", "_get_normalized_scheme=uri_scheme", "sdk.definitions.asset datasets"),
+    ("compat.providers_manager", "ProvidersManagerTaskRuntime=ProvidersManager", "sdk.plugins_manager"),
+    ("compat.shims", "configure_orm", "settings"),
     ("compat.shims", "get_async_connection", "common.connection"),
     ("compat.shims", "get_async_hook", "common.hook"),
     ("sdk.execution.callables", "determine_kwargs", "common.sdk"),

@@ -1,6 +1,7 @@
 """`ProvidersManager`, through which providers find each other."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from windward.sdk import extensions
 
@@ -46,6 +47,14 @@ class ProvidersManager:
     def queue_class_names(self) -> list[str]:
         """The classes that `MessageQueueTrigger` chooses a broker from."""
         return sorted(path for _, path in extensions.provider_entries("queues"))
+
+    @property
+    def asset_factories(self) -> dict[str, Callable[..., Any]]:
+        return extensions.asset_uri_functions("factory")
+
+    @property
+    def asset_to_openlineage_converters(self) -> dict[str, Callable[..., Any]]:
+        return extensions.asset_uri_functions("to_openlineage_converter")
 
     def initialize_providers_queues(self) -> None:
         """Do nothing, since each list is read when it is used."""

@@ -23,14 +23,13 @@ from typing import Any, Self, TypeVar
 from windward.model.states import FAILED_STATES, SUCCESS_STATES, TERMINAL_STATES, RunState, TaskState
 from windward.model.version import AIRFLOW_VERSION, TASK_SDK_VERSION
 from windward.operators.virtualenv import environments, operators
-from windward.sdk import dates, extensions, logs, runtime
+from windward.sdk import dates, extensions, runtime
 from windward.sdk.configuration import conf, get_airflow_home
 from windward.sdk.exceptions import AirflowException
 from windward.sdk.execution.callables import determine_kwargs
 from windward.sdk.execution.context import Context
 from windward.sdk.execution.variables_and_connections import BaseHook, Connection
 from windward.sdk.parse_context import NOTSET, ArgNotSet
-from windward.secrets.masking import MASK
 
 T = TypeVar("T")
 
@@ -47,7 +46,6 @@ DEFAULT_QUEUE = runtime.settings().operators.default_queue
 #: The version of `airflow.sdk` that came with that Airflow version.
 SDK_VERSION = TASK_SDK_VERSION
 getuser = getpass.getuser
-Redactable = Redacted = Any
 #: The script that a provider runs, with the paths of the arguments file and the result file.
 _SCRIPT = """\
 from __future__ import annotations
@@ -257,28 +255,8 @@ def qualname(o: Any) -> str:
     return f"{named.__module__}.{named.__qualname__}".removeprefix("builtins.")
 
 
-def redact(value: Any, name: str | None = None) -> Any:
-    """Return a copy of a value with known secrets, and values under sensitive names, masked."""
-    if logs.is_sensitive(name or ""):
-        return MASK
-    match value:
-        case str():
-            return logs.redact(value)
-        case Mapping():
-            return {key: redact(item, str(key)) for key, item in value.items()}
-        case list() | tuple() | set():
-            return (list if isinstance(value, list) else tuple)(map(redact, value))
-    return value
-
-
-class SecretsMasker:
-    """Airflow's interface for masking secrets. All instances share the task's secrets."""
-
-    def add_mask(self, secret: object, name: str | None = None) -> None:
-        logs.mask_secret(secret, name)
-
-    def redact(self, item: Any, name: str | None = None, max_depth: int | None = None) -> Any:
-        return redact(item, name)
+def configure_orm(*args: Any, **kwargs: Any) -> None:
+    """Do nothing. A package calls this after a fork, and the child shares the task's socket without it."""
 
 
 async def get_async_connection(conn_id: str, hook: BaseHook | type[BaseHook] | None = None) -> Connection:

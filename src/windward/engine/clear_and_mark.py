@@ -152,6 +152,7 @@ def _requeue(effects: Effects, run: ActiveRun) -> None:
         reason = Reason(ReasonCode.STOPPING)  # A running scheduler replaces this in the same step.
         times = {"queued_at": effects.now, "started_at": None, "ended_at": None}
         transition_run(effects, run.record, RunState.QUEUED, reason, forced=True, **times)
+        run.record.clear_number += 1
 
 
 def selected_indexes(selection: Selection, graph: Graph, *, with_setups: bool) -> SelectedIndexes | None:

@@ -14,6 +14,7 @@ from windward.engine.state import (
     CheckPreviousRun,
     Effects,
     RunFinished,
+    RunStarted,
     SetTimer,
     TaskFinished,
     TaskInstances,
@@ -33,6 +34,7 @@ _BETWEEN_LAUNCHES = (TaskState.SCHEDULED, TaskState.UP_FOR_RETRY)
 
 def start_run(effects: Effects, run: ActiveRun) -> None:
     transition_run(effects, run.record, RunState.RUNNING, None, started_at=effects.now)
+    effects.add(RunStarted(run))
     reevaluate_all(effects, run)
 
 

@@ -129,6 +129,10 @@ class CheckPreviousRun(NamedTuple):
     task: ActiveInstance
 
 
+class RunStarted(NamedTuple):
+    run: ActiveRun
+
+
 class RunFinished(NamedTuple):
     run: ActiveRun
 
@@ -159,6 +163,7 @@ Effect = (
     | TaskFinished
     | AttemptAborted
     | CheckPreviousRun
+    | RunStarted
     | RunFinished
     | SetTimer
     | WaitRemoved

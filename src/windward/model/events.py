@@ -21,6 +21,11 @@ class EventKind(StrEnum):
     IMPORT_ERROR = "import_error"
 
 
+#: The fields that `RunChanged` and `TaskEndedOutside` take from their records, which may change again.
+RUN_FIELDS = ("state", "started_at", "ended_at", "clear_number")
+TASK_FIELDS = ("task_id", "map_index", "try_number", "max_tries", "state", "started_at", "ended_at")
+
+
 class RunChanged(Struct, frozen=True, kw_only=True, tag="RunChanged"):
     """A run has started or ended."""
 

@@ -71,3 +71,8 @@ def event_kinds(report: PluginReport | None) -> set[EventKind]:
     if report is None:
         return set(EventKind)
     return {kind for hook in report.hooks if (kind := LISTENER_HOOKS.get(hook))}
+
+
+def is_for_tasks(source: PluginSource, report: PluginReport | None) -> bool:
+    """Return whether each task must load a source. One that has failed before it added anything is left out."""
+    return report is None or report.is_for_tasks or (source.has_side_effects and not report.error)

@@ -9,7 +9,9 @@ from msgspec import Struct, field
 
 from windward.model.assets import AssetSpec, RequiredKeys, alias_key
 from windward.model.dialects import Dialect
+from windward.model.events import Change
 from windward.model.nodes import ExecutorName
+from windward.model.plugins import PluginReport, PluginSource
 from windward.model.reasons import BEING_DELETED, Failure, Finding, Reason, ReasonCode
 from windward.model.schedules import Backlog, Interval, ParseDelay
 from windward.model.spec import DagSpec, Mutation
@@ -60,6 +62,26 @@ class DagFile(Record, kw_only=True):
     #: Lint findings that do not belong to any one of its DAGs.
     findings: list[Finding] = []
     error: Failure | None = None
+
+
+class Plugin(Record, kw_only=True):
+    """A file or an entry point that may define plugins, and what a runner has found in it."""
+
+    #: A hash of its location.
+    id: str
+    #: Sources are loaded in this order.
+    position: int
+    source: PluginSource
+    #: None until it has been inspected.
+    report: PluginReport | None = None
+
+
+class Event(Record, kw_only=True):
+    """An event of the event stream."""
+
+    id: int
+    created_at: datetime
+    change: Change
 
 
 class Dag(Record, kw_only=True):
@@ -113,6 +135,8 @@ class Run(Record, kw_only=True):
     note: str | None = None
     #: Who triggered it, as the audit log names them.
     triggered_by: str | None = None
+    #: How often it has been queued again after it had ended.
+    clear_number: int = 0
     #: The backfill that created it, or that last re-ran it.
     backfill: int | None = None
     #: When each pending deadline or SLA is due, by name.

@@ -273,6 +273,9 @@ class DagSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     watchers: tuple[WatcherSpec, ...] = ()
     references: tuple[ExternalReference, ...] = field(default=(), name="mentions")
     owner_links: dict[str, str] = {}
+    #: The `default_args` that are plain values, and the dotted path of each operator's class by its name.
+    default_args: dict[str, Any] = {}
+    operator_classes: dict[str, str] = {}
     zone: Zone = "UTC"
     render_template_as_native_obj: bool = field(default=False, name="renders_objects")
     template_folders: tuple[str, ...] = ()

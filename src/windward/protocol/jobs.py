@@ -29,6 +29,8 @@ class DagCode(Struct, frozen=True, kw_only=True):
     sources: list[str] = []
     #: The libraries that a fork server may preload for it.
     libraries: list[str] = []
+    #: The sources of plugins that its tasks load.
+    plugins: list[str] = []
 
 
 class RunInfo(Struct, frozen=True, kw_only=True):
@@ -51,6 +53,7 @@ class RunInfo(Struct, frozen=True, kw_only=True):
     secrets: list[str] = []
     note: str | None = None
     triggered_by: str | None = None
+    clear_number: int = 0
     queued_at: datetime
     started_at: datetime | None = None
     ended_at: datetime | None = None
@@ -109,6 +112,22 @@ class PolicyCheckResult(Struct, frozen=True, tag="Vetted"):
     error: Failure | None = None
     #: A message for each installed package whose policies are not in force, and for a backend that fails.
     skipped: list[str] = []
+
+
+class InspectPlugins(Struct, frozen=True, tag="InspectPlugins"):
+    """Load one source of plugins. The result is a `PluginReport`."""
+
+    location: str
+
+
+class RunListeners(Struct, frozen=True, tag="RunListeners"):
+    """Load these sources of plugins, and call their listeners for each event until the server says to stop."""
+
+    locations: list[str]
+
+
+class ListenersStopped(Struct, frozen=True, tag="ListenersStopped"):
+    """The result of `RunListeners`."""
 
 
 class ParseFile(Struct, frozen=True, tag="Load"):
@@ -388,6 +407,8 @@ TriggerJob = RunTrigger | RunWatcher
 Job = (
     DetectDialects
     | CheckPolicies
+    | InspectPlugins
+    | RunListeners
     | ParseFile
     | EvaluateTimetable
     | FilterEvents

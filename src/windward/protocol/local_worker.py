@@ -7,6 +7,7 @@ upgrade, so these messages are part of `worker_api.PROTOCOL`.
 
 from msgspec import Struct
 
+from windward.model.plugins import PluginReport
 from windward.model.reasons import Failure
 from windward.protocol import jobs, reports
 from windward.protocol.commands import WriteRequest
@@ -18,6 +19,8 @@ from windward.protocol.worker_api import TaskMessage
 ShortJob = (
     jobs.DetectDialects
     | jobs.CheckPolicies
+    | jobs.InspectPlugins
+    | jobs.RunListeners
     | jobs.ParseFile
     | jobs.EvaluateTimetable
     | jobs.FilterEvents
@@ -29,6 +32,8 @@ ShortJob = (
 JobResult = (
     jobs.DetectedDialects
     | jobs.PolicyCheckResult
+    | PluginReport
+    | jobs.ListenersStopped
     | jobs.ParseResult
     | jobs.TimetableResult
     | jobs.FilterResult

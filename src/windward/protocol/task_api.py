@@ -8,7 +8,9 @@ from msgspec import Raw, Struct, field, msgpack
 from windward.model.assets import AssetSpec
 from windward.model.connections import ConnectionSpec
 from windward.model.errors import ConflictError, NotFoundError, StaleVersionError, WindwardError
+from windward.model.events import Change
 from windward.model.i18n import Phrase
+from windward.model.spec import DagSpec, GraphSpec
 from windward.model.states import RunState, RunType
 from windward.model.waits import ExternalState, ExternalTaskWait, IntervalProgress, IntervalWait
 from windward.protocol.jobs import RunInfo, TaskInfo
@@ -380,6 +382,48 @@ class ClaimScratch(Request[str], frozen=True, tag="ClaimScratch"):
     run_id: str
 
 
+class StoredDag(Struct, frozen=True):
+    """A DAG as the server has stored it, with the graph of one run."""
+
+    path: str
+    spec: DagSpec
+    graph: GraphSpec
+
+
+class GetStoredDag(Request[StoredDag | None], frozen=True, tag="GetStoredDag"):
+    """Get the DAG of a run, or None if the run has been deleted."""
+
+    dag_id: str
+    run_id: str
+
+
+class EventInfo(Struct, frozen=True):
+    """An event of the stream, with the run or the asset event that it refers to, unless that has been deleted."""
+
+    id: int
+    change: Change
+    run: RunInfo | None = None
+    asset_event: AssetEventInfo | None = None
+
+    def __str__(self) -> str:
+        about = f" of run {self.run.run_id} of {self.run.dag_id}" if self.run else ""
+        return f"the event {type(self.change).__name__}{about}"
+
+
+class NextEventReply(Struct, frozen=True):
+    """The reply to `NextEvent`. If it is empty, ask again."""
+
+    event: EventInfo | None = None
+    stop: bool = False
+
+
+class NextEvent(Request[NextEventReply], frozen=True, tag="NextEvent"):
+    """Wait a moment for the next event of the stream. Only the listeners' process gets any."""
+
+    #: The id of the last event that this process has handled.
+    handled: int | None
+
+
 #: The read-only requests, which are answered from the database without the scheduler.
 Query = (
     GetVariable
@@ -396,6 +440,8 @@ Query = (
     | FindRuns
     | FindTasks
     | GetDagOutline
+    | GetStoredDag
+    | NextEvent
     | GetExternalState
     | GetIntervalProgress
 )

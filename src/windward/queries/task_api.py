@@ -10,14 +10,15 @@ from msgspec.structs import replace
 
 from windward.model.access import ADMIN, ROLES
 from windward.model.errors import WindwardError
+from windward.model.events import RUN_FIELDS, AssetUpdated, RunChanged, TaskEndedOutside
 from windward.model.loops import Position
-from windward.model.records import UNMAPPED, AssetEvent, Dag, Run, TaskInstance, stored_secrets
+from windward.model.records import UNMAPPED, AssetEvent, Dag, Event, Run, TaskInstance, stored_secrets
 from windward.model.states import TaskState
 from windward.protocol import task_api
 from windward.protocol.jobs import DagCode, RenderTemplates, RunInfo, RunTask, TaskInfo
-from windward.protocol.task_api import AssetEventInfo, DagOutline, Query, Reply
+from windward.protocol.task_api import AssetEventInfo, DagOutline, EventInfo, Query, Reply
 from windward.queries import lookups, wait_for
-from windward.store import assets, dags, runs, state_stores, variables_and_connections, xcoms
+from windward.store import assets, dags, events, runs, state_stores, variables_and_connections, xcoms
 from windward.store.db.database import DamagedRowError, Store, StoreUnavailableError, Transaction
 from windward.store.objects.object_storage import MissingFileError
 
@@ -71,6 +72,30 @@ def answer_if_small(store: Store, query: Query) -> Reply | None:
     return None
 
 
+def read_events(store: Store, position: int, limit: int) -> list[EventInfo]:
+    """Return the events of the stream that follow a position."""
+    with store.read() as tx:
+        return [_with_subject(tx, event) for event in events.read_after(tx, position, limit)]
+
+
+def _with_subject(tx: Transaction, event: Event) -> EventInfo:
+    """Add the run or the asset event that an event refers to. A run has the state that it had at the event."""
+    change = event.change
+    if isinstance(change, AssetUpdated):
+        for found in assets.events_by_id(tx, change.asset_event):
+            return EventInfo(event.id, change, asset_event=_event_info(*found))
+    elif isinstance(change, RunChanged | TaskEndedOutside):
+        for run in runs.by_keys(tx, [change.run]):
+            then = RUN_FIELDS if isinstance(change, RunChanged) else ()
+            return EventInfo(event.id, change, replace(run_info(run), **{name: getattr(change, name) for name in then}))
+    return EventInfo(event.id, change)
+
+
+def _stored_dag(tx: Transaction, dag_id: str, run_id: str) -> task_api.StoredDag | None:
+    dag, run = dags.get_dag(tx, dag_id), runs.by_run_id(tx, dag_id, run_id)
+    return task_api.StoredDag(dag.path, dag.spec, dags.get_graph(tx, run.graph)) if dag and run else None
+
+
 def _reply(store: Store, read: Callable[[Transaction], object]) -> Reply:
     """Return a reply with what `read` returns, or with its error."""
     try:
@@ -107,6 +132,10 @@ def _look_up(tx: Transaction, query: Query, read_files: bool) -> object:
             return [(run_info(run), _task_infos(tx, run.id, task_ids)) for run in runs.find_runs(tx, run_query)]
         case task_api.GetDagOutline(dag_id, asking_dag_id):
             return _outline(tx, dag_id, asking_dag_id)
+        case task_api.GetStoredDag(dag_id, run_id):
+            return _stored_dag(tx, dag_id, run_id)
+        case task_api.NextEvent():
+            return task_api.NextEventReply(stop=True)
         case task_api.GetExternalState(wait):
             return runs.external_state(tx, wait)
         case task_api.GetIntervalProgress(wait):

@@ -29,7 +29,7 @@ from windward.store.db.database import Transaction
 Condition = sa.ColumnElement[bool]
 
 #: Tables whose rows belong to no DAG. Only the permission that a route requires protects them.
-SHARED_TABLES = frozenset({"account", "connection", "node", "owner", "pool", "role", "token", "variable"})
+SHARED_TABLES = frozenset({"account", "connection", "node", "owner", "plugin", "pool", "role", "token", "variable"})
 #: Tables with a `dag_id` column. A row with no DAG is visible.
 _DAG_TABLES = frozenset({"asset_partition", "audit", "backfill", "dag", "dag_version", "delivery", "run"})
 #: Tables whose rows are visible if their parent row is: the column with the parent's id, and the parent's table.

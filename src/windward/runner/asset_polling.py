@@ -32,7 +32,8 @@ from windward.protocol.task_api import GetAssetCursor, MaskSecrets
 from windward.runner.failures import failure_from_exception, sendable_text
 from windward.sdk import assets, runtime
 from windward.sdk.execution.variables_and_connections import BaseHook
-from windward.sdk.storage import LOCAL_PROTOCOLS, ObjectStoragePath, StatResult
+from windward.sdk.storage import ObjectStoragePath, StatResult
+from windward.sdk.storage_options import LOCAL_PROTOCOLS
 
 #: After a slow poll, the pause is this many times as long, so that a large folder does not keep a core busy.
 REST_FACTOR = 4

@@ -29,7 +29,7 @@ from windward.protocol.reports import (
     Suspended,
 )
 from windward.protocol.task_api import MAX_XCOM_IN_ROW, XComRow
-from windward.runner import callbacks, interrupts
+from windward.runner import callbacks, interrupts, listeners
 from windward.runner.channel import Reporter
 from windward.runner.deferral import SUSPENSIONS, Continuation, suspension_report
 from windward.runner.failures import log_failure, sendable_text
@@ -67,20 +67,24 @@ def run_task(job: RunTask, dag: DAG, reporter: Reporter, *, test_mode: bool = Fa
 
 
 def run_attempt(attempt: "TaskAttempt", job: RunTask, reporter: Reporter) -> LastReport:
-    """Run an attempt and then its task's callbacks, and return the last report."""
+    """Run an attempt, and then its task's callbacks and the listeners. Return the last report."""
     variables = context_to_airflow_vars(attempt.context, in_env_var_format=True)
-    with set_current_context(attempt.context), _environment(variables):
+    lifecycle = listeners.component_running(reporter, listeners.TaskRunnerMarker())
+    with set_current_context(attempt.context), _environment(variables), lifecycle:
         result = attempt.run()
         if getattr(attempt.task, "overwrite_rtif_after_execution", False):
             attempt.report_fields(template_values(attempt.task))
         attempt.report_links()
-        if isinstance(result, Suspended) or not any(map(attempt.task.has_callback_for, CALLBACK_FOR_STATE.values())):
+        has_callbacks = any(map(attempt.task.has_callback_for, CALLBACK_FOR_STATE.values()))
+        if isinstance(result, Suspended) or not (has_callbacks or listeners.has_listeners()):
             return result
         # The callbacks run here, where the exception and whatever the task put in its context still exist.
         state = reporter.commit_result(replace(result, runs_callbacks=True))
         if state not in CALLBACK_FOR_STATE:
             return CallbacksDone(job.id)
-        return CallbacksDone(job.id, attempt.run_callbacks(state))
+        failure = attempt.run_callbacks(state)
+        attempt.notify_of_result(state)
+        return CallbacksDone(job.id, failure)
 
 
 def task_not_found(job: LaunchJob) -> Failure:
@@ -202,16 +206,31 @@ class TaskAttempt:
             log.warning("A callback changed the outlets or outlet_events too late for an event. Use post_execute.")
         return failure
 
+    def notify_of_result(self, state: TaskState) -> None:
+        """Tell the listeners the task's stored state."""
+        self.ti.end_date = self.ti.end_date or runtime.now()
+        hook, error = listeners.HOOK_FOR_STATE[state], self.context.get("exception")
+        listeners.notify_of_task(self._reporter, hook, self.ti, TaskState.RUNNING, error)
+
+    def _render_for_listeners(self) -> BaseOperator:
+        """Render the templates, and tell the listeners that the task runs. Their time is not the task's."""
+        self._reporter.tell(SetTimeout(None))
+        with interrupts.interruptible(None, None):
+            task = self.render()
+        listeners.notify_of_task(self._reporter, "on_task_instance_running", self.ti, TaskState.QUEUED)
+        return task
+
     def _execute_with_timeout(self) -> Suspended | None:
         """Execute the task under its execution_timeout. Return a report if it suspends itself."""
         continuation = Continuation(self._job.resume)
+        rendered = self._render_for_listeners() if listeners.has_listeners() and not continuation.skips_hooks else None
         timeout = self.task.execution_timeout and dates.to_timedelta(self.task.execution_timeout)
         began = self._job.task.started_at if continuation.times_from_first_start else None
         deadline = (began or runtime.now()) + timeout if timeout else None
         self._reporter.tell(SetTimeout(deadline - runtime.now() if deadline else None))
         try:
             with interrupts.interruptible(timeout, deadline):
-                self._execute(continuation)
+                self._execute(rendered or self.render(), continuation)
         except SUSPENSIONS as suspension:
             return suspension_report(self._job.id, suspension, deadline, self._asset_changes())
         finally:
@@ -220,10 +239,9 @@ class TaskAttempt:
                 self._reporter.tell(SetTimeout(CALLBACK_TIMEOUT))
         return None
 
-    def _execute(self, continuation: Continuation) -> None:
+    def _execute(self, task: BaseOperator, continuation: Continuation) -> None:
         context = self.context
         self._purge_cleared_xcoms()
-        task = self.render()
         if not continuation.skips_hooks:
             run_to_completion(task.pre_execute(context), context)
             callbacks.call_callbacks(task, "execute", context)

@@ -10,7 +10,7 @@ from datetime import datetime
 import msgspec
 
 from windward.compat.unsupported import Session
-from windward.model.reasons import Failure, ReasonCode
+from windward.model.reasons import Failure, Reason, ReasonCode
 from windward.model.states import CallbackEvent
 from windward.operators.smtp.operators import send_alert, send_sla_alert
 from windward.protocol.jobs import RunCallback
@@ -61,8 +61,7 @@ def run_callback(job: RunCallback, dag: DAG) -> CallbacksDone:
         return CallbacksDone(job.id, _report_sla_misses(job, dag, run))
     context = _task_context(job, run, task) if task else Context(dag=dag, dag_run=run, run_id=run.run_id)
     if job.of_dag:
-        failed = _RUN_REASONS.get(job.reason.code, "task_failure") if job.reason else "task_failure"
-        context["reason"] = "success" if job.event is CallbackEvent.SUCCESS else failed
+        context["reason"] = run_message(job.event is CallbackEvent.SUCCESS, job.reason)
     elif job.failure:
         timed_out = job.failure.kind == exceptions.AirflowTaskTimeout.__name__
         exception_class = exceptions.AirflowTaskTimeout if timed_out else exceptions.AirflowException
@@ -70,6 +69,13 @@ def run_callback(job: RunCallback, dag: DAG) -> CallbacksDone:
     owner = dag if job.of_dag else task
     with set_current_context(context):
         return CallbacksDone(job.id, call_callbacks(owner, job.event, context) if owner else None)
+
+
+def run_message(succeeded: bool, reason: Reason | None) -> str:
+    """Return Airflow's word for why a run has ended, which its callbacks and listeners get."""
+    if succeeded:
+        return "success"
+    return _RUN_REASONS.get(reason.code, "task_failure") if reason else "task_failure"
 
 
 def _task_context(job: RunCallback, run: DagRun, task: BaseOperator) -> Context:

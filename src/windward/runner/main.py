@@ -20,7 +20,7 @@ from windward.protocol.fork_server import JOB_VARIABLE
 from windward.protocol.jobs import EvaluateTimetable, FilterEvents, FilterResult, LaunchJob, RunTask, TimetableResult
 from windward.protocol.pods import Manifest
 from windward.protocol.reports import ConnectionTestResult, NotStarted, Rendering, RenderResult, Started
-from windward.runner import dag_files, interrupts, mutations, spawned_processes, triggers
+from windward.runner import dag_files, interrupts, listeners, mutations, spawned_processes, triggers
 from windward.runner.attempt import TaskAttempt, run_task, task_not_found
 from windward.runner.callbacks import run_callback
 from windward.runner.channel import Channel, NullReporter, flush_output
@@ -74,6 +74,8 @@ def _run_job(channel: Channel) -> object:
             return jobs.DetectedDialects({path: syntax.dialect_evidence_if_consistent(path) for path in paths})
         case jobs.CheckPolicies():
             return _check_policies()
+        case jobs.InspectPlugins() | jobs.RunListeners():
+            return _run_plugin_job(job, channel)
         case jobs.ParseFile():
             return replace(parse_file(job, channel), reads_secrets=channel.read_secrets)
         case EvaluateTimetable() | FilterEvents():
@@ -105,6 +107,7 @@ def _run_launch(job: LaunchJob, channel: Channel) -> object:
             return run_callback(job, dag)
         code = dag_files.snapshot()
         new_code = code if code.version != job.code.version else None
+        listeners.load_plugins(job.code.plugins)
         hostname = socket.gethostname()
         channel.tell(Started(launch=job.id, hostname=hostname, code_version=code.version, snapshot=new_code))
         return run_task(job, dag, channel)
@@ -120,6 +123,17 @@ def _check_policies() -> jobs.PolicyCheckResult:
     except WindwardError as error:
         return jobs.PolicyCheckResult(skipped=[*policies.skipped, f"Tasks that use XComs will fail. {error}"])
     return jobs.PolicyCheckResult(skipped=policies.skipped)
+
+
+def _run_plugin_job(job: jobs.InspectPlugins | jobs.RunListeners, channel: Channel) -> object:
+    from windward.runner import plugin_jobs  # Late, to keep it out of tasks.
+
+    with suppress(Exception):  # Each DAG file reports a broken cluster policy.
+        _prepare_dags_folder()
+    if isinstance(job, jobs.InspectPlugins):
+        return plugin_jobs.inspect_source(job.location)
+    plugin_jobs.run_listeners(job.locations, channel)
+    return jobs.ListenersStopped()
 
 
 def _evaluate_schedule(job: EvaluateTimetable | FilterEvents, channel: Channel) -> TimetableResult | FilterResult:

@@ -26,7 +26,7 @@ from windward.model.states import ACTIVE_RUN_STATES, TaskState
 from windward.protocol.commands import ClearTaskInstances, MarkRuns, MarkTaskInstances, SetNote, SetXCom
 from windward.protocol.task_api import MAX_XCOM_BYTES, MAX_XCOM_KEY_LENGTH
 from windward.queries import etags, lookups, plans
-from windward.scheduler import tasks
+from windward.scheduler import event_stream, tasks
 from windward.scheduler.assets import filters
 from windward.scheduler.operation import Operation, Planning, WorkPlan
 from windward.scheduler.step import Step
@@ -139,6 +139,8 @@ class MarkTasks(_ChangeRuns[MarkTaskInstances]):
     def change(self, run: ActiveRun, planned: PlannedRun) -> None:
         step, marked = self.step, _find_all(run, planned.tasks)
         clear_and_mark.mark(step.effects, run, marked, self.command.state, _find_all(run, planned.unblocked))
+        for task in marked:
+            event_stream.task_ended_outside(step, task, was_marked=True)
         _set_notes(step, marked, self.command.note)
         _reactivate(step, run)
 
@@ -150,7 +152,13 @@ class MarkWholeRuns(_ChangeRuns[MarkRuns]):
         return plans.RunMarkPlanner(self.step.tx, self.command.selection, self.command.state)
 
     def change(self, run: ActiveRun, planned: PlannedRun) -> None:
+        had_ended = run.record.state not in ACTIVE_RUN_STATES
+        started = [task for task in run.unfinished if task.in_flight or task.is_suspended]
         clear_and_mark.mark_run(self.step.effects, run, self.command.state)
+        for task in started:
+            event_stream.task_ended_outside(self.step, task, was_marked=True)
+        if had_ended:  # Otherwise the engine reports its end.
+            event_stream.run_ended(self.step, run.record)
         _reactivate(self.step, run)
 
 

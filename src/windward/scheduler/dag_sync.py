@@ -4,12 +4,13 @@ from windward.dag_processor import dialects
 from windward.dag_processor.dialects import DialectChoice
 from windward.engine import run_creation
 from windward.model.dialects import Dialect
+from windward.model.events import ParseFailed
 from windward.model.ids import digest
 from windward.model.reasons import AWAITS_CUT_OVER, Failure, StackFrame
 from windward.model.records import Dag, DagFile
 from windward.model.spec import DagSpec
 from windward.protocol.jobs import ParsedDag, ParseResult, SerializedDag
-from windward.scheduler import mutations, runs
+from windward.scheduler import event_stream, mutations, runs
 from windward.scheduler.assets import events, filters
 from windward.scheduler.messages import DagChanged, FileParsed, FileRemoved, ImportFailed
 from windward.scheduler.step import Step
@@ -63,6 +64,8 @@ def _sync_file(step: Step, result: ParseResult, error: Failure | None) -> None:
     if not file:
         file = step.state.files[result.path] = DagFile(id=digest(result.path), path=result.path)
         step.changes.add(file)
+    if error:
+        event_stream.append(step, ParseFailed(path=file.path, failure=error, is_new=not file.error))
     if error and error != file.error:
         step.actions.notices.append(ImportFailed(file))
     step.changes.update(file, error=error, findings=result.findings)
@@ -92,6 +95,7 @@ def _sync_dag(step: Step, parsed: ParsedDag, message: FileParsed, stored_graphs:
     if failure := _unknown_executor_error(step, serialized, path):
         return failure
 
+    event_stream.dag_declared(step, serialized.spec)
     graph = dags.graph_digest(serialized.graph)
     if graph not in stored_graphs or (dag and dag.problem):
         dags.put_graph(step.unflushed_tx, graph, serialized.graph)

@@ -5,9 +5,19 @@ from typing import Any
 
 from windward.protocol import commands, jobs, reports, task_api
 from windward.protocol.worker_api import Claim
-from windward.scheduler import admin, clear_and_mark, custom_timetables, dag_sync, mutations, runs, tasks, waits
+from windward.scheduler import (
+    admin,
+    clear_and_mark,
+    custom_timetables,
+    dag_sync,
+    event_stream,
+    mutations,
+    runs,
+    tasks,
+    waits,
+)
 from windward.scheduler.assets import events, filters, watchers
-from windward.scheduler.messages import FileParsed, FileRemoved, RestartTriggers
+from windward.scheduler.messages import FileParsed, FileRemoved, PluginsChanged, RestartTriggers
 from windward.scheduler.step import Step
 
 #: A handler that rejects its message raises `WindwardError` before it changes anything.
@@ -37,6 +47,7 @@ _HANDLERS: dict[type, Callable[[Step, Any], object]] = {
     RestartTriggers: waits.restart_triggers,
     FileParsed: dag_sync.on_file_parsed,
     FileRemoved: dag_sync.on_file_removed,
+    PluginsChanged: event_stream.on_plugins_changed,
     # Commands, from users and from tasks.
     commands.TriggerDagRun: runs.trigger,
     commands.SetNote: clear_and_mark.set_note,

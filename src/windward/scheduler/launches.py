@@ -85,7 +85,13 @@ def release_lease(step: Step, launch: str) -> None:
 def dag_code(step: Step, dag_id: str) -> DagCode:
     """Return what a runner needs to know about the DAG's file."""
     file = step.state.files[step.state.dags[dag_id].path]
-    return DagCode(path=file.path, version=file.version, sources=file.sources or [], libraries=file.libraries or [])
+    return DagCode(
+        path=file.path,
+        version=file.version,
+        sources=file.sources or [],
+        libraries=file.libraries or [],
+        plugins=step.state.plugins.for_tasks,
+    )
 
 
 def previous_success(step: Step, run: Run) -> RunInfo | None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import msgspec
 
 from windward.model.dialects import Dialect
+from windward.model.plugins import PluginReport, PluginSource
 from windward.model.reasons import Failure
 from windward.model.records import Attempt, Backfill, BackfillProgress, Dag, DagFile, Lease, Run, TaskInstance
 from windward.model.waits import QuestionWait
@@ -39,6 +40,13 @@ class FileRemoved:
     """A DAG file has been deleted, or is now ignored."""
 
     path: str
+
+
+@dataclass(frozen=True)
+class PluginsChanged:
+    """All sources of plugins, each with its report if it has been inspected."""
+
+    reports: dict[PluginSource, PluginReport | None]
 
 
 @dataclass(frozen=True)
@@ -96,6 +104,7 @@ Message = (
     | jobs.MutationResult
     | FileParsed
     | FileRemoved
+    | PluginsChanged
     | Stopping
     | RestartTriggers
     | Barrier
@@ -193,6 +202,8 @@ class Actions:
     files_to_parse: set[str] = field(default_factory=set)
     #: A Variable or a connection has changed, so files that read them must be parsed again.
     secrets_changed: bool = False
+    #: The step has appended to the event stream.
+    has_events: bool = False
     notices: list[Notice] = field(default_factory=list)
     #: The scheduler carries out this action itself.
     retire_old_keys: bool = False

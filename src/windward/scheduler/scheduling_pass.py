@@ -16,7 +16,17 @@ from windward.engine.trigger_rules import only_waits_for_other_runs
 from windward.model.records import AssetCursor, Dag
 from windward.protocol.jobs import Stop
 from windward.queries.task_api import run_info
-from windward.scheduler import backfills, callbacks, custom_timetables, launches, mutations, runs, tasks, waits
+from windward.scheduler import (
+    backfills,
+    callbacks,
+    custom_timetables,
+    event_stream,
+    launches,
+    mutations,
+    runs,
+    tasks,
+    waits,
+)
 from windward.scheduler.assets import filters, watchers
 from windward.scheduler.messages import RunnerCall
 from windward.scheduler.state import CallKind, Pass, TimerKey
@@ -30,7 +40,8 @@ _EFFECT_HANDLERS: dict[type, Callable[[Step, Any], object]] = {
     engine.TaskFinished: lambda step, effect: tasks.on_task_finished(step, effect.task),
     engine.AttemptAborted: lambda step, effect: step.state.limits.update(effect.task),
     engine.CheckPreviousRun: tasks.check_depends_on_past,
-    engine.RunFinished: lambda step, effect: runs.on_run_finished(step, effect.run),
+    engine.RunStarted: lambda step, effect: event_stream.run_started(step, effect.run.record),
+    engine.RunFinished: lambda step, effect: _on_run_finished(step, effect.run),
     engine.SetTimer: lambda step, effect: step.state.timers.set(effect.key, effect.when),
     engine.WaitRemoved: lambda step, effect: waits.unregister(step, effect.wait),
     engine.CallbackQueued: lambda step, effect: callbacks.register(step, effect.callback),
@@ -52,6 +63,11 @@ def apply_effects(step: Step) -> None:
     while pending:
         effect = pending.popleft()
         _EFFECT_HANDLERS[type(effect)](step, effect)
+
+
+def _on_run_finished(step: Step, run: engine.ActiveRun) -> None:
+    runs.on_run_finished(step, run)
+    event_stream.run_ended(step, run.record)
 
 
 def run_pass(step: Step) -> None:

@@ -20,7 +20,19 @@ from windward.engine.timers import Timers
 from windward.model.assets import expression_keys
 from windward.model.errors import ConflictError
 from windward.model.i18n import Phrase
-from windward.model.records import AssetCursor, Backfill, Callback, Dag, DagFile, Lease, Record, Run, TaskInstance
+from windward.model.plugins import event_kinds, is_for_tasks
+from windward.model.records import (
+    AssetCursor,
+    Backfill,
+    Callback,
+    Dag,
+    DagFile,
+    Lease,
+    Plugin,
+    Record,
+    Run,
+    TaskInstance,
+)
 from windward.model.spec import WatcherSpec
 from windward.model.states import ACTIVE_RUN_STATES
 from windward.model.waits import ExternalTaskWait, IntervalWait
@@ -288,6 +300,21 @@ class BulkQueue:
         return any(dag_id in command.held_dags for command in self._commands)
 
 
+class PluginIndex:
+    """The sources of plugins, and what follows from them. One that has not been inspected may have any part."""
+
+    def __init__(self, plugins: list[Plugin]) -> None:
+        self.records = sorted(plugins, key=lambda plugin: plugin.position)
+        #: The kinds of event that are appended to the event stream.
+        self.event_kinds = {kind for plugin in plugins for kind in event_kinds(plugin.report)}
+        #: The locations that each task loads.
+        self.for_tasks = [
+            plugin.source.location for plugin in self.records if is_for_tasks(plugin.source, plugin.report)
+        ]
+        #: The keys of the assets and aliases that DAGs have declared. None until an event needs them.
+        self.declared_assets: set[str] | None = None
+
+
 class State:
     """All of the scheduler's memory. This reads the DAGs, pools and leases; `recovery` adds the runs in progress."""
 
@@ -295,6 +322,7 @@ class State:
         self.counters = cluster.read_counters(tx)
         self.files = {file.path: file for file in records.fetch(tx, DagFile)}
         self.dags = {dag.dag_id: dag for dag in dags.list_dags(tx)}
+        self.plugins = PluginIndex(records.fetch(tx, Plugin))
         self.dag_index = DagIndex()
         for dag in self.dags.values():
             self.dag_index.add(dag)

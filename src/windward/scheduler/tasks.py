@@ -24,7 +24,7 @@ from windward.protocol.worker_api import Claim, RequiredFiles
 from windward.queries import lookups
 from windward.queries.formatting import time_span
 from windward.queries.task_api import run_info, task_info
-from windward.scheduler import callbacks, launches, waits
+from windward.scheduler import callbacks, event_stream, launches, waits
 from windward.scheduler.assets import events
 from windward.scheduler.messages import TaskEnded
 from windward.scheduler.step import Step
@@ -147,6 +147,8 @@ def on_finished(step: Step, report: reports.Finished) -> TaskState | None:
             for event in report.events:
                 events.emit(step, task, event, report.secrets)
         state = attempts.finish(step.effects, task, report)
+        if report.failure and not report.runs_callbacks:
+            event_stream.task_ended_outside(step, task)
         _notify_if_retrying(step, task)
     if not report.runs_callbacks:
         close_launch(step, report.launch)
@@ -158,6 +160,7 @@ def on_interrupted(step: Step, report: reports.NotStarted | reports.Interrupted)
     task = _current_task(step, report.launch)
     if task:
         attempts.relaunch(step.effects, task, report)
+        event_stream.task_ended_outside(step, task)
         _notify_if_retrying(step, task)
     if isinstance(report, reports.Interrupted):
         callbacks.requeue(step, report.launch)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -18,6 +17,7 @@ from windward.model.assets import AssetExpression, AssetSource, AssetSpec, Asset
 from windward.model.ids import digest
 from windward.protocol import values
 from windward.sdk import dates, parse_context
+from windward.sdk.storage_options import has_fs
 from windward.sdk.triggers import BaseEventTrigger
 
 MAX_URI_LENGTH = 3000
@@ -363,36 +363,11 @@ def resolve_inlets(task: Any) -> list[Any]:
 
 @dataclass
 class HookLineage:
-    """The assets that hooks have reported. It is always empty here."""
+    """The assets that hooks have reported."""
 
     inputs: list[Any] = field(default_factory=list)
     outputs: list[Any] = field(default_factory=list)
     extra: list[Any] = field(default_factory=list)
-
-
-class HookLineageCollector:
-    """Accepts and discards the lineage that hooks report, as Airflow does when no plugin reads it."""
-
-    has_collected = False
-    # The common.compat provider patches a collector that lacks this.
-    _extra: ClassVar[dict[str, Any]] = {}
-
-    @property
-    def collected_assets(self) -> HookLineage:
-        return HookLineage()
-
-    def create_asset(self, *args: Any, **kwargs: Any) -> None:
-        pass
-
-    add_input_asset = add_output_asset = add_extra = create_asset
-    add_input_dataset = add_output_dataset = create_dataset = create_asset
-    collected_datasets = collected_assets
-
-
-@functools.cache
-def get_hook_lineage_collector() -> HookLineageCollector:
-    """Return the collector to which hooks report what they read and write."""
-    return HookLineageCollector()
 
 
 def normalize_uri(given: Any) -> str:
@@ -420,14 +395,17 @@ def normalize_uri(given: Any) -> str:
     return parts._replace(path=parts.path.rstrip("/") or "/", query=query, fragment="").geturl()
 
 
+def uri_scheme(uri: str) -> str:
+    """Return the scheme of an asset's URI, in lower case."""
+    return urlsplit(uri).scheme
+
+
 def storage_path_of(uri: str) -> str | None:
     """Return the absolute path or fsspec URL that an asset's URI names, or None if the URI is only a name."""
     parts = urlsplit(uri)
     if parts.scheme == "file" or not parts.scheme:
         path = uri.removeprefix("file:").removeprefix("//localhost").removeprefix("//")
         return unquote(path) if path.startswith("/") else None
-    from windward.sdk.storage import has_fs  # Importing fsspec takes longer than starting a task.
-
     if not has_fs(parts.scheme) or "://" not in uri:
         return None
     return uri if parts.scheme in ("http", "https") else unquote(uri)

@@ -3,7 +3,7 @@
 import functools
 import importlib
 import pkgutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from importlib import metadata
 from typing import Any, NamedTuple
 
@@ -43,6 +43,21 @@ def provider_entries(section: str) -> Iterator[tuple[Provider, Any]]:
 def hook_paths() -> dict[str, str]:
     """Return the dotted path of the providers' hook for each connection type."""
     return {entry["connection-type"]: entry["hook-class-name"] for _, entry in provider_entries("connection-types")}
+
+
+@functools.cache
+def asset_uri_functions(role: str) -> dict[str, Callable[..., Any]]:
+    """Return the providers' functions for assets by URI scheme. `role` is "factory" or "to_openlineage_converter"."""
+    functions: dict[str, Callable[..., Any]] = {}
+    for section in ("dataset-uris", "asset-uris"):
+        for _, entry in provider_entries(section):
+            if entry.get(role):
+                functions |= dict.fromkeys(entry["schemes"], functools.partial(_call_by_path, entry[role]))
+    return functions
+
+
+def _call_by_path(path: str, /, *args: Any, **kwargs: Any) -> Any:
+    return import_string(path)(*args, **kwargs)
 
 
 def decorator_paths() -> dict[str, str]:

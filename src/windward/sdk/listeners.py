@@ -81,6 +81,10 @@ class ListenerManager:
         """Return pluggy's record of each function that implements a hook, in the order in which they are called."""
         return getattr(self.hook, hook).get_hookimpls()[::-1] if self.has_listeners else []
 
+    def implemented_hooks(self) -> list[str]:
+        """Return the hooks that have a listener."""
+        return [hook for hook in LISTENER_HOOKS if self.implementations(hook)]
+
     def unknown_hooks(self, listener: object) -> list[str]:
         """Return a notice for each of a listener's hooks that nothing calls."""
         names = [caller.name for caller in self.pm.get_hookcallers(listener) or () if not caller.has_spec()]

@@ -84,6 +84,10 @@ _PERMISSIONS: dict[str, dict[str, tuple[str, ...]]] = {
 _TEMPLATE_REFERENCE = re.compile(r"\{\{-?\s*(var\.value|var\.json|conn)\.(?!get\b)(\w+)")
 _DAG_ID_ARGUMENTS: dict[str, Any] = {"external_dag_id": "watches", "trigger_dag_id": "triggers"}
 _TASK_ID_ARGUMENTS = ("external_task_id", "external_task_ids", "external_task_group_id")
+_STORED_DEFAULT_ARGS = {
+    *("owner", "email", "email_on_failure", "email_on_retry", "retries", "depends_on_past", "queue", "pool"),
+    *("priority_weight", "trigger_rule", "weight_rule"),
+}
 
 
 def serialize_dag(dag: DAG) -> SerializedDag:
@@ -204,8 +208,25 @@ def _dag_spec(dag: DAG, timing: Timing) -> DagSpec:
         access_control=_access_control(dag.access_control or {}),
         owner_links={plain_str(owner): plain_str(link) for owner, link in dag.owner_links.items()},
         policies=tuple(filter(policies.is_defined, (Policy.TASK_INSTANCE, Policy.POD))) if dag.policies_applied else (),
+        default_args=_plain_default_args(dag),
+        operator_classes={plain_str(task.operator_name): _class_path(task.operator_class) for task in dag.tasks},
         warnings=tuple(ignored_argument_warnings(dag)),
     )
+
+
+def _plain_default_args(dag: DAG) -> dict[str, Any]:
+    """Return the arguments of BaseOperator that are texts, numbers or lists of texts. Others may hold secrets."""
+    plain = {}
+    for name in _STORED_DEFAULT_ARGS & dag.default_args.keys():
+        value = dag.default_args[name]
+        items = value if isinstance(value, list | tuple) else [value]
+        if all(isinstance(item, str | int | None) for item in items):
+            plain[name] = as_json(value)
+    return dict(sorted(plain.items()))
+
+
+def _class_path(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__name__}"
 
 
 def _serialize_task(task: BaseOperator, timing: Timing) -> TaskSpec:

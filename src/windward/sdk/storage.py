@@ -21,9 +21,9 @@ from upath.extensions import ProxyUPath
 from windward.model.dialects import Dialect
 from windward.model.errors import suggestion
 from windward.sdk import parse_context
-from windward.sdk.storage_options import CLOUDS, connection_options
+from windward.sdk.hook_lineage import get_hook_lineage_collector
+from windward.sdk.storage_options import CLOUDS, LOCAL_PROTOCOLS, connection_options, has_fs
 
-LOCAL_PROTOCOLS = ("", "file", "local")
 #: The package to install for a module, where the two names differ.
 _PACKAGES = {"smbclient": "smbprotocol", "libarchive": "libarchive-c"}
 
@@ -111,11 +111,6 @@ def store_for(protocol: str, conn_id: str | None, storage_options: Mapping[str, 
         return attached
     options = {**((attached and attached.storage_options) or {}), **storage_options}
     return ObjectStore(protocol, conn_id, None, options or None)
-
-
-def has_fs(scheme: str) -> bool:
-    """Return whether fsspec knows the protocol. Its package may still be missing."""
-    return scheme in LOCAL_PROTOCOLS or scheme in fsspec.available_protocols() or scheme in fsspec.registry
 
 
 def get_fs(scheme: str, conn_id: str | None = None, storage_options: Mapping[str, Any] | None = None) -> FileSystem:
@@ -239,7 +234,13 @@ class ObjectStoragePath(ProxyUPath):
     def open(self, mode: str = "r", *args: Any, **options: Any) -> Any:
         # On a plain local path, UPath would leave out fsspec's options, such as compression.
         opener = UPath(self.absolute().path, protocol="file") if options and not self.protocol else self.__wrapped__
-        return opener.open(mode, *args, **options)
+        file = opener.open(mode, *args, **options)
+        collector, uri = get_hook_lineage_collector(), f"{self.protocol or 'file'}://{self.absolute().path}"
+        if "r" in mode:
+            collector.add_input_asset(self, uri=uri)
+        if mode.strip("rbt"):
+            collector.add_output_asset(self, uri=uri)
+        return file
 
     def stat(self, *, follow_symlinks: bool = True) -> StatResult:
         if not follow_symlinks:

@@ -21,6 +21,15 @@ CLOUDS = {
 DEFAULT_CONNECTIONS = {"aws": "aws_default", "google_cloud_platform": "google_cloud_default", "wasb": "wasb_default"}
 
 Options = dict[str, Any]
+LOCAL_PROTOCOLS = ("", "file", "local")
+
+
+def has_fs(scheme: str) -> bool:
+    """Return whether fsspec knows the protocol. Its package may still be missing."""
+    # Importing it takes longer than starting a task.
+    import fsspec  # type: ignore[import-untyped]
+
+    return scheme in LOCAL_PROTOCOLS or scheme in fsspec.available_protocols() or scheme in fsspec.registry
 
 
 def connection_options(protocol: str, conn_id: str | None, filesystem: type) -> Options:

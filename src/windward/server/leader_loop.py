@@ -31,6 +31,8 @@ from windward.secrets.masking import SharedMasker
 from windward.server.garbage_collection import run_maintenance
 from windward.server.heartbeats import HeartbeatMonitor
 from windward.server.inbox_reader import InboxReader
+from windward.server.listener_feed import ListenerFeed
+from windward.server.plugins import PluginMonitor
 from windward.server.xcom_storage import XComStorage
 from windward.settings import Settings
 from windward.store.cluster import LeadershipLostError
@@ -77,6 +79,8 @@ class LeaderLoop:
         self._resources, self._settings, self._store = resources, resources.settings, resources.store
         self._local = resources.local_executor
         self._jobs = ShortJobs(self._settings, resources.masker, self._local.run_short_job, self)
+        self.listener_feed = ListenerFeed(self._store, self, self._jobs.with_link)
+        self._plugin_monitor = PluginMonitor(self._jobs, self.listener_feed, self.commit)
         self._heartbeat_monitor = HeartbeatMonitor(self._store, self._settings, self.tell, self._local)
         self._is_stepping_down = False
         self._catch_up_until = 0.0
@@ -101,12 +105,16 @@ class LeaderLoop:
                 break
             except DamagedRowError as error:
                 self.scheduler.quarantine(error)
+        # Before the first step, so that no task or event misses a plugin that is new since the last start.
+        self.scheduler.submit(await asyncio.to_thread(self._plugin_monitor.find_sources))
         self._interrupt_lost_launches(lost_launches)
         self._local.on_triggers_lost = lambda: self.tell(RestartTriggers())
         try:
             async with service_group() as self._group:
                 self.dag_processor = DagProcessor(self._jobs, self._group, self.ask, stored_files)
                 self._group.create_task(self._adopt_triggers())
+                self._group.create_task(self._plugin_monitor.run())
+                self._group.create_task(self.listener_feed.run())
                 self._group.create_task(self._start_dag_processor(on_ready))
                 self._group.create_task(InboxReader(self._store, self.epoch, self._handle_command).run(self._group))
                 self._group.create_task(run_maintenance(self._store, self._settings, self._resources.masker))
@@ -236,6 +244,8 @@ class LeaderLoop:
             self.dag_processor.request_parse(path)
         if actions.secrets_changed:
             self.dag_processor.on_secrets_changed()
+        if actions.has_events:
+            self.listener_feed.wake()
         for notice in actions.notices:
             self._resources.on_notice(notice)
 

@@ -168,6 +168,8 @@ class Server:
                 group.create_task(self._election.run(node, self._resources(), on_ready))
                 self.loop = asyncio.get_running_loop()
                 await self._stop(stops, on_stopping)
+                if self._election.leader:
+                    await self._election.leader.listener_feed.stop()
             finally:
                 self._election.close()
                 await self._local_executor.close(has_launches=self._has_launches)

@@ -97,6 +97,7 @@ class Core(Struct, frozen=True):
     default_task_execution_timeout: Seconds | None = None
     default_task_weight_rule: Literal["downstream", "upstream", "absolute"] = "downstream"
     killed_task_cleanup_time: Seconds = 10
+    listener_timeout: Seconds = 60
     # macOS system libraries crash in a process that was forked without an exec.
     execute_tasks_new_python_interpreter: bool = sys.platform == "darwin"
     sensitive_var_conn_names: str = ""

@@ -17,6 +17,7 @@ from windward import client
 from windward.model.dialects import Dialect
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.loops import Position
+from windward.model.plugins import LISTENERS, PluginReport, PluginSource
 from windward.model.records import Dag, Run
 from windward.model.spec import GraphSpec
 from windward.model.states import RunState
@@ -25,18 +26,21 @@ from windward.protocol.jobs import RunInfo, RunTask, SerializedDag
 from windward.protocol.reports import Finished, Outcome, RenderedField
 from windward.protocol.task_api import MaskSecrets, MaskText, Query, Reply, Request, SetVariable
 from windward.queries import lookups
-from windward.queries.task_api import answer, run_info
-from windward.runner import attempt
+from windward.queries.task_api import answer, read_events, run_info
+from windward.runner import attempt, listeners, plugin_jobs
 from windward.runner.dag_files import find_dag
 from windward.runner.failures import log_failure
-from windward.sdk import exceptions, parse_context, runtime
+from windward.scheduler.messages import PluginsChanged
+from windward.sdk import exceptions, parse_context, plugins, runtime
 from windward.sdk.definitions.dag import DAG
 from windward.sdk.execution.instances import DagRun
 from windward.sdk.execution.variables_and_connections import Connection, bypass_secrets_backend
+from windward.sdk.listeners import get_listener_manager
 from windward.sdk.parse_context import ParseContext
 from windward.sdk.serialization import serialize_dag
 from windward.secrets import files
 from windward.secrets.masking import Masker
+from windward.store import events
 from windward.store.db.database import Store
 from windward.testing import in_process
 from windward.testing.in_process import Exited, dialect_of, fail_if_exited
@@ -221,10 +225,26 @@ def _trigger(sandbox: Sandbox, dag: DAG, serialized: SerializedDag, trigger: Tri
     """Add the DAG to the sandbox, and create its run."""
     trigger = with_logical_date(trigger, serialized.spec.timing)
     assert trigger.logical_date
+    subscribe_listeners(sandbox)
     sandbox.add_dag(dag, serialized)
     print(f"Testing {dag.dag_id} for {trigger.logical_date.isoformat(timespec='seconds')}, as Airflow {dag.dialect}\n")
     sandbox.on_notice = show_progress
     return sandbox.ask(trigger)
+
+
+def subscribe_listeners(sandbox: Sandbox) -> None:
+    """Load the plugins into this process, and have the sandbox store the events that their listeners want."""
+    listeners.load_plugins(None)
+    report = PluginReport(hooks=get_listener_manager().implemented_hooks())
+    sandbox.send(PluginsChanged({PluginSource("this process"): report}))
+
+
+def notify_listeners(sandbox: Sandbox) -> None:
+    """Call the listeners for the events that the sandbox has stored since the last call."""
+    while pending := read_events(sandbox.store, 0, 100):
+        for event in pending:
+            plugin_jobs.notify_of_event(sandbox, event)
+        events.set_position(sandbox.store, LISTENERS, pending[-1].id)
 
 
 def _run_to_end(
@@ -238,13 +258,19 @@ def _run_to_end(
     """Run tasks until nothing more can happen, print a summary, and return the run."""
 
     def run_or_mark(job: RunTask, dag: DAG) -> None:
+        notify_listeners(sandbox)
         if mark_success and re.fullmatch(mark_success, job.task.task_id):
             sandbox.send(Finished(launch=job.id, outcome=Outcome.SUCCESS))
         else:
             sandbox.start_task(job)
             sandbox.send(fail_if_exited(job.id, lambda: attempt.run_task(job, dag, sandbox, test_mode=test_mode)))
 
-    sandbox.run_until_idle(run_or_mark, map_index)
+    try:
+        with listeners.component_running(sandbox, plugin_jobs.Job()):
+            sandbox.run_until_idle(run_or_mark, map_index)
+            notify_listeners(sandbox)
+    finally:
+        plugins.unload()
     with sandbox.store.read() as tx:
         run = lookups.get_run(tx, info.dag_id, info.run_id)
         show_summary(run, lookups.instances_with_attempts(tx, run))

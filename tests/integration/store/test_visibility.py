@@ -38,6 +38,7 @@ TABLES = schema.metadata.tables
 UNREADABLE = {
     *("asset_state", "code_version", "import_memo", "imported_event", "imported_run", "inbox", "log_folder"),
     *("log_object", "log_piece", "scratch", "set_aside", "source", "stale_log", "bulk_command", "bulk_chunk"),
+    *("event", "event_cursor"),
 }
 FILTERED = sorted(TABLES.keys() - UNREADABLE - visibility.SHARED_TABLES)
 

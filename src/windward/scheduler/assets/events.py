@@ -13,6 +13,7 @@ from windward.model.i18n import Phrase
 from windward.model.records import HELD_BY_FILTER, AssetEvent, Dag, DeliveryStatus, Run
 from windward.protocol.commands import DropAssetEvents, EmitAssetEvent
 from windward.protocol.reports import MAX_EXTRA_BYTES, EmittedEvent
+from windward.scheduler import event_stream
 from windward.scheduler.assets import filters, partitions
 from windward.scheduler.step import Step
 from windward.store import assets
@@ -43,6 +44,7 @@ def emit(
         if emitted.partition_key in (None, producer.partition_key):
             event.partition_key, event.partition_date = producer.partition_key, producer.partition_date
     step.changes.add(event)
+    event_stream.asset_updated(step, event, producer)
     for dag_id in consumers_of(event, step.state.dag_index.consumers):
         _deliver(step, event, producer, step.state.dags[dag_id])
     return event.id

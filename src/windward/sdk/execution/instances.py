@@ -71,6 +71,7 @@ class DagRun(metaclass=_NoColumns):
         if rules.legacy_context:
             self.execution_date, self.external_trigger = info.logical_date, info.is_externally_triggered
         self.note, self.triggering_user_name = info.note, info.triggered_by
+        self.clear_number = info.clear_number
         self.queued_at = info.queued_at
         self.start_date = info.started_at
         self.end_date = info.ended_at
@@ -144,8 +145,8 @@ class TaskInstanceKey(NamedTuple):
     map_index: int = UNMAPPED
 
 
-class TaskInstance(metaclass=_NoColumns):
-    """A task in a run, as user code sees it: the `ti` of the context."""
+class RuntimeTaskInstance(metaclass=_NoColumns):
+    """A task in a run, as user code sees it. Only a listener in the task's process gets this class itself."""
 
     def __init__(self, info: Any = None, dag_run: Any = None, task: Any = None, launch: str = "", **other: Any) -> None:
         if other or not isinstance(info, TaskInfo):
@@ -352,7 +353,11 @@ class TaskInstance(metaclass=_NoColumns):
         return [] if found is NOTSET and task.is_mapped and not run.dialect.rules.xcom_pull_searches_run else found
 
 
-def task_instance_url(ti: TaskInstance, base_url: str | None = None, **query: Any) -> str:
+class TaskInstance(RuntimeTaskInstance):
+    """The `ti` of the context, or a task instance that has been read from the store."""
+
+
+def task_instance_url(ti: RuntimeTaskInstance, base_url: str | None = None, **query: Any) -> str:
     """Return the URL of the DAG's grid page, with this task instance selected."""
     where: dict[str, Any] = {"run": ti.run_id, "task": ti.task_id}
     if ti.stored_index != UNMAPPED:

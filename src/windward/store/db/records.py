@@ -24,6 +24,8 @@ R = TypeVar("R", bound=Record)
 #: The table of each record type.
 TABLES: dict[type[Record], sa.Table] = {
     records.DagFile: schema.dag_file,
+    records.Plugin: schema.plugin,
+    records.Event: schema.event,
     records.Dag: schema.dag,
     records.Pool: schema.pool,
     records.Backfill: schema.backfill,

@@ -11,7 +11,9 @@ import sqlalchemy as sa
 from windward.model.access import TokenKind
 from windward.model.assets import RequiredKeys
 from windward.model.dialects import Dialect
+from windward.model.events import Change
 from windward.model.nodes import ExecutorName, Node, NodeKind
+from windward.model.plugins import PluginReport, PluginSource
 from windward.model.reasons import Failure, Finding, Reason
 from windward.model.records import DeliveryStatus, Reprocess
 from windward.model.schedules import Backlog, Interval, ParseDelay
@@ -34,7 +36,7 @@ from windward.store.db.columns import (
 )
 
 #: The newest migration.
-REVISION = "0007"
+REVISION = "0008"
 VERSION_TABLE = "windward_version"
 
 metadata = sa.MetaData(
@@ -168,6 +170,18 @@ bulk_chunk = _table(
     _column("content", Blob),
 )
 
+plugin = _table(
+    "plugin",
+    _key("id", Digest),
+    _column("position", sa.Integer),
+    _column("source", StructJson(PluginSource)),
+    _optional("report", StructJson(PluginReport, lenient=True)),
+)
+
+#: The event stream, and the last event that each of its consumers has handled.
+event = _table("event", _key("id", Id), _column("created_at", UtcDateTime), _column("change", StructJson(Change)))
+event_cursor = _table("event_cursor", _key("consumer", Digest), _column("position", sa.BigInteger))
+
 source = _table("source", _key("digest", Digest), _column("content", Blob))
 
 code_version = _table(
@@ -239,6 +253,7 @@ run = _table(
     _column("conf", UserJson),
     _optional("note", UserText),
     _optional("triggered_by", Name),
+    sa.Column("clear_number", sa.Integer, nullable=False, server_default="0"),
     _optional("backfill", Id),
     _column("alerts", StructJson(dict[str, datetime])),
     _column("state", EnumText(RunState)),

@@ -11,11 +11,12 @@ import socket
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import msgspec
 import psutil
 
-from windward.logs.writer import LineSplitter, LogFile
+from windward.logs.writer import LineSplitter
 from windward.model.errors import WindwardError
 from windward.model.reasons import Failure, StackFrame
 from windward.protocol import jobs, reports, wire
@@ -264,10 +265,18 @@ class Timeout:
             self._timer = asyncio.get_running_loop().call_later(CATCH_UP_SECONDS, self._on_expiry)
 
 
+class LineWriter(Protocol):
+    """Where a runner's masked output goes, such as a `LogFile`."""
+
+    def write(self, lines: list[str], unfinished: str = "") -> None: ...
+
+    def close(self) -> None: ...
+
+
 class ProcessOutput:
     """Masks a runner's output, writes it to the log, and keeps the last lines to explain a crash."""
 
-    def __init__(self, masker: Masker, log: LogFile | None, user_folders: Sequence[str]) -> None:
+    def __init__(self, masker: Masker, log: LineWriter | None, user_folders: Sequence[str]) -> None:
         self.masker = masker
         self._splitter = LineSplitter(masker)
         self._log = log

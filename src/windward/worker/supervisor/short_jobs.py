@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from windward.model.dialects import DialectEvidence
 from windward.model.errors import WindwardError
+from windward.model.plugins import PluginReport
 from windward.model.reasons import Failure
 from windward.protocol import jobs
 from windward.protocol.jobs import FilterEvents, FilterResult, ParseResult, PolicyCheckResult, TimetableResult
@@ -35,6 +36,10 @@ class ShortJobs:
     def __init__(self, settings: Settings, masker: SharedMasker, run: RunShortJob, link: ServerLink) -> None:
         self.settings, self._masker, self._run_job, self._link = settings, masker, run, link
 
+    def with_link(self, link: ServerLink) -> "ShortJobs":
+        """Return a copy whose runners' requests are answered through another link."""
+        return ShortJobs(self.settings, self._masker, self._run_job, link)
+
     async def detect_dialects(self, paths: list[str]) -> dict[str, DialectEvidence]:
         """Return the evidence of each file's dialect, without running the files. On an error, return an empty dict."""
         result, _ = await self._run(jobs.DetectDialects(paths), jobs.DetectedDialects)
@@ -49,6 +54,16 @@ class ShortJobs:
             raise WindwardError(f"The cluster policies do not load. {result.error.with_location}")
         for message in result.skipped:
             log.warning("%s", output.masked_text(message, MAX_FIELD_KEPT))
+
+    async def inspect_plugins(self, location: str) -> PluginReport:
+        """Load one source of plugins, and return what it adds."""
+        result, _ = await self._run(jobs.InspectPlugins(location), PluginReport)
+        return PluginReport(error=result) if isinstance(result, Failure) else result
+
+    async def run_listeners(self, locations: list[str]) -> Failure | None:
+        """Run the listeners' process until it is told to stop. If it ends otherwise, return why."""
+        result, _ = await self._run(jobs.RunListeners(locations), jobs.ListenersStopped)
+        return result if isinstance(result, Failure) else None
 
     async def parse_file(self, job: jobs.ParseFile) -> ParseResult:
         """Parse a DAG file."""

@@ -2,13 +2,14 @@
 
 import contextlib
 import copy
+import logging
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
 from msgspec.structs import replace
 
-from windward.logs.writer import LogFile, LogFolder
+from windward.logs.writer import LogFolder
 from windward.model.errors import WindwardError
 from windward.model.reasons import Failure
 from windward.model.spec import Policy
@@ -23,7 +24,9 @@ from windward.protocol.wire import Secrets
 from windward.secrets.masking import Masker, SharedMasker, secrets_of_environment
 from windward.settings import Settings, environment_with_file, runner_environment
 from windward.worker.supervisor.fork_servers import ForkServerPool
-from windward.worker.supervisor.process import FromRunner, ProcessOutput, RunnerProcess
+from windward.worker.supervisor.process import FromRunner, LineWriter, ProcessOutput, RunnerProcess
+
+log = logging.getLogger(__name__)
 
 #: The kind of failure of a DAG file that ran past `[core] dagbag_import_timeout`.
 IMPORT_TIMEOUT = "ImportTimeout"
@@ -82,7 +85,7 @@ class Supervisor:
         return other
 
     def new_output(
-        self, log: LogFile | None, secrets: Iterable[str] = (), within: ProcessOutput | None = None
+        self, log: LineWriter | None, secrets: Iterable[str] = (), within: ProcessOutput | None = None
     ) -> ProcessOutput:
         """Return an output with its own masker, so that one run's secrets do not mask words in another's log."""
         masker = Masker(secrets, parent=within.masker if within else self.masker)
@@ -118,7 +121,7 @@ class Supervisor:
 
     async def run_short_job(self, job: ShortJob, secrets: Iterable[str], link: ServerLink) -> JobOutcome:
         """Run a job that has a single result, with these secrets masked, and answer its requests through `link`."""
-        output = self.new_output(None, secrets)
+        output = self.new_output(_ListenerLog() if isinstance(job, jobs.RunListeners) else None, secrets)
         result = await self.with_link(link)._run_job(job, output, retry=True)
         read = Secrets(output.masker.own_secrets)
         return (
@@ -164,7 +167,7 @@ class Supervisor:
             return output.failure_with_stack(
                 POLICY_TIMEOUT, message, "Speed it up, or raise [core] dagbag_import_timeout."
             )
-        if isinstance(job, jobs.RenderTemplates | jobs.TryConnection):
+        if isinstance(job, jobs.RenderTemplates | jobs.TryConnection | jobs.RunListeners):
             return output.failure_with_stack("Timeout", f"there was no answer in {timeout:g} s")
         fix = f"Move slow or endless work into a task, or raise {import_limit_name(policy)}."
         return output.failure_with_stack(IMPORT_TIMEOUT, f"the file was still running after {timeout:g} s", fix)
@@ -173,3 +176,14 @@ class Supervisor:
 def import_limit_name(policy: Policy | None) -> str:
     """Return what has set the time limit for executing a DAG file."""
     return f"the limit that {policy} gives it" if policy else "[core] dagbag_import_timeout"
+
+
+class _ListenerLog:
+    """Passes what the listeners' process prints on to the server's output."""
+
+    def write(self, lines: list[str], unfinished: str = "") -> None:
+        if lines:
+            log.warning("%s", "\n".join(f"listeners | {line}" for line in lines))
+
+    def close(self) -> None:
+        pass
