@@ -103,13 +103,13 @@ class Selection:
                 self.notes.append(f"{entry.source} needs {entry.text}, which another package rules out.")
             return True
         if len({entry.name for entry in involved}) > 1 and not self._windward_libraries.isdisjoint(names):
-            pins = [entry for entry in involved if entry.source in self._airflow_lists and entry.specifier]
+            pins = [entry for entry in involved if entry.source in self._airflow_lists and _has_upper_bound(entry)]
             # A provider's version matters most to DAG files, so it is kept for as long as possible.
             pins = [entry for entry in pins if not entry.name.startswith(PROVIDER_PREFIX)] or pins
             if pins:
                 self._unpinned += pins
-                self.constraints = [entry for entry in self.constraints if entry not in pins]
-                self.wanted = [_without_version(entry) if entry in pins else entry for entry in self.wanted]
+                self.constraints = [_or_newer(entry) if entry in pins else entry for entry in self.constraints]
+                self.wanted = [_or_newer(entry) if entry in pins else entry for entry in self.wanted]
                 return True
         if any(entry.name in names for entry in self.implied):
             self.notes.append(
@@ -161,7 +161,7 @@ class Selection:
             self.notes.append(f"Skipped {entry}: only Airflow's own servers use it.")
         elif is_listed and entry.name in self._windward_libraries:
             self._unpinned.append(entry)
-            self.wanted.append(_without_version(entry))
+            self.wanted.append(_with_specifier(entry, ""))
         else:
             self.wanted.append(entry)
 
@@ -201,9 +201,19 @@ def _whole_environments(entries: Iterable[Entry]) -> set[str]:
     return {source for source, listed in names.items() if listed >= _SIGNS_OF_AIRFLOW}
 
 
-def _without_version(entry: Entry) -> Entry:
+def _has_upper_bound(entry: Entry) -> bool:
+    return any(not clause.operator.startswith(">") for clause in entry.specifier)
+
+
+def _or_newer(entry: Entry) -> Entry:
+    """Return a pin as a lower bound, so that an installer does not search all older versions too."""
+    versions = [clause.version for clause in entry.specifier if clause.operator in ("==", "~=", ">=")]
+    return _with_specifier(entry, ",".join(f">={version.removesuffix('.*').partition('+')[0]}" for version in versions))
+
+
+def _with_specifier(entry: Entry, specifier: str) -> Entry:
     requirement = Requirement(entry.text)
-    requirement.specifier = SpecifierSet()
+    requirement.specifier = SpecifierSet(specifier)
     return replace(entry, text=str(requirement), requirement=requirement, hashes=())
 
 
