@@ -158,11 +158,14 @@ def apply_if_no_server(
     return False
 
 
-def sync_dag_folder(store: Store, settings: Settings, dag_id: str | None = None, only: str | None = None) -> None:
-    """Parse the DAG folder and store the results. See `parse_dag_folder` for the arguments."""
+def sync_dag_folder(
+    store: Store, settings: Settings, dag_id: str | None = None, only: str | None = None
+) -> list[FileParsed | FileRemoved]:
+    """Parse the DAG folder, and store and return the results. See `parse_dag_folder` for the arguments."""
     messages = asyncio.run(parse_dag_folder(store, settings, dag_id, only))
     # If a server has started meanwhile, it parses the folder itself.
     apply_if_no_server(store, settings, messages)
+    return messages
 
 
 async def parse_dag_folder(

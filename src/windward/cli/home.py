@@ -20,7 +20,7 @@ from windward.model.errors import NotFoundError, WindwardError
 from windward.model.records import Dag, Run
 from windward.model.schedules import Interval
 from windward.model.spec import GraphSpec
-from windward.protocol.jobs import SerializedDag
+from windward.protocol.jobs import ParseResult, SerializedDag
 from windward.protocol.task_api import Request
 from windward.queries import lookups
 from windward.settings import Settings, load_settings
@@ -37,6 +37,8 @@ class Home:
     def __init__(self, settings: Settings, store: Store, subdir: Path | None = None) -> None:
         self.settings, self.store = settings, store
         self._subdir = subdir
+        #: The results of the last parse that this command made, by path.
+        self._parsed: dict[str, ParseResult] | None = None
 
     @property
     def parses_whole_folder(self) -> bool:
@@ -85,7 +87,22 @@ class Home:
         from windward import client
 
         only = None if self.parses_whole_folder else str(self._subdir)
-        client.sync_dag_folder(self.store, self.settings, dag_id, only)
+        self._parsed = _results_in(client.sync_dag_folder(self.store, self.settings, dag_id, only))
+
+    def output_of_files_without_dags(self) -> dict[str, str]:
+        """Return what each file that made no DAG printed and logged, by path. Silent files are left out."""
+        if self._parsed is None and self.server_is_up:  # The server does not keep the output of its parses.
+            import asyncio
+
+            from windward import client
+
+            with self.read() as tx:
+                with_dags = {dag.path for dag in lookups.current_dags(tx)}
+                paths = [path for path in lookups.stored_files(tx) if path not in with_dags]
+            self._parsed = {}
+            for path in paths:
+                self._parsed |= _results_in(asyncio.run(client.parse_dag_folder(self.store, self.settings, None, path)))
+        return {path: result.output for path, result in sorted((self._parsed or {}).items()) if result.output}
 
     def get_dag(self, dag_id: str, *, fresh: bool = False) -> Dag:
         """Return a DAG. Its file is parsed first if `fresh` is set, or if the DAG is not in the database yet."""
@@ -179,6 +196,12 @@ def _load_settings(subdir: Path | None) -> Settings:
     return settings
 
 
+def _results_in(messages: Iterable[object]) -> dict[str, ParseResult]:
+    from windward.scheduler.messages import FileParsed
+
+    return {message.result.path: message.result for message in messages if isinstance(message, FileParsed)}
+
+
 def _import_error_of(tx: Transaction, dag_id: str) -> WindwardError | None:
     """Return the import error of a file that seems to define the DAG, having its id as a string or a function name."""
     name = re.escape(dag_id)
@@ -194,11 +217,23 @@ def _import_error_of(tx: Transaction, dag_id: str) -> WindwardError | None:
 def find_dag_to_test(dag_id: str | None, subdir: Path | None) -> Dag:
     """Return the DAG for `dags test` or `tasks test`: the one with this id, or else the only one in `subdir`."""
     with open_home(subdir) as home:
-        dag = _named_dag_to_test(home, dag_id) if dag_id else _only_dag_to_test(home, subdir)
+        try:
+            dag = _named_dag_to_test(home, dag_id) if dag_id else _only_dag_to_test(home, subdir)
+            if dag.removed_at:
+                raise NotFoundError(f"DAG {dag.dag_id!r} cannot be run: {dag.problem}.")
+        except WindwardError:
+            _note_output_of_files_without_dags(home)
+            raise
     os.environ["WINDWARD__CORE__DAGS_FOLDER"] = str(home.settings.dags_folder)  # For the file's local imports.
-    if dag.removed_at:
-        raise NotFoundError(f"DAG {dag.dag_id!r} cannot be run: {dag.problem}.")
     return dag
+
+
+def _note_output_of_files_without_dags(home: Home) -> None:
+    """Show why a file may have made no DAG: a package that generates DAGs often logs an error instead of raising it."""
+    for path, text in home.output_of_files_without_dags().items():
+        output.note(f"{path} made no DAG. Its output was:")
+        for line in text.splitlines():
+            output.note(f"    {line}")
 
 
 def _named_dag_to_test(home: Home, dag_id: str) -> Dag:

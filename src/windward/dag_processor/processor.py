@@ -8,6 +8,8 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
+from msgspec.structs import replace
+
 from windward.dag_processor import discovery
 from windward.dag_processor.dialects import choose_dialect, dialects_among
 from windward.model.dialects import Dialect, DialectEvidence
@@ -279,9 +281,25 @@ class DagProcessor:
         # The order matters: a slow parse releases its quick slot, and the task group then waits for it to finish.
         async with self._all_slots, asyncio.TaskGroup() as group, self._quick_slots:
             file.changed_meanwhile = set()
-            task = group.create_task(self._jobs.parse_file(ParseFile(path, likely_dialect)))
+            task = group.create_task(self._parse_in_each_dialect(path, likely_dialect))
             await asyncio.wait([task], timeout=SLOW_PARSE_SECONDS)
         return task.result()
+
+    async def _parse_in_each_dialect(self, path: str, likely: Dialect) -> ParseResult:
+        """Parse a file once, or twice if its dialect is still open and it reads a default that depends on that.
+
+        dag-factory, for one, passes `[scheduler] catchup_by_default` to each DAG as `catchup`.
+        """
+        result = await self._jobs.parse_file(ParseFile(path, likely))
+        if not result.reads_dialect_default or self._settings.core.dialect or self._stored.get(path):
+            return result
+        other = Dialect.THREE if likely is Dialect.TWO else Dialect.TWO
+        if not any(other in dag.by_dialect for dag in result.dags):
+            return result
+        second = await self._jobs.parse_file(ParseFile(path, other))
+        in_other = {dag.dag_id: {other: dag.by_dialect[other]} for dag in second.dags if other in dag.by_dialect}
+        merged = [replace(dag, by_dialect=dag.by_dialect | in_other.get(dag.dag_id, {})) for dag in result.dags]
+        return replace(result, dags=merged)
 
 
 def _count_dags_and_tasks(result: ParseResult) -> int:

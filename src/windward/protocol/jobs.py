@@ -174,6 +174,10 @@ class ParseResult(Struct, frozen=True, kw_only=True, tag="Loaded"):
     #: Other files that the result depends on. A change to any of them has the file parsed again.
     data_files: list[str] = []
     reads_secrets: bool = False
+    #: The file read a setting whose default depends on the dialect, so its DAGs are right only in the likely one.
+    reads_dialect_default: bool = False
+    #: The end of what the file printed and logged, with secrets masked, if it made no DAG.
+    output: str = ""
     findings: list[Finding] = []
 
 

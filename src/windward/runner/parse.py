@@ -31,6 +31,7 @@ def parse_file(job: ParseFile, reporter: Reporter | None = None) -> ParseResult:
     dags: list[DAG] | None = None
     parsed: list[ParsedDag] = []
     missing_files: list[str] = []
+    reads_dialect_default = False
     try:
         evidence = syntax.dialect_evidence_if_consistent(job.path)
         dialect = evidence.decisive.dialect if evidence.decisive else job.likely_dialect
@@ -39,6 +40,7 @@ def parse_file(job: ParseFile, reporter: Reporter | None = None) -> ParseResult:
             sys.addaudithook(order.on_audit_event)
             with stopwatch:
                 dags = execute_dag_file(context, reporter=reporter)
+            reads_dialect_default = context.reads_dialect_default
             imported = [path for path in dag_files.executed_files if path not in dag_files.policy_files]
             evidence = syntax.dialect_evidence(job.path, imported)
             evidence = replace(evidence, decisive=evidence.decisive or context.dialect_sign)
@@ -66,6 +68,7 @@ def parse_file(job: ParseFile, reporter: Reporter | None = None) -> ParseResult:
         libraries=libraries,
         findings=findings,
         data_files=data_files,
+        reads_dialect_default=reads_dialect_default,
     )
 
 

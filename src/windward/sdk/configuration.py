@@ -9,9 +9,10 @@ from datetime import timedelta
 from enum import Enum
 from typing import Any
 
+from windward.model.dialects import Dialect
 from windward.sdk import extensions, runtime
 from windward.sdk.exceptions import AirflowConfigException
-from windward.sdk.parse_context import NOTSET, dialect
+from windward.sdk.parse_context import NOTSET, current_parse, dialect
 from windward.settings import BROKER_OPTIONS_SECTION, KEYS, airflow_options, given_options, lookup, variable_name
 from windward.settings.airflow_options import OptionName
 
@@ -214,15 +215,21 @@ def _implied_value(name: OptionName) -> str | None:
 
 def _airflow_default(names: list[OptionName], *, include_providers: bool) -> str | None:
     for name in names:
-        if (default := airflow_options.default_of(name, "core", dialect)) is not None:
+        if (default := airflow_options.default_of(name, "core", _dialect)) is not None:
             return default.replace("{AIRFLOW_HOME}", get_airflow_home())
     if include_providers:
         installed = extensions.provider_config_defaults()
         for name in names:
-            default = installed[name] if name in installed else airflow_options.default_of(name, "providers", dialect)
+            default = installed[name] if name in installed else airflow_options.default_of(name, "providers", _dialect)
             if default is not None:
                 return default
     return None
+
+
+def _dialect() -> Dialect:
+    if parse := current_parse():
+        parse.reads_dialect_default = True
+    return dialect()
 
 
 def _known_options() -> set[OptionName]:

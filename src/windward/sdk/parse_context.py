@@ -55,6 +55,8 @@ class ParseContext:
     dags: list[Any] = field(default_factory=list)
     #: The DAG id and task id that the file is executed for. None when it is only being parsed.
     target: tuple[str, str] | None = None
+    #: True once the file has read a setting whose default depends on the dialect.
+    reads_dialect_default: bool = False
 
 
 class ParsingContext(NamedTuple):

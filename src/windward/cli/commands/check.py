@@ -40,15 +40,20 @@ def check(folder: Path | None, strict: bool, ignore: tuple[str, ...], fmt: str) 
         for dag in lookups.current_dags(tx):
             dags_by_path[dag.path].append(dag)
         rows = [_check_file(home, file, dags_by_path[file.path], linter, ignore) for file in dags.list_files(tx)]
-    rows = [row for row in rows if row["dags"] or row["findings"] or not row["loads"]]
+        outputs = home.output_of_files_without_dags()
+    is_empty = not any(row["dags"] or row["findings"] or not row["loads"] for row in rows)
+    rows = [{**row, "output": outputs.get(row["file"], "")} for row in rows]
+    rows = [row for row in rows if row["dags"] or row["findings"] or not row["loads"] or row["output"]]
+    no_dags = f"There are no DAGs in {folder or home.settings.dags_folder}."
     if not rows:
-        searched = folder or home.settings.dags_folder
-        raise WindwardError(f"There are no DAGs in {searched}. Give the folder that has them.")
+        raise WindwardError(f"{no_dags} Give the folder that has them.")
     severities = [finding["severity"] for row in rows for finding in row["findings"]]
     if fmt == "text":
         _print_report(rows, severities)
     else:
         output.print_rows(rows, fmt)
+    if is_empty:
+        raise WindwardError(f"{no_dags} The output above may say why.")
     sys.exit(1 if "error" in severities or (strict and severities) else 0)
 
 
@@ -111,6 +116,10 @@ def _print_report(rows: list[output.Row], severities: list[str]) -> None:
             severity = (finding["severity"], "red" if finding["severity"] == "error" else "yellow")
             message = " ".join(finding["message"].split())[:2000]
             output.print_line(location, severity, f": {message} ", (f"[{finding['kind']}]", "dim"))
+        if row["output"]:
+            output.print_line("  It made no DAG. Its output was:")
+            for line in row["output"].splitlines():
+                output.print_line(f"    {line}")
     counts = {"file": len(rows), "DAG": sum(len(row["dags"]) for row in rows)}
     counts |= {name: severities.count(name) for name in ("error", "warning")}
     output.print_line("\n" + ", ".join(formatting.pluralize(number, noun) for noun, number in counts.items()) + ".")

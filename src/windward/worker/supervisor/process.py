@@ -296,6 +296,10 @@ class ProcessOutput:
         if self._log:
             self._log.close()
 
+    def last_lines(self) -> str:
+        """Return the end of the output, with long lines truncated."""
+        return "\n".join(self.masked_text(line, 1000) for line in self._recent).strip("\n")
+
     def masked(self, failure: Failure) -> Failure:
         """Return the failure with secrets masked and long texts truncated."""
         return failure.masked(lambda text: self.masker.mask(text)[:4096])

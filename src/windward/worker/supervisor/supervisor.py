@@ -123,6 +123,9 @@ class Supervisor:
         """Run a job that has a single result, with these secrets masked, and answer its requests through `link`."""
         output = self.new_output(_ListenerLog() if isinstance(job, jobs.RunListeners) else None, secrets)
         result = await self.with_link(link)._run_job(job, output, retry=True)
+        if isinstance(result, jobs.ParseResult) and not result.dags:
+            output.close()
+            result = replace(result, output=output.last_lines())
         read = Secrets(output.masker.own_secrets)
         return (
             JobOutcome(failure=result, secrets=read) if isinstance(result, Failure) else JobOutcome(result, None, read)
