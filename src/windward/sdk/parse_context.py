@@ -130,10 +130,19 @@ def mixed_dialects_message(two: DialectSign, three: DialectSign, instead: str = 
 
 
 def calling_line() -> SourceLine:
-    """Return the innermost line on the call stack that is not in Windward's own code."""
+    """Return the innermost line on the call stack that is not in Windward's own code.
+
+    If that is in a library that the user's code has called, such as a DAG generator, return the user's line.
+    """
     frame = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE_DIR):
         frame = frame.f_back
+    if is_library(frame.f_code.co_filename):
+        caller = frame
+        while caller.f_back and caller.f_code.co_name != "<module>" and not is_user_file(caller.f_code.co_filename):
+            caller = caller.f_back
+        if is_user_file(caller.f_code.co_filename):
+            frame = caller
     return SourceLine(frame.f_code.co_filename, frame.f_lineno)
 
 

@@ -10,13 +10,14 @@ from typing import Any, Generic, ParamSpec, overload
 
 from windward.model.errors import suggestion
 from windward.sdk import parse_context
+from windward.sdk.arguments import NAMED_PARAMETER_KINDS
 from windward.sdk.assets import Asset, AssetAll, BaseAsset
 from windward.sdk.definitions import mapping
 from windward.sdk.definitions.dag import DAG
 from windward.sdk.definitions.edges import DependencyMixin
 from windward.sdk.definitions.loops import Condition, LoopTaskGroup
 from windward.sdk.definitions.mapping import ExpandInput, MappedArgument, OperatorPartial
-from windward.sdk.definitions.operator import NAMED_PARAMETER_KINDS, BaseOperator, argument_names
+from windward.sdk.definitions.operator import BaseOperator, argument_names
 from windward.sdk.definitions.task_group import TaskGroup, current_group, get_unique_task_id
 from windward.sdk.definitions.xcom_arg import PlainXComArg
 from windward.sdk.exceptions import InvalidArgumentError

@@ -19,7 +19,7 @@ from windward.model.ids import id_problem
 from windward.model.spec import DEFAULT_POOL
 from windward.model.states import TriggerRule, WeightRule
 from windward.sdk import dates, parse_context, runtime
-from windward.sdk.arguments import as_list
+from windward.sdk.arguments import NAMED_PARAMETER_KINDS, as_list, declare_arguments
 from windward.sdk.assets import LineageEntity, resolve_inlets
 from windward.sdk.definitions import strategies
 from windward.sdk.definitions.containers import CallbackList
@@ -43,7 +43,7 @@ if TYPE_CHECKING:
 
 #: The method name that a task resumes with when its trigger has failed or timed out.
 DEFERRAL_FAILED = "__fail__"
-NAMED_PARAMETER_KINDS = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+_BUILT_IN_PACKAGE = "windward.operators."
 
 E = TypeVar("E", bound=StrEnum)
 Callback = Callable[[Any], object]
@@ -92,8 +92,7 @@ def apply_default_args(init: Callable[..., None]) -> Callable[..., None]:
 def argument_names(cls: type) -> set[str]:
     """Return the names of all the arguments that the constructors of a class and its bases take."""
     if cls not in _argument_names:
-        constructors = [vars(base)["__init__"] for base in cls.__mro__[:-1] if "__init__" in vars(base)]
-        parameters = [parameter for init in constructors for parameter in inspect.signature(init).parameters.values()]
+        parameters = _constructor_parameters(cls.__mro__[:-1])
         names = {parameter.name for parameter in parameters if parameter.kind in NAMED_PARAMETER_KINDS}
         _argument_names[cls] = names - {"self"}
     return _argument_names[cls]
@@ -102,6 +101,11 @@ def argument_names(cls: type) -> set[str]:
 def is_overridden(task: object, method: str) -> bool:
     """Return whether a task has that method from a user's subclass or a mock, and not from a built-in class."""
     return not str(getattr(getattr(task, method), "__module__", "")).startswith("windward.")
+
+
+def _constructor_parameters(classes: Iterable[type]) -> list[inspect.Parameter]:
+    constructors = [vars(cls)["__init__"] for cls in classes if "__init__" in vars(cls)]
+    return [parameter for init in constructors for parameter in inspect.signature(init).parameters.values()]
 
 
 def unknown_argument_error(kind: type, task_id: object, name: str) -> InvalidArgumentError:
@@ -176,6 +180,10 @@ class BaseOperator(TaskNode, templates.Templated, LoggingMixin):
         # Wrap an inherited constructor too, if it comes from a mixin that is not an operator.
         if not getattr(cls.__init__, "takes_defaults", False) or "__init__" in vars(cls):
             cls.__init__ = apply_default_args(cls.__init__)  # type: ignore[method-assign]
+            if cls.__module__.startswith(_BUILT_IN_PACKAGE):
+                # Airflow's class of the same name lists the arguments that ours leaves to its bases.
+                bases = [base for base in cls.__mro__[1:] if base.__module__.startswith(_BUILT_IN_PACKAGE)]
+                declare_arguments(cls.__init__, _constructor_parameters(bases))
 
     @apply_default_args
     def __init__(
