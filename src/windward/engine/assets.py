@@ -78,9 +78,15 @@ class PendingDeliveries:
             return False
         return assets.is_met(timing.assets, self.keys)
 
-    def consume(self, changes: Changes, run: Run) -> None:
-        """Record that the pending events have triggered `run`, and forget them."""
-        for delivery in self.deliveries:
+    def for_next_run(self, dag: Dag) -> list[Delivery]:
+        """Return the deliveries that the DAG's next run takes: all of them, or without batching the oldest."""
+        if dag.spec.timing.batches_events:
+            return self.deliveries
+        return [min(self.deliveries, key=lambda delivery: delivery.event)]
+
+    def consume(self, changes: Changes, dag: Dag, run: Run) -> None:
+        """Record that the events for the DAG's next run have triggered `run`, and forget them."""
+        for delivery in self.for_next_run(dag):
             changes.update(delivery, status=DeliveryStatus.TRIGGERED, run=run.id)
         self.prune()
 

@@ -58,6 +58,10 @@ class Graph:
         """Return whether two tasks are in one mapped group, where each map index depends only on the same index."""
         return one in self._mapped_group and self._mapped_group[one] == self._mapped_group.get(other)
 
+    def loop_of(self, task_id: str) -> GroupSpec | None:
+        """Return the loop that a task is in, if any."""
+        return next(group for group in self.groups_of(task_id) if group.loop) if task_id in self.gates else None
+
     def same_loop(self, one: str, other: str) -> bool:
         """Return whether two tasks are in one loop, where each iteration depends only on the same iteration."""
         return one in self.gates and self.gates[one] == self.gates.get(other)

@@ -54,7 +54,10 @@ def interval_to_run(dag: Dag, planned: Interval, now: datetime) -> Interval:
 
 def due_run_type(dag: Dag, now: datetime, *, assets_updated: bool) -> RunType | None:
     """Return the type of the run that the DAG is due for, if any. `assets_updated` says its asset condition is met."""
-    if assets_updated and allows_run_type(dag, RunType.ASSET_TRIGGERED):
+    if dag.spec.timing.waits_for_assets:
+        if not assets_updated:
+            return None
+    elif assets_updated and allows_run_type(dag, RunType.ASSET_TRIGGERED):
         return RunType.ASSET_TRIGGERED
     if dag.next_interval and dag.next_interval.due <= now:
         return RunType.SCHEDULED

@@ -137,6 +137,15 @@ def is_met(expression: AssetExpression, updated: Container[str]) -> bool:
     return combine(is_met(part, updated) for part in expression.parts)
 
 
+def needs_several_events(expression: AssetExpression) -> bool:
+    """Return whether an expression joins assets with `&` anywhere."""
+    if isinstance(expression, AssetUpdated):
+        return False
+    if isinstance(expression, AllOf) and len(expression.parts) > 1:
+        return True
+    return any(map(needs_several_events, expression.parts))
+
+
 def format_expression(expression: AssetExpression, *, nested: bool = False) -> str:
     """Return an expression as text, such as `a & (b | c)`."""
     if isinstance(expression, AssetUpdated):

@@ -61,6 +61,7 @@ class ReasonCode(StrEnum):
     BACKFILL_FULL = "backfill_full", "its backfill is at max_active_runs={limit}"
     RUN_TYPE_NOT_ALLOWED = "run_type_not_allowed", "the DAG's allowed_run_types does not include {subject}"
     NOT_DUE = "not_due", "not due until {until}"
+    SCHEDULE_ENDED = "schedule_ended", "its schedule has no more runs"
     TIMETABLE = "timetable", "waits for its timetable to compute its data interval"
     PARTITION_DATE = "partition_date", "waits for its timetable to compute its partition date"
     BAD_PARTITION_KEY = "bad_partition_key", "its timetable rejected its partition key ({detail})"

@@ -171,6 +171,10 @@ class Timing(Struct, frozen=True, kw_only=True):
     partitioned: bool = False
     #: For a DAG that consumes partitions, a digest of the arguments of its partition mappers.
     mappers: str | None = None
+    #: True if its assets start no runs, and instead a scheduled run waits until they have been updated.
+    waits_for_assets: bool = False
+    #: False if each event gets a run of its own, instead of one run taking all the events that are pending.
+    batches_events: bool = True
 
     def event_filter_for(self, uri: str) -> EventFilter:
         """Return the event filter for an asset. If there is none, return one that accepts every event."""

@@ -14,7 +14,7 @@ from windward.model import assets as model, records
 from windward.model.assets import AssetExpression, AssetSpec, FileSource, expression_keys, format_expression, is_met
 from windward.model.errors import ConflictError, NotFoundError, suggestion
 from windward.model.i18n import Phrase
-from windward.model.reasons import Reason
+from windward.model.reasons import Reason, ReasonCode
 from windward.model.records import AssetCursor, AssetEvent, Dag, DeliveryStatus, Partition, PartitionEvent, Run
 from windward.model.spec import AssetUse, WatcherSpec
 from windward.model.states import ACTIVE_RUN_STATES, RunType
@@ -228,7 +228,13 @@ def blocking_reason(tx: Transaction, dag: Dag, now: datetime) -> Reason | None:
     """Return what keeps a consumer from getting a run once its condition is met."""
     active_backfills = {backfill.id: backfill for backfill in backfills.list_backfills(tx, dag.dag_id, active=True)}
     active_runs = runs.list_runs(tx, dag.dag_id, states=ACTIVE_RUN_STATES)
-    return run_creation.creation_blocking_reason(dag, RunType.ASSET_TRIGGERED, active_runs, active_backfills, now)
+    if not dag.spec.timing.waits_for_assets:
+        return run_creation.creation_blocking_reason(dag, RunType.ASSET_TRIGGERED, active_runs, active_backfills, now)
+    if reason := run_creation.creation_blocking_reason(dag, RunType.SCHEDULED, active_runs, active_backfills, now):
+        return reason
+    if not dag.next_interval:
+        return Reason(ReasonCode.SCHEDULE_ENDED)
+    return Reason(ReasonCode.NOT_DUE, until=dag.next_interval.due) if dag.next_interval.due > now else None
 
 
 def forecast(tx: Transaction, dag: Dag, asset: AssetSpec, partition_key: str | None, now: datetime) -> Forecast:

@@ -54,7 +54,7 @@ def schedule(timing: Timing) -> str:
     """Return a summary of a DAG's schedule, by time, by assets or both."""
     on = "on partitions of" if timing.mappers else "on"
     parts = (timetables.summary(timing.schedule), f"{on} {format_expression(timing.assets)}" if timing.assets else None)
-    return ", or ".join(filter(None, parts)) or "manual"
+    return (", and " if timing.waits_for_assets else ", or ").join(filter(None, parts)) or "manual"
 
 
 def asset_progress(wanted: int, missing: list[str]) -> Phrase:
@@ -94,6 +94,12 @@ def error_message(masker: Masker, error: WindwardError) -> str:
     """Return an error's message with its secrets masked, as a `Phrase` if it is one."""
     is_phrase = error.args and isinstance(error.args[0], Phrase)
     return mask_text(masker, error.args[0] if is_phrase else str(error))
+
+
+def instance_suffix(task: HasTaskKey, label: str | None) -> str:
+    """Return what follows the task id in an instance's name, with its label in place of its map index if it has one."""
+    position = Position.of(task.map_index)
+    return f"{Position(position.iteration).suffix}[{label}]" if label else position.suffix
 
 
 def position_fields(task: HasTaskKey | None) -> dict[str, int | None]:

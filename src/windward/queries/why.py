@@ -364,8 +364,10 @@ def _explain_next_run(tx: Transaction, dag: Dag) -> Cause:
         text = assets.describe_met_condition(tx, dag, datetime.now(UTC))
     else:
         text = formatting.asset_progress(len(required), list(missing.values()))
-    if by_time:
+    if by_time and not dag.spec.timing.waits_for_assets:
         text = Phrase("{one}, or {other}", one=text, other=by_time)
+    elif by_time and not is_met(condition, updated):
+        text = Phrase("{one}, and then {other}", one=text, other=by_time)
     producers = assets.producers_by_key(tx, missing)
     for watcher in dag.spec.watchers:
         producers.setdefault(uri_key(watcher.asset.uri), []).append(assets.watcher_name(watcher))

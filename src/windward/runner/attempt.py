@@ -122,6 +122,7 @@ class TaskAttempt:
         self._result_length: int | None = None
         self._is_sleeping = self._called_exit = False
         self._label: str | None = None
+        self._continuation = Continuation(None)
 
     def run(self) -> Finished | Suspended:
         """Execute the task, and return how it ended or what it waits for."""
@@ -138,7 +139,10 @@ class TaskAttempt:
         except KeyboardInterrupt:
             raise
         except BaseException as error:
-            result = self._handle_failure(error)
+            handled = self._handle_failure(error)
+            if isinstance(handled, Suspended):
+                return handled
+            result = handled
         if result.outcome is not Outcome.SUCCESS:
             if self._outlet_events.snapshot():
                 log.info("Its asset events are not emitted, since it did not succeed.")
@@ -222,7 +226,9 @@ class TaskAttempt:
 
     def _execute_with_timeout(self) -> Suspended | None:
         """Execute the task under its execution_timeout. Return a report if it suspends itself."""
-        continuation = Continuation(self._job.resume)
+        continuation = self._continuation = Continuation(self._job.resume)
+        if self.context.get("task_reschedule_count") == 0:  # A sensor's count is set already.
+            self.context["task_reschedule_count"] = continuation.reschedules
         rendered = self._render_for_listeners() if listeners.has_listeners() and not continuation.skips_hooks else None
         timeout = self.task.execution_timeout and dates.to_timedelta(self.task.execution_timeout)
         began = self._job.task.started_at if continuation.times_from_first_start else None
@@ -232,7 +238,7 @@ class TaskAttempt:
             with interrupts.interruptible(timeout, deadline):
                 self._execute(rendered or self.render(), continuation)
         except SUSPENSIONS as suspension:
-            return suspension_report(self._job.id, suspension, deadline, self._asset_changes())
+            return suspension_report(self._job.id, suspension, deadline, self._asset_changes(), continuation)
         finally:
             if deadline and not isinstance(sys.exception(), AirflowTaskTimeout | AirflowTaskTerminated):
                 # The work ended in time. Exit handlers, which run before the result is sent, do not count.
@@ -285,8 +291,8 @@ class TaskAttempt:
         if task.is_map_input and ti.map_index < 0:
             _check_can_be_mapped(result)
 
-    def _handle_failure(self, error: BaseException) -> Finished:
-        """Log the error, call `on_kill` and the retry policy as needed, and return the result."""
+    def _handle_failure(self, error: BaseException) -> Finished | Suspended:
+        """Log the error, call `on_kill` and the retry policy as needed, and return the result or the reschedule."""
         if "logical_date" not in self.context and _is_about_missing_date(error):
             error.add_note(NO_LOGICAL_DATE_HINT)
         failure = log_failure("Failed", error)
@@ -303,7 +309,20 @@ class TaskAttempt:
             log_failure("on_kill or the retry policy failed too", second_error)
         outcome = Outcome.FAILED_FOR_GOOD if decision and decision.action is RetryAction.FAIL else Outcome.FAILED
         delay = dates.to_timedelta(decision.retry_delay) if decision and decision.retry_delay is not None else None
+        if decision and decision.action is RetryAction.RESCHEDULE:
+            if not isinstance(error, AirflowTaskTerminated) and (suspended := self._reschedule(decision, delay)):
+                return suspended
+            delay = None
         return Finished(launch=self._job.id, outcome=outcome, failure=failure, retry_delay=delay)
+
+    def _reschedule(self, decision: RetryDecision, delay: timedelta | None) -> Suspended | None:
+        """Return the report that makes this attempt start over later, or None if it has reached the policy's limit."""
+        now, continuation = runtime.now(), self._continuation
+        if not decision.allows_reschedule(continuation.reschedules, now - (continuation.first_rescheduled_at or now)):
+            log.info("It has reached its retry policy's limit on reschedules, so this try fails.")
+            return None
+        when = now + (dates.to_timedelta(self.task.retry_delay) if delay is None else delay)
+        return suspension_report(self._job.id, exceptions.AirflowRescheduleException(when), None, {}, continuation)
 
     def _asset_changes(self) -> dict[str, object]:
         """Return what the task has added to its outlets and their events, if anything."""

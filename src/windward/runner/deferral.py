@@ -35,6 +35,7 @@ def suspension_report(
     suspension: TaskSuspended | TaskDeferred | AirflowRescheduleException,
     deadline: datetime | None,
     assets: Mapping[str, Any],
+    continuation: "Continuation | None" = None,
 ) -> Suspended:
     """Return the report of an attempt that begins to wait, with all that it needs to resume.
 
@@ -52,6 +53,12 @@ def suspension_report(
         "quiet": suspension.holds_slots,
         "rescheduled": suspension.state is TaskState.UP_FOR_RESCHEDULE,
     }
+    continuation = continuation or Continuation(None)
+    count, first = continuation.reschedules, continuation.first_rescheduled_at
+    if state["rescheduled"]:
+        count, first = count + 1, first or dates.to_stdlib_utc(dates.utcnow())
+    if count:
+        state |= {"reschedules": count, "first_rescheduled_at": first}
     # Otherwise the attempt starts from the beginning, and sets its outlets again.
     if suspension.method or suspension.holds_slots:
         state |= assets
@@ -84,6 +91,9 @@ class Continuation:
     def __init__(self, resume: Resume | None) -> None:
         self._resume = resume
         self._state: dict[str, Any] = values.decode(resume.resume_state) if resume else {}
+        #: How often this attempt has been rescheduled, and when it first was.
+        self.reschedules: int = self._state.get("reschedules", 0)
+        self.first_rescheduled_at: datetime | None = self._state.get("first_rescheduled_at")
 
     @property
     def skips_hooks(self) -> bool:

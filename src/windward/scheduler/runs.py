@@ -25,7 +25,7 @@ from windward.scheduler.messages import DagChanged, RunEnded
 from windward.scheduler.operation import Planning, SplitOperation, WorkPlan
 from windward.scheduler.step import Budget, Step
 from windward.store import runs
-from windward.store.assets import pending_events
+from windward.store.assets import events_by_id, pending_events
 
 log = logging.getLogger(__name__)
 
@@ -174,7 +174,7 @@ def _skip_due_runs(step: Step, dag: Dag, command: SetPaused) -> None:
         last = timetables.last_skipped(dag.spec.timing, dag.last_interval, step.now, keep_latest=keep_latest)
         step.changes.update(dag, last_interval=last)
     elif latest and (not dag.last_interval or latest.start > dag.last_interval.start):
-        if keep_latest:
+        if keep_latest and (not dag.spec.timing.waits_for_assets or step.state.assets.pending[dag.dag_id].satisfy(dag)):
             _create_scheduled_run(step, dag, latest)
         step.changes.update(dag, last_interval=latest)
 
@@ -187,7 +187,8 @@ def _create_scheduled_and_asset_runs(step: Step, dag: Dag, is_spent: Budget) -> 
         assets_updated = state.assets.pending[dag.dag_id].satisfy(dag)
         run_type = run_creation.due_run_type(dag, step.now, assets_updated=assets_updated)
         if not run_type:
-            return dag.next_interval.due if dag.next_interval else None
+            # A run that is overdue waits for an asset event, and not for a time.
+            return dag.next_interval.due if dag.next_interval and dag.next_interval.due > step.now else None
         active = (run.record for run in state.runs.active[dag.dag_id].values())
         if run_creation.creation_blocking_reason(dag, run_type, active, state.backfills.by_id, step.now):
             return None
@@ -212,7 +213,9 @@ def _create_scheduled_run(step: Step, dag: Dag, planned: Interval) -> bool:
         interval = planned
     existing = runs.for_interval(step.tx_for_runs_of(dag.dag_id), dag.dag_id, interval)
     if not existing:
-        create_run(step, dag, run_creation.scheduled_run(dag, interval, step.now))
+        run = create_run(step, dag, run_creation.scheduled_run(dag, interval, step.now))
+        if dag.spec.timing.waits_for_assets:
+            step.state.assets.pending[dag.dag_id].consume(step.changes, dag, run.record)
     elif excluded := plans.tasks_to_catch_up(step.tx, dag, existing):  # A backfill ran only some of its tasks.
         if existing.state in ACTIVE_RUN_STATES:
             return False
@@ -223,14 +226,18 @@ def _create_scheduled_run(step: Step, dag: Dag, planned: Interval) -> bool:
 
 
 def _create_asset_run(step: Step, dag: Dag) -> None:
-    events = pending_events(step.tx, dag.dag_id)
+    pending = step.state.assets.pending[dag.dag_id]
+    if dag.spec.timing.batches_events:
+        events = pending_events(step.tx, dag.dag_id)
+    else:
+        events = events_by_id(step.tx, pending.for_next_run(dag)[0].event)
     # Cap the time at now, since the clock may have been set back after the event.
     last_event_at = min(max(event.created_at for event, _ in events), step.now)
     date = run_creation.unused_date(last_event_at, functools.partial(_has_run_at, step, dag))
     producers = [producer for _, producer in events if producer]
     run = run_creation.asset_run(dag, date, producers, _random_suffix(step), step.now)
     create_run(step, dag, run)
-    step.state.assets.pending[dag.dag_id].consume(step.changes, run)
+    pending.consume(step.changes, dag, run)
 
 
 def _create_partition_runs(step: Step, dag: Dag, is_spent: Budget) -> datetime | None:

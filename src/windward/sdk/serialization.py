@@ -46,7 +46,7 @@ from windward.sdk.definitions.sensors import BaseSensorOperator
 from windward.sdk.definitions.task_group import TaskGroup
 from windward.sdk.execution import templates
 from windward.sdk.parse_context import NOTSET, InvalidDagError
-from windward.sdk.timetables import PartitionedAssetTimetable
+from windward.sdk.timetables import AssetAndTimeSchedule, AssetSchedule, PartitionedAssetTimetable
 from windward.secrets.masking import Masker
 from windward.timetables import datetimes, descriptions
 
@@ -117,6 +117,8 @@ def serialize_timing(dag: DAG) -> Timing:
     """Return when a DAG runs: its schedule, assets, start and end. Raises ValueError if they are invalid."""
     schedule, timetable, tasks = dag.schedule_data, dag.timetable, dag.tasks
     descriptions.validate(schedule)
+    if not isinstance(dag.schedule, AssetSchedule) and (timetable.asset_gated or timetable.asset_triggered):
+        raise ValueError("a custom timetable cannot use assets. Put it in AssetOrTimeSchedule or AssetAndTimeSchedule.")
     starts = list(filter(None, (dag.start_date, *(task.start_date for task in tasks))))
     ends = [task.end_date for task in tasks] if all(task.end_date for task in tasks) else []
     timing = Timing(
@@ -128,6 +130,8 @@ def serialize_timing(dag: DAG) -> Timing:
         catchup=dag.catchup,
         partitioned=bool(timetable.partitioned or timetable.partitioned_at_runtime),
         mappers=timetable.fingerprint if isinstance(timetable, PartitionedAssetTimetable) else None,
+        waits_for_assets=isinstance(dag.schedule, AssetAndTimeSchedule),
+        batches_events=dag.batches_asset_events,
     )
     dag.check_timing(dag.max_active_runs, has_start=timing.start is not None)
     return timing

@@ -13,14 +13,15 @@ from pendulum import DateTime
 
 from windward import timetables
 from windward.model import schedules
-from windward.model.assets import expression_keys
+from windward.model.assets import expression_keys, needs_several_events
 from windward.model.dialects import Dialect
 from windward.model.errors import ScheduleError
 from windward.model.ids import digest
 from windward.model.schedules import CronTriggerSchedule, Interval, Schedule, Span, Timing, Zone
-from windward.sdk import dates
+from windward.sdk import dates, runtime
 from windward.sdk.arguments import plain_str
 from windward.sdk.assets import AssetAll, BaseAsset
+from windward.sdk.exceptions import AirflowTimetableInvalid
 from windward.sdk.partition_mappers import DEFAULT_KEY_FORMAT, IdentityMapper, PartitionMapper, Window, require_mapper
 from windward.timetables import datetimes, descriptions, ticks
 
@@ -81,6 +82,7 @@ class Timetable:
     active_runs_limit: int | None = None
     partitioned = False
     partitioned_at_runtime = False
+    asset_triggered = asset_gated = False
 
     @property
     def summary(self) -> str:
@@ -352,7 +354,40 @@ class PartitionedAtRuntime(NullTimetable):
     partitioned_at_runtime = True
 
 
-class PartitionedAssetTimetable(NullTimetable):
+class AssetSchedule:
+    """The base of the schedules that have an asset condition."""
+
+    asset_triggered, asset_gated = True, False
+
+    def _set_assets(self, given: Any, batch_asset_events: bool | None, *, has_rollup: bool = False) -> None:
+        """Set the condition and whether one run takes all pending events, which `&` and rollups always need."""
+        parts = given if isinstance(given, Iterable) and not isinstance(given, str | BaseAsset) else [given]
+        self.assets = self.asset_condition = given if isinstance(given, BaseAsset) else AssetAll(*parts)
+        needs_batches = has_rollup or needs_several_events(self.assets.condition())
+        if batch_asset_events is None:
+            batch_asset_events = needs_batches or runtime.settings().scheduler.batch_asset_events
+        if needs_batches and not batch_asset_events:
+            raise AirflowTimetableInvalid(
+                "batch_asset_events=False gives each event a run, but this schedule needs several events for one. "
+                "Remove the argument, or join the assets with | and use no RollupMapper."
+            )
+        self.batch_asset_events = bool(batch_asset_events)
+
+
+class AssetTriggeredTimetable(AssetSchedule, NullTimetable):
+    """Schedules a run whenever the assets are updated, as giving the assets themselves as the schedule does."""
+
+    can_be_scheduled = True
+
+    def __init__(self, assets: Any = None, *, datasets: Any = None, batch_asset_events: bool | None = None) -> None:
+        self._set_assets(datasets if assets is None else assets, batch_asset_events)
+
+    @property
+    def summary(self) -> str:
+        return "Asset"
+
+
+class PartitionedAssetTimetable(AssetSchedule, NullTimetable):
     """Schedules a run for each partition in which the asset condition is met."""
 
     partitioned = True
@@ -363,9 +398,9 @@ class PartitionedAssetTimetable(NullTimetable):
         assets: Any,
         partition_mapper_config: Mapping[BaseAsset, PartitionMapper] | None = None,
         default_partition_mapper: PartitionMapper | None = None,
+        *,
+        batch_asset_events: bool | None = None,
     ) -> None:
-        parts = assets if isinstance(assets, list | tuple | set) else [assets]
-        self.assets = assets if isinstance(assets, BaseAsset) else AssetAll(*parts)
         self.partition_mapper_config = dict(partition_mapper_config or {})
         self.default_partition_mapper = default_partition_mapper or IdentityMapper()
         require_mapper(self.default_partition_mapper, "default_partition_mapper")
@@ -373,6 +408,8 @@ class PartitionedAssetTimetable(NullTimetable):
             if not isinstance(asset, BaseAsset):
                 raise TypeError(f"partition_mapper_config has the key {asset!r}. Use an Asset, or Asset.ref(...).")
             require_mapper(mapper, f"The mapper for {asset!r}")
+        mappers = (self.default_partition_mapper, *self.partition_mapper_config.values())
+        self._set_assets(assets, batch_asset_events, has_rollup=any(mapper.is_rollup for mapper in mappers))
 
     @property
     def summary(self) -> str:
@@ -405,15 +442,33 @@ class PartitionedAssetTimetable(NullTimetable):
         return digest(re.sub(r" at 0x\w+", "", repr(_canonical(self.mappers()))))
 
 
-class AssetOrTimeSchedule:
+class AssetOrTimeSchedule(AssetSchedule):
     """Schedules a run at each time of a timetable, and another whenever the assets are updated."""
 
-    def __init__(self, *, timetable: Timetable, assets: Any = None, datasets: Any = None) -> None:
-        if isinstance(timetable, PartitionedAssetTimetable):
-            raise TypeError("AssetOrTimeSchedule takes a timetable of times. Give PartitionedAssetTimetable by itself.")
-        given = datasets if assets is None else assets
-        self.timetable = timetable
-        self.assets = given if isinstance(given, BaseAsset) else AssetAll(*given)
+    def __init__(
+        self, *, timetable: Timetable, assets: Any = None, datasets: Any = None, batch_asset_events: bool | None = None
+    ) -> None:
+        self.timetable = _require_times(timetable, self)
+        self._set_assets(datasets if assets is None else assets, batch_asset_events)
+
+
+class AssetAndTimeSchedule(AssetSchedule):
+    """Schedules a run at each time of a timetable, but creates it only once the assets have been updated."""
+
+    asset_triggered, asset_gated = False, True
+
+    def __init__(self, *, timetable: Timetable, assets: Any) -> None:
+        self.timetable = _require_times(timetable, self)
+        self._set_assets(assets, batch_asset_events=True)
+        if not getattr(self.assets, "objects", True):
+            raise ValueError("AssetAndTimeSchedule has no assets. Add one, or give the timetable by itself.")
+
+
+def _require_times(timetable: Timetable, schedule: AssetSchedule) -> Timetable:
+    if isinstance(timetable, AssetSchedule):
+        outer, inner = type(schedule).__name__, type(timetable).__name__
+        raise TypeError(f"{outer} takes a timetable of times. Give {inner} by itself.")
+    return timetable
 
 
 def to_timetable(value: str | Delta | Timetable | None, *, zone: Zone, data_intervals: bool) -> Timetable:

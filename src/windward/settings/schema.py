@@ -120,6 +120,8 @@ class Scheduler(Struct, frozen=True):
     #: For these two, None means the default of each DAG's dialect.
     catchup_by_default: bool | None = None
     create_cron_data_intervals: bool | None = None
+    #: Whether one run takes all the asset events that are pending, unless the DAG's schedule says otherwise.
+    batch_asset_events: bool = True
     #: A file is parsed again before a run is created from it, if its last parse is older than this.
     min_file_process_interval: Annotated[float, Meta(ge=0)] = 30
     dag_dir_list_interval: Seconds = 300

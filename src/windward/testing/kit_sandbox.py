@@ -414,7 +414,7 @@ class _KitAttempt(TaskAttempt):
         _apply_replacement(self._replacement, task, self.ti.try_number)
         return task
 
-    def _handle_failure(self, error: BaseException) -> Finished:
+    def _handle_failure(self, error: BaseException) -> Finished | Suspended:
         self._captured.error = error
         self.task.email_on_failure = self.task.email_on_retry = False
         return super()._handle_failure(error)

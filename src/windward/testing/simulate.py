@@ -102,6 +102,8 @@ class Simulator:
         self._runs: dict[tuple[str, datetime | str | None], Run] = {}
         #: Where the last search for an unused date ended, since one moment can have thousands of runs.
         self._last_unused: dict[tuple[str, datetime], datetime] = {}
+        #: By DAG, the scheduled runs that are due and wait for its assets.
+        self._held: dict[str, list[Run]] = {}
         self._causes_by_event: dict[int, Cause] = {}
         #: By consumer: its pending events, its open partitions, and those of them that have just had an event.
         self._pending: dict[str, assets.PendingDeliveries] = defaultdict(assets.PendingDeliveries)
@@ -118,7 +120,7 @@ class Simulator:
             for simulated in list(self._start_runs_at(now)):
                 finished.append(simulated)
                 consumers += self._finish(simulated)
-            for dag_id in dict.fromkeys(consumers):
+            for dag_id in dict.fromkeys([*consumers, *self._held]):
                 self._create_asset_runs(self._links.dags[dag_id], now)
         for dag in self._links.dags.values():
             if missing := self._still_waits_for(dag):
@@ -137,8 +139,12 @@ class Simulator:
     def _start_runs_at(self, now: datetime) -> Iterator[SimulatedRun]:
         while self._upcoming and self._upcoming[0][0] == now:
             _, _, simulated = heapq.heappop(self._upcoming)
+            dag = self._links.dags[simulated.run.dag_id]
+            if dag.spec.timing.waits_for_assets and not simulated.causes:
+                earlier = self._held.get(dag.dag_id, []) if dag.spec.timing.catchup else []
+                self._held[dag.dag_id] = [*earlier, simulated.run]
             # A trigger may have taken a date before the schedule reached it.
-            if simulated.causes or not self._existing(simulated.run):
+            elif simulated.causes or not self._existing(simulated.run):
                 self._store(simulated.run)
                 yield simulated
 
@@ -168,13 +174,15 @@ class Simulator:
         event.partition_key, event.partition_date = producer.run.partition_key, producer.run.partition_date
         self._causes_by_event[event.id] = cause
         consumers = [self._links.dags[dag_id] for dag_id in assets.consumers_of(event, self._links.consumers)]
-        consumers = [dag for dag in consumers if self._is_simulated(dag, RunType.ASSET_TRIGGERED)]
+        consumers = [dag for dag in consumers if self._is_simulated(dag, _run_type_on_events(dag))]
         for dag in consumers:
             delivery = assets.new_delivery(dag, event, self._links.consumers, producer.at)
             if delivery.status is not DeliveryStatus.PENDING:
                 self._note_ignored(dag, cause, _WHY_IGNORED[delivery.status])
             elif dag.spec.timing.mappers:
                 self._add_to_partitions(dag, event, delivery)
+                if not dag.spec.timing.batches_events:
+                    self._create_asset_runs(dag, producer.at)
             else:
                 self._pending[dag.dag_id].add(delivery)
         return [dag.dag_id for dag in consumers]
@@ -195,11 +203,16 @@ class Simulator:
 
     def _create_asset_runs(self, dag: Dag, now: datetime) -> None:
         pending, partitions = self._pending[dag.dag_id], self._partitions[dag.dag_id]
-        if pending.satisfy(dag):
-            causes = tuple(self._causes_by_event[delivery.event] for delivery in pending.deliveries)
-            producers = [cause.by.run for cause in causes]
-            run = run_creation.asset_run(dag, self._unused_date(dag, now), producers, f"{self._total:08}", now)
-            pending.consume(Changes(), run)
+        while pending.satisfy(dag):
+            causes = tuple(self._causes_by_event[delivery.event] for delivery in pending.for_next_run(dag))
+            if not dag.spec.timing.waits_for_assets:
+                producers = [cause.by.run for cause in causes]
+                run = run_creation.asset_run(dag, self._unused_date(dag, now), producers, f"{self._total:08}", now)
+            elif self._held.get(dag.dag_id):
+                run = self._held[dag.dag_id].pop(0)
+            else:
+                break
+            pending.consume(Changes(), dag, run)
             self._add_caused_run(SimulatedRun(now, run, causes))
         for key in dict.fromkeys(self._changed_partitions.pop(dag.dag_id, ())):
             partition, events = partitions[key]
@@ -302,7 +315,13 @@ class Simulator:
             return f"the rest of partition {', '.join(keys[:3])}{others}"
         pending = self._pending[dag.dag_id]
         missing = [key.partition(":")[2] for key in expression_keys(dag.spec.timing.assets) if key not in pending.keys]
-        return f"an update of {', '.join(missing)}" if pending.deliveries else None
+        if pending.satisfy(dag):
+            return "its next scheduled time"
+        return f"an update of {', '.join(missing)}" if pending.deliveries or self._held.get(dag.dag_id) else None
+
+
+def _run_type_on_events(dag: Dag) -> RunType:
+    return RunType.SCHEDULED if dag.spec.timing.waits_for_assets else RunType.ASSET_TRIGGERED
 
 
 def _runs_caused_by(dag_ids: set[str], runs: list[SimulatedRun]) -> list[SimulatedRun]:

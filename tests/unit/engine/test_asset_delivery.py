@@ -54,7 +54,7 @@ def test_pending_events_satisfy_a_condition_together_and_only_once():
         satisfied.append(pending.satisfy(dag))
     run = new_run(dag, new_graph()).record
 
-    pending.consume(Changes(), run)
+    pending.consume(Changes(), dag, run)
 
     assert [*satisfied, pending.satisfy(dag)] == [False, False, True, False]
     assert {(delivery.status, delivery.run) for delivery in deliveries} == {(DeliveryStatus.TRIGGERED, run.id)}

@@ -500,8 +500,11 @@ class TriggerDagRunOperator(BaseOperator):
     """Triggers a run of another DAG, and can wait for it without a process.
 
     `poke_interval` has no effect: the scheduler wakes the task as soon as the run's state changes.
+    With `durable`, in Airflow 3, a retry continues with the run that an earlier try triggered, unless that has failed.
     """
 
+    #: The key in the task's state store under which it keeps the run that it has triggered.
+    external_id_key = "triggered_run"
     template_fields: Collection[str] = (
         *("trigger_dag_id", "trigger_run_id", "logical_date", "conf"),
         *("wait_for_completion", "skip_when_already_exists"),
@@ -528,6 +531,7 @@ class TriggerDagRunOperator(BaseOperator):
         deferrable: bool | None = None,
         poke_interval: float = 60,
         openlineage_inject_parent_info: bool = True,
+        durable: bool | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -542,6 +546,7 @@ class TriggerDagRunOperator(BaseOperator):
         self.reset_dag_run = reset_dag_run
         self.skip_when_already_exists = skip_when_already_exists
         self.fail_when_dag_is_paused = fail_when_dag_is_paused
+        self.durable = True if durable is None else durable
         self.wait_for_completion = wait_for_completion
         self.allowed_states = [RunState(state) for state in allowed_states or ["success"]]
         self.failed_states = [RunState(state) for state in (["failed"] if failed_states is None else failed_states)]
@@ -580,11 +585,16 @@ class TriggerDagRunOperator(BaseOperator):
             raise DagIsPaused(dag_id)
         if outline and outline.paused and not is_hidden:
             self.log.warning("DAG %r is paused, so its run waits for `windward dags unpause`.", dag_id)
-        existing = find_runs(dag_id, run_id) if run_id else []
-        if date and not existing:
-            existing = find_runs(dag_id, logical_dates=date)
+        existing, earlier = _find_run(dag_id, run_id, date), self._run_of_earlier_try(context)
+        if earlier and not (self.reset_dag_run and existing and existing.run_id == earlier.run_id):
+            self.log.info("An earlier try has triggered the run, so this one continues with it.")
+            return earlier
         if existing:
-            return self._handle_existing_run(existing[0], is_hidden)
+            run = self._handle_existing_run(existing, is_hidden)
+            self._remember_run(context, run.run_id, None)
+            return run
+        # This comes first, so that a try which is killed just after the trigger leaves no run that a retry misses.
+        self._remember_run(context, run_id, date)
         command = TriggerDagRun(
             dag_id=dag_id,
             run_id=run_id,
@@ -595,12 +605,37 @@ class TriggerDagRunOperator(BaseOperator):
             note=self.note,
         )
         try:
-            return runtime.ask(command)
+            run = runtime.ask(command)
         except NotFoundError:  # Its message may suggest the name of a hidden DAG.
             raise exceptions.DagNotFound(f"There is no DAG {dag_id!r}. `windward dags list` shows them all.") from None
         except WindwardError as error:
             message = f"DAG {dag_id!r} was not triggered. {_NO_DETAILS}" if is_hidden else str(error)
             raise AirflowException(message) from None
+        if not run_id and not date:
+            self._remember_run(context, run.run_id, None)
+        return run
+
+    def _remember_run(self, context: Context, run_id: str | None, date: datetime | None) -> None:
+        """Store what identifies the run of this try, if a retry may need it."""
+        store = context.get("task_state_store")
+        if self.durable and store and context["ti"].is_eligible_to_retry():
+            run = {"dag_id": str.__str__(self.trigger_dag_id), "run_id": run_id, "date": date and date.isoformat()}
+            store.set(self.external_id_key, run)
+
+    def _run_of_earlier_try(self, context: Context) -> RunInfo | None:
+        """Return the run that an earlier try triggered, if this try should continue with it."""
+        store, ti = context.get("task_state_store"), context["ti"]
+        if not self.durable or not store or ti.try_number <= 1:
+            return None
+        if ti.try_number <= ti.max_tries - self.retries + 1:  # The first try after a clear triggers again.
+            store.delete(self.external_id_key)
+            return None
+        stored = store.get(self.external_id_key)
+        if not stored or stored["dag_id"] != self.trigger_dag_id:
+            return None
+        run = _find_run(stored["dag_id"], stored["run_id"], stored["date"] and datetime.fromisoformat(stored["date"]))
+        has_failed = run and _is_true(self.wait_for_completion) and run.state in self.failed_states
+        return None if has_failed else run
 
     def _handle_existing_run(self, run: RunInfo, is_hidden: bool) -> RunInfo:
         if self.reset_dag_run:
@@ -620,6 +655,14 @@ class TriggerDagRunOperator(BaseOperator):
         except (TypeError, ValueError) as error:
             raise AirflowException(f"conf must be plain JSON: {error}.") from None
         raise AirflowException(f"conf is a {type(conf).__name__}. Use a dict.")
+
+
+def _find_run(dag_id: str, run_id: str | None, date: datetime | None) -> RunInfo | None:
+    """Return the DAG's run that has this id, or else this logical date."""
+    found = find_runs(dag_id, run_id) if run_id else []
+    if date and not found:
+        found = find_runs(dag_id, logical_dates=date)
+    return found[0] if found else None
 
 
 def _outline(task: BaseOperator, dag_id: str) -> DagOutline | None:

@@ -36,18 +36,22 @@ def apply_mapping(step: Step, dag: Dag, result: TimetableResult) -> None:
     counted = {(event_id, key) for event_id, key, _ in assets.partitions_of_events(step.tx, dag.dag_id, events)}
     waiting = assets.waiting_partitions(step.tx, dag.dag_id, keys=result.required_keys)
     partitions = {partition.key: (partition, received) for partition, received in waiting}
+    closed: list[assets.PartitionWithEvents] = []
     required = {key: _with_masked_problems(step, by_asset) for key, by_asset in result.required_keys.items()}
     new_id = step.state.counters.next_id
     for mapped in result.mapped_events:
         delivery, event = deliveries.get(mapped.event), events[mapped.event]
         if not delivery or delivery.keys != event.assets:  # A result can come twice, or after its event was dropped.
             continue
+        if not dag.spec.timing.batches_events:  # Each event opens partitions of its own.
+            closed += partitions.values()
+            partitions = {}
         keys = add_to_partitions(step.changes, dag, partitions, event, mapped, required, new_id, counted)
         if mapped.error:
             step.changes.update(delivery, status=DeliveryStatus.KEY_REJECTED, detail=_masked(step, mapped.error))
         else:
             step.changes.update(delivery, status=DeliveryStatus.IN_PARTITION if keys else DeliveryStatus.TRIGGERED)
-    for partition, received in partitions.values():
+    for partition, received in (*closed, *partitions.values()):
         step.changes.update(partition, complete=is_partition_complete(partition, received, dag.spec.timing.assets))
     pending.prune()
     if pending.deliveries:

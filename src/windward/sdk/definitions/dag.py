@@ -242,6 +242,8 @@ class DAG(ScheduleMixin, HistoryMixin, LoggingMixin):
         """Make a task's return value the result of the DAG run too."""
         if not isinstance(xcom_arg, PlainXComArg) or xcom_arg.key != RETURN_KEY:
             raise ValueError(f"{xcom_arg!r} cannot be a DAG's result. Give it the whole result of one task.")
+        if xcom_arg.operator.enclosing_loop:
+            raise ValueError(f"{xcom_arg!r} has a value for each iteration. Give it a task after the loop.")
         xcom_arg.operator.returns_dag_result = True
         return xcom_arg
 

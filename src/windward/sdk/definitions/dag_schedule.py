@@ -18,12 +18,14 @@ from windward.sdk import dates, parse_context, runtime
 from windward.sdk.assets import Asset, AssetAll, BaseAsset
 from windward.sdk.parse_context import NOTSET
 from windward.sdk.timetables import (
+    AssetAndTimeSchedule,
     AssetOrTimeSchedule,
+    AssetSchedule,
+    AssetTriggeredTimetable,
     CronDataIntervalTimetable,
     DagRunInfo,
     DataInterval,
     DeltaDataIntervalTimetable,
-    PartitionedAssetTimetable,
     TimeRestriction,
     Timetable,
     cron_presets,
@@ -124,6 +126,12 @@ class ScheduleMixin:
         return given.condition() if isinstance(given, BaseAsset) and getattr(given, "objects", True) else None
 
     @property
+    def batches_asset_events(self) -> bool:
+        """Whether one run takes all the pending events of the DAG's assets."""
+        given = AssetTriggeredTimetable(self.schedule) if isinstance(self.schedule, BaseAsset) else self.schedule
+        return given.batch_asset_events if isinstance(given, AssetSchedule) else True
+
+    @property
     def schedule_assets(self) -> list[Asset]:
         given = self._asset_schedule
         return list(given.iter_assets()) if isinstance(given, BaseAsset) else []
@@ -210,10 +218,10 @@ class ScheduleMixin:
     @property
     def _asset_schedule(self) -> Any:
         given = self.schedule
-        return given.assets if isinstance(given, AssetOrTimeSchedule | PartitionedAssetTimetable) else given
+        return given.assets if isinstance(given, AssetSchedule) else given
 
     @property
     def _time_schedule(self) -> str | timedelta | Timetable | None:
-        if isinstance(self.schedule, AssetOrTimeSchedule):
+        if isinstance(self.schedule, AssetOrTimeSchedule | AssetAndTimeSchedule):
             return self.schedule.timetable
-        return None if isinstance(self.schedule, BaseAsset) else self.schedule
+        return None if isinstance(self.schedule, BaseAsset | AssetTriggeredTimetable) else self.schedule

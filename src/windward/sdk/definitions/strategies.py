@@ -1,13 +1,16 @@
 """Retry policies and priority weight strategies, which users can define for a task."""
 
+import logging
 import pkgutil
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from enum import StrEnum
 from typing import Any, NoReturn, Self
 
 from windward.model.records import UNMAPPED
+
+log = logging.getLogger("airflow.task")
 
 #: Weights are computed for this many retries at most, and for a few more tries, which a clear can add.
 #: Later tries keep the last weight.
@@ -15,10 +18,11 @@ MAX_RETRIES, SPARE_TRIES = 100, 5
 
 
 class RetryAction(StrEnum):
-    """What a retry policy decides: retry, fail now, or do what the task's `retries` say."""
+    """What a retry policy decides: retry, fail now, run again without using a try, or leave it to `retries`."""
 
     RETRY = "retry"
     FAIL = "fail"
+    RESCHEDULE = "reschedule"
     DEFAULT = "default"
 
 
@@ -29,6 +33,39 @@ class RetryDecision:
     action: RetryAction = RetryAction.DEFAULT
     retry_delay: timedelta | None = None
     reason: str | None = None
+    #: A reschedule needs one of these limits. Once a try has reached either, it fails like any other.
+    max_reschedules: int | None = None
+    reschedule_timeout: timedelta | None = None
+
+    def __post_init__(self) -> None:
+        has_limit = self.max_reschedules is not None or self.reschedule_timeout is not None
+        if self.action is RetryAction.RESCHEDULE and not has_limit:
+            raise ValueError("A reschedule needs a limit. Give it max_reschedules or reschedule_timeout.")
+        if self.action is not RetryAction.RESCHEDULE and has_limit:
+            raise ValueError("max_reschedules and reschedule_timeout need action=RetryAction.RESCHEDULE.")
+        if self.max_reschedules is not None and self.max_reschedules < 1:
+            raise ValueError(f"max_reschedules is {self.max_reschedules}. Use 1 or more.")
+        if self.reschedule_timeout is not None and self.reschedule_timeout <= timedelta(0):
+            raise ValueError(f"reschedule_timeout is {self.reschedule_timeout}. Use a positive timedelta.")
+
+    def allows_reschedule(self, count: int, elapsed: timedelta) -> bool:
+        """Return whether a try is rescheduled, given how often it has been, and the time since the first of those."""
+        if self.action is not RetryAction.RESCHEDULE:
+            return False
+        if self.max_reschedules is not None and count >= self.max_reschedules:
+            return False
+        return self.reschedule_timeout is None or elapsed < self.reschedule_timeout
+
+    @classmethod
+    def reschedule(
+        cls,
+        delay: timedelta | None = None,
+        *,
+        max_reschedules: int | None = None,
+        reschedule_timeout: timedelta | None = None,
+        reason: str | None = None,
+    ) -> Self:
+        return cls(RetryAction.RESCHEDULE, delay, reason, max_reschedules, reschedule_timeout)
 
     @classmethod
     def retry(cls, delay: timedelta | None = None, reason: str | None = None) -> Self:
@@ -60,6 +97,14 @@ class RetryRule:
     retry_delay: timedelta | None = None
     reason: str | None = None
     match_subclasses: bool = True
+    max_reschedules: int | None = None
+    reschedule_timeout: timedelta | None = None
+
+    def __post_init__(self) -> None:
+        self.decision()  # Checks the limits when the file is parsed.
+
+    def decision(self) -> RetryDecision:
+        return RetryDecision(self.action, self.retry_delay, self.reason, self.max_reschedules, self.reschedule_timeout)
 
     def matches(self, error: BaseException) -> bool:
         given = self.exception if isinstance(self.exception, list | tuple) else [self.exception]
@@ -74,24 +119,47 @@ class ExceptionRetryPolicy(RetryPolicy):
     rules: Sequence[RetryRule]
     default: RetryAction = RetryAction.DEFAULT
 
+    def __post_init__(self) -> None:
+        if self.default is RetryAction.RESCHEDULE:
+            raise ValueError("The default cannot be RESCHEDULE, which needs a limit. Add a RetryRule for Exception.")
+
     def evaluate(self, exception: BaseException, try_number: int, max_tries: int, context: Any = None) -> RetryDecision:
         rule = next((rule for rule in self.rules if rule.matches(exception)), None)
-        return RetryDecision(rule.action, rule.retry_delay, rule.reason) if rule else RetryDecision(self.default)
+        return rule.decision() if rule else RetryDecision(self.default)
 
 
 @dataclass
 class ChainRetryPolicy(RetryPolicy):
-    """A retry policy that asks several policies in turn. The first whose action is not DEFAULT decides."""
+    """A retry policy that asks several policies in turn. The first whose action is not DEFAULT decides.
+
+    A policy that raises an exception, or returns no decision, is passed over.
+    """
 
     policies: Sequence[RetryPolicy]
 
     def __post_init__(self) -> None:
-        if not self.policies or not all(isinstance(policy, RetryPolicy) for policy in self.policies):
-            raise ValueError("ChainRetryPolicy takes a list of one or more retry policies.")
+        if isinstance(self.policies, RetryPolicy):
+            raise TypeError("ChainRetryPolicy takes a list of retry policies. Put this one in a list.")
+        self.policies = list(self.policies)
+        if not self.policies:
+            raise ValueError("ChainRetryPolicy has no policies. Give it one or more.")
+        for policy in self.policies:
+            if not isinstance(policy, RetryPolicy):
+                raise TypeError(f"ChainRetryPolicy has {policy!r}. Use an instance of a RetryPolicy.")
 
     def evaluate(self, exception: BaseException, try_number: int, max_tries: int, context: Any = None) -> RetryDecision:
-        decisions = (policy.evaluate(exception, try_number, max_tries, context) for policy in self.policies)
-        return next((decision for decision in decisions if decision.action is not RetryAction.DEFAULT), RetryDecision())
+        for policy in self.policies:
+            name = type(policy).__name__
+            try:
+                decision: object = policy.evaluate(exception, try_number, max_tries, context)
+            except Exception:
+                log.exception("The retry policy %s failed, so the next one decides.", name)
+                continue
+            if not isinstance(decision, RetryDecision):
+                log.error("The retry policy %s returned %r, not a RetryDecision.", name, decision)
+            elif decision.action is not RetryAction.DEFAULT:
+                return replace(decision, reason=f"{name}: {decision.reason or decision.action}")
+        return RetryDecision()
 
 
 class PriorityWeightStrategy:

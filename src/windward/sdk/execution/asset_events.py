@@ -6,11 +6,12 @@ import copy
 import json
 import logging
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from windward.model.assets import alias_key, name_key, partition_key_problem, uri_key
 from windward.model.loops import Position
@@ -47,6 +48,22 @@ class AssetEvent:
         self.source_run_id = info.run and info.run.run_id
         self.source_dag_run = info.run and DagRun(info.run)
 
+    def model_dump(self, *, mode: str = "python") -> dict[str, Any]:
+        """Return the event as a dict, with Airflow's fields. With `mode="json"` its timestamp is text."""
+        asset, timestamp = self.asset, dates.to_stdlib_utc(self.timestamp)
+        return {
+            "id": self.id,
+            "timestamp": timestamp.isoformat().replace("+00:00", "Z") if mode == "json" else timestamp,
+            "extra": self.extra,
+            "asset": {"name": asset.name, "uri": asset.uri, "group": asset.group, "extra": asset.extra},
+            "created_dagruns": [],
+            "source_task_id": self.source_task_id,
+            "source_dag_id": self.source_dag_id,
+            "source_run_id": self.source_run_id,
+            "source_map_index": self.source_map_index,
+            "partition_key": self.partition_key,
+        }
+
     def __repr__(self) -> str:
         return f"AssetEvent(uri={self.uri!r}, extra={self.extra!r}, source_task_id={self.source_task_id!r})"
 
@@ -72,7 +89,7 @@ class TriggeringEvents(_AssetMapping[list[AssetEvent]]):
     @cached_property
     def _events(self) -> dict[Asset, list[AssetEvent]]:
         found: dict[Asset, list[AssetEvent]] = {}
-        if self._run.run_type is RunType.ASSET_TRIGGERED:
+        if self._run.run_type in (RunType.ASSET_TRIGGERED, RunType.SCHEDULED):  # See AssetAndTimeSchedule.
             for event in map(AssetEvent, runtime.ask(GetTriggeringEvents(self._run.dag_id, self._run.run_id))):
                 found.setdefault(event.asset, []).append(event)
         return found
@@ -102,19 +119,53 @@ class TriggeringEvents(_AssetMapping[list[AssetEvent]]):
 
 
 class PastEvents(list[AssetEvent]):
-    """An inlet's events, oldest first, with methods that filter and sort them."""
+    """An inlet's events, oldest first. Each method sets one filter, changes the list to match, and returns it."""
 
-    def after(self, after: datetime | str) -> PastEvents:
-        return PastEvents(event for event in self if event.timestamp >= dates.coerce_datetime(after))
+    def __init__(self, events: Iterable[AssetEvent] = ()) -> None:
+        super().__init__(events)
+        self._all = list(self)
+        self._filters: dict[str, Callable[[AssetEvent], object]] = {}
+        self._ascending = True
+        self._limit: int | None = None
 
-    def before(self, before: datetime | str) -> PastEvents:
-        return PastEvents(event for event in self if event.timestamp <= dates.coerce_datetime(before))
+    def after(self, after: datetime | str) -> Self:
+        moment = dates.coerce_datetime(after)
+        return self._filter("after", lambda event: event.timestamp >= moment)
 
-    def ascending(self, ascending: bool = True) -> PastEvents:
-        return PastEvents(sorted(self, key=lambda event: event.id, reverse=not ascending))
+    def before(self, before: datetime | str) -> Self:
+        moment = dates.coerce_datetime(before)
+        return self._filter("before", lambda event: event.timestamp <= moment)
 
-    def limit(self, limit: int) -> PastEvents:
-        return PastEvents(self[:limit])
+    def partition_key(self, key: str) -> Self:
+        return self._filter("partition_key", lambda event: event.partition_key == key)
+
+    def partition_key_regexp_pattern(self, pattern: str) -> Self:
+        try:
+            search = re.compile(pattern).search
+        except re.error as error:
+            raise ValueError(f"The partition key pattern {pattern!r} is not a regular expression: {error}.") from None
+        return self._filter("pattern", lambda event: event.partition_key is not None and search(event.partition_key))
+
+    def extra(self, key: str, value: str) -> Self:
+        """Keep the events whose extra has this text under `key`. As in Airflow, a number does not match."""
+        return self._filter(f"extra {key}", lambda event: event.extra.get(key) == str(value))
+
+    def ascending(self, ascending: bool = True) -> Self:
+        self._ascending = ascending
+        return self._refresh()
+
+    def limit(self, limit: int) -> Self:
+        self._limit = limit
+        return self._refresh()
+
+    def _filter(self, name: str, matches: Callable[[AssetEvent], object]) -> Self:
+        self._filters[name] = matches
+        return self._refresh()
+
+    def _refresh(self) -> Self:
+        found = [event for event in self._all if all(matches(event) for matches in self._filters.values())]
+        self[:] = sorted(found, key=lambda event: event.id, reverse=not self._ascending)[: self._limit]
+        return self
 
 
 class InletEvents(_AssetMapping[PastEvents]):

@@ -11,6 +11,7 @@ from windward.model.access import Permission
 from windward.model.assets import expression_keys, uri_key
 from windward.model.errors import NotFoundError
 from windward.model.ids import numeric_id
+from windward.model.loops import Position
 from windward.model.records import AssetEvent, DeliveryStatus, Run
 from windward.protocol.commands import Batch, DropAssetEvents, EmitAssetEvent
 from windward.queries import assets, listings
@@ -361,7 +362,7 @@ def _event_response(
         source_task_id=event.task_id,
         source_dag_id=source.dag_id if source else None,
         source_run_id=source.run_id if source else None,
-        source_map_index=event.map_index,
+        source_map_index=Position.of(event.map_index).map_index,
         created_dagruns=[_created_run(outcome.run) for outcome in outcomes if outcome.run],
         fates={outcome.dag_id: outcome.status for outcome in outcomes},
         # The response masking skips a field that is named like an identifier, as a DAG id such as `user_id` is.

@@ -10,6 +10,7 @@ from windward import timetables
 from windward.engine.run_creation import MAX_NOTE_LENGTH
 from windward.model.access import Permission
 from windward.model.errors import ConflictError, NotFoundError, WindwardError, suggestion
+from windward.model.loops import Position
 from windward.model.plans import Plan, Selection
 from windward.model.records import UNMAPPED, Run, TaskInstance
 from windward.model.schedules import CronIntervalSchedule, CronTriggerSchedule
@@ -400,7 +401,7 @@ def _find_instances(ctx: RequestContext, run: Run, tasks: _TaskSelector) -> list
         (run, instance)
         for task_id, index in tasks
         for instance in task_instances(ctx.tx, run.id, task_id)
-        if index in (None, instance.map_index)
+        if index in (None, instance.map_index, Position.of(instance.map_index).map_index)
     ]
 
 

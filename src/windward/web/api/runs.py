@@ -16,11 +16,13 @@ from windward.client import COMMAND_LINE_SUFFIX
 from windward.model import records
 from windward.model.access import Permission
 from windward.model.errors import NotFoundError, WindwardError
+from windward.model.loops import Position
 from windward.model.records import UNMAPPED, Reprocess, Run
 from windward.model.schedules import Interval
 from windward.model.states import RunState, RunType
 from windward.protocol.commands import BackfillRequest, CreateBackfill, DeleteRun, TriggerDagRun, UpdateBackfill
 from windward.queries import backfills, dag_code, listings, lookups, masking, plans, runs
+from windward.queries.formatting import position_fields
 from windward.queries.listings import Op, Search, paginate
 from windward.queries.masking import mask_value
 from windward.web.api import common, dags
@@ -117,6 +119,7 @@ class Cause(BaseModel):
     dag_run_id: str | None
     task_id: str | None
     map_index: int | None
+    iteration: int | None
     state: str
     reason: str
     error: str | None
@@ -286,7 +289,8 @@ def get_why(
             dag_id=cause.dag_id,
             dag_run_id=cause.run_id,
             task_id=cause.task.task_id if cause.task else None,
-            map_index=cause.task.map_index if cause.task else None,
+            map_index=Position.of(cause.task.map_index).map_index if cause.task else None,
+            iteration=position_fields(cause.task)["iteration"],
             state=cause.state,
             reason=cause.text,
             error=str(cause.failure) if cause.failure else None,

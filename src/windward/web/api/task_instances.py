@@ -15,6 +15,7 @@ from windward.logs.reader import LogPage, pages_from
 from windward.model.access import Permission
 from windward.model.errors import ConflictError, NotFoundError, WindwardError
 from windward.model.ids import digest
+from windward.model.loops import Position
 from windward.model.records import UNMAPPED, Attempt, Run, TaskInstance, Wait
 from windward.model.spec import Mutation, TaskSpec, mutated
 from windward.model.states import TERMINAL_STATES, TaskState
@@ -84,6 +85,13 @@ _NO_RESPONDER_FILTERS = common.unsupported(
 _DETAIL_PATH = TASK + "/{map_index}/hitlDetails"
 
 
+class LoopIteration(BaseModel):
+    """The loop that a task instance is in, and its iteration, which counts from 1."""
+
+    loop_id: str
+    iteration: int
+
+
 class TaskInstanceTry(BaseModel):
     """One attempt of a task instance."""
 
@@ -91,6 +99,10 @@ class TaskInstanceTry(BaseModel):
     dag_id: str
     dag_run_id: str
     map_index: int
+    in_loop: bool
+    loop_iteration: LoopIteration | None
+    #: To name this instance in a request, give this as its map index. It differs from `map_index` only in a loop.
+    instance_index: int
     start_date: datetime | None
     end_date: datetime | None
     duration: float | None
@@ -239,7 +251,7 @@ def find_instance(
     """Return the task instance that a path names, with its run and its attempts."""
     run = ctx.run(dag_id, run_id)
     worst = runs.worst_instance(ctx.tx, run.id, task_id) if map_index == UNMAPPED else None
-    is_mapped = worst is not None and worst.map_index != UNMAPPED
+    is_mapped = worst is not None and Position.of(worst.map_index).map_index != UNMAPPED
     if is_mapped and (run.id, task_id, UNMAPPED) not in runs.attempts(ctx.tx, run.id, task_id):
         raise NotFoundError(f"Task {task_id!r} is mapped, so give a map index too.")
     return run, *lookups.get_instance(ctx.tx, run, task_id, map_index)
@@ -397,7 +409,7 @@ def update_hitl_detail(
         dag_id=run.dag_id,
         run_id=run.run_id,
         task_id=task_id,
-        map_index=map_index,
+        map_index=task.map_index,
         question_id=body.question_id,
         options=body.chosen_options,
         params=common.as_json(params),
@@ -435,7 +447,8 @@ def _instance_response(
 ) -> TaskInstanceDetails:
     failure = attempt.failure if attempt and task.state in (TaskState.FAILED, TaskState.UP_FOR_RETRY) else None
     reason = "; ".join(str(part) for part in (ctx.visible_reason(task.reason), failure) if part)
-    index = None if task.map_index == UNMAPPED else str(task.map_index)
+    map_index = Position.of(task.map_index).map_index
+    index = None if map_index == UNMAPPED else str(map_index)
     return TaskInstanceDetails(
         **_common_fields(ctx, run, task, attempt, _graph_of(ctx, run, task), task.mutation),
         id=uuid.UUID(digest(repr((*task.key, task.try_number)))),
@@ -471,11 +484,16 @@ def _common_fields(
     """Return the fields that the responses for an attempt and for a task instance share."""
     spec, version = mutated(_task_spec(graph, task), mutation), dag_code.version_of_attempt(ctx, run, attempt)
     priority = graph.priority(task.task_id, task.try_number) if task.task_id in graph.tasks else None
+    iteration, map_index = Position.of(task.map_index)
+    loop = graph.loop_of(task.task_id)
     return {
         "task_id": task.task_id,
         "dag_id": run.dag_id,
         "dag_run_id": run.run_id,
-        "map_index": task.map_index,
+        "map_index": map_index,
+        "in_loop": bool(iteration),
+        "loop_iteration": LoopIteration(loop_id=loop.group_id, iteration=iteration) if iteration and loop else None,
+        "instance_index": task.map_index,
         "max_tries": task.max_tries,
         "task_display_name": spec.display_name or spec.task_id,
         "dag_display_name": ctx.display_name(run.dag_id),

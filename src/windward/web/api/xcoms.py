@@ -9,12 +9,13 @@ from pydantic import BaseModel
 
 from windward.model.access import Permission
 from windward.model.errors import NotFoundError, WindwardError
-from windward.model.records import UNMAPPED, TaskKey, stored_secrets
+from windward.model.loops import Position
+from windward.model.records import UNMAPPED, Run, TaskKey, stored_secrets
 from windward.protocol import values
 from windward.protocol.commands import SetXCom
 from windward.protocol.task_api import XComRow
 from windward.protocol.wire import Secrets
-from windward.queries import listings, masking
+from windward.queries import listings, lookups, masking
 from windward.queries.listings import Op, Search
 from windward.server import xcom_storage
 from windward.web.api.common import TASK, Body, Collection, Int32, Listing, api_router
@@ -42,6 +43,8 @@ class XComEntry(BaseModel):
     logical_date: datetime | None
     run_after: datetime
     map_index: int
+    #: To name its task instance in a request, give this as the map index. It differs from `map_index` only in a loop.
+    instance_index: int
     task_id: str
     dag_id: str
     run_id: str
@@ -152,14 +155,14 @@ def _delete_command(ctx: RequestContext, dag_id: str, run_id: str, task_id: str,
     """Return the command that deletes an XCom. With a value added, the same command sets it."""
     dag_id = ctx.dag(dag_id, Permission.EDIT).dag_id
     run = ctx.run(dag_id, run_id)
-    task = TaskKey(run.id, task_id, map_index)
+    task = _task_key(ctx, run, task_id, map_index)
     key = masking.stored_xcom_key(ctx, task, key)
     own_secrets = masking.xcom_secrets(ctx, task, key)
     return SetXCom(
         dag_id=dag_id,
         run_id=run_id,
         task_id=task_id,
-        map_index=map_index,
+        map_index=task.map_index,
         key=key,
         value=None,
         expect="existing",
@@ -182,10 +185,17 @@ def _encode(value: Any) -> bytes:
         raise WindwardError(f"The value cannot be stored: {error}.") from None
 
 
+def _task_key(ctx: RequestContext, run: Run, task_id: str, map_index: int) -> TaskKey:
+    """Return the key of the instance that a request names. In a loop, a plain map index means the latest iteration."""
+    if task_id in ctx.graph(run).gates:
+        return lookups.get_instance(ctx.tx, run, task_id, map_index)[0].key
+    return TaskKey(run.id, task_id, map_index)
+
+
 def _find_xcom(
     ctx: RequestContext, dag_id: str, run_id: str, task_id: str, map_index: int, key: str
 ) -> tuple[listings.XComEntry, XComRow]:
-    task = TaskKey(ctx.run(dag_id, run_id).id, task_id, map_index)
+    task = _task_key(ctx, ctx.run(dag_id, run_id), task_id, map_index)
     stored_key = masking.stored_xcom_key(ctx, task, key)
     entries = listings.xcoms(ctx.tx, Search.of(**task._asdict(), key=stored_key)).rows
     row = ctx.xcom(task, stored_key) if entries else None
@@ -202,7 +212,8 @@ def _entry_response(ctx: RequestContext, entry: listings.XComEntry, masked_key: 
         timestamp=entry.created_at,
         logical_date=run.logical_date,
         run_after=run.run_after,
-        map_index=entry.task.map_index,
+        map_index=Position.of(entry.task.map_index).map_index,
+        instance_index=entry.task.map_index,
         task_id=task_id,
         dag_id=run.dag_id,
         run_id=run.run_id,

@@ -172,4 +172,6 @@ class Localizer(EnglishFormatter):
             return str(self.to_text(by_time))
         if isinstance(timing.schedule, Never):
             return self.translate("On {assets}", assets=format_expression(timing.assets))
+        if timing.waits_for_assets:
+            return self.translate("{times}, and on {assets}", times=by_time, assets=format_expression(timing.assets))
         return self.translate("{times}, or on {assets}", times=by_time, assets=format_expression(timing.assets))

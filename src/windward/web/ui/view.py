@@ -230,6 +230,8 @@ def environment() -> jinja2.Environment:
     templates.globals |= {
         "links": links,
         "task_name": formatting.task_name,
+        "instance_suffix": formatting.instance_suffix,
+        "position_fields": formatting.position_fields,
         "cron_of": timetables.cron_of,
         "short_path": dag_code.short_path,
         "closest_match": closest_match,

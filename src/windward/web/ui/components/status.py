@@ -99,7 +99,9 @@ class DagStatuses:
         return any(run.state is RunState.RUNNING for run in self.active.get(dag.dag_id, ()))
 
     def is_late(self, dag: Dag) -> bool:
-        """Return whether the DAG's next scheduled run is overdue."""
+        """Return whether the DAG's next scheduled run is overdue. One that waits for assets is not."""
+        if dag.spec.timing.waits_for_assets:
+            return False
         due = dag.next_interval.due if dag.next_interval and not (dag.paused or dag.removed_at) else None
         return due is not None and due < self.ctx.now - LATE_AFTER
 

@@ -152,6 +152,8 @@ class _TaskGraph:
         tag: str = "" if spec.trigger_rule is TriggerRule.ALL_SUCCESS else spec.trigger_rule
         if spec.is_setup or spec.is_teardown:
             tag = "setup" if spec.is_setup else "teardown"
+        elif (group := self._graph.loop_of(spec.task_id)) and group.loop and group.loop.gate == spec.task_id:
+            tag = f"loop \N{LESS-THAN OR EQUAL TO} {group.loop.max_iterations:,}"
         title = f"{task_title(spec)} [ ]" if spec.task_id in self._graph.lengths else task_title(spec)
         return Box(spec.task_id, title, ["task"], "", shorten(spec.operator), tag=tag, frame=spec.group)
 

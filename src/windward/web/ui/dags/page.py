@@ -12,6 +12,7 @@ from fastapi import Response
 from windward.engine.graph import Graph
 from windward.model.errors import NotFoundError, suggestion
 from windward.model.i18n import Phrase
+from windward.model.loops import MAX_ITERATIONS, Position
 from windward.model.records import UNMAPPED, Attempt, Dag, Run, TaskInstance, TaskKey, Wait
 from windward.model.spec import TaskSpec, mutated
 from windward.model.states import SUSPENDED_STATES, TERMINAL_STATES, RunState, TaskState
@@ -64,6 +65,11 @@ class PageSelection:
         run = _selected_run(view, dag, task_id)
         graph = ctx.graph(run or dag)
         map_index = form.number("map")
+        iteration = form.number("iteration")
+        if iteration and not Position.of(map_index or 0).iteration:
+            position = Position(min(abs(iteration), MAX_ITERATIONS), UNMAPPED if map_index is None else map_index)
+            map_index = position.stored_index if Position.of(position.stored_index) == position else UNMAPPED
+            view.pin_query(map=str(map_index))
         task = runs.worst_instance(ctx.tx, run.id, task_id) if run and task_id and with_panel else None
         if run and task:
             if not form.text("run"):
