@@ -118,6 +118,8 @@ class SetNote(Request[None], frozen=True, tag="SetNote"):
     map_index: int = UNMAPPED
     #: The ETag of the version being edited. The command is rejected if a different version is stored.
     etag: str | None = None
+    #: The launch that sent it, if a task did.
+    launch: str | None = None
 
 
 class SetXCom(Request[None], frozen=True, kw_only=True, tag="SetXCom"):
@@ -292,7 +294,15 @@ class Batch(Request[list[Reply]], frozen=True, tag="Together"):
 Command = BatchableCommand | Batch | DeleteDag | PruneRuns | DropExpiredState | RotateKey | RepairRows
 #: The changes that a task may request from the scheduler.
 TaskCommand = (
-    SetVariable | PushXCom | ClaimScratch | SetState | TriggerDagRun | ClearTaskInstances | MarkTaskInstances | MarkRuns
+    SetVariable
+    | PushXCom
+    | ClaimScratch
+    | SetState
+    | TriggerDagRun
+    | ClearTaskInstances
+    | MarkTaskInstances
+    | MarkRuns
+    | SetNote
 )
 #: The changes that any user code may request, including an asset watcher.
 WriteRequest = TaskCommand | AdvanceCursor | EmitAssetEvent

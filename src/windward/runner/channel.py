@@ -19,7 +19,7 @@ from windward.model.dialects import Dialect
 from windward.model.errors import WindwardError
 from windward.model.states import TaskState
 from windward.protocol import wire
-from windward.protocol.commands import ClearTaskInstances, MarkRuns, MarkTaskInstances, TriggerDagRun
+from windward.protocol.commands import ClearTaskInstances, MarkRuns, MarkTaskInstances, SetNote, TriggerDagRun
 from windward.protocol.jobs import EvaluateTimetable, Job, LaunchJob, ParseFile, SetTimeout, Stop, TriggerJob
 from windward.protocol.reports import Finished, Rendered, SensorSleeping, Started
 from windward.protocol.task_api import GetConnection, GetVariable, MaskSecrets, Reply, Request, SetVariable
@@ -122,7 +122,7 @@ class Channel:
             case SetVariable():
                 is_parsing = isinstance(self.job, ParseFile | EvaluateTimetable)
                 request = msgspec.structs.replace(request, launch=launch, while_loading=is_parsing)
-            case TriggerDagRun() | ClearTaskInstances() | MarkTaskInstances() | MarkRuns():
+            case TriggerDagRun() | ClearTaskInstances() | MarkTaskInstances() | MarkRuns() | SetNote():
                 if launch is None:
                     return Reply(error="Runs can be changed from a task or a callback, but not while a file loads.")
                 request = msgspec.structs.replace(request, launch=launch)

@@ -194,6 +194,7 @@ def rerun(step: Step, dag: Dag, record: Run, instances: Iterable[TaskInstance], 
 
 def set_note(step: Step, command: SetNote) -> None:
     """Set the note of a run or of one of its task instances."""
+    tasks.check_sender(step, command.launch)
     check_note(command.note)
     run = step.get_run(command.dag_id, command.run_id)
     record = run.record if command.task_id is None else _get_task(step, run, command.task_id, command.map_index).record

@@ -216,3 +216,11 @@ class TaskDeferralError(AirflowException):
 
 class TaskDeferralTimeout(TaskDeferralError):
     """A trigger did not fire before the deferral's timeout."""
+
+
+class DagVersionNotFound(AirflowNotFoundException):
+    """A version of a DAG does not exist. Windward never raises it."""
+
+
+class TaskGroupCycleDeprecationWarning(DeprecationWarning):
+    """Task groups depend on each other in a cycle. Windward accepts that without a warning."""

@@ -56,9 +56,12 @@ class BaseTrigger(LoggingMixin):
 
     task_instance: Any = None
     trigger_id: str | None = None
+    #: Has no effect, since triggerers have no queues here.
+    queue: str | None = None
 
-    def __init__(self, **_: Any) -> None:
-        pass
+    def __init__(self, *, queue: str | None = None, **_: Any) -> None:
+        if queue is not None:
+            self.queue = queue
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
         """Return the trigger's classpath, and the keyword arguments that rebuild it."""

@@ -19,6 +19,7 @@ with DAG("looped"):
     def each(item, *, loop, ti, params):
         if (loop.index, item, ti.try_number) == (2, 1, 1) and params.get("fail"):
             raise ValueError("second item")
+        ti.xcom_push("count", ti.expanded_ti_count)
         return [loop.index, item]
 
     def enough(loop, ti):
@@ -31,6 +32,10 @@ with DAG("looped"):
 
     @task
     def after(ti):
+        mask_secret("hunter2hunter2")
+        ti.update_dagrun_note("결과 hunter2hunter2")
+        ti.update_dagrun_note(None)
+        ti.xcom_push("counts", ti.xcom_pull("body.each", key="count"))
         return ti.xcom_pull("body.items")
 
     body.loop(max_iterations=5, until=enough) >> after()
@@ -64,6 +69,14 @@ def test_the_api_gives_each_instance_its_iteration(admin, run):
     assert result(admin, run, "body.each", map_index=1) == [3, 1]
     assert admin.get(f"{run}/taskInstances/body.items")["loop_iteration"] == {"loop_id": "body", "iteration": 3}
     assert admin.get(f"{run}/taskInstances/after")["in_loop"] is False
+
+
+def test_a_mapped_task_counts_the_instances_of_its_own_iteration(admin, run):
+    assert admin.get(f"{run}/taskInstances/after/xcomEntries/counts")["value"] == [1, 2, 2, 3, 3, 3]
+
+
+def test_a_task_sets_the_note_of_its_run_without_secrets(admin, run):
+    assert admin.get(run)["note"] == "결과 ***"
 
 
 def test_a_gate_shows_its_reason_without_secrets(admin, run):

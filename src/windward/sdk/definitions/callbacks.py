@@ -141,8 +141,12 @@ class SyncCallback:
         return pkgutil.resolve_name(given) if isinstance(given, str) else given
 
 
+@dataclass
 class AsyncCallback(SyncCallback):
     """A deadline's callback that is an async function or a notifier."""
+
+    #: Has no effect, since triggerers have no queues here.
+    queue: str | None = None
 
 
 @dataclass

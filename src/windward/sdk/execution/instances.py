@@ -14,13 +14,13 @@ from windward.model.loops import Position
 from windward.model.plans import Selection
 from windward.model.records import UNMAPPED
 from windward.model.states import RunState, RunType, TaskState
-from windward.protocol.commands import ClearTaskInstances, MarkRuns, MarkTaskInstances
+from windward.protocol.commands import ClearTaskInstances, MarkRuns, MarkTaskInstances, SetNote
 from windward.protocol.jobs import RunInfo, TaskInfo
 from windward.sdk import dates, parse_context, runtime
 from windward.sdk.execution import history, xcoms
 from windward.sdk.execution.context import Context
 from windward.sdk.execution.loops import LoopContext, LoopDecision, is_outside_loop_of
-from windward.sdk.logs import register_secrets
+from windward.sdk.logs import redact, register_secrets
 from windward.sdk.parse_context import NOTSET
 
 
@@ -208,6 +208,20 @@ class RuntimeTaskInstance(metaclass=_NoColumns):
         """The iteration that the task instance belongs to, or None outside a loop."""
         loop = self.task.enclosing_loop if self.task and self.iteration else None
         return LoopContext(self.iteration, loop.max_iterations, self._loop_result) if loop else None
+
+    @property
+    def expanded_ti_count(self) -> int | None:
+        """How many instances the mapped task has, in this iteration of its loop. None if it is not mapped."""
+        if self.map_index == UNMAPPED:
+            return None
+        siblings = self.dag_run._find_instances(task_ids=self.task_id)
+        return sum(ti.iteration == self.iteration and ti.state is not TaskState.REMOVED for ti in siblings)
+
+    def update_dagrun_note(self, note: str | None) -> None:
+        """Set the note of the run. An empty one removes it, and None leaves it as it is."""
+        if note is not None:
+            self.dag_run.note = redact(str(note)) or None
+            runtime.ask(SetNote(self.dag_id, self.run_id, self.dag_run.note))
 
     def _loop_result(self, iteration: int) -> Any:
         last = self.task.dag.task_dict[self.task.enclosing_loop.terminal_task_id]
