@@ -513,7 +513,7 @@ def _default_args_warnings(dag: DAG) -> Iterator[str]:
     accepted = set[str]().union(*map(argument_names, {task.operator_class for task in dag.tasks}))
     for name in dag.default_args:
         if accepted and name not in accepted and name != "provide_context":
-            belongs_to_dag = name in argument_names(DAG) or name == "schedule_interval"
+            belongs_to_dag = name in argument_names(DAG)
             fix = "Give it to the DAG itself." if belongs_to_dag else suggestion(str(name), accepted)
             yield f"line {dag.defined_at.line}: no task takes {name!r} of default_args. {fix}".removesuffix(". ")
 
@@ -526,6 +526,8 @@ def _task_references(task: BaseOperator) -> Iterator[ExternalReference]:
         if isinstance(outlet, AssetAlias):
             yield ExternalReference("alias", str(outlet.name), task_id)
     arguments = task.partial_kwargs if isinstance(task, MappedOperator) else vars(task)
+    if arguments.get("emit_datasets"):  # An operator of Cosmos adds an alias as it runs, so its name is not known yet.
+        yield ExternalReference("alias", "", task_id)
     for name, value in arguments.items():
         # Hooks often work without their default connection.
         if name.endswith("conn_id") and isinstance(value, str) and not value.endswith("_default"):

@@ -361,6 +361,18 @@ def test_checking_one_file_reports_no_missing_producer(windward):
     assert windward.rows("check", "dags/datasets.py")[0]["findings"] == []
 
 
+@pytest.mark.parametrize(("emits", "mistakes"), [(True, []), (False, ["no-producer"])])
+def test_a_dbt_task_that_emits_its_assets_as_it_runs_may_be_the_producer(windward, tmp_path, emits, mistakes):
+    (tmp_path / "models.py").write_text(
+        f"{HEAD}with DAG('models'): EmptyOperator(task_id='run').emit_datasets = {emits}\n"
+        "with DAG('report', schedule=[Asset('duckdb://shop/main/orders')]): ...\n"
+    )
+
+    [file] = windward.rows("check", tmp_path)
+
+    assert [finding["kind"] for finding in file["findings"]] == mistakes
+
+
 def test_a_folder_without_dags_is_an_error(windward, tmp_path):
     assert "There are no DAGs in" in windward.error_of("check", tmp_path)
 

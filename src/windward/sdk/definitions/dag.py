@@ -19,7 +19,7 @@ import jinja2
 from windward.model.errors import suggestion
 from windward.model.ids import id_problem
 from windward.sdk import dates, parse_context, runtime
-from windward.sdk.arguments import iterable_to_list
+from windward.sdk.arguments import declare_arguments, iterable_to_list
 from windward.sdk.assets import Asset
 from windward.sdk.definitions.containers import TagList, TagSet
 from windward.sdk.definitions.dag_history import HistoryMixin
@@ -450,7 +450,7 @@ class DAG(ScheduleMixin, HistoryMixin, LoggingMixin):
     def _check_airflow2_arguments(self, arguments: Mapping[str, Any], schedule: Any) -> None:
         for name in arguments:
             if name not in REMOVED_ARGUMENTS:
-                known = [*inspect.signature(DAG).parameters, "schedule_interval"]
+                known = {*inspect.signature(DAG).parameters} - {*REMOVED_ARGUMENTS} | {"schedule_interval"}
                 fix = suggestion(name, known, "If it is meant for the tasks, move it into default_args.")
                 raise InvalidArgumentError(f"DAG {self.dag_id!r} has no argument {name!r}. {fix}")
             instead = REMOVED_ARGUMENTS[name]
@@ -464,6 +464,12 @@ class DAG(ScheduleMixin, HistoryMixin, LoggingMixin):
         lines = [line for edge, line in self.edge_lines.items() if edge in edges] or [self.defined_at]
         shown = " >> ".join(cycle if len(cycle) < 12 else [*cycle[:5], "...", *cycle[-5:]])
         return CycleError(f"DAG {self.dag_id!r} has a cycle: {shown}. Remove one of these edges.", lines[-1])
+
+
+declare_arguments(
+    DAG.__init__,
+    [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=NOTSET) for name in REMOVED_ARGUMENTS],
+)
 
 
 def check_cycle(dag: DAG) -> None:
