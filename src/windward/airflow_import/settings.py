@@ -21,11 +21,13 @@ _HEADING = re.compile(r"\s*\[(.+)\]")
 _AIRFLOW_SECTIONS = {
     *KEYS.keys() - {"email"},
     *("admin", "atlas", "callbacks", "celery_broker_transport_options", "celery_kubernetes_executor", "cli"),
-    *("celery_result_backend_transport_options", "common.io", "common_io", "connection_test", "dag_processor", "dask"),
+    *("celery_result_backend_transport_options", "connection_test", "dag_processor", "dask"),
     *("debug", "edge", "elasticsearch", "elasticsearch_configs", "execution_api", "fab", "kerberos", "kubernetes"),
     *("keycloak_auth_manager", "lineage", "local_kubernetes_executor", "metrics", "opensearch", "opensearch_configs"),
     *("profiling", "sdk", "sentry", "smart_sensor", "traces", "triggerer", "webserver", "workers"),
 }
+#: The settings of the object storage XCom backend.
+_XCOM_SECTION = "common.io"
 #: Settings that are never imported, each with the reason.
 _NOT_IMPORTED = {
     **dict.fromkeys(NEVER_FROM_AIRFLOW, "Windward has its own"),
@@ -174,10 +176,12 @@ def _settings_to_import(job: ImportJob) -> dict[SettingName, str | None]:
         ("scheduler", "catchup_by_default"): str(rules.catchup),
         ("scheduler", "create_cron_data_intervals"): str(rules.data_intervals),
     }
+    has_xcom_backend = Core(xcom_backend=job.home.get("core", "xcom_backend")).has_xcom_backend
+    unused_sections = _AIRFLOW_SECTIONS if has_xcom_backend else {*_AIRFLOW_SECTIONS, _XCOM_SECTION}
     for name, text in _airflow_settings(job):
         if name in _WITHOUT_EFFECT and text.rpartition(".")[2].lower() != _WITHOUT_EFFECT[name][0].lower():
             job.note(f"{_title(name)} has no effect in Windward: {_WITHOUT_EFFECT[name][1]}.")
-        if name[0] in _AIRFLOW_SECTIONS and name[1] not in KEYS.get(name[0], ()):
+        if name[0] in unused_sections and name[1] not in KEYS.get(name[0], ()):
             job.report.skip("settings that only Airflow has")
         elif reason := _reason_to_skip(job, name, text):
             left[_title(name)] = reason
@@ -195,6 +199,8 @@ def _airflow_settings(job: ImportJob) -> Iterator[tuple[SettingName, str]]:
     """Yield Airflow's settings under Windward's names. Airflow 3's `[workers]` secrets backend comes last and wins."""
     ours = {other: name for name, other in OTHER_NAMES.items()}
     ours |= {("workers", f"secrets_{key}"): ("secrets", key) for key in ("backend", "backend_kwargs")}
+    # An environment variable has no dot in the section's name.
+    ours |= {(section, key): (_XCOM_SECTION, key) for section, key in job.home.names() if section == "common_io"}
     for name in sorted(job.home.names(), key=lambda name: name in ours):
         if text := job.home.get(*name):
             yield ours.get(name, name), text

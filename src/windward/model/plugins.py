@@ -1,5 +1,7 @@
 """What the server knows about plugins, without any of their code."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from windward.model.events import EventKind
@@ -45,6 +47,20 @@ class PluginSource(Struct, frozen=True):
         return f"{self.package} ({self.location})" if self.package else self.location
 
 
+#: Where a menu link is shown: on every page, or on those that show a DAG, a run, a task or a task instance.
+LinkScope = Literal["nav", "dag", "dag_run", "task", "task_instance"]
+
+
+class MenuLink(Struct, frozen=True, omit_defaults=True):
+    """A link in the web UI's menu."""
+
+    name: str
+    #: It can contain {DAG_ID}, {RUN_ID}, {TASK_ID} and {MAP_INDEX}.
+    url: str
+    category: str = ""
+    scope: LinkScope = "nav"
+
+
 class PluginInfo(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One plugin."""
 
@@ -53,6 +69,7 @@ class PluginInfo(Struct, frozen=True, kw_only=True, omit_defaults=True):
     parts: dict[str, list[str]] = {}
     #: A notice for each part that Windward skips.
     skipped: list[str] = []
+    menu_links: list[MenuLink] = []
 
 
 class PluginReport(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="PluginReport"):

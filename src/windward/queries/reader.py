@@ -16,8 +16,9 @@ from windward.model.errors import ForbiddenError, NotFoundError, suggestion
 from windward.model.i18n import Phrase
 from windward.model.ids import MAX_ID_LENGTH, numeric_id
 from windward.model.plans import Plan, Selection
+from windward.model.plugins import MenuLink
 from windward.model.reasons import Reason, ReasonCode
-from windward.model.records import AssetCursor, AssetEvent, Backfill, Dag, Pool, Run, TaskKey
+from windward.model.records import AssetCursor, AssetEvent, Backfill, Dag, Plugin, Pool, Run, TaskKey
 from windward.protocol.task_api import XComRow
 from windward.queries import assets, lookups, plans, pool_usage, runs, visibility, why
 from windward.queries.assets import DeclaredAsset
@@ -29,6 +30,7 @@ from windward.settings import Settings
 from windward.store import backfills, dags, xcoms
 from windward.store.assets import queued_events
 from windward.store.dags import DagVersion
+from windward.store.db import records
 from windward.store.db.database import Store, Transaction
 
 #: The start of `triggered_by` in a run that a task triggered.
@@ -156,6 +158,12 @@ class Reader:
     def xcom_head(self, task: TaskKey, key: str, length: int) -> bytes | None:
         """Return the first bytes of an XCom's value, or None if it is encrypted."""
         return xcoms.head(self.tx, task, key, length)
+
+    def menu_links(self) -> list[MenuLink]:
+        """Return the menu links of all plugins, by category and name."""
+        reports = [plugin.report for plugin in records.fetch(self.tx, Plugin) if plugin.report]
+        found = {link for report in reports for plugin in report.plugins for link in plugin.menu_links}
+        return sorted(found, key=lambda link: (link.category, link.name, link.url))
 
     def pools(self) -> dict[str, Pool]:
         """Return all pools by name."""

@@ -29,7 +29,7 @@ from windward.protocol.reports import (
     Suspended,
 )
 from windward.protocol.task_api import MAX_XCOM_IN_ROW, XComRow
-from windward.runner import callbacks, interrupts, listeners
+from windward.runner import callbacks, extra_links, interrupts, listeners
 from windward.runner.channel import Reporter
 from windward.runner.deferral import SUSPENSIONS, Continuation, suspension_report
 from windward.runner.failures import log_failure, sendable_text
@@ -71,6 +71,7 @@ def run_attempt(attempt: "TaskAttempt", job: RunTask, reporter: Reporter) -> Las
     variables = context_to_airflow_vars(attempt.context, in_env_var_format=True)
     lifecycle = listeners.component_running(reporter, listeners.TaskRunnerMarker())
     with set_current_context(attempt.context), _environment(variables), lifecycle:
+        attempt.report_early_links()
         result = attempt.run()
         if getattr(attempt.task, "overwrite_rtif_after_execution", False):
             attempt.report_fields(template_values(attempt.task))
@@ -185,20 +186,18 @@ class TaskAttempt:
 
     def report_fields(self, values: Mapping[str, Any]) -> None:
         """Report the values of the templated fields, in place of any that were reported before."""
-        self._report_rendering(Rendering(rendered_fields(values, self._templates)))
+        self._report_rendering(Rendering(rendered_fields(values, self._templates), links=self.rendering.links))
+
+    def report_early_links(self) -> None:
+        """Report the links of plugins before the task runs, since they often lead to its live logs or metrics."""
+        links = extra_links.links_from_plugins(self.task)
+        if links and not self.ti.resumed:
+            self._report_rendering(Rendering(links=extra_links.urls_of(links, self.ti, logs_errors=False)))
 
     def report_links(self) -> None:
-        """Report the URLs of the operator's extra links."""
-        if not self.task.operator_extra_links:
-            return
-        links = {}
-        for link in self.task.operator_extra_links:
-            try:
-                if url := link.get_link(self.task, ti_key=self.ti.key):
-                    links[str(link.name)] = str(url)
-            except Exception as error:
-                log.warning("The link %s cannot be made: %r", getattr(link, "name", link), error)
-        self._report_rendering(replace(self.rendering, links=links))
+        """Report the URLs of the task's extra links."""
+        if links := extra_links.all_links(self.task):
+            self._report_rendering(replace(self.rendering, links=extra_links.urls_of(links, self.ti, logs_errors=True)))
 
     def run_callbacks(self, state: TaskState) -> Failure | None:
         """Call the task's callbacks for its stored state, and return the first failure."""
@@ -279,9 +278,10 @@ class TaskAttempt:
         outputs = {
             str.__str__(key): xcoms.encode_xcom(ti, key, value) for key, value in _xcom_values(task, result).items()
         }
-        hook_may_pull = task._post_execute_hook or type(task).post_execute is not BaseOperator.post_execute
+        has_hook = task._post_execute_hook or type(task).post_execute is not BaseOperator.post_execute
+        may_be_pulled = has_hook or extra_links.all_links(task)
         # Push a large XCom now, so that a failure to write its file reaches retries and callbacks.
-        if hook_may_pull or any(len(data) > MAX_XCOM_IN_ROW for data in outputs.values()):
+        if may_be_pulled or any(len(data) > MAX_XCOM_IN_ROW for data in outputs.values()):
             for key, data in outputs.items():
                 xcoms.push(ti.launch, key, data)
         else:

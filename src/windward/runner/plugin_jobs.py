@@ -22,6 +22,7 @@ from windward.sdk.execution.context import Context
 from windward.sdk.execution.context_builder import build_context
 from windward.sdk.execution.instances import TaskInstance
 from windward.sdk.listeners import get_listener_manager
+from windward.sdk.menu_links import read_menu_links
 from windward.sdk.stored_dag import StoredDagRun
 
 _RUN_HOOKS = {state: f"on_dag_run_{state}" for state in (RunState.RUNNING, RunState.SUCCESS, RunState.FAILED)}
@@ -130,8 +131,10 @@ def _describe(plugin: type[plugins.AirflowPlugin]) -> PluginInfo:
     skipped = plugins.skipped_notices(plugin)
     for listener in plugin.listeners:
         skipped += get_listener_manager().unknown_hooks(listener)
+    menu_links, _ = read_menu_links(plugin)
+    parts["menu_links"] = [link.name for link in menu_links]
     present = {part: names for part, names in parts.items() if names}
-    return PluginInfo(name=str(plugin.name), parts=present, skipped=skipped)
+    return PluginInfo(name=str(plugin.name), parts=present, skipped=skipped, menu_links=menu_links)
 
 
 def _name_of(item: Any) -> str:

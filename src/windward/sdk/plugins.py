@@ -17,6 +17,7 @@ from windward.model.errors import WindwardError
 from windward.model.ids import digest
 from windward.sdk import runtime
 from windward.sdk.listeners import get_listener_manager
+from windward.sdk.menu_links import read_menu_links
 from windward.sdk.web_placeholders import web_placeholders
 
 NO_UI_PLUGINS = "Windward runs no plugin's code in its web server. Serve the page from an app of your own"
@@ -24,7 +25,7 @@ NO_UI_PLUGINS = "Windward runs no plugin's code in its web server. Serve the pag
 SKIPPED_PARTS = {
     **dict.fromkeys(("admin_views", "appbuilder_views", "flask_blueprints"), NO_UI_PLUGINS),
     **dict.fromkeys(("fastapi_apps", "fastapi_root_middlewares", "react_apps", "ui_actions"), NO_UI_PLUGINS),
-    **dict.fromkeys(("menu_links", "appbuilder_menu_items", "external_views", "ui_translations"), NO_UI_PLUGINS),
+    "ui_translations": NO_UI_PLUGINS,
     "executors": "Use one of the built-in executors",
     "ti_deps": "Use a sensor or a trigger rule",
 }
@@ -138,7 +139,8 @@ def skipped_notices(plugin: type[AirflowPlugin]) -> list[str]:
     for part, advice in SKIPPED_PARTS.items():
         if getattr(plugin, part, None):
             parts_by_advice.setdefault(advice, []).append(part)
-    return [f"Its {' and '.join(parts)} are skipped. {advice}." for advice, parts in parts_by_advice.items()]
+    notices = [f"Its {' and '.join(parts)} are skipped. {advice}." for advice, parts in parts_by_advice.items()]
+    return notices + read_menu_links(plugin)[1]
 
 
 def _plugin_named(name: str) -> type[AirflowPlugin] | None:

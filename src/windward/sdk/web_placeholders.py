@@ -27,7 +27,7 @@ class Placeholder(metaclass=_PlaceholderType):
     """Stands for any module, class, function or decorator of a web framework."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        pass
+        vars(self).update(kwargs)  # A `MenuLink` of Flask-Admin is only its arguments.
 
     def __getattr__(self, name: str) -> Any:
         return _attribute(name)

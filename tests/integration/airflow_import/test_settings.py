@@ -96,3 +96,18 @@ def test_airflows_cluster_policies_stay_in_force(make_case):
     case.run()
 
     assert case.windward.settings.config_folder == config
+
+
+def test_a_custom_xcom_backend_is_imported_with_its_section_and_the_default_is_not(make_case, monkeypatch):
+    case = make_case(files=False)
+    case.run()
+    assert load_settings().core.xcom_backend is None
+
+    case.airflow.set("xcom_backend", "shop.xcoms.Backend")
+    with monkeypatch.context() as patch:
+        patch.setenv("AIRFLOW__COMMON_IO__XCOM_OBJECTSTORAGE_PATH", "s3://bucket/xcoms")
+        case.run()
+
+    settings = load_settings()
+    assert settings.core.xcom_backend == "shop.xcoms.Backend"
+    assert lookup(settings, "common.io", "xcom_objectstorage_path") == "s3://bucket/xcoms"

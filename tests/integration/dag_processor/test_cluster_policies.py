@@ -149,6 +149,7 @@ def test_the_mutation_hook_applies_on_a_server_and_one_that_hangs_fails_only_its
         assert windward.notes("tries") == TRIES
         failure = windward.attempts("d", "flaky", "hangs")[0].failure
         assert "the cluster policy task_instance_mutation_hook was still running after 8 s" in failure.message
+        assert failure.location.endswith("airflow_local_settings.py, line 5")
         admin = WebClient(windward, create_user(windward, "root", "Admin"))
         tries = admin.get("dags/d/dagRuns/works/taskInstances/flaky/tries")["task_instances"]
         assert [(each["queue"], each["priority_weight"]) for each in tries] == [("first", 7), ("retries", 7)]

@@ -89,7 +89,8 @@ class Supervisor:
     ) -> ProcessOutput:
         """Return an output with its own masker, so that one run's secrets do not mask words in another's log."""
         masker = Masker(secrets, parent=within.masker if within else self.masker)
-        return ProcessOutput(masker, log, [str(self.settings.dags_folder), str(self.settings.plugins_folder)])
+        user_folders = self.settings.dags_folder, self.settings.plugins_folder, self.settings.config_folder
+        return ProcessOutput(masker, log, [str(folder) for folder in user_folders])
 
     @contextlib.asynccontextmanager
     async def runner(self, job: Job, libraries: Sequence[str], output: ProcessOutput) -> AsyncIterator[RunnerProcess]:
