@@ -16,6 +16,7 @@ from typing import Any, TypeVar, cast
 import msgspec
 
 from windward.engine import run_creation
+from windward.model.actors import COMMAND_LINE_SUFFIX
 from windward.model.errors import WindwardError
 from windward.model.plugins import PluginReport, PluginSource
 from windward.model.records import Dag
@@ -50,8 +51,6 @@ POLL_SECONDS, BULK_POLL_SECONDS = 0.004, 0.05
 TAKE_OVER_SECONDS = 1.0
 #: The named pipe in the home that wakes the leader. A wake-up is only a hint: the leader also polls its inbox.
 WAKEUP_PIPE = "bell"
-#: Ends the audit log's name for someone who acts without a login. No username can have brackets.
-COMMAND_LINE_SUFFIX = "(command line)"
 
 
 #: Called repeatedly while a bulk command runs, with the part that is done: from 0 to 1, or None if that is unknown.

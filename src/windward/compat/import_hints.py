@@ -13,7 +13,7 @@ from windward.model.errors import suggestion
 from windward.sdk.plugins import NO_UI_PLUGINS
 
 _USE_READS = "Read with DagRun.find, dag_run.get_task_instances, XCom.get_many, Variable and Connection"
-_NO_OPENLINEAGE = "No lineage is sent anywhere. Give each task assets as its inlets and outlets"
+_NO_OPENLINEAGE = "Run `windward install apache-airflow-providers-openlineage`, which sends lineage"
 _WRITE_A_LINK = "Write a BaseOperatorLink of your own"
 
 #: What to use instead of a module, by prefixes of its path under `airflow`.
@@ -86,7 +86,6 @@ NAMES = {
     "DownstreamTasksSkipped": "Call skip() or skip_all_except(), of SkipMixin",
     "DagRunTriggerException": "Use TriggerDagRunOperator, or subclass it",
     "SharedStreamManager AckTimeout": "Each trigger has a stream to itself, so nothing manages its subscribers",
-    "AssetLineageInfo ExtraLineageInfo": _NO_OPENLINEAGE,
     "apply_lineage prepare_lineage get_backend": _NO_OPENLINEAGE,
     "AssetModel AssetEvent Base DagPickle DagWarning Trigger XComModel import_all_models": _USE_READS,
     "TriggerDagRunLink ExternalDagLink ExternalTaskSensorLink": _WRITE_A_LINK,

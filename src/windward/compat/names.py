@@ -68,7 +68,7 @@ ROWS = [
     ("sdk.execution.instances", "TaskInstanceKey", "models.taskinstance models.taskinstancekey"),
     ("sdk.execution.instances", "RuntimeTaskInstance", "sdk.execution_time.task_runner"),
     ("sdk.execution.instances", "RuntimeTaskInstanceProtocol=RuntimeTaskInstance DagRunProtocol=DagRun", "sdk.types"),
-    ("sdk.execution.instances", "DagRunType", "utils.types"),
+    ("sdk.execution.instances", "DagRunType DagRunTriggeredByType", "utils.types"),
     ("sdk.execution.variables_and_connections", "Variable", "models models.variable sdk sdk.definitions.variable"),
     ("sdk.execution.variables_and_connections", "Connection", "models models.connection sdk"),
     ("sdk.execution.variables_and_connections", "Connection", "sdk.definitions.connection"),

@@ -411,14 +411,14 @@ class EventInfo(Struct, frozen=True):
 
 
 class NextEventReply(Struct, frozen=True):
-    """The reply to `NextEvent`. If it is empty, ask again."""
+    """The reply to `NextEvent`. If it is empty, there is no event yet."""
 
     event: EventInfo | None = None
     stop: bool = False
 
 
 class NextEvent(Request[NextEventReply], frozen=True, tag="NextEvent"):
-    """Wait a moment for the next event of the stream. Only the listeners' process gets any."""
+    """Get the next event of the stream. Only the listeners' process gets any."""
 
     #: The id of the last event that this process has handled.
     handled: int | None

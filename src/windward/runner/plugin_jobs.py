@@ -1,6 +1,7 @@
 """The two jobs about plugins: inspect one source of them, and call their listeners for the event stream."""
 
 import inspect
+import time
 from typing import Any
 
 from windward.compat.unsupported import Session
@@ -24,6 +25,9 @@ from windward.sdk.execution.instances import TaskInstance
 from windward.sdk.listeners import get_listener_manager
 from windward.sdk.menu_links import read_menu_links
 from windward.sdk.stored_dag import StoredDagRun
+
+#: The pause between two requests grows while there is no event.
+MIN_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 0.01, 0.5
 
 _RUN_HOOKS = {state: f"on_dag_run_{state}" for state in (RunState.RUNNING, RunState.SUCCESS, RunState.FAILED)}
 
@@ -51,7 +55,7 @@ def run_listeners(locations: list[str], reporter: Reporter) -> None:
     """Call the listeners for each event that the server has, until it says to stop."""
     listeners.load_plugins(locations)
     with listeners.component_running(reporter, Job()):
-        handled = None
+        handled, pause = None, MIN_PAUSE_SECONDS
         while True:
             reporter.tell(SetTimeout(None))
             reply = runtime.ask(NextEvent(handled))
@@ -59,7 +63,11 @@ def run_listeners(locations: list[str], reporter: Reporter) -> None:
                 return
             if reply.event:
                 notify_of_event(reporter, reply.event)
-                handled = reply.event.id
+                handled, pause = reply.event.id, MIN_PAUSE_SECONDS
+            else:
+                # Do not wait for a reply instead: the listeners' threads and subprocesses share the socket.
+                time.sleep(pause)
+                pause = min(1.2 * pause, MAX_PAUSE_SECONDS)
 
 
 def notify_of_event(reporter: Reporter, event: EventInfo) -> None:

@@ -30,9 +30,6 @@ SAVE_SECONDS = 1.0
 #: An event is skipped once the listeners' process has died this often while handling it.
 MAX_DEATHS = 2
 RETRY_SECONDS, MAX_RETRY_SECONDS = 0.5, 60.0
-#: A runner that waits for an event holds its socket, which its threads and subprocesses share. So the wait is short
-#: just after an event, when they are likely to need the socket, and grows up to the second value.
-MIN_WAIT_SECONDS, MAX_WAIT_SECONDS = 0.02, 2.0
 #: How long the listeners get to finish, before a restart or when the server stops.
 STOP_SECONDS = 5.0
 
@@ -44,15 +41,15 @@ class ListenerFeed:
         self._store, self._link, self._jobs = store, link, new_jobs(self)
         #: The sources of plugins to load. None until that is known.
         self._sources: list[str] | None = None
-        self._must_restart, self._has_events, self._has_ended = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._must_restart, self._has_ended = asyncio.Event(), asyncio.Event()
         self._has_ended.set()
-        self._is_stopping = False
+        self._is_stopping = self._has_events = False
         self._pending: deque[EventInfo] = deque()
         #: Whether the process has been given the first pending event, and how often it has died with that.
         self._is_handling, self._deaths = False, 0
         #: The id of the last event that has been handled, and the one that is stored.
         self._position = self._saved_position = 0
-        self._saved_at = self._last_event_at = time.monotonic()
+        self._saved_at = time.monotonic()
 
     def start_anew(self, sources: list[str]) -> None:
         """Have a new process load these sources of plugins. With none, no process runs and events are dropped."""
@@ -62,7 +59,7 @@ class ListenerFeed:
 
     def wake(self) -> None:
         """Note that events have been committed."""
-        self._has_events.set()
+        self._has_events = True
 
     async def stop(self) -> None:
         """Let the listeners handle the pending events and stop, within a time limit. The next leader does the rest."""
@@ -121,17 +118,14 @@ class ListenerFeed:
         return False
 
     async def _next_event(self, handled: int | None) -> NextEventReply:
-        """Note the event that the process has handled, and return the next if one comes soon."""
+        """Note the event that the process has handled, and return the next if there is one."""
         if self._pending and self._pending[0].id == handled:
             self._advance()
         if time.monotonic() - self._saved_at > SAVE_SECONDS:
             await self._save_position()
-        if not self._pending and not self._has_events.is_set():
-            idle = time.monotonic() - self._last_event_at
-            await wait_for_event(self._has_events, min(MIN_WAIT_SECONDS + idle / 4, MAX_WAIT_SECONDS))
         if self._must_restart.is_set():
             return NextEventReply(stop=True)
-        if not self._pending and self._has_events.is_set():
+        if not self._pending and self._has_events:
             await self._read_events()
         if not self._pending:
             return NextEventReply(stop=self._is_stopping)
@@ -139,7 +133,7 @@ class ListenerFeed:
         return NextEventReply(self._pending[0])
 
     async def _read_events(self) -> None:
-        self._has_events.clear()
+        self._has_events = False
         read = functools.partial(read_events, self._store, self._position, EVENTS_PER_READ)
         try:
             self._pending = deque(await self._in_thread(read))
@@ -151,7 +145,7 @@ class ListenerFeed:
 
     def _advance(self) -> None:
         self._position = self._pending.popleft().id
-        self._is_handling, self._deaths, self._last_event_at = False, 0, time.monotonic()
+        self._is_handling, self._deaths = False, 0
 
     async def _drop_events(self) -> None:
         """Delete the events that were stored for listeners which turned out not to exist, or are gone."""

@@ -11,6 +11,7 @@ from windward import auth
 from windward.cli import options, output
 from windward.cli.home import open_home
 from windward.model.access import ROLES, TokenKind, User
+from windward.model.actors import COMMAND_LINE_SUFFIX
 from windward.model.errors import WindwardError
 from windward.queries import lookups
 from windward.store import auth as auth_store
@@ -177,7 +178,6 @@ def revoke(token_id: str) -> None:
 @options.output
 def audit(dag_id: str | None, actor: str | None, text: str, limit: int, fmt: str) -> None:
     """List the audit log, newest first: what was changed, and by whom."""
-    from windward.client import COMMAND_LINE_SUFFIX
     from windward.queries.listings import Op, Search, audit_entries
 
     search = Search(order=["-id"], limit=limit)

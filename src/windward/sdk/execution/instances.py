@@ -10,6 +10,7 @@ from enum import Enum
 from typing import Any, NamedTuple, NoReturn
 from urllib.parse import quote, urlencode
 
+from windward.model.actors import means_of_trigger
 from windward.model.loops import Position
 from windward.model.plans import Selection
 from windward.model.records import UNMAPPED
@@ -36,6 +37,19 @@ class DagRunType(str, Enum):  # noqa: UP042
 
     def __str__(self) -> str:
         return self.value if parse_context.dialect().rules.legacy_context else super().__str__()
+
+
+class DagRunTriggeredByType(Enum):
+    """What has triggered a run, with Airflow's values."""
+
+    CLI = "cli"
+    OPERATOR = "operator"
+    REST_API = "rest_api"
+    UI = "ui"
+    TEST = "test"
+    TIMETABLE = "timetable"
+    ASSET = "asset"
+    BACKFILL = "backfill"
 
 
 class _NoColumns(type):
@@ -99,6 +113,23 @@ class DagRun(metaclass=_NoColumns):
         found = history.find_runs(dag_id, run_id, execution_date or logical_date, state, run_type, start=start, end=end)
         runs = [run for run in map(cls, found) if external_trigger in (None, run.info.is_externally_triggered)]
         return [run for run in runs if not (no_backfills and run.run_type == "backfill")]
+
+    @property
+    def triggered_by(self) -> DagRunTriggeredByType | None:
+        means = means_of_trigger(self.info.run_type, self.info.triggered_by)
+        return DagRunTriggeredByType(means) if means else None
+
+    @classmethod
+    def fetch_task_instances(
+        cls, dag_id: str, run_id: str, task_ids: Any = None, state: Any = None, session: Any = None
+    ) -> list[TaskInstance]:
+        """Return the task instances of a run, or those that have these task ids and states."""
+        found = history.find_tasks(history.runs_query(dag_id, run_id), task_ids=task_ids, states=state)
+        return [TaskInstance(info, cls(run)) for run, info in found]
+
+    @staticmethod
+    def _get_partial_task_ids(dag: Any) -> None:
+        """Return None, which stands for all tasks. The OpenLineage provider asks whether a DAG is a subset."""
 
     def get_task_instances(self, state: Any = None, session: Any = None) -> list[TaskInstance]:
         return self._find_instances(states=state)

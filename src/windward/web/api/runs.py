@@ -1,7 +1,6 @@
 """Routes for DAG runs and backfills, and for explaining why something waits or failed."""
 
 import asyncio
-import re
 from collections.abc import AsyncIterator, Sequence
 from datetime import datetime
 from typing import Annotated, Any, Literal
@@ -12,9 +11,9 @@ from fastapi.responses import StreamingResponse
 from msgspec.structs import asdict
 from pydantic import BaseModel, Field
 
-from windward.client import COMMAND_LINE_SUFFIX
 from windward.model import records
 from windward.model.access import Permission
+from windward.model.actors import means_of_trigger
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.loops import Position
 from windward.model.records import UNMAPPED, Reprocess, Run
@@ -56,12 +55,6 @@ _Interval = Annotated[float, Query(gt=0, le=3600, description="Seconds between l
 _RESULT_HELP = "Tasks whose results to return. By default, the `@result` tasks."
 _ResultTasks = Annotated[list[str] | None, Query(description=_RESULT_HELP)]
 
-_TRIGGERED_BY = {
-    RunType.SCHEDULED: "timetable",
-    RunType.BACKFILL: "backfill",
-    RunType.OPERATOR_TRIGGERED: "operator",
-    RunType.ASSET_TRIGGERED: "asset",
-}
 
 _BACKFILLS = Listing("id").from_query()
 _REPROCESS = {"none": Reprocess.MISSING, "failed": Reprocess.FAILED, "completed": Reprocess.ALL}
@@ -353,24 +346,12 @@ def _run_response(ctx: RequestContext, run: Run, versions: list[lookups.DagVersi
         run_type=run.run_type,
         state=run.state,
         reason=mask_value(ctx, run.reason and str(run.reason)),
-        triggered_by=_triggered_by(run),
+        triggered_by=means_of_trigger(run.run_type, run.triggered_by),
         triggering_user_name=ctx.visible_actor(run.triggered_by),
         conf=mask_value(ctx, run.conf),
         note=mask_value(ctx, run.note),
         dag_versions=[dags.version_response(ctx, version) for version in versions],
     )
-
-
-def _triggered_by(run: Run) -> str | None:
-    """Return how a run was triggered, by the names of Airflow's `triggered_by`."""
-    if run.run_type in _TRIGGERED_BY:
-        return _TRIGGERED_BY[run.run_type]
-    if not run.triggered_by:
-        return None
-    if run.triggered_by.endswith(COMMAND_LINE_SUFFIX):
-        return "cli"
-    # In Airflow 2, a run that a task triggers is a manual one too.
-    return "operator" if re.fullmatch(r"task \S+\.\S+", run.triggered_by) else "rest_api"
 
 
 def _task_results(ctx: RequestContext, run: Run, task_ids: list[str]) -> dict[str, Any]:
