@@ -68,7 +68,7 @@ class AssetAliasDeclared(Struct, frozen=True, tag="AssetAliasDeclared"):
     name: str
 
 
-class AssetUpdated(Struct, frozen=True, tag="AssetUpdated"):
+class AssetEventStored(Struct, frozen=True, tag="AssetEventStored"):
     """An asset event has been stored."""
 
     kind: ClassVar = EventKind.ASSET_EVENT
@@ -87,4 +87,4 @@ class ParseFailed(Struct, frozen=True, kw_only=True, tag="ParseFailed"):
     is_new: bool
 
 
-Change = RunChanged | TaskEndedOutside | AssetDeclared | AssetAliasDeclared | AssetUpdated | ParseFailed
+Change = RunChanged | TaskEndedOutside | AssetDeclared | AssetAliasDeclared | AssetEventStored | ParseFailed

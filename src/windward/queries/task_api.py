@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from windward.model.access import ADMIN, ROLES
 from windward.model.errors import WindwardError
-from windward.model.events import RUN_FIELDS, AssetUpdated, RunChanged, TaskEndedOutside
+from windward.model.events import RUN_FIELDS, AssetEventStored, RunChanged, TaskEndedOutside
 from windward.model.loops import Position
 from windward.model.records import UNMAPPED, AssetEvent, Dag, Event, Run, TaskInstance, stored_secrets
 from windward.model.states import TaskState
@@ -81,7 +81,7 @@ def read_events(store: Store, position: int, limit: int) -> list[EventInfo]:
 def _with_subject(tx: Transaction, event: Event) -> EventInfo:
     """Add the run or the asset event that an event refers to. A run has the state that it had at the event."""
     change = event.change
-    if isinstance(change, AssetUpdated):
+    if isinstance(change, AssetEventStored):
         for found in assets.events_by_id(tx, change.asset_event):
             return EventInfo(event.id, change, asset_event=_event_info(*found))
     elif isinstance(change, RunChanged | TaskEndedOutside):

@@ -86,7 +86,7 @@ def notify_of_event(reporter: Reporter, event: EventInfo) -> None:
         case events.AssetAliasDeclared(name):
             listeners.notify(reporter, "on_asset_alias_created", asset_alias=AssetAlias(name))
             listeners.notify(reporter, "on_dataset_alias_created", dataset_alias=AssetAlias(name))
-        case events.AssetUpdated(use=use) if event.asset_event:
+        case events.AssetEventStored(use=use) if event.asset_event:
             asset_event = AssetEvent(event.asset_event)
             if use:
                 asset_event.asset = asset_event.dataset = _asset(use)

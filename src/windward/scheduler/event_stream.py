@@ -71,7 +71,7 @@ def asset_updated(step: Step, event: AssetEvent, producer: Run | None) -> None:
     """Append that an asset event has been stored."""
     if _is_wanted(step, EventKind.ASSET_EVENT):
         uses = step.state.dags[producer.dag_id].spec.assets if producer else ()
-        append(step, events.AssetUpdated(event.id, next((use for use in uses if use.asset.uri == event.uri), None)))
+        append(step, events.AssetEventStored(event.id, next((use for use in uses if use.asset.uri == event.uri), None)))
 
 
 def dag_declared(step: Step, spec: DagSpec) -> None:

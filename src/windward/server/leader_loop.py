@@ -115,6 +115,7 @@ class LeaderLoop:
                 self._group.create_task(self._adopt_triggers())
                 self._group.create_task(self._plugin_monitor.run())
                 self._group.create_task(self.listener_feed.run())
+                self._group.create_task(self.listener_feed.drop_expired_events())
                 self._group.create_task(self._start_dag_processor(on_ready))
                 self._group.create_task(InboxReader(self._store, self.epoch, self._handle_command).run(self._group))
                 self._group.create_task(run_maintenance(self._store, self._settings, self._resources.masker))

@@ -32,6 +32,7 @@ MAX_DEATHS = 2
 RETRY_SECONDS, MAX_RETRY_SECONDS = 0.5, 60.0
 #: How long the listeners get to finish, before a restart or when the server stops.
 STOP_SECONDS = 5.0
+EXPIRY_CHECK_SECONDS = 3600.0
 
 
 class ListenerFeed:
@@ -80,12 +81,17 @@ class ListenerFeed:
                 await self._drop_events()
                 await self._must_restart.wait()
                 continue
-            if expired := await self._in_thread(lambda: events.delete_expired(self._store)):
-                log.error("%d events were not given to listeners within %d days.", expired, events.MAX_AGE.days)
             position = self._position
             if not await self._run_process(self._sources):
                 delay = RETRY_SECONDS if self._position > position else min(2 * delay, MAX_RETRY_SECONDS)
                 await wait_for_event(self._must_restart, delay)
+
+    async def drop_expired_events(self) -> NoReturn:
+        """Keep the stream from growing for ever behind listeners that are too slow, until cancelled."""
+        while True:
+            await asyncio.sleep(EXPIRY_CHECK_SECONDS)
+            if expired := await self._in_thread(lambda: events.delete_expired(self._store)):
+                log.error("%d events were not given to listeners within %d days.", expired, events.MAX_AGE.days)
 
     async def ask(self, message: Query | WriteRequest | Report) -> Reply:
         if isinstance(message, NextEvent):

@@ -7,6 +7,8 @@ import pytest
 
 from windward.store import events
 
+from support import servers
+from support.celery_workers import CeleryWorker, celery_settings
 from support.instance import WindwardInstance
 
 HEADER = """
@@ -272,6 +274,20 @@ def test_a_new_listener_needs_no_restart_and_none_stores_no_events(windward):
     windward.run("dags", "trigger", "d", "--run-id", "after")
 
     assert wait_for_calls(windward, 1, "ended") == [["after"]]
+
+
+@pytest.mark.drill
+def test_a_celery_worker_calls_the_task_listeners_and_the_leader_the_others(tmp_path):
+    with servers.redis() as broker, WindwardInstance(tmp_path, **celery_settings(broker)) as windward:
+        on_task = "@hookimpl\ndef on_task_instance_success(): record('task', os.environ['WORKER'])\n"
+        write_plugin(windward, "sound", ON_END + on_task)
+        windward.write_dag("d.py", ONE_TASK)
+        windward.open_gate("listener")
+        with CeleryWorker(windward.start(), "remote"):
+            windward.run("dags", "trigger", "d", "--run-id", "r")
+
+            assert wait_for_calls(windward, 1, "task") == [["remote"]]
+            assert wait_for_calls(windward, 1, "ended") == [["r"]]
 
 
 def test_dags_test_calls_the_listeners(windward):

@@ -5,6 +5,7 @@ from windward.engine.run import start_run
 from windward.engine.state import (
     InvalidTransitionError,
     RunFinished,
+    RunStarted,
     TaskFinished,
     TaskReady,
     transition_attempt,
@@ -32,7 +33,7 @@ def finished_run(graph, **report):
 def test_effects_come_in_the_order_in_which_things_happen():
     effects, run = finished_run(CHAIN)
 
-    assert [type(effect) for effect in effects.pending] == [TaskReady, TaskFinished] * 2 + [RunFinished]
+    assert [type(effect) for effect in effects.pending] == [RunStarted, *[TaskReady, TaskFinished] * 2, RunFinished]
     assert run.record.state is RunState.SUCCESS
 
 
