@@ -176,6 +176,8 @@ ROWS = [
     ("operators.standard.control_flow", "LatestOnlyOperator", "operators.latest_only_operator"),
     ("operators.standard.bash", "SubprocessHook SubprocessResult", "std.hooks.subprocess"),
     ("operators.standard.cross_dag", "TriggerDagRunOperator", "std.operators.trigger_dagrun operators.dagrun_operator"),
+    ("operators.standard.subdag", "SubDagOperator", "operators.subdag operators.subdag_operator"),
+    ("operators.standard.subdag", "SkippedStatePropagationOptions", "operators.subdag operators.subdag_operator"),
     ("operators.standard.control_flow", "BranchDateTimeOperator", "std.operators.datetime"),
     ("operators.standard.control_flow", "BranchDayOfWeekOperator", "std.operators.weekday"),
     ("operators.standard.control_flow", "WeekDay", "std.utils.weekday"),
@@ -227,7 +229,6 @@ ROWS = [
     ("operators.standard.sensors", "DateTimeTrigger TimeDeltaTrigger", "std.triggers.temporal"),
     ("operators.standard.sensors", "FileTrigger FileDeleteTrigger DirectoryFileDeleteTrigger", "std.triggers.file"),
     # Unsupported: each raises an error that says what to write instead
-    ("compat.unsupported", "SubDagOperator", "operators.subdag operators.subdag_operator"),
     ("compat.unsupported", "Session SASession=Session engine", "settings"),
     ("compat.unsupported", "clear_task_instances", "models models.taskinstance"),
     ("compat.unsupported", "create_session provide_session NEW_SESSION", "utils.session utils.db"),

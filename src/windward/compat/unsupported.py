@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 
 from windward.compat.rendered_fields import RenderedFieldsQuery, RenderedTaskInstanceFields
 from windward.model.errors import WindwardError
-from windward.sdk.definitions.operator import BaseOperator
 
 _NO_SESSIONS = (
     "Tasks have no session on the metadata database. Read with DagRun.find, dag_run.get_task_instances, "
@@ -104,11 +103,3 @@ SerializedMappedOperator = _Table("SerializedMappedOperator", (), {})
 SlaMiss = _Table("SlaMiss", (), {})
 TaskFail = _Table("TaskFail", (), {})
 TaskReschedule = _Table("TaskReschedule", (), {})
-
-
-class SubDagOperator(BaseOperator):
-    def __init__(self, **kwargs: Any) -> None:
-        raise WindwardError(
-            "SubDAGs are not supported. Make the tasks inside `with TaskGroup(...)`, "
-            "or give them a DAG of their own and start it with TriggerDagRunOperator."
-        )

@@ -178,7 +178,7 @@ class Limits:
     def blocks_whole_dag(self, dag_id: str) -> bool:
         """Return whether none of the DAG's tasks can start until the DAG or one of its backfills changes."""
         dag = self._dags[dag_id]
-        if dag.paused and not dag.problem:
+        if dag.paused and not dag.problem and not dag.spec.parent:
             return not any(other.despite_pause and other.dag_id == dag_id for other in self._backfills.values())
         return bool(dag.problem)
 

@@ -198,6 +198,23 @@ def unique_manual_run(dag: Dag, trigger: TriggerDagRun, now: datetime, is_taken:
     return run
 
 
+def subdag_run(dag: Dag, parent: Run, conf: dict[str, Any], now: datetime) -> Run:
+    """Return a new run of a SubDAG, with the id and the dates of its parent's run.
+
+    `conf` is the operator's. As in Airflow, the conf of a manual run or a backfill reaches the SubDAG too.
+    """
+    run = _new_run(dag, subdag_run_type(parent), parent.run_id, parent.run_after, now)
+    run.logical_date = parent.logical_date
+    run.interval_start, run.interval_end = parent.interval_start, parent.interval_end
+    run.conf, run.triggered_by = conf | parent.conf, parent.triggered_by
+    return run
+
+
+def subdag_run_type(parent: Run) -> RunType:
+    """Return the type of a SubDAG's run. That of a backfill lets it run while its DAG is paused."""
+    return RunType.BACKFILL if parent.backfill else parent.run_type
+
+
 def unused_date(moment: datetime, is_taken: DateIsTaken) -> datetime:
     """Return the first logical date from `moment` on that no run has."""
     while is_taken(moment):
@@ -245,10 +262,12 @@ def no_tasks_reason(run: Run, dag: Dag, graph: Graph) -> Reason | None:
 
 def blocking_reason(run: Run, dag: Dag, backfill: Backfill | None, running: int, now: datetime) -> Reason | None:
     """Return why a queued run cannot start, or None. `running` counts the runs under the same `max_active_runs`."""
-    if is_running_in_airflow(run):
+    if is_running_in_airflow(run) or waits_for_parent_task(run):
         return run.reason
     if is_blocked_by_pause(run, dag, backfill):
         return Reason(ReasonCode.PAUSED)
+    if dag.spec.parent:  # The limits of its parent DAG have been applied.
+        return None
     if due_at(run) > now:
         return Reason(ReasonCode.NOT_DUE, until=due_at(run))
     needs_interval = run.logical_date and not run.interval_start and has_custom_timetable(dag)
@@ -278,8 +297,15 @@ def is_running_in_airflow(run: Run) -> bool:
     return run.reason is not None and run.reason.code is ReasonCode.UNFINISHED_IN_AIRFLOW
 
 
+def waits_for_parent_task(run: Run) -> bool:
+    """Return whether it is a SubDAG's run that was cleared with its parent's task, which has yet to start again."""
+    return run.reason is not None and run.reason.code is ReasonCode.PARENT_TASK
+
+
 def is_blocked_by_pause(run: Run, dag: Dag, backfill: Backfill | None) -> bool:
     """Return whether the DAG is paused, and the run is not in a backfill that was started in spite of that."""
+    if dag.spec.parent and run.run_type is RunType.BACKFILL:
+        return False
     return dag.paused and not (backfill and backfill.despite_pause and run.backfill == backfill.id)
 
 

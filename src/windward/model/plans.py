@@ -33,6 +33,11 @@ class Selection(Struct, frozen=True, kw_only=True, omit_defaults=True):
     only_running: bool = False
     #: When a finished run is cleared, upgrade it to the DAG's current tasks.
     latest_graph: bool = True
+    #: Leave alone the SubDAGs of the selected tasks, and the task that runs the selected DAG if that is a SubDAG.
+    exclude_subdags: bool = False
+    exclude_parentdag: bool = False
+    #: The parent DAG or the SubDAG whose selection led to this one.
+    reached_from: str | None = None
 
 
 class PlannedTask(Struct, frozen=True, gc=False):

@@ -42,6 +42,7 @@ class ReasonCode(StrEnum):
     NO_CLUSTER = "no_cluster", "the Kubernetes API cannot be used: {detail}"
     PAUSED = "paused", "the DAG is paused"
     UNFINISHED_IN_AIRFLOW = "in_airflow", "it was unfinished in Airflow at the last import, and waits for the cut-over"
+    PARENT_TASK = "parent_task", "waits for task {subject} of DAG {detail} to start it"
     DAG_BROKEN = "no_code", "{detail}"
     STOPPING = "stopping", "the server is stopping or not running"
     BULK_COMMAND = "bulk_command", "waits for a bulk command that is changing the runs of this DAG"

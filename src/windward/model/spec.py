@@ -75,6 +75,8 @@ class TaskSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     returns_dag_result: bool = field(default=False, name="gives_result")
     #: For an ExternalTaskMarker, the ids of the DAG and the task that depend on it.
     external_marker: tuple[str, str] | None = field(default=None, name="marks")
+    #: For a SubDagOperator, the id of the DAG that it runs.
+    subdag: str | None = None
     is_setup: bool = False
     is_teardown: bool = False
     on_failure_fail_dagrun: bool = field(default=False, name="fails_run")
@@ -250,6 +252,13 @@ class ExternalReference(Struct, frozen=True):
     line: int = 0
 
 
+class ParentTask(Struct, frozen=True):
+    """The SubDagOperator that runs a SubDAG."""
+
+    dag_id: str
+    task_id: str
+
+
 class DagSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A DAG's schedule, settings and metadata. Unlike the graph, the latest version applies to all runs."""
 
@@ -286,3 +295,5 @@ class DagSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     #: Messages about arguments that were accepted but have no effect.
     warnings: tuple[str, ...] = ()
     findings: tuple[Finding, ...] = ()
+    #: Set for a SubDAG, which has no schedule of its own.
+    parent: ParentTask | None = None

@@ -40,6 +40,8 @@ class TriggerDagRun(Request[RunInfo], frozen=True, kw_only=True, tag="Trigger"):
     run_after: datetime | None = None
     partition_key: str | None = None
     note: str | None = None
+    #: Start or continue the run of the sending task's SubDAG. It gets the id and the dates of that task's run.
+    as_subdag: bool = False
     #: The launch that sent the command, if a task did.
     launch: str | None = None
     #: Secrets that the conf may contain, and that only the sender knows about.

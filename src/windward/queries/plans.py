@@ -31,7 +31,8 @@ from windward.store.db.database import Transaction
 #: The most runs and task instances that one command may change. Its result lists them all.
 MAX_RUNS = 10_000
 MAX_TASKS = 200_000
-_MAX_MARKER_DEPTH = 10
+#: How many ExternalTaskMarkers and SubDAGs in a row a command follows.
+_MAX_LINK_DEPTH = 10
 #: How many runs a planner reads with one query.
 _RUNS_PER_QUERY = 100
 #: Asks a custom timetable for its intervals in a range.
@@ -101,11 +102,17 @@ class SelectionPlanner(Planner):
     def __init__(self, tx: Transaction, selection: Selection) -> None:
         super().__init__(tx)
         self.selection = selection
-        #: By run key, the selections that change each run. Only a clear has others than its own.
+        #: By run key, the selections that change each run. Markers and SubDAGs lead to others than its own.
         self.selections: dict[int, list[Selection]] = {}
+        self._linked: list[Selection] = []
 
     def visit(self) -> Iterator[int]:
-        return self._visit_selection(self.selection)
+        selections = [self.selection]
+        for _ in range(_MAX_LINK_DEPTH + 1):
+            self._linked = []
+            for selection in selections:
+                yield from self._visit_selection(selection)
+            selections = self._linked
 
     def add_run(self, selection: Selection, dag: Dag, run: Run) -> int:
         """Add what a selection changes in one run, and return the number of task instances that were considered."""
@@ -160,15 +167,6 @@ class ClearPlanner(SelectionPlanner):
     def __init__(self, tx: Transaction, selection: Selection) -> None:
         super().__init__(tx, selection)
         self._cleared: set[TaskKey] = set()
-        self._marker_targets: list[Selection] = []
-
-    def visit(self) -> Iterator[int]:
-        selections = [self.selection]
-        for _ in range(_MAX_MARKER_DEPTH + 1):
-            self._marker_targets = []
-            for selection in selections:
-                yield from self._visit_selection(selection)
-            selections = self._marker_targets
 
     def _candidates(self, selection: Selection, found: list[Run]) -> list[Run]:
         return _with_failures(self.tx, found) if selection.only_failed else found
@@ -208,8 +206,10 @@ class ClearPlanner(SelectionPlanner):
             tasks += [task for task in stored if task.task_id in replaced and task.key not in keys]
             self.add(run, _in_order(tasks + added if digest == dag.graph else tasks, graph), will_run=graph)
             self.selections.setdefault(run.id, []).append(selection)
+            self._linked += subdag_targets(self.tx, selection, run, graph, tasks)
+            self._linked += _parent_targets(self.tx, selection, dag, run)
         if selection.downstream:
-            self._marker_targets += _marker_targets(self.tx, selection, run, graph, tasks)
+            self._linked += _marker_targets(self.tx, selection, run, graph, tasks)
         return len(all_stored) + len(added)
 
 
@@ -236,6 +236,8 @@ class MarkPlanner(SelectionPlanner):
             rest = [task for task in stored if task.key not in marked]
             unblocked = _in_order(with_setups_and_teardowns(blocked, graph, rest), graph)
             self.add(run, tasks, will_run=graph if unblocked else None, unblocked=unblocked)
+            self.selections.setdefault(run.id, []).append(selection)
+            self._linked += subdag_targets(self.tx, selection, run, graph, tasks)
             successes = self.summary.overridden_successes + sum(task.state is TaskState.SUCCESS for task in tasks)
             self.summary = replace(self.summary, overridden_successes=successes)
         return len(stored)
@@ -501,6 +503,42 @@ def _marker_targets(
         if target and task_id in lookups.get_graph(tx, target.graph).tasks:
             marked = Selection(dag_id=dag_id, start=date, end=date, tasks=[(task_id, None)], downstream=True)
             yield replace(marked, only_failed=selection.only_failed)
+
+
+def subdag_targets(
+    tx: Transaction, selection: Selection, run: Run, graph: Graph, tasks: Iterable[TaskInstance]
+) -> Iterator[Selection]:
+    """Yield a selection for the run of each SubDAG that some task instances have started."""
+    if selection.exclude_subdags:
+        return
+    for task in tasks:
+        spec = graph.tasks.get(task.task_id)
+        if not spec or not spec.subdag or spec.subdag == selection.reached_from:
+            continue
+        if subdag_run := runs.on_same_date(tx, spec.subdag, run):
+            yield _linked_selection(selection, run, subdag_run)
+
+
+def _parent_targets(tx: Transaction, selection: Selection, dag: Dag, run: Run) -> Iterator[Selection]:
+    """Yield a selection for the task that started a SubDAG's run, with the tasks downstream of it."""
+    parent = dag.spec.parent
+    if not parent or selection.exclude_parentdag or selection.reached_from == parent.dag_id:
+        return
+    parent_run = runs.on_same_date(tx, parent.dag_id, run)
+    if parent_run and parent.task_id in lookups.get_graph(tx, parent_run.graph).tasks:
+        yield replace(_linked_selection(selection, run, parent_run), tasks=[(parent.task_id, None)], downstream=True)
+
+
+def _linked_selection(selection: Selection, source: Run, target: Run) -> Selection:
+    return Selection(
+        dag_id=target.dag_id,
+        run_ids=[target.run_id],
+        only_failed=selection.only_failed,
+        only_running=selection.only_running,
+        latest_graph=selection.latest_graph,
+        exclude_subdags=selection.exclude_subdags,
+        reached_from=source.dag_id,
+    )
 
 
 def _select(selection: Selection, graph: Graph, tasks: Sequence[TaskInstance]) -> list[TaskInstance]:

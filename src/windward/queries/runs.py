@@ -29,6 +29,7 @@ from windward.store.runs import (
     latest_by_dag as latest_by_dag,
     list_runs as list_runs,
     live_runs as live_runs,
+    on_same_date as on_same_date,
     task_instances as task_instances,
     waits as waits,
     worst_instance as worst_instance,

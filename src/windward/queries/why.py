@@ -197,6 +197,9 @@ class _ChainBuilder:
         yield Cause(run.dag_id, run.run_id, state=run.state, text=text, reason=reason, advice=_advice(run, reason))
         if reason and reason.code in (ReasonCode.TASK_FAILED, ReasonCode.DEADLOCK):
             yield from self._from_run_or_task(run, reason.subject)
+        elif reason and reason.code is ReasonCode.PARENT_TASK:
+            if parent := runs.on_same_date(self._tx, reason.detail, run):
+                yield from self._from_run_or_task(parent, reason.subject)
         elif reason and reason.code is ReasonCode.MAX_ACTIVE_RUNS:
             for other in runs.list_runs(self._tx, run.dag_id, states=[RunState.RUNNING])[-1:]:
                 yield from self.from_run(other)
@@ -215,6 +218,9 @@ class _ChainBuilder:
                 task = parent
                 continue
             yield self._cause(run, task)
+            if failed_subdag := self._failed_subdag_run(run, task):
+                yield from self.from_run(failed_subdag)
+                return
             if not (reason := task.reason):
                 return
             if reason.code not in _OTHER_TASK_REASONS:
@@ -222,6 +228,14 @@ class _ChainBuilder:
                 return
             unfinished = reason.code is ReasonCode.UPSTREAM
             task = runs.worst_instance(self._tx, run.id, reason.subject, near=task.map_index, unfinished=unfinished)
+
+    def _failed_subdag_run(self, run: Run, task: TaskInstance) -> Run | None:
+        """Return the failed run of a SubDAG, if that is why a task failed."""
+        if task.state not in (TaskState.FAILED, TaskState.UP_FOR_RETRY):
+            return None
+        spec = lookups.get_graph(self._tx, run.graph).tasks.get(task.task_id)
+        subdag_run = runs.on_same_date(self._tx, spec.subdag, run) if spec and spec.subdag else None
+        return subdag_run if subdag_run and subdag_run.state is RunState.FAILED else None
 
     def stuck_parent(self, run: Run, task: TaskInstance) -> TaskInstance | None:
         """Return the upstream instance through which a task waits for something that is blocked.
@@ -352,6 +366,9 @@ def _explain_next_run(tx: Transaction, dag: Dag) -> Cause:
     if not condition:
         if by_time:
             return Cause(dag_id, state="idle", text=by_time)
+        if parent := dag.spec.parent:
+            text = Phrase("it is a SubDAG, which task {task} of DAG {dag} runs", task=parent.task_id, dag=parent.dag_id)
+            return Cause(dag_id, state="idle", text=text, advice=("why", parent.dag_id))
         is_manual = formatting.schedule(dag.spec.timing) == "manual"
         text = Phrase("it has no schedule") if is_manual else Phrase("its schedule has no more runs")
         return Cause(dag_id, state="idle", text=text, advice=("dags", "trigger", dag_id))

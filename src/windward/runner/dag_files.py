@@ -38,7 +38,7 @@ cache_bytecode = True
 
 
 def execute_dag_file(context: ParseContext, *more_folders: str, reporter: Reporter | None = None) -> list[DAG]:
-    """Execute the file of the active parse context, and return its DAGs in the order of their creation.
+    """Execute the file of the active parse context, and return its DAGs in the order of creation, parents first.
 
     `reporter` is told the file's time limit, if a cluster policy sets it.
     """
@@ -70,7 +70,8 @@ def execute_dag_file(context: ParseContext, *more_folders: str, reporter: Report
         reporter.tell(SetTimeout(timedelta(seconds=runtime.settings().core.dagbag_import_timeout)))
     in_globals = [value for value in list(vars(module).values()) if issubclass(type(value), DAG)]
     wanted_id = context.target and context.target[0]
-    dags = dict.fromkeys((*context.dags, *in_globals))
+    roots = [dag for dag in (*context.dags, *in_globals) if not dag.parent_task_id]
+    dags = dict.fromkeys(dag for root in roots for dag in (root, *root.subdags))
     return [
         dag for dag in dags if (wanted_id and dag.dag_id != wanted_id) or policies.apply_policies(dag, context.dialect)
     ]

@@ -13,16 +13,16 @@ from msgspec.structs import replace
 
 from windward.engine import backfills, clear_and_mark
 from windward.engine.graph import Graph
-from windward.engine.run_creation import check_note
+from windward.engine.run_creation import check_note, waits_for_parent_task
 from windward.engine.state import ActiveInstance, ActiveRun
 from windward.model.errors import ConflictError, NotFoundError, WindwardError
 from windward.model.i18n import Phrase
 from windward.model.ids import name_problem
-from windward.model.plans import Plan, PlannedRun, PlannedTask, plan_digest
-from windward.model.reasons import ReasonCode
-from windward.model.records import Backfill, Dag, Run, TaskInstance, stored_secrets
+from windward.model.plans import Plan, PlannedRun, PlannedTask, Selection, plan_digest
+from windward.model.reasons import Reason, ReasonCode
+from windward.model.records import Backfill, Dag, Reprocess, Run, TaskInstance, stored_secrets
 from windward.model.spec import FOLLOWED, SKIP_KEY
-from windward.model.states import ACTIVE_RUN_STATES, TaskState
+from windward.model.states import ACTIVE_RUN_STATES, RunState, TaskState
 from windward.protocol.commands import ClearTaskInstances, MarkRuns, MarkTaskInstances, SetNote, SetXCom
 from windward.protocol.task_api import MAX_XCOM_BYTES, MAX_XCOM_KEY_LENGTH
 from windward.queries import etags, lookups, plans
@@ -53,17 +53,20 @@ class _ChangeRuns(Operation[_RunCommand]):
     def prepare(self) -> Planning:
         tasks.check_sender(self.step, self.command.launch)
         planner, plan = self.new_planner(), WorkPlan()
-        run_ids, dag_ids, keys, task_count = [], set(), [], 0
+        run_ids, dag_ids, task_count = [], set(), 0
+        depths: dict[int, int] = {}
         for found in planned_runs(self, planner, self.command.plan_digest):
             if found:
                 key, run = found
-                keys.append(key)
+                depths[key] = run.dag_id.count(".") if self.step.state.dags[run.dag_id].spec.parent else 0
                 run_ids.append(run.run_id)
                 dag_ids.add(run.dag_id)
                 task_count += len(run.tasks)
                 self.note_planned(plan, key, run)
             yield
-        plan.items, plan.dag_ids, plan.summary = list(dict.fromkeys(keys)), sorted(dag_ids), planner.plan()
+        # SubDAGs come before their parents, whose tasks could otherwise start and see the old result.
+        plan.items = sorted(depths, key=depths.__getitem__, reverse=True)
+        plan.dag_ids, plan.summary = sorted(dag_ids), planner.plan()
         plan.selections = {key: found for key, found in planner.selections.items() if found != [planner.selection]}
         only_run_id = run_ids[0] if len(run_ids) == 1 else None
         plan.audit_fields = {"runs": len(run_ids), "task_count": task_count, "run_id": only_run_id}
@@ -111,13 +114,10 @@ class Clear(_ChangeRuns[ClearTaskInstances]):
         return plans.ClearPlanner(self.step.tx, self.command.selection)
 
     def change(self, run: ActiveRun, planned: PlannedRun) -> None:
-        step = self.step
-        if plans.takes_latest_graph(self.command.selection, run.record, step.state.dags[planned.dag_id], step.tx):
-            run = _upgrade_graph(step, run)
-        instances = _find_all(run, planned.tasks)
-        clear_and_mark.clear(step.effects, run, instances)
-        _set_notes(step, instances, self.command.note)
-        _reactivate(step, run)
+        selections = self.plan.selections.get(run.record.id, [self.command.selection])
+        _set_notes(
+            self.step, _clear_run(self.step, run, planned, self.command.selection, selections), self.command.note
+        )
 
 
 class MarkTasks(_ChangeRuns[MarkTaskInstances]):
@@ -142,7 +142,8 @@ class MarkTasks(_ChangeRuns[MarkTaskInstances]):
         for task in marked:
             event_stream.task_ended_outside(step, task, was_marked=True)
         _set_notes(step, marked, self.command.note)
-        _reactivate(step, run)
+        release_subdag_run(step, run)
+        reactivate(step, run)
 
 
 class MarkWholeRuns(_ChangeRuns[MarkRuns]):
@@ -159,7 +160,7 @@ class MarkWholeRuns(_ChangeRuns[MarkRuns]):
             event_stream.task_ended_outside(self.step, task, was_marked=True)
         if had_ended:  # Otherwise the engine reports its end.
             event_stream.run_ended(self.step, run.record)
-        _reactivate(self.step, run)
+        reactivate(self.step, run)
 
 
 def planned_runs(
@@ -188,8 +189,50 @@ def rerun(step: Step, dag: Dag, record: Run, instances: Iterable[TaskInstance], 
     record_results(step.tx, record.id)  # An earlier backfill keeps the result that it had for this date.
     if plans.backfill_takes_latest_graph(step.tx, dag, record):
         run = _upgrade_graph(step, run)
+    instances = list(instances)
     backfills.rerun(step.effects, run, instances, backfill)
-    _reactivate(step, run)
+    reactivate(step, run)
+    if backfill and backfill.reprocess is Reprocess.ALL:  # Otherwise a SubDAG's task reruns only what failed in it.
+        for selection in list(
+            plans.subdag_targets(step.tx, Selection(dag_id=dag.dag_id), record, run.graph, instances)
+        ):
+            clear_at_once(step, selection)
+
+
+def clear_at_once(step: Step, selection: Selection) -> None:
+    """Clear a selection of one SubDAG's run, and of the SubDAGs within it, in this commit."""
+    planner = plans.ClearPlanner(step.tx, selection)
+    for rows in planner.visit():
+        step.add_work(statements=1, rows_read=rows)
+    for key, planned in planner.planned:
+        _clear_run(step, step.get_run(planned.dag_id, planned.run_id), planned, selection, planner.selections[key])
+
+
+def release_subdag_run(step: Step, run: ActiveRun) -> None:
+    """Let a SubDAG's run start, if it waits for its parent's task."""
+    if waits_for_parent_task(run.record):
+        step.changes.update(run.record, reason=step.reason_until_checked)
+        reactivate(step, run)
+
+
+def _clear_run(
+    step: Step, run: ActiveRun, planned: PlannedRun, command_selection: Selection, selections: list[Selection]
+) -> list[ActiveInstance]:
+    """Clear the planned instances of a run, and return them. `selections` are those that reached this run."""
+    dag = step.state.dags[planned.dag_id]
+    if plans.takes_latest_graph(command_selection, run.record, dag, step.tx):
+        run = _upgrade_graph(step, run)
+    instances = _find_all(run, planned.tasks)
+    clear_and_mark.clear(step.effects, run, instances)
+    parent = dag.spec.parent
+    with_parent = parent and any(selection.reached_from == parent.dag_id for selection in selections)
+    if parent and with_parent and run.record.state is RunState.QUEUED:
+        # The tasks upstream of the parent's task may have been cleared too, and must run first.
+        step.changes.update(run.record, reason=Reason(ReasonCode.PARENT_TASK, parent.task_id, detail=parent.dag_id))
+    else:
+        release_subdag_run(step, run)
+    reactivate(step, run)
+    return instances
 
 
 def set_note(step: Step, command: SetNote) -> None:
@@ -252,7 +295,7 @@ def _keep_branch_choices(step: Step, run: ActiveRun, graph: Graph) -> None:
             step.changes.update(task.record, skipped_task_ids=sorted({*task.record.skipped_task_ids, *unchosen}))
 
 
-def _reactivate(step: Step, run: ActiveRun) -> None:
+def reactivate(step: Step, run: ActiveRun) -> None:
     """Track a changed run if it is active again, and check again all that depends on its state."""
     record = run.record
     if record.state in ACTIVE_RUN_STATES:

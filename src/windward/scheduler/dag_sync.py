@@ -129,6 +129,8 @@ def _create_dag(
     pause_reason = _dialect_pause_reason(step, parsed, spec, choice)
     if not pause_reason and not paused and airflow_imports.awaits_cut_over(step.unflushed_tx):
         pause_reason = AWAITS_CUT_OVER
+    if spec.parent and (parent := step.state.dags.get(spec.parent.dag_id)):
+        paused, pause_reason = parent.paused, None
     dag = Dag(
         dag_id=spec.dag_id,
         path=message.result.path,

@@ -1,6 +1,7 @@
 """Creates, starts and ends DAG runs, and pauses DAGs. `engine.run_creation` makes the decisions."""
 
 import functools
+import json
 import logging
 from datetime import UTC, datetime, timedelta
 
@@ -8,12 +9,15 @@ from msgspec.structs import replace
 
 from windward import timetables
 from windward.engine import assets, deadlines, run_creation
+from windward.engine.clear_and_mark import mark_run
 from windward.engine.run import set_run_timer
 from windward.engine.state import ActiveRun
 from windward.model.errors import WindwardError
+from windward.model.plans import Selection
 from windward.model.reasons import Reason, ReasonCode
-from windward.model.records import Dag, Run
+from windward.model.records import Dag, Run, stored_secrets
 from windward.model.schedules import Interval
+from windward.model.spec import ParentTask
 from windward.model.states import ACTIVE_RUN_STATES, RunState, RunType
 from windward.protocol.commands import SetPaused, TriggerDagRun
 from windward.protocol.jobs import RunInfo
@@ -57,6 +61,8 @@ def trigger(step: Step, command: TriggerDagRun) -> RunInfo:
     """Create a run that a user or a TriggerDagRunOperator asks for."""
     tasks.check_sender(step, command.launch)
     dag = step.state.get_dag(command.dag_id)
+    if command.as_subdag:
+        return run_info(_start_subdag(step, dag, command))
     run = run_creation.unique_manual_run(dag, command, step.now, functools.partial(_has_run_at, step, dag))
     if step.mode.checks_deployment:
         run_creation.check_allowed(dag, run)
@@ -69,6 +75,34 @@ def trigger(step: Step, command: TriggerDagRun) -> RunInfo:
     step.mark_dirty(dag.dag_id)
     step.evaluate_timetable(dag.dag_id)
     return run_info(run)
+
+
+def _start_subdag(step: Step, dag: Dag, command: TriggerDagRun) -> Run:
+    """Create the run of a SubDagOperator's DAG. If it exists, let it continue, and rerun whatever failed in it."""
+    task = step.state.launches.get(command.launch or "")
+    if not task or dag.spec.parent != ParentTask(task.run.record.dag_id, task.record.task_id):
+        raise WindwardError(
+            f"DAG {dag.dag_id!r}, of {dag.path}, is not this task's SubDAG. Define it in only one file."
+        )
+    parent = task.run.record
+    existing = runs.on_same_date(step.tx, dag.dag_id, parent)
+    if not existing:
+        run = run_creation.subdag_run(dag, parent, json.loads(command.conf), step.now)
+        run.conf = step.encrypt_if_secret(run.conf, [*command.secrets, *stored_secrets(parent.conf)])
+        create_run(step, dag, run)
+        step.mark_dirty(dag.dag_id)
+        return run
+    if existing.state is RunState.FAILED:
+        failed = Selection(dag_id=dag.dag_id, run_ids=[existing.run_id], only_failed=True, exclude_parentdag=True)
+        clear_and_mark.clear_at_once(step, failed)
+    active = step.get_run(dag.dag_id, existing.run_id)
+    if active.record.state is RunState.FAILED:  # It was stopped, with no failed task.
+        mark_run(step.effects, active, RunState.QUEUED)
+    if active.record.state in ACTIVE_RUN_STATES:
+        step.changes.update(active.record, run_type=run_creation.subdag_run_type(parent))
+        clear_and_mark.release_subdag_run(step, active)
+        clear_and_mark.reactivate(step, active)
+    return active.record
 
 
 def create_due_runs(step: Step, dag: Dag, is_spent: Budget) -> list[datetime]:
@@ -132,7 +166,7 @@ def on_run_finished(step: Step, run: ActiveRun) -> None:
     step.actions.notices.append(RunEnded(record))
     filters.on_producer_changed(step, record)
     limit = dag.spec.max_consecutive_failed_runs
-    if limit and record.state is RunState.FAILED and not dag.paused:
+    if limit and record.state is RunState.FAILED and not dag.paused and not dag.spec.parent:
         latest = runs.list_runs(step.tx, dag.dag_id, limit=limit)
         if len(latest) == limit and all(other.state is RunState.FAILED for other in latest):
             step.changes.update(dag, paused=True, pause_reason=f"its last {limit} runs failed")
@@ -164,7 +198,18 @@ class Pause(SplitOperation[SetPaused]):
         step.changes.update(dag, paused=command.paused, pause_reason=None)
         step.evaluate_timetable(dag.dag_id)
         step.mark_dirty(dag.dag_id)
+        _pause_subdags(step, dag)
         audit.record(step, replace(command, dag_ids=[dag.dag_id]))
+
+
+def _pause_subdags(step: Step, parent: Dag) -> None:
+    """Give a DAG's SubDAGs, at any depth, its pause flag."""
+    for reference in parent.spec.references:
+        dag = step.state.dags.get(reference.name) if reference.kind == "triggers" else None
+        if dag and dag.spec.parent and dag.spec.parent.dag_id == parent.dag_id:
+            step.changes.update(dag, paused=parent.paused, pause_reason=None)
+            step.mark_dirty(dag.dag_id)
+            _pause_subdags(step, dag)
 
 
 def _skip_due_runs(step: Step, dag: Dag, command: SetPaused) -> None:

@@ -44,8 +44,7 @@ from windward.sdk.definitions.operator import BaseOperator, argument_names
 from windward.sdk.definitions.params import as_json
 from windward.sdk.definitions.sensors import BaseSensorOperator
 from windward.sdk.definitions.task_group import TaskGroup
-from windward.sdk.execution import templates
-from windward.sdk.parse_context import NOTSET, InvalidDagError
+from windward.sdk.parse_context import InvalidDagError
 from windward.sdk.timetables import AssetAndTimeSchedule, AssetSchedule, PartitionedAssetTimetable
 from windward.secrets.masking import Masker
 from windward.timetables import datetimes, descriptions
@@ -133,6 +132,8 @@ def serialize_timing(dag: DAG) -> Timing:
         waits_for_assets=isinstance(dag.schedule, AssetAndTimeSchedule),
         batches_events=dag.batches_asset_events,
     )
+    if dag.parent_task_id:
+        return Timing(schedule=Never(), start=timing.start, end=timing.end, catchup=timing.catchup)
     dag.check_timing(dag.max_active_runs, has_start=timing.start is not None)
     return timing
 
@@ -209,7 +210,8 @@ def _dag_spec(dag: DAG, timing: Timing) -> DagSpec:
         zone=datetimes.zone_of(dag.timezone),
         render_template_as_native_obj=bool(dag.render_template_as_native_obj),
         template_folders=tuple(map(plain_str, dag.template_searchpath or ())),
-        access_control=_access_control(dag.access_control or {}),
+        access_control=_access_control(_root_of(dag).access_control or {}),
+        parent=_parent_task(dag),
         owner_links={plain_str(owner): plain_str(link) for owner, link in dag.owner_links.items()},
         policies=tuple(filter(policies.is_defined, (Policy.TASK_INSTANCE, Policy.POD))) if dag.policies_applied else (),
         default_args=_plain_default_args(dag),
@@ -233,6 +235,22 @@ def _class_path(kind: type) -> str:
     return f"{kind.__module__}.{kind.__name__}"
 
 
+def _root_of(dag: DAG) -> DAG:
+    """Return the outermost parent of a SubDAG, which decides who may see it, or else the DAG itself."""
+    return _root_of(dag.parent_dag) if dag.parent_dag else dag
+
+
+def _parent_task(dag: DAG) -> spec.ParentTask | None:
+    if not dag.parent_dag or not dag.parent_task_id:
+        return None
+    return spec.ParentTask(plain_str(dag.parent_dag.dag_id), plain_str(dag.parent_task_id))
+
+
+def _subdag_id(task: BaseOperator) -> str | None:
+    """Return the id of the DAG that a SubDagOperator runs. Another operator may use `subdag` for its own purpose."""
+    return plain_str(task.subdag.dag_id) if task.subdag is not None and task.subdag in task.dag.child_dags else None
+
+
 def _serialize_task(task: BaseOperator, timing: Timing) -> TaskSpec:
     try:
         _validate_task(task)
@@ -242,7 +260,7 @@ def _serialize_task(task: BaseOperator, timing: Timing) -> TaskSpec:
 
 
 def _validate_task(task: BaseOperator) -> None:
-    for name in templates.field_names(task.template_fields):
+    for name in task.own_template_fields:
         if not hasattr(task, name):
             raise ValueError(f"{name!r} is in its template_fields, but it has no such attribute. Set self.{name}.")
     if task.run_as_user and task.run_as_user != getpass.getuser():
@@ -261,7 +279,7 @@ def _validate_task(task: BaseOperator) -> None:
 
 def _task_spec(task: BaseOperator, timing: Timing) -> TaskSpec:
     start, end = dates.to_stdlib_utc(task.start_date), dates.to_stdlib_utc(task.end_date)
-    ignore_first, backoff = task.ignore_first_depends_on_past, task.retry_exponential_backoff
+    backoff = task.retry_exponential_backoff
     doc = task.doc_md or task.doc or task.doc_rst or task.doc_json or task.doc_yaml
     has_custom_weights = strategies.is_custom_weight_rule(task.weight_rule)
     return TaskSpec(
@@ -273,13 +291,14 @@ def _task_spec(task: BaseOperator, timing: Timing) -> TaskSpec:
         group=_group_id(task.task_group),
         upstream=tuple(sorted(map(plain_str, task.upstream_task_ids))),
         trigger_rule=TriggerRule(task.trigger_rule),
-        template_fields=tuple(map(plain_str, templates.field_names(task.template_fields))),
+        template_fields=tuple(map(plain_str, task.own_template_fields)),
         links=tuple(plain_str(link.name) for link in task.operator_extra_links),
         is_noop=task.is_noop,
         is_poke_sensor=task.is_poke_sensor,
         sensor_timeout=_sensor_timeout(task),
         map_length=task.expansion.length if task.expansion else None,
         external_marker=task.external_marker if task.task_type == "ExternalTaskMarker" else None,
+        subdag=_subdag_id(task),
         returns_dag_result=task.returns_dag_result,
         is_setup=task.is_setup,
         is_teardown=task.is_teardown,
@@ -287,9 +306,7 @@ def _task_spec(task: BaseOperator, timing: Timing) -> TaskSpec:
         start=None if start == timing.start else start,
         end=None if end == timing.end else end,
         depends_on_past=bool(task.depends_on_past),
-        ignore_first_depends_on_past=(
-            task.dag.dialect.rules.ignore_first_depends_on_past if ignore_first is NOTSET else bool(ignore_first)
-        ),
+        ignore_first_depends_on_past=bool(task.ignore_first_depends_on_past),
         wait_for_past_before_skipping=bool(task.wait_for_past_depends_before_skipping),
         wait_for_downstream=bool(task.wait_for_downstream),
         retries=min(max(int(task.retries or 0), 0), 10**9),
@@ -532,9 +549,11 @@ def _task_references(task: BaseOperator) -> Iterator[ExternalReference]:
         # Hooks often work without their default connection.
         if name.endswith("conn_id") and isinstance(value, str) and not value.endswith("_default"):
             yield ExternalReference("connection", str(value), task_id)
+    if subdag_id := _subdag_id(task):
+        yield ExternalReference("triggers", subdag_id, task_id)
     if task.task_type != "ExternalTaskMarker":
         yield from _dag_references(task)
-    for field in templates.field_names(task.template_fields):
+    for field in task.own_template_fields:
         for text in _strings_in(getattr(task, field)):
             for source, name in _TEMPLATE_REFERENCE.findall(text):
                 yield ExternalReference("connection" if source == "conn" else "Variable", name, task_id)

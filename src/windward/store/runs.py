@@ -116,6 +116,11 @@ def list_runs(
     return fetch(tx, Run, query.order_by(*NEWEST_FIRST).limit(limit))
 
 
+def on_same_date(tx: Transaction, dag_id: str, other: Run) -> Run | None:
+    """Return a DAG's run with the logical date of another run. That is how a SubDAG and its parent are linked."""
+    return by_logical_date(tx, dag_id, other.logical_date) if other.logical_date else None
+
+
 def find_runs(tx: Transaction, wanted: FindRuns) -> list[Run]:
     """Return the runs that a task's request asks for, oldest first."""
     return fetch(tx, Run, _newest_matching(wanted))[::-1]

@@ -292,6 +292,8 @@ class Kit:
                 earlier = runs.by_logical_date(tx, trigger.dag_id, moment)
             if earlier:
                 self._sandbox.ask(DeleteRun(earlier.dag_id, earlier.run_id))
+        for subdag in self._sandbox.dags[trigger.dag_id].child_dags:
+            self._delete_run_with_same_date(structs.replace(trigger, dag_id=subdag.dag_id))
 
 
 @contextlib.contextmanager
@@ -336,7 +338,10 @@ class _DagFinder:
         own_folder = None if isinstance(source, DAG) else path.parent
         folder = self._folder or named_dags or runtime.settings().core.dags_folder or own_folder
         with _with_variables({"WINDWARD__CORE__DAGS_FOLDER": str(folder) if folder else None}):
-            found = {source.dag_id: source} if isinstance(source, DAG) else _parse_file(path)
+            if isinstance(source, DAG):
+                found = {dag.dag_id: dag for dag in (source, *source.subdags)}
+            else:
+                found = _parse_file(path)
             self.dags |= found
             yield _select_dag(found, dag_id, path)
 
@@ -385,7 +390,8 @@ def _select_dag(found: dict[str, DAG], dag_id: str | None, path: Path) -> DAG:
     """Return the file's DAG with `dag_id`, or its only DAG if no id is given."""
     if not found:
         raise NotFoundError(f"{path} defines no DAG. If it has a @dag function, call it.")
-    if dag_id is None and len(found) > 1:
+    # A file lists each DAG before its SubDAGs.
+    if dag_id is None and len(found) > 1 + len(next(iter(found.values())).subdags):
         raise WindwardError(f"{path} has several DAGs: {', '.join(found)}. Give the id of one after the path.")
     if dag_id is not None and dag_id not in found:
         raise NotFoundError(f"{path} has no DAG {dag_id!r}. {suggestion(dag_id, found, 'It has: ' + ', '.join(found))}")

@@ -136,6 +136,8 @@ class Sandbox:
         self._lock = threading.RLock()
         self._jobs: deque[LaunchJob] = deque()
         self._mutation_calls: deque[jobs.MutateInstances] = deque()
+        #: The id of the job that is running.
+        self._launch: str | None = None
         self._original: OriginalRun | None = None
         #: The DAGs outside the test that a note has been printed about.
         self._noted_dags: set[str] = set()
@@ -157,6 +159,9 @@ class Sandbox:
         self.ask(SetPaused([spec.dag_id], paused=False))
         for pool in {task.pool for task in tasks}:
             self.ask(SetPool(pool, slots=-1))
+        for subdag in dag.child_dags:
+            subdag.dialect = dag.dialect
+            self.add_dag(subdag, serialize_dag(subdag))
 
     def trigger_copy(self, home: Store, run: Run, trigger: TriggerDagRun, task_id: str) -> RunInfo:
         """Start a copy of a run in the home, without the XComs of `task_id`. A plain trigger makes only manual runs."""
@@ -178,7 +183,7 @@ class Sandbox:
                 job = self._original.with_context(job)
             if map_index is not None:
                 job = replace(job, task=replace(job.task, map_index=map_index))
-            dag = self.dags[job.run.dag_id]
+            dag, self._launch = self.dags[job.run.dag_id], job.id
             with parse_context.parsing(ParseContext(dag.fileloc, dag.dialect, target=(dag.dag_id, job.task.task_id))):
                 if isinstance(job, RunTask):
                     run_task(job, dag)
@@ -318,6 +323,8 @@ class Sandbox:
                 if dag_id not in self.dags and Store.exists(self._settings):
                     with Store.open(self._settings) as home:
                         return answer(home, request)
+            case TriggerDagRun(as_subdag=True):
+                request = replace(request, launch=self._launch)
             case TriggerDagRun(dag_id=dag_id) if dag_id not in self.dags:
                 if other := self._find_dag(dag_id):
                     self.add_dag(other, serialize_dag(other))

@@ -385,3 +385,27 @@ def test_rendered_shows_the_template_that_failed(windward, admin, finish):
 )
 def test_a_list_that_is_cut_says_so(admin, address, notice, count):
     assert page_text(page(admin, address)).count(notice) == count
+
+
+WITH_SUBDAG = """
+from airflow import DAG
+from airflow.operators.bash import BashOperator
+from airflow.operators.subdag import SubDagOperator
+
+with DAG("outer.section", schedule=None) as section:
+    BashOperator(task_id="load", bash_command="false")
+with DAG("outer", schedule=None):
+    SubDagOperator(task_id="section", subdag=section)
+"""
+
+
+def test_a_subdag_and_its_parent_link_to_each_other(admin, windward, finish):
+    windward.write("outer.py", WITH_SUBDAG)
+    windward.wait(lambda: windward.dag("outer.section"), "for the SubDAG")
+    finish("outer", "one")
+    parent_task = page(admin, "/dags/outer/grid", run="one", task="section")
+    subdag_run = page(admin, link(parent_task, "Open the SubDAG"))
+
+    assert link(parent_task, "Open the SubDAG") == "/dags/outer.section/grid?run=one"
+    assert "task load failed" in page_text(subdag_run)
+    assert link(subdag_run, "outer / section").startswith("/dags/outer/grid?run=one&task=section")

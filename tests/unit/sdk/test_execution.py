@@ -310,11 +310,11 @@ def test_reads_work_with_a_session_and_raw_queries_say_what_to_write(airflow2):
 
 def test_a_dag_bag_loads_a_folder_and_keeps_errors_by_file(empty_home, tmp_path):
     (tmp_path / "good.py").write_text("from airflow.sdk import DAG\nwith DAG('good'): pass")
-    (tmp_path / "bad.py").write_text(
-        "from airflow.operators.subdag import SubDagOperator\nSubDagOperator(task_id='dag')"
-    )
+    (tmp_path / "bad.py").write_text("from airflow.models import DagTag\nDagTag(name='a')")
 
     bag = DagBag(tmp_path, include_examples=False)
 
     assert (bag.dag_ids, bag.get_dag("good").catchup) == (["good"], False)
-    assert "line 2: WindwardError: SubDAGs are not supported" in bag.import_errors[str(tmp_path / "bad.py")]
+    assert (
+        "line 2: WindwardError: Airflow's table DagTag is not supported" in bag.import_errors[str(tmp_path / "bad.py")]
+    )

@@ -40,6 +40,8 @@ preview_options = options.combine(options.dry_run, options.yes, options.output)
 @options.dag_id
 @run_filters
 @task_filters
+@click.option("-x", "--exclude-subdags", is_flag=True, help="Do not clear the SubDAGs of the selected tasks.")
+@click.option("-X", "--exclude-parentdag", is_flag=True, help="For a SubDAG, do not clear the task that runs it.")
 @preview_options
 @options.bundle
 def clear_tasks(dag_id: str, dry_run: bool, yes: bool, fmt: str, **filters: Any) -> None:

@@ -599,7 +599,7 @@ class TriggerDagRunOperator(BaseOperator):
             dag_id=dag_id,
             run_id=run_id,
             logical_date=date,
-            conf=self._encode_conf(),
+            conf=encode_conf(self.conf),
             keep_microseconds=True,
             run_after=dates.to_stdlib_utc(self.run_after or None),
             note=self.note,
@@ -647,14 +647,16 @@ class TriggerDagRunOperator(BaseOperator):
             raise AirflowSkipException(message)
         raise exceptions.DagRunAlreadyExists(f"{message} Set reset_dag_run=True to run it again.")
 
-    def _encode_conf(self) -> bytes:
-        try:
-            conf = json.loads(self.conf) if isinstance(self.conf, str) else self.conf or {}
-            if isinstance(conf, Mapping):
-                return json.dumps(dict(conf)).encode()
-        except (TypeError, ValueError) as error:
-            raise AirflowException(f"conf must be plain JSON: {error}.") from None
-        raise AirflowException(f"conf is a {type(conf).__name__}. Use a dict.")
+
+def encode_conf(given: Any) -> bytes:
+    """Return an operator's `conf`, which is a dict or its JSON, as JSON."""
+    try:
+        conf = json.loads(given) if isinstance(given, str) else given or {}
+        if isinstance(conf, Mapping):
+            return json.dumps(dict(conf)).encode()
+    except (TypeError, ValueError) as error:
+        raise AirflowException(f"conf must be plain JSON: {error}.") from None
+    raise AirflowException(f"conf is a {type(conf).__name__}. Use a dict.")
 
 
 def _find_run(dag_id: str, run_id: str | None, date: datetime | None) -> RunInfo | None:

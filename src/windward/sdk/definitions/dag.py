@@ -72,6 +72,10 @@ class DAG(ScheduleMixin, HistoryMixin, LoggingMixin):
     #: There are no DAG bundles.
     bundle_name: str | None = None
     allow_future_exec_dates = False
+    #: For a SubDAG: the DAG and the task that run it.
+    parent_dag: DAG | None = None
+    parent_task_id = ""
+    is_subdag = False
     #: The error from a cluster policy, and the line that it is about.
     policy_violation: tuple[str, SourceLine] | None = None
 
@@ -171,6 +175,8 @@ class DAG(ScheduleMixin, HistoryMixin, LoggingMixin):
         self.disable_bundle_versioning = disable_bundle_versioning
         self.rerun_with_latest_version = rerun_with_latest_version
 
+        #: The SubDAGs that its own tasks run.
+        self.child_dags: list[DAG] = []
         self.names = IdRegistry()
         self.task_dict: dict[str, BaseOperator] = {}
         self.task_group_dict: dict[str, TaskGroup] = {}
@@ -275,7 +281,11 @@ class DAG(ScheduleMixin, HistoryMixin, LoggingMixin):
             found.setdefault(upstream, {})[downstream] = {"label": label}
         return found
 
-    def get_task(self, task_id: str) -> BaseOperator:
+    def get_task(self, task_id: str, include_subdags: bool = False) -> BaseOperator:
+        if include_subdags and task_id not in self.task_dict:
+            for subdag in self.subdags:
+                if task_id in subdag.task_dict:
+                    return subdag.task_dict[task_id]
         if task_id not in self.task_dict:
             fix = suggestion(task_id, self.task_dict)
             raise TaskNotFound(f"DAG {self.dag_id!r} has no task {task_id!r}. {fix}".strip())
@@ -373,6 +383,11 @@ class DAG(ScheduleMixin, HistoryMixin, LoggingMixin):
         self.own_max_active_tasks = limit
 
     concurrency = max_active_tasks
+
+    @property
+    def subdags(self) -> list[DAG]:
+        """Its SubDAGs at any depth, each before its own."""
+        return [dag for child in self.child_dags for dag in (child, *child.subdags)]
 
     @property
     def teardowns(self) -> list[BaseOperator]:

@@ -96,6 +96,11 @@ class Templated:
     #: The `id()` of each value that came from another task. Those are data, even if they look like templates.
     skip_render_ids: Collection[int] = ()
 
+    @property
+    def own_template_fields(self) -> Collection[str]:
+        """The templated fields that are attributes of this object. A mapped task has none until it is unmapped."""
+        return field_names(self.template_fields)
+
     def get_template_env(self, dag: Any = None) -> jinja2.Environment:
         env: jinja2.Environment = dag.get_template_env() if dag else create_environment(None)
         return env
@@ -115,7 +120,7 @@ class Templated:
             return value
 
         if extensions:
-            for name in field_names(self.template_fields):
+            for name in self.own_template_fields:
                 value = getattr(self, name)
                 if isinstance(value, str):
                     setattr(self, name, read_if_file(value))
@@ -126,7 +131,7 @@ class Templated:
     def render_template_fields(self, context: Context, jinja_env: jinja2.Environment | None = None) -> None:
         """Replace each templated field with its rendered value."""
         # In a new process, creating an environment takes longer than most tasks' rendering.
-        if not all(_is_empty(getattr(self, name)) for name in field_names(self.template_fields)):
+        if not all(_is_empty(getattr(self, name)) for name in self.own_template_fields):
             env = jinja_env or self.get_template_env()
             self._do_render_template_fields(self, self.template_fields, context, env, set())
 

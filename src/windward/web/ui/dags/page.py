@@ -243,6 +243,8 @@ class TaskPanel:
     wait: Wait | None = None
     failure: task_details.FailureDetails | None = None
     rendering: Rendering | None = None
+    #: For a SubDagOperator, the run that it has started.
+    subdag_run: Run | None = None
     #: The data for the panel's current tab.
     content: Any = None
 
@@ -259,6 +261,8 @@ class RunPanel:
     has_failures: bool
     events: list[assets.EventWithRun]
     versions: list[int]
+    #: For a SubDAG, the run of its parent.
+    parent_run: Run | None
 
 
 def render_dag_tab(view: View, selection: PageSelection, tab: str, **context: Any) -> Response:
@@ -287,6 +291,7 @@ def render_dag_tab(view: View, selection: PageSelection, tab: str, **context: An
 
 def _run_panel(view: View, run: Run) -> RunPanel:
     ctx, tx = view.ctx, view.ctx.tx
+    parent = ctx.dag(run.dag_id).spec.parent
     needs_explaining = run.state is not RunState.SUCCESS or run.reason
     causes = status.localize_causes(ctx, ctx.explain_run(run)) if needs_explaining else []
     return RunPanel(
@@ -297,6 +302,7 @@ def _run_panel(view: View, run: Run) -> RunPanel:
         run.state is RunState.FAILED or bool(runs.first_failures(tx, [run.id])),
         assets.triggering_events(tx, run.id),
         [version.number for version in dag_code.versions_of_run(ctx, run)],
+        runs.on_same_date(tx, parent.dag_id, run) if parent else None,
     )
 
 
@@ -329,6 +335,7 @@ def _task_panel(view: View, selection: PageSelection, task_id: str) -> TaskPanel
     panel.spec = mutated(panel.graph.tasks.get(task_id, panel.spec), mutation)
     version = dag_code.version_of_attempt(ctx, run, attempt)
     panel.version = version.number if version else None
+    panel.subdag_run = runs.on_same_date(tx, panel.spec.subdag, run) if panel.spec.subdag else None
     panel.rendering = runs.get_rendering(tx, task.key)
     if attempt and attempt.failure and (is_selected or task.state in (TaskState.FAILED, TaskState.UP_FOR_RETRY)):
         panel.failure = task_details.failure_details(ctx, selection.dag, run, attempt, attempt.failure)
