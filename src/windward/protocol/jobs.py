@@ -54,6 +54,8 @@ class RunInfo(Struct, frozen=True, kw_only=True):
     note: str | None = None
     triggered_by: str | None = None
     clear_number: int = 0
+    #: The key of the stored run.
+    id: int = 0
     queued_at: datetime
     started_at: datetime | None = None
     ended_at: datetime | None = None
@@ -61,6 +63,24 @@ class RunInfo(Struct, frozen=True, kw_only=True):
     @property
     def is_externally_triggered(self) -> bool:
         return self.run_type in (RunType.MANUAL, RunType.OPERATOR_TRIGGERED)
+
+
+class TaskDetails(Struct, frozen=True, kw_only=True):
+    """More about a task instance, from its task and its latest attempt. User code asks for it when it needs it."""
+
+    operator: str = ""
+    task_display_name: str = ""
+    pool: str = ""
+    pool_slots: int = 1
+    queue: str = ""
+    priority_weight: int = 1
+    hostname: str = ""
+    queued_at: datetime | None = None
+    #: When it may be retried.
+    not_before: datetime | None = None
+    note: str | None = None
+    #: The secrets that the note contains.
+    secrets: list[str] = []
 
 
 class TaskInfo(Struct, frozen=True, kw_only=True):
@@ -75,6 +95,7 @@ class TaskInfo(Struct, frozen=True, kw_only=True):
     ended_at: datetime | None = None
     waiting_since: datetime | None = None
     suspensions: int = 0
+    details: TaskDetails | None = None
     mutation: Mutation | None = None
 
 

@@ -218,6 +218,7 @@ class FindTasks(Request[list[tuple[RunInfo, list[TaskInfo]]]], frozen=True, tag=
 
     runs: FindRuns
     task_ids: list[str] | None = None
+    with_details: bool = False
 
 
 class DagOutline(Struct, frozen=True):

@@ -12,10 +12,11 @@ from windward.model.access import ADMIN, ROLES
 from windward.model.errors import WindwardError
 from windward.model.events import RUN_FIELDS, AssetEventStored, RunChanged, TaskEndedOutside
 from windward.model.loops import Position
-from windward.model.records import UNMAPPED, AssetEvent, Dag, Event, Run, TaskInstance, stored_secrets
+from windward.model.records import UNMAPPED, AssetEvent, Attempt, Dag, Event, Run, TaskInstance, stored_secrets
+from windward.model.spec import TaskSpec
 from windward.model.states import TaskState
 from windward.protocol import task_api
-from windward.protocol.jobs import DagCode, RenderTemplates, RunInfo, RunTask, TaskInfo
+from windward.protocol.jobs import DagCode, RenderTemplates, RunInfo, RunTask, TaskDetails, TaskInfo
 from windward.protocol.task_api import AssetEventInfo, DagOutline, EventInfo, Query, Reply
 from windward.queries import lookups, wait_for
 from windward.store import assets, dags, events, runs, state_stores, variables_and_connections, xcoms
@@ -33,7 +34,7 @@ def run_info(run: Run) -> RunInfo:
 
 def task_info(task: TaskInstance) -> TaskInfo:
     """Return a task instance as user code sees it."""
-    return _convert(task, TaskInfo)
+    return _convert(task, TaskInfo, details=None)
 
 
 def render_job(tx: Transaction, dag: Dag, run: Run, instance: TaskInstance) -> RenderTemplates:
@@ -128,8 +129,8 @@ def _look_up(tx: Transaction, query: Query, read_files: bool) -> object:
             return xcoms.count(tx, matching)
         case task_api.FindRuns():
             return [run_info(run) for run in runs.find_runs(tx, query)]
-        case task_api.FindTasks(run_query, task_ids):
-            return [(run_info(run), _task_infos(tx, run.id, task_ids)) for run in runs.find_runs(tx, run_query)]
+        case task_api.FindTasks():
+            return [(run_info(run), _task_infos(tx, run, query)) for run in runs.find_runs(tx, query.runs)]
         case task_api.GetDagOutline(dag_id, asking_dag_id):
             return _outline(tx, dag_id, asking_dag_id)
         case task_api.GetStoredDag(dag_id, run_id):
@@ -156,10 +157,32 @@ def _look_up(tx: Transaction, query: Query, read_files: bool) -> object:
             return [_event_info(*found) for found in assets.triggering_events(tx, run.id)] if run else []
 
 
-def _task_infos(tx: Transaction, run: int, task_ids: list[str] | None) -> list[TaskInfo]:
-    if task_ids is None:
-        return [task_info(task) for task in runs.task_instances(tx, run)]
-    return [task_info(task) for task_id in task_ids for task in runs.task_instances(tx, run, task_id)]
+def _task_infos(tx: Transaction, run: Run, query: task_api.FindTasks) -> list[TaskInfo]:
+    found = []
+    for task_id in [None] if query.task_ids is None else query.task_ids:
+        attempts = runs.attempts(tx, run.id, task_id) if query.with_details else None
+        for task in runs.task_instances(tx, run.id, task_id):
+            details = None if attempts is None else _task_details(tx, run, task, attempts.get(task.key, []))
+            found.append(replace(task_info(task), details=details))
+    return found
+
+
+def _task_details(tx: Transaction, run: Run, task: TaskInstance, attempts: list[Attempt]) -> TaskDetails:
+    graph = lookups.get_graph(tx, run.graph)
+    spec = graph.tasks.get(task.task_id) or TaskSpec(task_id=task.task_id)
+    return TaskDetails(
+        operator=spec.operator,
+        task_display_name=spec.display_name or spec.task_id,
+        pool=spec.pool,
+        pool_slots=spec.pool_slots,
+        queue=spec.queue,
+        priority_weight=graph.priority(spec.task_id) if spec.task_id in graph.tasks else 1,
+        hostname=(attempts[-1].hostname or "") if attempts else "",
+        queued_at=attempts[-1].queued_at if attempts else None,
+        not_before=task.not_before,
+        note=task.note and str(task.note),
+        secrets=stored_secrets(task.note),
+    )
 
 
 def _outline(tx: Transaction, dag_id: str, asking_dag_id: str | None) -> DagOutline | None:

@@ -46,7 +46,7 @@ from windward.sdk.execution.callables import run_to_completion
 from windward.sdk.execution.context import CONTEXT_KEYS, context_to_airflow_vars, set_current_context
 from windward.sdk.execution.context_builder import build_context, validated_params
 from windward.sdk.execution.instances import DagRun, TaskInstance
-from windward.sdk.execution.templates import DATE_KEY_PREFIXES, NO_LOGICAL_DATE_HINT, field_names
+from windward.sdk.execution.templates import DATE_KEY_PREFIXES, NO_LOGICAL_DATE_HINT
 from windward.sdk.execution.xcoms import RETURN_KEY
 from windward.sdk.logs import register_secrets, sensitive_names
 from windward.secrets.masking import Masker, may_hold_secret
@@ -167,7 +167,7 @@ class TaskAttempt:
         from_upstream: set[int] = set()
         context["params"] = validated_params(self.ti)
         if isinstance(task, MappedOperator):
-            task, from_upstream = task.unmap(context)
+            task, from_upstream = task.unmap_for(context)
             self.task = self.ti.task = context["task"] = task
             context["params"] = validated_params(self.ti)
         task.skip_render_ids = from_upstream
@@ -228,6 +228,7 @@ class TaskAttempt:
         continuation = self._continuation = Continuation(self._job.resume)
         if self.context.get("task_reschedule_count") == 0:  # A sensor's count is set already.
             self.context["task_reschedule_count"] = continuation.reschedules
+        self.ti.next_method, self.ti.next_kwargs = continuation.next_call
         rendered = self._render_for_listeners() if listeners.has_listeners() and not continuation.skips_hooks else None
         timeout = self.task.execution_timeout and dates.to_timedelta(self.task.execution_timeout)
         began = self._job.task.started_at if continuation.times_from_first_start else None
@@ -357,7 +358,7 @@ class TaskAttempt:
 
 def template_values(task: BaseOperator) -> dict[str, Any]:
     """Return the current value of each templated field."""
-    return {name: getattr(task, name, None) for name in field_names(task.template_fields)}
+    return {name: getattr(task, name, None) for name in task.own_template_fields}
 
 
 def rendered_fields(values: Mapping[str, Any], templates: dict[str, Any]) -> dict[str, RenderedField]:

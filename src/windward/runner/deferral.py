@@ -106,6 +106,12 @@ class Continuation:
         timed_out = self._resume and self._resume.timed_out and self._state.get("deferral")
         return self.skips_hooks or bool(self._resume and not self._state.get("rescheduled") and not timed_out)
 
+    @property
+    def next_call(self) -> tuple[str | None, dict[str, Any] | None]:
+        """The method that a deferred task resumes in, and the arguments that it asked for."""
+        method = self._state.get("method")
+        return method, self._state.get("kwargs") if method else None
+
     def restore_assets(self, task: BaseOperator, context: Context) -> None:
         """Put back the outlets and the outlet events that the attempt had when it began to wait."""
         if "outlets" in self._state:

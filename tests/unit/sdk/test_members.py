@@ -1,14 +1,16 @@
 """The public members of DAGs, tasks, groups and runs. The expected values are those of Airflow 2.11.2 and 3.4.1."""
 
 import asyncio
+import os
 import warnings
 from datetime import UTC, datetime, timedelta
 
 import pytest
 from airflow.exceptions import TaskNotFound
-from airflow.models import DagBag
+from airflow.models import BaseOperator, DagBag, TaskInstance
 from airflow.operators.python import PythonVirtualenvOperator
 from airflow.sensors.time_delta import TimeDeltaSensor
+from airflow.triggers.temporal import TimeDeltaTrigger
 
 from windward import (
     DAG,
@@ -339,3 +341,58 @@ def test_a_mapped_task_describes_its_input(both_dialects):
     assert fixed.get_parse_time_mapped_ti_count() == 6
     with pytest.raises(RuntimeError, match="known only after task 'commands' has run"):
         dynamic.get_parse_time_mapped_ti_count()
+
+
+def test_a_mapped_task_has_the_templated_fields_of_its_class_and_can_be_unmapped(both_dialects):
+    with DAG("d", schedule=None) as dag:
+        mapped = BashOperator.partial(task_id="mapped", cwd="/").expand(bash_command=["true"])
+    unmapped = mapped.unmap({"bash_command": "ls"})
+
+    assert mapped.template_fields == BashOperator.template_fields
+    assert (type(unmapped), unmapped.bash_command, unmapped.cwd) == (BashOperator, "ls", "/")
+    assert dag.test(DATE).state == "success"
+
+
+def test_a_task_reads_another_instance_with_or_without_its_dag(airflow2):
+    @task
+    def look(ti, dag_run):
+        ti.log.info("from the instance")
+        sibling = dag_run.get_task_instance("echo", map_index=1)
+        sibling.render_templates()
+        stored = TaskInstance.get_task_instance("d", dag_run.run_id, "echo", 1)
+        return {
+            "rendered": sibling.task.bash_command,
+            "count": stored.expanded_ti_count,
+            "stored": [stored.task, stored.operator, stored.pool, stored.priority_weight, stored.pid],
+            "own": [ti.pid, ti.is_mapped, ti.next_try_number, ti.queued_dttm <= ti.start_date, ti.id != stored.id],
+            "run": [dag_run.is_backfill, len(dag_run.task_instances), dag_run.model_dump(mode="json")["logical_date"]],
+        }
+
+    with DAG("d", schedule=None) as dag:
+        BashOperator.partial(task_id="echo", pool="small").expand(bash_command=["true", "echo {{ ds }}"]) >> look()
+    with Kit() as kit:
+        result = kit.run(dag, logical_date=DATE)["look"]
+
+    assert result.result == {
+        "rendered": "echo 2024-03-01",
+        "count": 2,
+        "stored": [None, "BashOperator", "small", 2, None],
+        "own": [os.getpid(), False, 2, True, True],
+        "run": [False, 3, "2024-03-01T00:00:00+00:00"],
+    }
+    assert "from the instance" in result.log
+
+
+def test_a_task_instance_knows_that_it_has_resumed(airflow2):
+    class Defers(BaseOperator):
+        def execute(self, context):
+            assert context["ti"].next_method is None
+            self.defer(trigger=TimeDeltaTrigger(timedelta(0)), method_name="done", kwargs={"size": 1})
+
+        def done(self, context, event, size):
+            return [context["ti"].next_method, context["ti"].next_kwargs]
+
+    with DAG("d", schedule=None) as dag:
+        Defers(task_id="defers")
+    with Kit() as kit:
+        assert kit.run(dag)["defers"].result == ["done", {"size": 1}]

@@ -189,6 +189,8 @@ class MappedOperator(BaseOperator):
         self._class, self._strict, self._into = partial.operator_class, strict, into
         self._defaults = merge_default_args(partial.kwargs)
         self.ui_color, self.ui_fgcolor = self._class.ui_color, self._class.ui_fgcolor
+        self.template_fields, self.template_ext = self._class.template_fields, self._class.template_ext
+        self.template_fields_renderers = self._class.template_fields_renderers
         self.inherits_from_empty_operator = self._class.inherits_from_empty_operator
         links = self._class.operator_extra_links
         if isinstance(links, Collection):  # If it is a property, it needs the unmapped task.
@@ -202,6 +204,10 @@ class MappedOperator(BaseOperator):
     @property
     def operator_name(self) -> str:
         return self._class.custom_operator_name or self.task_type
+
+    @property
+    def own_template_fields(self) -> Collection[str]:
+        return ()
 
     @property
     def expand_input(self) -> ExpandInput:
@@ -236,9 +242,16 @@ class MappedOperator(BaseOperator):
         for argument in templates.find(XComArg, [shared, self.expansion.given]):
             self.set_upstream(argument)
 
-    def unmap(self, context: Context) -> tuple[BaseOperator, set[int]]:
+    def unmap(self, resolve: Mapping[str, Any]) -> BaseOperator:
+        """Return the operator that gets these mapped arguments."""
+        return self._with_arguments(dict(resolve))
+
+    def unmap_for(self, context: Context) -> tuple[BaseOperator, set[int]]:
         """Return the operator for the running map index, and the `id()` of each value that must not be rendered."""
         mapped, from_tasks = self.expansion.arguments(context)
+        return self._with_arguments(mapped), {id(mapped[name]) for name in from_tasks}
+
+    def _with_arguments(self, mapped: dict[str, Any]) -> BaseOperator:
         arguments = {name: value for name, value in self.partial_kwargs.items() if name not in ("dag", "task_group")}
         shared = arguments.get(self._into, {}) if self._into else arguments
         repeated = mapped.keys() & shared.keys()
@@ -253,7 +266,7 @@ class MappedOperator(BaseOperator):
         vars(task).update({name: getattr(self, name) for name in _COPIED_ATTRIBUTES})
         if "params" in mapped and not self._into:
             task.params = {**(self._own_params or {}), **mapped["params"]}
-        return task, {id(mapped[name]) for name in from_tasks}
+        return task
 
 
 def _map_length(value: Any) -> MapLength:

@@ -369,6 +369,10 @@ class BaseOperator(TaskNode, templates.Templated, LoggingMixin):
 
         return OperatorPartial(cls, kwargs)
 
+    def unmap(self, resolve: Any) -> BaseOperator:
+        """Return the operator for one instance of a mapped task. A task that is not mapped returns itself."""
+        return self
+
     def has_callback_for(self, event: str) -> bool:
         """Return whether the task has a callback or an email alert for an event, such as "failure"."""
         emails = self.email and getattr(self, f"email_on_{event}", False)

@@ -10,7 +10,7 @@ from windward.protocol.jobs import RunInfo
 from windward.protocol.task_api import TaskScope
 from windward.sdk import dates
 from windward.sdk.configuration import conf
-from windward.sdk.exceptions import AirflowNotFoundException
+from windward.sdk.exceptions import AirflowException, AirflowNotFoundException
 from windward.sdk.execution import macros
 from windward.sdk.execution.asset_events import InletEvents, OutletEvents, TriggeringEvents
 from windward.sdk.execution.context import SCRATCH_KEY, Context, Scratch
@@ -27,6 +27,7 @@ from windward.secrets.masking import secrets_of_value
 def build_context(ti: TaskInstance, previous_success: RunInfo | None, *, test_mode: bool = False) -> Context:
     """Build a task instance's context."""
     task, run = ti.task, ti.dag_run.info
+    ti.test_mode = test_mode
     ti.context = context = Context(
         dag=task.dag,
         dag_run=ti.dag_run,
@@ -72,6 +73,17 @@ def build_context(ti: TaskInstance, previous_success: RunInfo | None, *, test_mo
     return context
 
 
+def context_for_reading(ti: TaskInstance) -> Context:
+    """Build the context of a task instance that is not running here, on a copy of its task that can be rendered."""
+    if ti.task is None:
+        raise AirflowException(f"{ti!r} has no task. Get it from the running DAG, with dag_run.get_task_instance().")
+    ti.task = ti.task.prepare_for_execution()
+    previous = ti.dag_run.get_previous_dagrun("success")
+    context = build_context(ti, previous.info if previous else None)
+    context["params"] = validated_params(ti)
+    return context
+
+
 def validated_params(ti: TaskInstance) -> dict[str, Any]:
     """Return the DAG's params, overridden by the task's and then by the run's conf. Raises if one is invalid."""
     params = copy.copy(ti.task.params)
@@ -100,7 +112,7 @@ def _airflow2_date_values(ti: TaskInstance, previous: RunInfo | None) -> dict[st
     date = run.logical_date or run.run_after
     schedule = ti.task.dag.schedule_data
     # A manual run is outside the schedule, so its next and previous dates are its own date.
-    manual = run.is_externally_triggered
+    manual = ti.dag_run.external_trigger
     following = run.interval_end if isinstance(schedule, Custom) else timetables.next_logical_date(schedule, date)
     around: dict[str, datetime | None] = {
         "next": date if manual else following,

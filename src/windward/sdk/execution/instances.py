@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+import asyncio
+import getpass
 import json
+import os
+import pkgutil
 import socket
-from collections.abc import Callable, Iterable
+import uuid
+from collections import Counter
+from collections.abc import Callable, Container, Iterable
 from datetime import datetime, timedelta
 from enum import Enum
+from functools import cached_property
 from typing import Any, NamedTuple, NoReturn
 from urllib.parse import quote, urlencode
+
+from msgspec.structs import replace
 
 from windward.model.actors import means_of_trigger
 from windward.model.loops import Position
@@ -16,13 +25,20 @@ from windward.model.plans import Selection
 from windward.model.records import UNMAPPED
 from windward.model.states import RunState, RunType, TaskState
 from windward.protocol.commands import ClearTaskInstances, MarkRuns, MarkTaskInstances, SetNote
-from windward.protocol.jobs import RunInfo, TaskInfo
+from windward.protocol.jobs import RunInfo, TaskDetails, TaskInfo
+from windward.protocol.task_api import FindTasks, GetDagOutline
 from windward.sdk import dates, parse_context, runtime
 from windward.sdk.execution import history, xcoms
 from windward.sdk.execution.context import Context
 from windward.sdk.execution.loops import LoopContext, LoopDecision, is_outside_loop_of
-from windward.sdk.logs import redact, register_secrets
+from windward.sdk.logs import LoggingMixin, redact, register_secrets
 from windward.sdk.parse_context import NOTSET
+
+#: The attributes that a task instance takes from its task.
+_TASK_ATTRIBUTES = (
+    *("pool", "pool_slots", "queue", "priority_weight", "executor", "executor_config", "task_display_name"),
+    *("run_as_user", "custom_operator_name"),
+)
 
 
 class DagRunType(str, Enum):  # noqa: UP042
@@ -62,13 +78,48 @@ class _NoColumns(type):
         )
 
 
-class DagRun(metaclass=_NoColumns):
+class _Model(LoggingMixin, metaclass=_NoColumns):
+    """The base of runs and task instances, which Airflow 3 lets code dump like any pydantic model."""
+
+    _dumped_fields: tuple[str, ...] = ()
+
+    def model_dump(
+        self,
+        *,
+        mode: str = "python",
+        include: Container[str] | None = None,
+        exclude: Container[str] = (),
+        exclude_none: bool = False,
+    ) -> dict[str, Any]:
+        wanted = (name for name in self._dumped_fields if (include is None or name in include) and name not in exclude)
+        fields = {name: getattr(self, name) for name in wanted}
+        if exclude_none:
+            fields = {name: value for name, value in fields.items() if value is not None}
+        return json.loads(json.dumps(fields, default=_to_text)) if mode == "json" else fields
+
+    def model_dump_json(self, *, indent: int | None = None, **options: Any) -> str:
+        return json.dumps(self.model_dump(mode="json", **options), indent=indent, ensure_ascii=False)
+
+
+def _to_text(value: object) -> str:
+    return value.isoformat() if isinstance(value, datetime) else str(value)
+
+
+class DagRun(_Model):
     """A run of a DAG, as user code sees it."""
+
+    _dumped_fields = (
+        *("dag_id", "run_id", "logical_date", "data_interval_start", "data_interval_end", "run_after", "start_date"),
+        *("end_date", "run_type", "state", "conf", "triggering_user_name", "partition_key", "partition_date", "note"),
+    )
+    #: There are no teams.
+    team_name = None
 
     def __init__(self, info: RunInfo, dag: Any = None) -> None:
         rules = info.dialect.rules
         kind = f"{rules.asset_term}_triggered" if info.run_type is RunType.ASSET_TRIGGERED else info.run_type.value
         self.info = info
+        self.id = info.id
         self.dag = dag
         self.dag_id = info.dag_id
         self.run_id = info.run_id
@@ -83,7 +134,10 @@ class DagRun(metaclass=_NoColumns):
         self.partition_key = info.partition_key
         self.partition_date = info.partition_date
         if rules.legacy_context:
-            self.execution_date, self.external_trigger = info.logical_date, info.is_externally_triggered
+            # Airflow counts a SubDAG's run as triggered by its parent's task.
+            by_parent_task = bool(dag and dag.parent_dag) and info.run_type is not RunType.BACKFILL
+            self.execution_date = info.logical_date
+            self.external_trigger = info.is_externally_triggered or by_parent_task
         self.note, self.triggering_user_name = info.note, info.triggered_by
         self.clear_number = info.clear_number
         self.queued_at = info.queued_at
@@ -131,16 +185,73 @@ class DagRun(metaclass=_NoColumns):
     def _get_partial_task_ids(dag: Any) -> None:
         """Return None, which stands for all tasks. The OpenLineage provider asks whether a DAG is a subset."""
 
+    @classmethod
+    def find_duplicate(cls, dag_id: str, run_id: str, execution_date: datetime, session: Any = None) -> DagRun | None:
+        """Return the DAG's run that has this id or this logical date."""
+        return next(iter(cls.find(dag_id, run_id)), None) or cls.get_run(session, dag_id, execution_date)
+
+    @classmethod
+    def get_run(cls, session: Any, dag_id: str, execution_date: datetime) -> DagRun | None:
+        return next(iter(cls.find(dag_id, execution_date=execution_date)), None)
+
+    @classmethod
+    def active_runs_of_dags(
+        cls, dag_ids: Iterable[str] | None = None, only_running: bool = False, session: Any = None
+    ) -> dict[str, int]:
+        """Return the number of active runs of each DAG that has any."""
+        states = ["running"] if only_running else ["running", "queued"]
+        return Counter(run.dag_id for run in history.find_runs(dag_ids, states=states))
+
+    @staticmethod
+    def generate_run_id(run_type: str, execution_date: datetime) -> str:
+        return f"{DagRunType(run_type).value}__{execution_date.isoformat()}"
+
+    @staticmethod
+    def fetch_task_instance(
+        dag_id: str, dag_run_id: str, task_id: str, session: Any = None, map_index: int = UNMAPPED
+    ) -> TaskInstance | None:
+        runs = DagRun.find(dag_id, dag_run_id)
+        return runs[0].get_task_instance(task_id, map_index=map_index) if runs else None
+
+    @property
+    def is_backfill(self) -> bool:
+        return self.info.run_type is RunType.BACKFILL
+
+    @property
+    def stats_tags(self) -> dict[str, str]:
+        return {"dag_id": self.dag_id, "run_type": str.__str__(self.run_type)}
+
+    @cached_property
+    def consumed_asset_events(self) -> list[Any]:
+        """The asset events that triggered the run."""
+        # By name, as that module imports this one.
+        events = pkgutil.resolve_name("windward.sdk.execution.asset_events:TriggeringEvents")(self.info)
+        return list(dict.fromkeys(event for key in events for event in events[key]))
+
+    @property
+    def consumed_dataset_events(self) -> list[Any]:
+        return self.consumed_asset_events
+
     def get_task_instances(self, state: Any = None, session: Any = None) -> list[TaskInstance]:
         return self._find_instances(states=state)
+
+    task_instances = property(get_task_instances)
 
     def get_task_instance(self, task_id: str, session: Any = None, *, map_index: int = UNMAPPED) -> TaskInstance | None:
         """Return one instance of a task. For a task in a loop, it is that of the latest iteration."""
         found = self._find_instances(task_ids=task_id, map_index=map_index)
         return max(found, key=lambda ti: (ti.state is not TaskState.REMOVED, ti.iteration), default=None)
 
-    def get_previous_dagrun(self, state: str | None = None, session: Any = None) -> DagRun | None:
+    def get_previous_dagrun(self, *args: Any, state: str | None = None, **_: Any) -> DagRun | None:
+        """Return the previous run, or the latest earlier one that has `state`. Airflow 2.11 passes the run first."""
+        state = next((argument for argument in args if isinstance(argument, str)), state)
         earlier = history.find_runs(self.dag_id, states=state, before=self.logical_date or self.run_after, last=1)
+        return DagRun(earlier[0], self.dag) if earlier else None
+
+    def get_previous_scheduled_dagrun(self, dag_run_id: int | None = None, session: Any = None) -> DagRun | None:
+        """Return the latest earlier run that was not triggered manually."""
+        kinds = ["scheduled", "backfill", "asset_triggered"]
+        earlier = history.find_runs(self.dag_id, run_types=kinds, before=self.logical_date or self.run_after, last=1)
         return DagRun(earlier[0], self.dag) if earlier else None
 
     def refresh_from_db(self, session: Any = None) -> None:
@@ -176,8 +287,27 @@ class TaskInstanceKey(NamedTuple):
     map_index: int = UNMAPPED
 
 
-class RuntimeTaskInstance(metaclass=_NoColumns):
+class DagState(NamedTuple):
+    """What `ti.get_dag` says about a DAG."""
+
+    dag_id: str
+    is_paused: bool
+
+
+class RuntimeTaskInstance(_Model):
     """A task in a run, as user code sees it. Only a listener in the task's process gets this class itself."""
+
+    _dumped_fields = (
+        *("id", "task_id", "dag_id", "run_id", "try_number", "map_index", "hostname", "queue", "max_tries"),
+        *("start_date", "end_date", "state", "is_mapped", "rendered_map_index"),
+    )
+    #: Whether `tasks test` runs it.
+    test_mode = False
+    #: For an attempt that resumes after a deferral: the method that it calls, and its arguments.
+    next_method: str | None = None
+    next_kwargs: dict[str, Any] | None = None
+    #: Airflow's ids for its job, executor, trigger and trace records, which do not exist here. Alerts often print them.
+    job_id = external_executor_id = queued_by_job_id = trigger_id = context_carrier = None
 
     def __init__(self, info: Any = None, dag_run: Any = None, task: Any = None, launch: str = "", **other: Any) -> None:
         if other or not isinstance(info, TaskInfo):
@@ -204,7 +334,6 @@ class RuntimeTaskInstance(metaclass=_NoColumns):
         self.logical_date = dag_run.logical_date
         if dag_run.info.dialect.rules.legacy_context:
             self.execution_date = dates.convert_to_utc(dag_run.logical_date)
-        self.hostname = socket.gethostname()
         self.context: Context | None = None
         #: The downstream tasks that this one has chosen to skip. They are skipped when its result is stored.
         self.skipped_task_ids: set[str] = set()
@@ -222,8 +351,10 @@ class RuntimeTaskInstance(metaclass=_NoColumns):
                 setattr(self, name, getattr(info.mutation, name))
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("pool", "pool_slots", "queue", "priority_weight", "executor_config", "task_display_name"):
-            return getattr(self.task, "priority_weight_total" if name == "priority_weight" else name)
+        if name in ("pool", "pool_slots", "queue", "priority_weight", "task_display_name") and not self.task:
+            return getattr(self._details, name)
+        if name in _TASK_ATTRIBUTES:
+            return getattr(self.task, "priority_weight_total" if name == "priority_weight" else name, None)
         raise AttributeError(f"A task instance has no attribute {name!r}.", name=name, obj=self)
 
     def __repr__(self) -> str:
@@ -261,11 +392,65 @@ class RuntimeTaskInstance(metaclass=_NoColumns):
 
     @property
     def operator(self) -> str:
-        return str(self.task.task_type)
+        return str(self.task.task_type) if self.task else self._details.operator
 
     @property
     def operator_name(self) -> str:
-        return str(self.task.operator_name)
+        return str(self.task.operator_name) if self.task else self._details.operator
+
+    @cached_property
+    def _details(self) -> TaskDetails:
+        """What the server knows beyond a task instance's state. It is fetched on first use."""
+        query = FindTasks(history.runs_query(self.dag_id, self.run_id), [self.task_id], with_details=True)
+        found = (
+            info.details for _, infos in runtime.ask(query) for info in infos if info.map_index == self.stored_index
+        )
+        details = next(found, None) or TaskDetails()
+        register_secrets(details.secrets)
+        return details
+
+    @cached_property
+    def id(self) -> uuid.UUID:
+        """The id of this attempt. A run that is deleted and created again gives other ids."""
+        parts = (self.dag_id, self.run_id, self.dag_run.id, self.task_id, self.stored_index, self.try_number)
+        return uuid.uuid5(uuid.NAMESPACE_OID, repr(parts))
+
+    @cached_property
+    def hostname(self) -> str:
+        return socket.gethostname() if self.launch else self._details.hostname
+
+    @cached_property
+    def pid(self) -> int | None:
+        """The id of the task's process. Only the task itself knows it."""
+        return os.getpid() if self.launch else None
+
+    @cached_property
+    def unixname(self) -> str:
+        return getpass.getuser()
+
+    @cached_property
+    def queued_dttm(self) -> datetime | None:
+        return self._details.queued_at
+
+    @property
+    def note(self) -> str | None:
+        return self._details.note
+
+    @property
+    def is_mapped(self) -> bool:
+        return self.map_index != UNMAPPED
+
+    @property
+    def next_try_number(self) -> int:
+        return self.try_number + 1
+
+    @property
+    def prev_attempted_tries(self) -> int:
+        return self.try_number
+
+    @property
+    def stats_tags(self) -> dict[str, str]:
+        return {"dag_id": self.dag_id, "task_id": self.task_id}
 
     @property
     def duration(self) -> float | None:
@@ -285,24 +470,51 @@ class RuntimeTaskInstance(metaclass=_NoColumns):
         stored = self.dag_run._find_instances(task_ids=self.task_id, map_index=self.map_index)
         return next((ti.state for ti in stored if ti.iteration == self.iteration), None)
 
-    def refresh_from_db(self, session: Any = None) -> None:
+    def refresh_from_db(self, session: Any = None, lock_for_update: bool = False) -> None:
         self.state = self.current_state()
+        vars(self).pop("_details", None)
+
+    def error(self, session: Any = None) -> None:
+        """Mark the task instance failed."""
+        self.set_state(TaskState.FAILED)
+
+    def set_duration(self) -> None:
+        """Do nothing, since `duration` is always up to date."""
 
     def set_state(self, state: str | None, session: Any = None) -> None:
         """Mark the task instance with a state, or clear it if `state` is None."""
         selection = Selection(dag_id=self.dag_id, run_ids=[self.run_id], tasks=[(self.task_id, self.stored_index)])
+        selection = replace(selection, exclude_subdags=True, exclude_parentdag=True)
         runtime.ask(MarkTaskInstances(selection, TaskState(state)) if state else ClearTaskInstances(selection))
         self.state = TaskState(state) if state else None
 
     def get_previous_dagrun(self, state: str | None = None, session: Any = None) -> DagRun | None:
         return self.dag_run.get_previous_dagrun(state)
 
-    def get_previous_ti(self, state: str | None = None, session: Any = None) -> TaskInstance | None:
+    def get_previous_ti(
+        self,
+        state: str | None = None,
+        session: Any = None,
+        *,
+        logical_date: datetime | None = None,
+        map_index: int | None = None,
+    ) -> TaskInstance | None:
         """Return this task's instance in the previous run, or in the latest earlier run that has `state`."""
-        run = self.get_previous_dagrun(state)
-        return run.get_task_instance(self.task_id, map_index=self.map_index) if run else None
+        before = logical_date or self.logical_date or self.dag_run.run_after
+        for info in history.find_runs(self.dag_id, states=state, before=before, last=1):
+            index = self.map_index if map_index is None else map_index
+            return DagRun(info, self.dag_run.dag).get_task_instance(self.task_id, map_index=index)
+        return None
 
     previous_ti = property(get_previous_ti)
+
+    @property
+    def previous_ti_success(self) -> TaskInstance | None:
+        return self.get_previous_ti(RunState.SUCCESS)
+
+    @property
+    def previous_start_date_success(self) -> datetime | None:
+        return self.get_previous_start_date(RunState.SUCCESS)
 
     def get_previous_start_date(self, state: str | None = None, session: Any = None) -> datetime | None:
         previous = self.get_previous_ti(state)
@@ -312,8 +524,70 @@ class RuntimeTaskInstance(metaclass=_NoColumns):
         previous = self.get_previous_ti(state)
         return dates.convert_to_utc(previous.logical_date) if previous else None
 
-    def get_template_context(self) -> Context | None:
+    def get_template_context(self, session: Any = None, ignore_param_exceptions: bool = True) -> Context:
+        if self.context is None:  # It is not the running task. That module imports this one, so it is named here.
+            self.context = pkgutil.resolve_name("windward.sdk.execution.context_builder:context_for_reading")(self)
         return self.context
+
+    def render_templates(self, context: Context | None = None, jinja_env: Any = None) -> Any:
+        """Render the templated fields of `task`, and return the task as it was before a mapped one was unmapped."""
+        context = context or self.get_template_context()
+        original = self.task
+        if original.expansion:
+            unmapped, from_upstream = original.unmap_for(context)
+            unmapped.skip_render_ids = from_upstream
+            self.task = context["task"] = unmapped
+        self.task.render_template_fields(context, jinja_env)
+        return original
+
+    def get_rendered_template_fields(self, session: Any = None) -> None:
+        """Give `task` its rendered fields. The running task has them already."""
+        if self.context is None:
+            self.render_templates()
+
+    def get_first_reschedule_date(self, context: Context | None = None) -> datetime | None:
+        return self.waiting_since if self.suspensions else None
+
+    def get_relevant_upstream_map_indexes(
+        self, upstream: Any, ti_count: int | None = None, session: Any = None
+    ) -> int | None:
+        """Return the map index of `upstream` that this instance depends on, or None if it depends on all."""
+        group = upstream.mapped_group
+        return self.map_index if group and group is self.task.mapped_group and self.is_mapped else None
+
+    def are_dependents_done(self, session: Any = None) -> bool:
+        """Return whether every task directly downstream has succeeded or been skipped."""
+        downstream = self.dag_run._find_instances(task_ids=self.task.downstream_task_ids)
+        return all(ti.state in (TaskState.SUCCESS, TaskState.SKIPPED) for ti in downstream)
+
+    def get_num_running_task_instances(self, session: Any = None, same_dagrun: bool = False) -> int:
+        runs = history.runs_query(self.dag_id, self.run_id if same_dagrun else None, states=RunState.RUNNING)
+        return len(history.find_tasks(runs, self.task_id, states=TaskState.RUNNING))
+
+    def next_retry_datetime(self) -> datetime:
+        """Return when the task is retried. Before its failure has been stored, this leaves out any backoff."""
+        vars(self).pop("_details", None)
+        return self._details.not_before or (self.end_date or dates.utcnow()) + dates.to_timedelta(self.task.retry_delay)
+
+    def ready_for_retry(self) -> bool:
+        return self.state is TaskState.UP_FOR_RETRY and self.next_retry_datetime() < dates.utcnow()
+
+    @property
+    def is_premature(self) -> bool:
+        """Whether it waits for its retry delay."""
+        return self.state is TaskState.UP_FOR_RETRY and not self.ready_for_retry()
+
+    @staticmethod
+    def get_task_instance(
+        dag_id: str, run_id: str, task_id: str, map_index: int, lock_for_update: bool = False, session: Any = None
+    ) -> TaskInstance | None:
+        return DagRun.fetch_task_instance(dag_id, run_id, task_id, map_index=map_index)
+
+    @staticmethod
+    def get_dag(dag_id: str) -> DagState:
+        if outline := runtime.ask(GetDagOutline(dag_id)):
+            return DagState(dag_id, outline.paused)
+        raise LookupError(f"There is no DAG {dag_id!r}. `windward dags list` shows them all.")
 
     def is_eligible_to_retry(self) -> bool:
         return self.try_number <= self.max_tries
@@ -358,7 +632,7 @@ class RuntimeTaskInstance(metaclass=_NoColumns):
             found.setdefault(run.run_id, {})[name] = None if task.state == "none" else task.state.value
         return found
 
-    def xcom_push(self, key: str, value: Any) -> None:
+    def xcom_push(self, key: str, value: Any, execution_date: datetime | None = None, session: Any = None) -> None:
         """Store a value as an XCom of this task instance."""
         xcoms.push(self.launch, key, xcoms.encode_xcom(self, key, value))
 
@@ -368,6 +642,7 @@ class RuntimeTaskInstance(metaclass=_NoColumns):
         dag_id: str | None = None,
         key: str | None = xcoms.RETURN_KEY,
         include_prior_dates: bool = False,
+        session: Any = None,
         *,
         map_indexes: int | Iterable[int] | None = NOTSET,
         default: Any = None,
@@ -381,6 +656,12 @@ class RuntimeTaskInstance(metaclass=_NoColumns):
         if self.dag_run.info.dialect.rules.xcom_pull_searches_run:
             return pull.search(task_ids, None if map_indexes is NOTSET else map_indexes)
         return pull.exact(self.task_id if task_ids is None else task_ids, map_indexes)
+
+    async def axcom_push(self, key: str, value: Any) -> None:
+        await asyncio.to_thread(self.xcom_push, key, value)
+
+    async def axcom_pull(self, *args: Any, **kwargs: Any) -> Any:
+        return await asyncio.to_thread(self.xcom_pull, *args, **kwargs)
 
     def resolve_xcom_arg(self, task: Any, key: str) -> Any:
         """Return the value of a task's XComArg, or NOTSET if there is none.
