@@ -8,6 +8,7 @@ import sys
 import traceback
 from types import ModuleType
 
+from windward.compat.member_hints import alternative_to_member
 from windward.compat.names import PACKAGE_PREFIX, airflow_modules, is_shared_folder, provider_of, short_name
 from windward.model.errors import suggestion
 from windward.sdk.plugins import NO_UI_PLUGINS
@@ -112,67 +113,6 @@ AREAS = {
     "operators sensors providers.standard": "Subclass BaseOperator or BaseSensorOperator, or use @task",
 }
 
-_USE_TEST = "Use dag.test(), or `windward tasks test`"
-_RENDER_ON_TASK = "Call render_template_fields(context) on its task"
-
-#: What to use instead of an attribute, by class and attribute.
-ATTRIBUTES = {
-    "DAG": {
-        "run": "Use dag.test(), or `windward backfill create`",
-        "is_paused": "Use dag.get_is_paused()",
-        "filepath full_filepath": "Use fileloc or relative_fileloc",
-        "get_dagruns_between get_num_active_runs has_dag_runs": "Use DagRun.find",
-        "get_latest_execution_date latest_execution_date": "Use dag.get_last_dagrun()",
-        "get_run_dates date_range iter_dagrun_infos_between": "Step with dag.next_dagrun_info()",
-        "set_task_instance_state set_task_group_state set_dag_runs_state": "Use set_state() on each task instance",
-        "partial_subset sub_dag": "Walk the graph with a task's get_flat_relatives()",
-        "tree_view get_tree_view": "Use `windward dags show`",
-        "is_subdag parent_dag subdags": "There are no SubDAGs. Use a task group",
-        "set_edge_info edge_info": "Write a >> Label(text) >> b, and read it with get_edge_info()",
-        "resolve_template_files": "Template files are read as a task is rendered. Remove the call",
-    },
-    "BaseOperator": {
-        "run dry_run": _USE_TEST,
-        "clear": "Use `windward tasks clear`, or set_state(None) on a task instance",
-        "get_extra_links extra_links": "Use operator_extra_links",
-        "deps": "Use a sensor or a trigger rule",
-    },
-    "TaskGroup": {
-        "upstream_list upstream_group_ids": "Edges join tasks. Look at those of the group's roots",
-        "downstream_list downstream_group_ids": "Edges join tasks. Look at those of its leaves",
-        "topological_sort": "Use dag.topological_sort()",
-        "get_task_group_dict": "Use dag.task_group_dict",
-    },
-    "TaskInstance": {
-        "run dry_run": _USE_TEST,
-        "render_templates get_rendered_template_fields": _RENDER_ON_TASK,
-        "error handle_failure": "Raise an exception in the task, or call set_state('failed')",
-        "next_try_number prev_attempted_tries": "Use try_number",
-        "previous_ti_success": "Use get_previous_ti(state='success')",
-        "previous_start_date_success": "Use get_previous_start_date(state='success')",
-        "get_first_reschedule_date": "Use waiting_since",
-        "test_mode": "Read it from the context",
-        "log": "Use the logging module, or its task's log",
-        "is_mapped": "Test for map_index >= 0",
-        "clear_xcom_data": "A task's XComs are cleared when it runs again",
-    },
-    "XCom": {
-        "delete clear": "A task's XComs are cleared when it runs again, and deleted with its run",
-    },
-    "Entries": {
-        "filter filter_by order_by limit with_entities": "It is a list. Narrow it with the arguments of get_many()",
-        "delete": "A task's XComs are cleared when it runs again, and deleted with its run",
-    },
-    "DagRun": {
-        "task_instances": "Use get_task_instances()",
-        "consumed_asset_events consumed_dataset_events": "Use the context's triggering events",
-        "is_backfill": "Test for run_type == 'backfill'",
-        "external_trigger": "Airflow 3 has only run_type",
-        "execution_date": "Airflow 3 calls it logical_date",
-        "id": "Use dag_id and run_id",
-        "get_previous_scheduled_dagrun get_latest_runs": "Use DagRun.find",
-    },
-}
 #: The package to install for a module, where their names differ.
 _PACKAGES = {
     "MySQLdb": "mysqlclient",
@@ -282,11 +222,8 @@ def hint_for_attribute(holder: object, name: str) -> str:
     if isinstance(holder, ModuleType) and holder.__name__ in airflow_modules():
         instead = _alternative_to_module(f"{holder.__name__}.{name}")
         return f"{instead}." if instead else _hint_for_name(holder.__name__, name)
-    holder_class = holder if isinstance(holder, type) else type(holder)
-    for cls in holder_class.__mro__:
-        if cls.__module__.startswith("windward.") and (instead := _look_up(ATTRIBUTES.get(cls.__name__, {}), name)):
-            return f"{instead}."
-    return suggestion(name, dir(holder))
+    instead = alternative_to_member(holder, name)
+    return f"{instead}." if instead else suggestion(name, dir(holder))
 
 
 def _hint_for_area(module: str, near: str) -> str:

@@ -21,12 +21,12 @@ LINK_TIMEOUT = timedelta(seconds=10)
 
 def links_from_plugins(task: BaseOperator) -> list[Any]:
     """Return the links that the loaded plugins add to a task."""
-    return [*_global_links(), *_links_for_class(task)]
+    return [*plugins.global_links(), *plugins.links_for_class(task.operator_class)]
 
 
 def all_links(task: BaseOperator) -> list[Any]:
     """Return a task's links. Of two with the same name, the later one wins."""
-    return [*_global_links(), *task.operator_extra_links, *_links_for_class(task)]
+    return [*plugins.global_links(), *task.operator_extra_links, *plugins.links_for_class(task.operator_class)]
 
 
 def urls_of(links: Iterable[Any], ti: TaskInstance, *, logs_errors: bool) -> dict[str, str]:
@@ -43,22 +43,6 @@ def urls_of(links: Iterable[Any], ti: TaskInstance, *, logs_errors: bool) -> dic
                 cause = f"it took over {LINK_TIMEOUT.total_seconds():g} s" if is_late else repr(error)
                 log.warning("The link %s cannot be made: %s", getattr(link, "name", link), cause)
     return urls
-
-
-def _global_links() -> list[Any]:
-    return [link for plugin in plugins.loaded_plugins() for link in plugin.global_operator_extra_links or ()]
-
-
-def _links_for_class(task: BaseOperator) -> list[Any]:
-    """Return the plugins' links that name the task's class. A DAG file may have loaded that class a second time."""
-    links = [link for plugin in plugins.loaded_plugins() for link in plugin.operator_extra_links or ()]
-    return [link for link in links if task.operator_class.__name__ in _operator_names(link)]
-
-
-def _operator_names(link: Any) -> set[str]:
-    operators = getattr(link, "operators", None) or ()
-    classes = operators if isinstance(operators, Iterable) else [operators]
-    return {getattr(cls, "__name__", "") for cls in classes}
 
 
 def _get_link(link: Any, ti: TaskInstance) -> Any:

@@ -6,7 +6,7 @@ import inspect
 import os
 import pkgutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from importlib import util
 from types import ModuleType, SimpleNamespace
@@ -103,6 +103,23 @@ def ensure_plugins_loaded() -> None:
 def loaded_plugins() -> list[type[AirflowPlugin]]:
     """Return the plugins that this process has loaded. A task has loaded all that have one of `TASK_PARTS`."""
     return [plugin for source in _sources.values() for plugin in source.plugins]
+
+
+def global_links() -> list[Any]:
+    """Return the extra links that the loaded plugins give to every task."""
+    return [link for plugin in loaded_plugins() for link in plugin.global_operator_extra_links or ()]
+
+
+def links_for_class(operator_class: type) -> list[Any]:
+    """Return the plugins' links that name an operator's class. A DAG file may have loaded that class a second time."""
+    links = [link for plugin in loaded_plugins() for link in plugin.operator_extra_links or ()]
+    return [link for link in links if operator_class.__name__ in _operator_names(link)]
+
+
+def _operator_names(link: Any) -> set[str]:
+    operators = getattr(link, "operators", None) or ()
+    classes = operators if isinstance(operators, Iterable) else [operators]
+    return {getattr(cls, "__name__", "") for cls in classes}
 
 
 def unload() -> None:

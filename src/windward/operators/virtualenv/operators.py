@@ -123,6 +123,14 @@ class IsolatedOperator(PythonOperator):
                 raise self._failure(folder, status, last_line)
             return self._result(folder / "result", serializer)
 
+    def get_python_source(self) -> str:
+        """Return the source code that defines the function in the other interpreter."""
+        return function_source(unwrap_function(self.python_callable, self.task_id))
+
+    @property
+    def pickling_library(self) -> ModuleType:
+        return load_serializer(self.serializer)
+
     def _interpreter(self, scratch: Path) -> str:
         """Return the path of the interpreter to run. `scratch` is deleted after the call."""
         raise NotImplementedError
@@ -142,7 +150,7 @@ class IsolatedOperator(PythonOperator):
         settings = runtime.settings()
         libraries = folder / "libraries"
         call = {
-            "source": function_source(function),
+            "source": self.get_python_source(),
             "path": function.__code__.co_filename,
             "name": function.__code__.co_name,
             "needed": _required_names(function, len(self.op_args)),

@@ -18,7 +18,7 @@ from windward.model.errors import suggestion
 from windward.model.ids import id_problem
 from windward.model.spec import DEFAULT_POOL
 from windward.model.states import TriggerRule, WeightRule
-from windward.sdk import dates, parse_context, runtime
+from windward.sdk import dates, parse_context, plugins, runtime
 from windward.sdk.arguments import NAMED_PARAMETER_KINDS, as_list, declare_arguments
 from windward.sdk.assets import LineageEntity, resolve_inlets
 from windward.sdk.definitions import strategies
@@ -163,6 +163,8 @@ class BaseOperator(TaskNode, templates.Templated, LoggingMixin):
     #: There are no tasks in other languages.
     is_stub = False
     supports_lineage = False
+    #: Whether the templated fields are stored again after `execute`, which may have changed them.
+    overwrite_rtif_after_execution = False
 
     on_execute_callback = _CallbackAttribute()
     on_success_callback = _CallbackAttribute()
@@ -470,6 +472,24 @@ class BaseOperator(TaskNode, templates.Templated, LoggingMixin):
         """Return this task's instances in the runs with a logical date in the range, oldest first."""
         found = history.find_tasks(history.runs_query(self.dag_id, start=start_date, end=end_date), self.task_id)
         return [TaskInstance(info, DagRun(run, self._dag), self) for run, info in found]
+
+    @property
+    def operator_extra_link_dict(self) -> dict[str, Any]:
+        """The task's own links and those that plugins give its class, by name."""
+        return {link.name: link for link in (*self.operator_extra_links, *plugins.links_for_class(self.operator_class))}
+
+    @property
+    def global_operator_extra_link_dict(self) -> dict[str, Any]:
+        return {link.name: link for link in plugins.global_links()}
+
+    @property
+    def extra_links(self) -> list[str]:
+        return sorted(self.global_operator_extra_link_dict | self.operator_extra_link_dict)
+
+    def get_extra_links(self, ti: TaskInstance, link_name: str) -> str | None:
+        """Return the URL of the link with this name, or None if the task has no such link."""
+        link = (self.global_operator_extra_link_dict | self.operator_extra_link_dict).get(link_name)
+        return link.get_link(self, ti_key=ti.key) if link else None
 
     def add_inlets(self, inlets: Iterable[Any]) -> None:
         self.inlets += inlets

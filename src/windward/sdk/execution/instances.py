@@ -432,7 +432,7 @@ class RuntimeTaskInstance(_Model):
     def queued_dttm(self) -> datetime | None:
         return self._details.queued_at
 
-    @property
+    @cached_property
     def note(self) -> str | None:
         return self._details.note
 
@@ -472,7 +472,8 @@ class RuntimeTaskInstance(_Model):
 
     def refresh_from_db(self, session: Any = None, lock_for_update: bool = False) -> None:
         self.state = self.current_state()
-        vars(self).pop("_details", None)
+        for name in ("_details", "note", "queued_dttm"):
+            vars(self).pop(name, None)
 
     def error(self, session: Any = None) -> None:
         """Mark the task instance failed."""
