@@ -43,7 +43,13 @@ MEMBERS = {
             "The function gets every context value that it names and that can be copied. Pass others in op_kwargs"
         ),
     },
-    "TriggerDagRunOperator": {"attributes_not_supported_in_airflow_2": "Every argument works in both dialects"},
+    "TriggerDagRunOperator": {
+        "attributes_not_supported_in_airflow_2": "Every argument works in both dialects",
+        "execute_resumable get_job_result get_job_status get_resume_decision is_job_active is_job_succeeded "
+        "persist_job_id poll_until_complete submit_job": (
+            "It waits for the run without polling. Override execute or execute_complete"
+        ),
+    },
     "ExternalTaskMarker": {
         "external_clear_target get_external_clear_target": "Read external_dag_id, external_task_id and logical_date",
     },

@@ -57,7 +57,7 @@ TAGGED = {
     "Together": "commands",
     "Trigger": (
         "dag_id run_id logical_date conf keep_microseconds backdated covers_its_date interval run_after "
-        "partition_key note launch secrets"
+        "partition_key note as_subdag launch secrets"
     ),
     "Consult": "code dag_id dialect last parse_delay manual ahead due span keys events mappers",
     "Consulted": "question following manual ahead due span dates placed needs error",
@@ -106,7 +106,7 @@ TAGGED = {
     "CountXComs": "matching",
     "FindAssets": "key",
     "FindRuns": "dag_ids run_ids logical_dates states run_types start end before last",
-    "FindTasks": "runs task_ids",
+    "FindTasks": "runs task_ids with_details",
     "GetAssetEvents": "key",
     "GetConnection": "conn_id",
     "GetObservation": "key",
@@ -151,7 +151,10 @@ UNTAGGED = [
     "runs consumers left_alone conf_replaced conf_kept gone truncated overturned",
     "dag_id run_id logical_date partition_key partition_date state tasks unblocked",
     "task_id map_index state",
-    "dag_id run_ids start end past future tasks upstream downstream only_failed only_running latest_graph",
+    (
+        "dag_id run_ids start end past future tasks upstream downstream only_failed only_running latest_graph "
+        "exclude_subdags exclude_parentdag reached_from"
+    ),
     "why subject detail limit until since free",
     "waiting running success failed left_alone",
     (
@@ -164,8 +167,9 @@ UNTAGGED = [
     "asset role task_id group extra",
     (
         "dag_id dialect timing line display_name description doc owners tags params max_active_runs "
-        "max_active_tasks max_consecutive_failed_runs allowed_run_types paused_at_creation assets watchers "
-        "mentions owner_links zone renders_objects template_folders grants warnings findings"
+        "max_active_tasks max_consecutive_failed_runs allowed_run_types paused_at_creation assets watchers mentions "
+        "owner_links default_args operator_classes zone renders_objects template_folders grants policies warnings "
+        "findings parent"
     ),
     "upstream downstream label",
     "tasks groups labels callbacks alerts run_timeout fail_fast",
@@ -173,10 +177,11 @@ UNTAGGED = [
     "kind name task_id targets delta path line",
     (
         "task_id operator display_name owner doc group upstream trigger_rule trivial sleeps patience length "
-        "gives_result marks is_setup is_teardown fails_run start end depends_on_past ignore_first_depends_on_past "
-        "wait_for_past_before_skipping wait_for_downstream retries retry_delay retry_factor max_retry_delay "
-        "timeout pool pool_slots priority_weight weight_rule weights max_active_per_dag max_active_per_run queue "
-        "executor executor_config template_fields links inlets outlets callbacks"
+        "gives_result marks subdag is_setup is_teardown fails_run start end depends_on_past "
+        "ignore_first_depends_on_past wait_for_past_before_skipping wait_for_downstream retries retry_delay "
+        "retry_factor max_retry_delay timeout pool pool_slots priority_weight weight_rule weights "
+        "max_active_per_dag max_active_per_run queue executor executor_config template_fields links inlets outlets "
+        "callbacks"
     ),
     "asset name version source",
     "done total subject date problem",
@@ -189,10 +194,10 @@ UNTAGGED = [
     "notes secrets news timed_out",
     (
         "dag_id run_id run_type dialect state logical_date interval_start interval_end run_after partition_key "
-        "partition_date conf secrets note triggered_by queued_at started_at ended_at"
+        "partition_date conf secrets note triggered_by clear_number id queued_at started_at ended_at"
     ),
     "version sources",
-    "task_id map_index try_number max_tries state started_at ended_at waiting_since suspensions",
+    ("task_id map_index try_number max_tries state started_at ended_at waiting_since suspensions details mutation"),
     "event fate detail",
     "data_files package_files",
     "leader job output",

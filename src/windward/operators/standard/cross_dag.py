@@ -546,6 +546,7 @@ class TriggerDagRunOperator(BaseOperator):
         self.reset_dag_run = reset_dag_run
         self.skip_when_already_exists = skip_when_already_exists
         self.fail_when_dag_is_paused = fail_when_dag_is_paused
+        self.openlineage_inject_parent_info = openlineage_inject_parent_info
         self.durable = True if durable is None else durable
         self.wait_for_completion = wait_for_completion
         self.allowed_states = [RunState(state) for state in allowed_states or ["success"]]
