@@ -18,6 +18,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from windward.compat import dag_factory
 from windward.compat.names import COMMON_COMPAT, PROVIDER_ROWS, AirflowModule, Target, airflow_modules, provider_of
 from windward.compat.placeholders import Placeholder, alternative_to
 from windward.packages.placeholders import REPLACED, metadata_text
@@ -126,6 +127,9 @@ class Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             spec = ModuleSpec(name, None, is_package=True)
             spec.submodule_search_locations = [str(runtime.settings().dags_folder)]
             return spec
+        if name == dag_factory.BUILDER_MODULE and (found := PathFinder.find_spec(name, path)) and found.origin:
+            found.loader = dag_factory.BuilderLoader(name, found.origin)
+            return found
         if not name.startswith("airflow."):
             return None
         if not is_served(name):

@@ -23,8 +23,13 @@ def installed_in(folders: list[str]) -> Installed:
 
 def requirements_of(distribution: metadata.Distribution, extra: str = "") -> list[Requirement]:
     """Return what a distribution requires on this machine, with one of its extras or with none."""
+    return applicable_requirements(distribution.requires or (), extra)
+
+
+def applicable_requirements(lines: Iterable[str], extra: str = "") -> list[Requirement]:
+    """Return those of a package's `Requires-Dist` lines that apply on this machine, without their markers."""
     found = []
-    for line in distribution.requires or ():
+    for line in lines:
         try:
             requirement = Requirement(line)
         except InvalidRequirement:

@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import importlib.util
+import json
 import os
 import re
 import shlex
@@ -17,6 +18,8 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from windward.model.errors import WindwardError
+from windward.model.version import AIRFLOW_2_VERSION
+from windward.packages.distributions import applicable_requirements
 from windward.packages.placeholders import REPLACED, placeholder_files
 from windward.packages.requirements import Entry, hide_logins
 from windward.packages.selection import Selection
@@ -26,8 +29,6 @@ from windward.packages.uv import UV_DEFAULT_INDEX_VARIABLES, find_uv, index_envi
 #: The line with which uv or pip starts to explain why it found no solution, and the line at which its advice starts.
 _EXPLANATION = re.compile(r"No solution found|^ERROR: (Cannot install|Could not find a version|ResolutionImpossible)")
 _ADVICE = re.compile(r"^\s*(hint:|help:|To fix this|Additionally, some)", re.MULTILINE)
-#: The last version of Airflow 2, for pip to try with packages that require `apache-airflow<3`.
-_AIRFLOW_2 = "2.11.2"
 
 
 class InstallerError(WindwardError):
@@ -137,11 +138,16 @@ class Pip(Installer):
 
     name = "pip"
     constraints_variable = "PIP_CONSTRAINT"
+    _has_looked_for_conflicts = False
 
     def install(self, selection: Selection, kept: Mapping[str, str]) -> None:
-        # With one hash, pip wants one for every package. So those that have hashes are installed first, by themselves.
         options = [f"{name} {shlex.quote(value) if value else ''}" for name, value in selection.options]
         options = [option for option in options if not option.startswith("--require-hashes")]
+        versions = {name: version for name, version in REPLACED.items() if name not in kept}
+        if selection.airflow_lists and not self._has_looked_for_conflicts:
+            self._has_looked_for_conflicts = True
+            self._relax_known_conflicts(selection, options)
+        # With one hash, pip wants one for every package. So those that have hashes are installed first, by themselves.
         if hashed := [_line(entry, with_hashes=True) for entry in selection.wanted if entry.hashes]:
             self._pip("install", "--no-deps", "--requirement", self._write("hashed.txt", [*options, *hashed]))
         lines = [*options, *(_line(entry, with_hashes=False) for entry in selection.requirements)]
@@ -149,7 +155,6 @@ class Pip(Installer):
         arguments = ["--no-warn-conflicts", "--requirement", self._write("requirements.txt", lines)]
         constraints = [_without_extras(entry) for entry in selection.constraints]
         arguments += ["--constraint", self._write("constraints.txt", constraints)]
-        versions = {name: version for name, version in REPLACED.items() if name not in kept}
         tried = []
         while True:
             tried.append(versions)
@@ -163,6 +168,30 @@ class Pip(Installer):
 
     def uninstall(self, names: Iterable[str]) -> None:
         self._pip("uninstall", "--yes", *names)
+
+    def _relax_known_conflicts(self, selection: Selection, options: list[str]) -> None:
+        """Find the pins that contradict Windward by resolving without it, since pip is slow to prove a conflict."""
+        report = self._scratch / "report.json"
+        lines = [*options, *(_line(entry, with_hashes=False) for entry in selection.wanted)]
+        pins = [_without_extras(entry) for entry in (*selection.constraints, *selection.unpinned)]
+        arguments = ["--dry-run", "--ignore-installed", "--report", str(report)]
+        arguments += [
+            "--requirement",
+            self._write("as-given.txt", lines),
+            "--constraint",
+            self._write("pins.txt", pins),
+        ]
+        try:
+            self._pip("install", *arguments, *(self._write_wheel(*package) for package in REPLACED.items()))
+        except (UnresolvableError, InstallerError):
+            return  # The installation itself reports this, if it still applies.
+        requires = {}
+        for item in json.loads(report.read_bytes())["install"]:
+            package = item["metadata"]
+            requires[str(canonicalize_name(package["name"]))] = applicable_requirements(
+                package.get("requires_dist", ())
+            )
+        selection.relax_known_conflicts(requires)
 
     def _pip(self, *arguments: str) -> None:
         pip = [self._target.python, "-m", "pip"]
@@ -213,5 +242,5 @@ def _version_for(name: str, current: str, explanation: str) -> str:
     for quoted in re.findall(rf"(?:depends on|requirement) {name}(?:\[.*?\])?([<>=!~][^;(\n]*)", explanation):
         bounds &= SpecifierSet(re.sub(r",? and ", ",", quoted))
     mentioned = sorted(clause.version.removesuffix(".*") for clause in bounds)
-    candidates = (current, REPLACED[name], _AIRFLOW_2, *mentioned)
+    candidates = (current, REPLACED[name], AIRFLOW_2_VERSION, *mentioned)
     return next((version for version in candidates if bounds.contains(version, prereleases=True)), current)

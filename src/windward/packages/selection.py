@@ -39,7 +39,8 @@ class Selection:
         self.windward = [Entry.of(needed, "Windward") for needed in distributions.windward_requirements()]
         #: A sentence for each thing that was left out.
         self.notes: list[str] = []
-        self._unpinned: list[Entry] = []
+        #: The pins that were given up.
+        self.unpinned: list[Entry] = []
         self._bounds: list[Entry] = []
         self._applied_extras: set[str] = set()
 
@@ -53,8 +54,8 @@ class Selection:
 
         wanted, constraints = _applicable(given.wanted, markers), _applicable(given.constraints, markers)
         #: The files whose pins describe an environment of Airflow, and so give way to what Windward needs.
-        self._airflow_lists = _whole_environments(wanted) | _whole_environments(constraints)
-        self._airflow_lists |= {entry.source for entry in constraints if entry.name == "apache-airflow"}
+        self.airflow_lists = _whole_environments(wanted) | _whole_environments(constraints)
+        self.airflow_lists |= {entry.source for entry in constraints if entry.name == "apache-airflow"}
         for entry in wanted:
             self._add_wanted(entry)
         for entry in constraints:
@@ -103,13 +104,10 @@ class Selection:
                 self.notes.append(f"{entry.source} needs {entry.text}, which another package rules out.")
             return True
         if len({entry.name for entry in involved}) > 1 and not self._windward_libraries.isdisjoint(names):
-            pins = [entry for entry in involved if entry.source in self._airflow_lists and _has_upper_bound(entry)]
+            pins = self._airflow_pins(names)
             # A provider's version matters most to DAG files, so it is kept for as long as possible.
-            pins = [entry for entry in pins if not entry.name.startswith(PROVIDER_PREFIX)] or pins
-            if pins:
-                self._unpinned += pins
-                self.constraints = [_or_newer(entry) if entry in pins else entry for entry in self.constraints]
-                self.wanted = [_or_newer(entry) if entry in pins else entry for entry in self.wanted]
+            if pins := [entry for entry in pins if not entry.name.startswith(PROVIDER_PREFIX)] or pins:
+                self._give_up(pins)
                 return True
         if any(entry.name in names for entry in self.implied):
             self.notes.append(
@@ -120,14 +118,20 @@ class Selection:
             return True
         return False
 
+    def relax_known_conflicts(self, requires: Mapping[str, Iterable[Requirement]]) -> None:
+        """Give up Airflow's pins of the packages that contradict Windward, given what each pinned version requires."""
+        for name, requirements in requires.items():
+            if any(self._contradicts_windward(Entry.of(requirement, name)) for requirement in requirements):
+                self._give_up(self._airflow_pins({name}))
+
     def unused_pins(self, installed: Installed) -> list[str]:
         """Return sentences about the pins that were given up, and that the installed versions do not match."""
         own, others = defaultdict(set), defaultdict(set)
-        for entry in self._unpinned:
+        for entry in self.unpinned:
             found = installed.get(entry.name)
             if not found or entry.specifier.contains(found.version, prereleases=True):
                 continue
-            if entry.name in self._windward_libraries and entry.source in self._airflow_lists:
+            if entry.name in self._windward_libraries and entry.source in self.airflow_lists:
                 own[entry.source].add(entry.name)
             else:
                 others[entry.source].add(f"{entry.name} {found.version}")
@@ -140,8 +144,17 @@ class Selection:
             )
         return notes
 
+    def _airflow_pins(self, names: Collection[str]) -> list[Entry]:
+        listed = [entry for entry in self.entries_for(names) if entry.source in self.airflow_lists]
+        return [entry for entry in listed if _has_upper_bound(entry)]
+
+    def _give_up(self, pins: list[Entry]) -> None:
+        self.unpinned += pins
+        self.constraints = [_or_newer(entry) if entry in pins else entry for entry in self.constraints]
+        self.wanted = [_or_newer(entry) if entry in pins else entry for entry in self.wanted]
+
     def _add_wanted(self, entry: Entry) -> None:
-        is_listed = entry.source in self._airflow_lists
+        is_listed = entry.source in self.airflow_lists
         if not entry.requirement:
             self.wanted.append(entry)
         elif entry.name == "windward":  # An index may have another project under this name.
@@ -160,7 +173,7 @@ class Selection:
         elif is_listed and entry.name in SERVER_LIBRARIES:
             self.notes.append(f"Skipped {entry}: only Airflow's own servers use it.")
         elif is_listed and entry.name in self._windward_libraries:
-            self._unpinned.append(entry)
+            self.unpinned.append(entry)
             self.wanted.append(_with_specifier(entry, ""))
         else:
             self.wanted.append(entry)
@@ -168,9 +181,9 @@ class Selection:
     def _add_constraint(self, entry: Entry) -> None:
         if entry.name in REPLACED or entry.name == "windward":
             return
-        is_ours = entry.source in self._airflow_lists and entry.name in self._windward_libraries
+        is_ours = entry.source in self.airflow_lists and entry.name in self._windward_libraries
         if is_ours or self._contradicts_windward(entry):
-            self._unpinned.append(entry)
+            self.unpinned.append(entry)
         else:
             self.constraints.append(entry)
 
