@@ -52,6 +52,7 @@ def make(venv, providers=None, **pinned):
     python = venv / "bin/python"
     pinned = pinned or {"UV_CONSTRAINT": str(Path(__file__).with_name("constraints.txt"))}
     call(uv, "venv", "--python", sys.executable, venv)
-    call(uv, "pip", "install", "--python", python, "--editable", ROOT, uv.name, *FOR_TESTS.split(), **pinned)
+    for_tests = [] if providers else FOR_TESTS.split()
+    call(uv, "pip", "install", "--python", python, "--editable", ROOT, uv.name, *for_tests, **pinned)
     call(python, "-m", "windward", "providers", "add", *(providers or f"{PROVIDERS} {OPTIONAL}".split()), **pinned)
     return python

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from windward.compat import import_hints
 from windward.compat.finder import SERVER_FOLDERS, activate_airflow_shim, is_placeholder, is_served
-from windward.compat.names import provider_of
+from windward.compat.names import COMMON_COMPAT, provider_of
 from windward.compat.placeholders import alternative_to
 from windward.model.errors import WindwardError
 from windward.model.version import AIRFLOW_VERSION
@@ -57,6 +57,8 @@ def rule_for(name: str, use: Use) -> str | None:
         return "Only a function of an executor, a command, a log handler, an auth manager or a web view uses it"
     if use.needed_at == "call" and _is_orm_column(name):
         return "It is a column in a query on the metadata database, whose session says what to use"
+    if use.needed_at == "call" and ".DatasetLineageInfo" in name and use.module.startswith(f"airflow.{COMMON_COMPAT}"):
+        return "Only common.compat's adapter for the lineage collector of Airflow 2 uses it"
     if use.needed_at == "request" and import_hints.alternative_to_name(name.rpartition(".")[2]):
         return "Only a lazy table lists it, and importing it says what to write instead"
     return None
