@@ -20,7 +20,7 @@ def read_menu_links(plugin: type) -> tuple[list[MenuLink], list[str]]:
         for item in items if isinstance(items, list | tuple) else [items]:
             fields = item if isinstance(item, Mapping) else getattr(item, "__dict__", {})
             name, url = _text(fields.get("label") or fields.get("name")), _text(fields.get("href") or fields.get("url"))
-            scope = fields.get("destination") or "nav"
+            scope: Any = fields.get("destination") or "nav"
             if problem := _problem_with(name, url, scope, has_views=has_views):
                 notices.append(f"The link {name[:_MAX_NAME]!r} of its {part} is skipped. {problem}.")
             else:

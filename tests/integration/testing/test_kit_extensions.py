@@ -54,7 +54,13 @@ def test_tasks_and_results_go_through_the_backend_and_the_hook(tmp_path, monkeyp
     with Kit(folder) as kit:
         result = kit.run(folder / "d.py")
 
-    assert result["read"].return_value == [range(3), range(3), range(3), "compressed return_value of make", "read"]
+    assert result["read"].result == [
+        range(3),
+        range(3),
+        range(3),
+        "compressed return_value of make",
+        "read",
+    ]
 
 
 @pytest.mark.parametrize("value", [(1, 2), {"at": datetime(2024, 5, 6, tzinfo=UTC)}, "text", {"__type__": "mine"}])
