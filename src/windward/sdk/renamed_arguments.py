@@ -55,6 +55,7 @@ _CHANGED = {
     "regional": ("location", "the name of the region"),
     "replica_cluster_id": ("replica_clusters", "a list of dicts that have an id and a zone"),
     "replica_cluster_zone": ("replica_clusters", "a list of dicts that have an id and a zone"),
+    "resources": ("container_resources", "a V1ResourceRequirements"),
     "run_as_owner": ("proxy_user", "the user to run as"),
     "token": ("slack_conn_id", "a connection that has the token as its password"),
     "waiter_countdown": ("waiter_max_attempts", "the seconds divided by waiter_delay"),

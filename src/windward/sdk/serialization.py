@@ -45,6 +45,7 @@ from windward.sdk.definitions.params import as_json
 from windward.sdk.definitions.sensors import BaseSensorOperator
 from windward.sdk.definitions.task_group import TaskGroup
 from windward.sdk.parse_context import InvalidDagError
+from windward.sdk.renamed_arguments import rename_advice
 from windward.sdk.timetables import AssetAndTimeSchedule, AssetSchedule, PartitionedAssetTimetable
 from windward.secrets.masking import Masker
 from windward.timetables import datetimes, descriptions
@@ -150,7 +151,9 @@ def trigger_watchers(dag: DAG) -> dict[WatcherSpec, AssetWatcher]:
 def ignored_argument_warnings(dag: DAG) -> Iterator[str]:
     """Yield a warning, with its line, for each argument that is accepted but has no effect."""
     if task := next((task for task in dag.tasks if task.resources), None):
-        yield f"line {task.defined_at.line}: resources has no effect: tasks are not limited in CPU or memory"
+        instead = rename_advice("resources", argument_names(task.operator_class))
+        warning = f"line {task.defined_at.line}: resources has no effect: tasks are not limited in CPU or memory"
+        yield f"{warning}. {instead}" if instead else warning
     task = next((task for task in dag.tasks if task.sla), None)
     if task and not dag.dialect.rules.checks_slas:
         yield f"line {task.defined_at.line}: sla has no effect in Airflow 3: give the DAG a deadline instead"
@@ -531,7 +534,8 @@ def _default_args_warnings(dag: DAG) -> Iterator[str]:
     for name in dag.default_args:
         if accepted and name not in accepted and name != "provide_context":
             belongs_to_dag = name in argument_names(DAG)
-            fix = "Give it to the DAG itself." if belongs_to_dag else suggestion(str(name), accepted)
+            instead = rename_advice(str(name), accepted) or suggestion(str(name), accepted)
+            fix = "Give it to the DAG itself." if belongs_to_dag else instead
             yield f"line {dag.defined_at.line}: no task takes {name!r} of default_args. {fix}".removesuffix(". ")
 
 

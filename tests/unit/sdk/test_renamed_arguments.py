@@ -3,10 +3,11 @@ import pytest
 from windward import DAG, BaseHook, BaseOperator, BashOperator, TriggerDagRunOperator
 from windward.operators.sql.operators import SQLExecuteQueryOperator
 from windward.runner.failures import failure_from_exception
+from windward.sdk.serialization import ignored_argument_warnings
 
 
 class Copy(BaseOperator):
-    def __init__(self, *, gcs_bucket, match_glob=None, **kwargs):
+    def __init__(self, *, gcs_bucket, match_glob=None, container_resources=None, **kwargs):
         super().__init__(**kwargs)
 
 
@@ -36,3 +37,13 @@ def test_the_error_for_an_old_argument_names_a_successor_that_the_class_takes(ai
         build()
 
     assert advice in str(failure_from_exception(error.value))
+
+
+def test_the_warning_for_an_old_argument_that_is_ignored_names_its_successor(airflow3):
+    with DAG("d", schedule=None, default_args={"xcom_push": False}) as dag:
+        Copy(task_id="a", gcs_bucket="b", resources={"cpus": 2})
+
+    resources, default = ignored_argument_warnings(dag)
+
+    assert "Write container_resources= instead" in resources
+    assert default.endswith("'xcom_push' of default_args. Write do_xcom_push= instead.")
