@@ -2,7 +2,7 @@
 
 import inspect
 import runpy
-from datetime import datetime
+from datetime import UTC, datetime
 
 import pytest
 from airflow.providers.common.sql.operators.sql import SQLExecuteQueryOperator
@@ -55,3 +55,8 @@ def test_what_a_library_makes_is_located_at_the_line_that_called_it(airflow3, tm
 
     assert task.defined_at == task.dag.defined_at == (__file__, line)
     assert names["own"].defined_at == (str(library), 2)
+
+
+def test_a_start_date_that_default_args_give_as_text_is_the_dag_s_too(airflow2):
+    assert DAG("d", default_args={"start_date": "2025-07-14"}).start_date == datetime(2025, 7, 14, tzinfo=UTC)
+    assert DAG("d", default_args={"start_date": datetime(2025, 7, 14)}).start_date is None

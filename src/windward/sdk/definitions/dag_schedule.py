@@ -49,6 +49,8 @@ class ScheduleMixin:
     def _set_timing(self, schedule: Any, start: Any, end: Any, catchup: Any, default_args: dict[str, Any]) -> None:
         first = dates.coerce_datetime(start or default_args.get("start_date"))
         self.timezone = first.tzinfo if first and first.tzinfo else dates.default_zone()
+        if isinstance(default_args.get("start_date"), str):  # Airflow 2 takes only this form for the DAG's own.
+            start = first
         self._start_date: DateTime | None = dates.convert_to_utc(dates.coerce_datetime(start))
         self.end_date = dates.convert_to_utc(dates.coerce_datetime(end))
         for name in ("start_date", "end_date"):
