@@ -25,7 +25,7 @@ ROWS_FOR_PROVIDERS = [
     ("compat.provider_utils", "LOCAL_EXECUTOR CELERY_EXECUTOR KUBERNETES_EXECUTOR", "executors.executor_constants"),
     (
         "compat.provider_utils",
-        "RESOURCE_ASSET RESOURCE_ASSET_ALIAS RESOURCE_BACKFILL RESOURCE_DAG_VERSION RESOURCE_DATASET",
+        "RESOURCE_ASSET RESOURCE_ASSET_ALIAS RESOURCE_BACKFILL RESOURCE_DAG_VERSION RESOURCE_DATASET RESOURCE_WEBSITE",
         "security.permissions",
     ),
     ("compat.provider_utils", "AIRFLOW_VAR_NAME_FORMAT_MAPPING", f"{_CONTEXT_MODULES} common.sdk"),
