@@ -1,5 +1,7 @@
 """Files that generate their DAGs as dag-factory does: from `conf`, and logging errors instead of raising them."""
 
+import textwrap
+
 import pytest
 
 from support.instance import WindwardInstance
@@ -61,3 +63,14 @@ def test_a_dag_that_takes_catchup_from_conf_starts_paused_if_its_dialect_is_a_gu
 
     paused = [finding["message"] for finding in row["findings"] if "would start paused" in finding["message"]]
     assert [message.split()[1] for message in paused] == ["'default'"]
+
+
+def test_a_finding_about_a_generated_dag_names_the_line_that_calls_the_package(windward):
+    package = windward.root / "site-packages"
+    package.mkdir()
+    (package / "generator.py").write_text(f"def build():\n{textwrap.indent(READS_CATCHUP, '    ')}    return first")
+    path = windward.write("factory.py", "# An Airflow DAG\nimport generator\ndag = generator.build()")
+
+    (row,) = windward.rows("check", path, PYTHONPATH=str(package))
+
+    assert {(finding["file"], finding["line"]) for finding in row["findings"]} == {(str(path), 3)}

@@ -306,5 +306,7 @@ def test_pip_adds_a_provider_without_airflow(windward, venv):
     assert "ftp" in windward.run("providers", "add", "ftp", "--installer", "pip").stdout
 
     assert "loads" in windward.run("check", "examples/ftp.py").stdout
-    assert "apache-airflow==" not in call(venv / "bin/pip", "freeze")
+    call(venv / "bin/pip", "install", "apache-airflow-providers-imap")
+    call(venv / "bin/pip", "check")
+    assert not list(venv.glob("lib/*/site-packages/airflow/__init__.py"))
     assert "could not install" in windward.run("providers", "add", "ftp==0.0.0", status=1).stderr
