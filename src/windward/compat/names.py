@@ -148,6 +148,7 @@ ROWS = [
     ("sdk.execution.state_stores", "NEVER_EXPIRE TaskStateStoreAccessor=TaskStateStore", "sdk.execution_time.context"),
     ("sdk.execution.state_stores", "AssetStateStoreAccessor=AssetStateStore", "sdk.execution_time.context"),
     ("sdk.execution.state_stores", "AssetStateStoreAccessors=AssetStateStores", "sdk.execution_time.context"),
+    ("sdk.execution.state_stores", "ResumeDecision", "common.sdk"),
     ("sdk.execution.state_stores", "ResumableJobMixin", "sdk sdk.bases.resumablejobmixin"),
     # States and rules
     ("model.states", "TriggerRule", "utils.trigger_rule task.trigger_rule sdk"),

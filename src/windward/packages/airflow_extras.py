@@ -4,8 +4,8 @@ PROVIDER_PREFIX = "apache-airflow-providers-"
 
 #: Libraries that packages and DAG files import without requiring them, because Airflow requires them.
 IMPLIED_LIBRARIES = """
-    asgiref attrs cachetools colorlog deprecated dill httpx importlib-metadata lazy-object-proxy methodtools pygtrie
-    pyjwt python-slugify requests-toolbelt setproctitle structlog tabulate termcolor
+    asgiref attrs cachetools colorlog deprecated dill httpx httpx2 importlib-metadata lazy-object-proxy methodtools
+    pygtrie pyjwt python-slugify requests-toolbelt setproctitle structlog tabulate termcolor
 """
 #: What Airflow also brings and Windward has not built in. These are added only where Airflow itself is required.
 WITH_AIRFLOW = f"{PROVIDER_PREFIX}common-io"

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from datetime import timedelta
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from windward.model.assets import AssetSpec, alias_key
 from windward.protocol import task_api
@@ -136,6 +136,14 @@ class AssetStateStores(_StateStore):
         return [asset for declared in self._declared for asset in _resolve_assets(declared)]
 
 
+class ResumeDecision(NamedTuple):
+    """What an attempt does about the job of an earlier one."""
+
+    action: Literal["reconnect", "already_succeeded", "submit"]
+    external_id: Any = None
+    status: str | None = None
+
+
 class ResumableJobMixin(ABC):
     """Lets a retry reconnect to the external job that an earlier attempt started.
 
@@ -151,20 +159,32 @@ class ResumableJobMixin(ABC):
 
     def execute_resumable(self, context: Context) -> Any:
         """Continue the job of an earlier attempt. Submit a new one if there is none, or if it failed."""
+        action, job, _ = self.get_resume_decision(context)
+        if action == "reconnect":
+            return self.poll_until_complete(job, context)  # Airflow does not call get_job_result either.
+        if action == "submit":
+            job = self.submit_job(context)
+            self.persist_job_id(context, job)
+            self.poll_until_complete(job, context)
+        return self.get_job_result(job, context)
+
+    def get_resume_decision(self, context: Context) -> ResumeDecision:
+        """Look up the job of an earlier attempt. A deferrable operator calls this instead of `execute_resumable`."""
         store = context.get("task_state_store") if self.durable else None
         earlier = None if store is None else store.get(self.external_id_key)
-        if earlier:
-            status = self.get_job_status(earlier, context)
-            log.info("The job of an earlier attempt, %s, has the status %s", earlier, status)
-            if self.is_job_active(status):
-                return self.poll_until_complete(earlier, context)  # Airflow does not call get_job_result either.
-            if self.is_job_succeeded(status):
-                return self.get_job_result(earlier, context)
-        job = self.submit_job(context)
-        if store is not None and job is not None:
-            store.set(self.external_id_key, job)
-        self.poll_until_complete(job, context)
-        return self.get_job_result(job, context)
+        if not earlier:
+            return ResumeDecision("submit")
+        status = self.get_job_status(earlier, context)
+        log.info("The job of an earlier attempt, %s, has the status %s", earlier, status)
+        if self.is_job_active(status):
+            return ResumeDecision("reconnect", earlier, status)
+        return ResumeDecision("already_succeeded" if self.is_job_succeeded(status) else "submit", earlier, status)
+
+    def persist_job_id(self, context: Context, external_id: Any) -> None:
+        """Store the id of a job that has just been submitted, for a later attempt."""
+        store = context.get("task_state_store") if self.durable else None
+        if store is not None and external_id is not None:
+            store.set(self.external_id_key, external_id)
 
     @abstractmethod
     def submit_job(self, context: Context) -> Any:
