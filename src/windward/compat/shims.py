@@ -295,6 +295,10 @@ class Stats:
     """Sends metrics to StatsD if `[metrics] statsd_on` is set. Tags and sample rates are ignored."""
 
     @staticmethod
+    def initialize(**_: Any) -> None:
+        """Do nothing, since the settings are read for each metric."""
+
+    @staticmethod
     def incr(stat: str, count: int = 1, rate: float = 1, **_: Any) -> None:
         _send(stat, f"{count}|c")
 
@@ -315,6 +319,11 @@ class Stats:
     @staticmethod
     def timer(stat: str | None = None, **_: Any) -> Timer:
         return Timer(stat)
+
+
+def get_stats_factory(*_: Any) -> type[Stats]:
+    """Return what a package passes to `Stats.initialize` after a fork."""
+    return Stats
 
 
 class _Serializers(Mapping[str, ModuleType]):
