@@ -206,7 +206,8 @@ def subdag_run(dag: Dag, parent: Run, conf: dict[str, Any], now: datetime) -> Ru
     run = _new_run(dag, subdag_run_type(parent), parent.run_id, parent.run_after, now)
     run.logical_date = parent.logical_date
     run.interval_start, run.interval_end = parent.interval_start, parent.interval_end
-    run.conf, run.triggered_by = conf | parent.conf, parent.triggered_by
+    run.conf = conf if run.run_type is RunType.SCHEDULED else conf | parent.conf
+    run.triggered_by = parent.triggered_by
     return run
 
 

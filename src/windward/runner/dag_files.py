@@ -70,7 +70,7 @@ def execute_dag_file(context: ParseContext, *more_folders: str, reporter: Report
         reporter.tell(SetTimeout(timedelta(seconds=runtime.settings().core.dagbag_import_timeout)))
     in_globals = [value for value in list(vars(module).values()) if issubclass(type(value), DAG)]
     wanted_id = context.target and context.target[0]
-    roots = [dag for dag in (*context.dags, *in_globals) if not dag.parent_task_id]
+    roots = [dag for dag in (*context.dags, *in_globals) if not dag.parent_task]
     dags = dict.fromkeys(dag for root in roots for dag in (root, *root.subdags))
     return [
         dag for dag in dags if (wanted_id and dag.dag_id != wanted_id) or policies.apply_policies(dag, context.dialect)

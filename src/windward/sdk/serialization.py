@@ -133,7 +133,7 @@ def serialize_timing(dag: DAG) -> Timing:
         waits_for_assets=isinstance(dag.schedule, AssetAndTimeSchedule),
         batches_events=dag.batches_asset_events,
     )
-    if dag.parent_task_id:
+    if dag.parent_task:
         return Timing(schedule=Never(), start=timing.start, end=timing.end, catchup=timing.catchup)
     dag.check_timing(dag.max_active_runs, has_start=timing.start is not None)
     return timing
@@ -213,7 +213,7 @@ def _dag_spec(dag: DAG, timing: Timing) -> DagSpec:
         zone=datetimes.zone_of(dag.timezone),
         render_template_as_native_obj=bool(dag.render_template_as_native_obj),
         template_folders=tuple(map(plain_str, dag.template_searchpath or ())),
-        access_control=_access_control(_root_of(dag).access_control or {}),
+        access_control=_access_control((dag.parent_dag or dag).access_control or {}),
         parent=_parent_task(dag),
         owner_links={plain_str(owner): plain_str(link) for owner, link in dag.owner_links.items()},
         policies=tuple(filter(policies.is_defined, (Policy.TASK_INSTANCE, Policy.POD))) if dag.policies_applied else (),
@@ -238,15 +238,9 @@ def _class_path(kind: type) -> str:
     return f"{kind.__module__}.{kind.__name__}"
 
 
-def _root_of(dag: DAG) -> DAG:
-    """Return the outermost parent of a SubDAG, which decides who may see it, or else the DAG itself."""
-    return _root_of(dag.parent_dag) if dag.parent_dag else dag
-
-
 def _parent_task(dag: DAG) -> spec.ParentTask | None:
-    if not dag.parent_dag or not dag.parent_task_id:
-        return None
-    return spec.ParentTask(plain_str(dag.parent_dag.dag_id), plain_str(dag.parent_task_id))
+    task = dag.parent_task
+    return spec.ParentTask(plain_str(task.dag_id), plain_str(task.task_id)) if task else None
 
 
 def _subdag_id(task: BaseOperator) -> str | None:

@@ -64,7 +64,9 @@ class SubDagOperator(BaseSensorOperator):
         self.subdag = subdag
         self.conf = conf
         self.propagate_skipped_state = propagate_skipped_state
-        subdag.parent_dag, subdag.parent_task_id, subdag.is_subdag = self.dag, self.task_id, True
+        subdag.parent_task, subdag.is_subdag = self, True
+        for dag in (subdag, *subdag.subdags):
+            dag.parent_dag = self.dag.parent_dag or self.dag
         self.dag.child_dags.append(subdag)
 
     @property

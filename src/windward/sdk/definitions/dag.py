@@ -72,9 +72,9 @@ class DAG(ScheduleMixin, HistoryMixin, LoggingMixin):
     #: There are no DAG bundles.
     bundle_name: str | None = None
     allow_future_exec_dates = False
-    #: For a SubDAG: the DAG and the task that run it.
+    #: For a SubDAG: the task that runs it and, as in Airflow, the outermost DAG around it.
+    parent_task: BaseOperator | None = None
     parent_dag: DAG | None = None
-    parent_task_id = ""
     is_subdag = False
     #: The error from a cluster policy, and the line that it is about.
     policy_violation: tuple[str, SourceLine] | None = None
