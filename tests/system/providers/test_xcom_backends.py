@@ -94,14 +94,28 @@ def test_a_backend_that_takes_only_the_value_works(tmp_path):
         assert shown_value(windward, "numbers").startswith("files://")
 
 
-def test_the_object_storage_backend_of_common_io(tmp_path):
-    *_, newest = environment.ERAS.values()
-    packages = environment.unpack(
-        [pin for pin in newest if "common-io" in pin or "common-compat" in pin], tmp_path / "p"
-    )
-    options = {"PATH": f"file://{tmp_path}/objects", "THRESHOLD": "0", "COMPRESSION": "gzip"}
+def with_common_io(root, era, threshold):
+    pins = [pin for pin in environment.ERAS[era] if "common-io" in pin or "common-compat" in pin]
+    options = {"PATH": f"file://{root}/objects", "THRESHOLD": str(threshold), "COMPRESSION": "gzip"}
     settings = {f"AIRFLOW__COMMON_IO__XCOM_OBJECTSTORAGE_{name}": value for name, value in options.items()}
-    with installation(tmp_path, OBJECT_STORAGE, PYTHONPATH=str(packages), **settings) as windward:
+    return installation(root, OBJECT_STORAGE, PYTHONPATH=str(environment.unpack(pins, root / "packages")), **settings)
+
+
+@pytest.mark.parametrize("era", ["2.9", "2.10"])
+def test_earlier_versions_of_common_io_store_small_and_large_values(tmp_path, era):
+    with_common_io(tmp_path, era, threshold=12).run("dags", "test", "passing")
+
+    assert json.loads((tmp_path / "values/report.json").read_text()) == REPORT
+    assert {path.name for path in (tmp_path / "objects").glob("passing/*/*")} == {
+        "deferring",
+        "flaky",
+        "several",
+        "square",
+    }
+
+
+def test_the_object_storage_backend_of_common_io(tmp_path):
+    with with_common_io(tmp_path, "newest", threshold=0) as windward:
         run_scenario(windward)
         file = Path(shown_value(windward, "numbers").removeprefix("file://"))
 

@@ -125,6 +125,8 @@ def store(ti: Any, key: str, value: object) -> bytes:
             # In a loop, the stored index keeps a path that is made from these apart from other iterations'.
             where = {"task_id": ti.task_id, "dag_id": ti.dag_id, "run_id": ti.run_id, "map_index": ti.stored_index}
             stored = serialize_with(backend, value, key=key, **where)
+        if isinstance(stored, str) and _returns_json_text(backend) and _is_json(stored.encode()):
+            return stored.encode()
         return _encode_stored(stored)
 
 
@@ -183,15 +185,28 @@ def _prefers(backend: type[XComBackend], method: str, *, over: str) -> bool:
     return nearest is not XComBackend and method in vars(nearest)
 
 
+def _returns_json_text(backend: type[XComBackend]) -> bool:
+    """Return whether the backend is an early one of common.io. Its 1.5.0 and 1.5.1 give Airflow 3 JSON as text."""
+    is_common_io = any(cls.__module__.startswith("airflow.providers.common.io.") for cls in backend.__mro__)
+    return is_common_io and not backend.is_for_airflow3
+
+
+def _is_json(data: bytes) -> bool:
+    try:
+        msgspec.json.decode(data.decode(), type=msgspec.Raw)
+    except (msgspec.DecodeError, UnicodeError):
+        return False
+    return True
+
+
 def _encode_stored(stored: object) -> bytes:
     """Encode what a backend has returned. Bytes that are JSON are kept as they are, so that the UI can show them."""
-    with contextlib.suppress(TypeError, ValueError):
-        if not isinstance(stored, bytes):
-            return json.dumps(stored, separators=(",", ":"), allow_nan=False).encode()
-        if not stored.startswith(_ENCODED_BYTES):
-            msgspec.json.decode(stored, type=msgspec.Raw)
-            return stored
-    return values.encode(stored)
+    if isinstance(stored, bytes):
+        return stored if _is_json(stored) and not stored.startswith(_ENCODED_BYTES) else values.encode(stored)
+    try:
+        return json.dumps(stored, separators=(",", ":"), allow_nan=False).encode()
+    except (TypeError, ValueError):
+        return values.encode(stored)
 
 
 def _as_result(backend: type[XComBackend], row: XComRow, where: dict[str, Any]) -> XComBackend:
