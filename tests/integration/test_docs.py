@@ -27,6 +27,8 @@ PAGES = {
 WALKS = ["README.md", "docs/tutorial.md"]
 #: Their DAGs need nothing from outside.
 RUNNABLE = ["docs/authoring.md", "docs/values.md"]
+#: Their code is run by a test of its own. That of dbt.md needs Cosmos, and is in tests/system/dbt.
+TESTED_ELSEWHERE = ["docs/testing.md", "docs/dbt.md"]
 #: Has the `windward` command first.
 PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
 BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
@@ -110,7 +112,7 @@ def test_each_dag_that_needs_nothing_runs(empty_home, tmp_path, source):
     assert [dag.test().state for dag in load(source, tmp_path)] == ["success"]
 
 
-@pytest.mark.parametrize("source", python_of(sorted(PAGES.keys() - {*WALKS, *RUNNABLE, "docs/testing.md"})))
+@pytest.mark.parametrize("source", python_of(sorted(PAGES.keys() - {*WALKS, *RUNNABLE, *TESTED_ELSEWHERE})))
 def test_each_other_dag_loads(empty_home, tmp_path, source):
     assert load(source, tmp_path)
 
