@@ -4,6 +4,8 @@ from datetime import UTC, datetime
 
 import sqlalchemy as sa
 
+from windward.model.events import AssetAliasDeclared
+from windward.model.plugins import PluginSource
 from windward.model.reasons import Finding, LintRule
 from windward.model.schedules import Interval, Never, Timing
 from windward.model.spec import DagSpec
@@ -30,6 +32,10 @@ def sample(column):
             return DagSpec(dag_id="d", dialect=2, timing=Timing(schedule=Never()))
         case StructJson(kind=kind) if kind is Interval:
             return Interval(FAR_FUTURE, FAR_FUTURE)
+        case StructJson(kind=kind) if kind is PluginSource:
+            return PluginSource(UNUSUAL_TEXT)
+        case StructJson() if column.name == "change":
+            return AssetAliasDeclared(UNUSUAL_TEXT)
         case StructJson() if column.name == "awaited":
             return TimeWait(FAR_FUTURE)
         case StructJson() if column.name in ("alerts", "needs") or column.table.name == "code_version":

@@ -49,7 +49,7 @@ TAGGED = {
     "RotateKey": "",
     "SetConnection": "conn_id connection expect etag",
     "SetMany": "changes",
-    "SetNote": "dag_id run_id note task_id map_index etag",
+    "SetNote": "dag_id run_id note task_id map_index etag launch",
     "SetPaused": "dag_ids paused catch_up latest_due",
     "SetPool": "name slots description expect include_deferred etag",
     "SetXCom": "dag_id run_id task_id map_index key value expect secrets offloaded",
@@ -61,15 +61,17 @@ TAGGED = {
     ),
     "Consult": "code dag_id dialect last parse_delay manual ahead due span keys events mappers",
     "Consulted": "question following manual ahead due span dates placed needs error",
-    "Deadline": "timeout",
+    "Deadline": "timeout policy",
     "Examine": "code dag_id dialect gate baseline events watched_at task_started_at secrets",
     "Examined": "question verdicts baseline error",
     "HostTriggers": "code dialect dag_id watchers",
     "Load": "path likely_dialect",
-    "Loaded": "path marks dags error snapshot libraries data_files reads_secrets findings",
+    "Loaded": (
+        "path marks dags error snapshot libraries data_files reads_secrets reads_dialect_default output findings"
+    ),
     "Preview": "launch",
     "RunCallback": "id code log run task previous_success event of_dag failure reason late",
-    "RunTask": "id code log run task previous_success resume",
+    "RunTask": "id code log run task previous_success resume cleared_xcoms",
     "RunTrigger": "id code log run task notes secrets",
     "RunWatcher": "id host log watcher",
     "Stop": "launch why for_good",
@@ -77,7 +79,7 @@ TAGGED = {
     "Surveyed": "marks",
     "TryConnection": "connection",
     "Vet": "",
-    "Vetted": "error",
+    "Vetted": "error skipped",
     "Exited": "pid status",
     "NotSpawned": "why",
     "Outdated": "",
@@ -90,7 +92,8 @@ TAGGED = {
     "Delayed": "launch reason",
     "Dozing": "launch interval",
     "Finished": (
-        "launch outcome failure excuse xcoms events skip result_length label retry_delay lingers ended_early at secrets"
+        "launch outcome failure excuse xcoms events skip result_length label retry_delay loop_decision lingers "
+        "ended_early at secrets"
     ),
     "Fired": "wait news",
     "Interrupted": "launch why planned",
@@ -114,7 +117,7 @@ TAGGED = {
     "GetState": "scope key",
     "GetTriggeringEvents": "dag_id run_id",
     "GetVariable": "key",
-    "GetXComs": "dag_id run_id task_ids key up_to only_one every_run map_indexes position item",
+    "GetXComs": "dag_id run_id task_ids key up_to only_one every_run map_indexes position item iteration",
     "ListNames": "of_connections",
     "ListXComs": "runs task_ids key map_indexes limit",
     "Look": "at",
@@ -162,7 +165,7 @@ UNTAGGED = [
         "microsecond"
     ),
     "start end run_after run_id partition_key partition_date dated",
-    "schedule assets gates start end catchup partitioned mappers",
+    ("schedule assets gates start end catchup partitioned mappers waits_for_assets batches_events"),
     "name since after moment runs task_ids",
     "asset role task_id group extra",
     (
@@ -173,7 +176,7 @@ UNTAGGED = [
     ),
     "upstream downstream label",
     "tasks groups labels callbacks alerts run_timeout fail_fast",
-    "group_id label parent tooltip length",
+    "group_id label parent tooltip length loop",
     "kind name task_id targets delta path line",
     (
         "task_id operator display_name owner doc group upstream trigger_rule trivial sleeps patience length "
@@ -186,7 +189,7 @@ UNTAGGED = [
     "asset name version source",
     "done total subject date problem",
     "dag_id start end intervals task_ids reprocess max_active_runs backwards conf replaces_conf",
-    "path version sources libraries",
+    "path version sources libraries plugins",
     "until seconds listed",
     "spec graph",
     "backlog listed latest upcoming",
@@ -214,7 +217,7 @@ UNTAGGED = [
     "task_id map_index value secrets one_of omitted",
     "job lease_seconds dags_folder plugins_folder config_folder files environment servers",
     "files folders",
-    "id executor token taken queue dag_id run_id task_id map_index try_number config",
+    ("id executor token taken queue dag_id run_id task_id map_index try_number config mutates_pod"),
     "node idle gone",
     "leases servers leader_epoch",
     "digest files",
