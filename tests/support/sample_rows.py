@@ -5,10 +5,10 @@ from datetime import UTC, datetime
 import sqlalchemy as sa
 
 from windward.model.events import AssetAliasDeclared
-from windward.model.plugins import PluginSource
+from windward.model.plugins import PluginReport, PluginSource
 from windward.model.reasons import Finding, LintRule
 from windward.model.schedules import Interval, Never, Timing
-from windward.model.spec import DagSpec
+from windward.model.spec import DagSpec, Mutation
 from windward.model.waits import TimeWait
 from windward.store.db.columns import EnumText, StructJson, UserJson, UtcDateTime
 
@@ -34,6 +34,10 @@ def sample(column):
             return Interval(FAR_FUTURE, FAR_FUTURE)
         case StructJson(kind=kind) if kind is PluginSource:
             return PluginSource(UNUSUAL_TEXT)
+        case StructJson(kind=kind) if kind is PluginReport:
+            return PluginReport(hooks=[UNUSUAL_TEXT])
+        case StructJson(kind=kind) if kind is Mutation:
+            return Mutation(try_number=1, queue=UNUSUAL_TEXT, pool=UNUSUAL_TEXT, pool_slots=1, priority_weight=1)
         case StructJson() if column.name == "change":
             return AssetAliasDeclared(UNUSUAL_TEXT)
         case StructJson() if column.name == "awaited":
