@@ -72,6 +72,12 @@ def test_a_pull_of_one_value_from_outside_the_loop_fails(kit, options):
     assert "'body.count' is in a loop" in str(run["after"].error)
 
 
+def test_the_state_of_a_task_in_a_loop_is_under_its_plain_id(kit):
+    run = kit.run(counting(after=lambda ti: ti.get_task_states("counting", task_ids=["body.count"]), limit=2))
+
+    assert run["after"].result == {run.run_id: {"body.count": "success"}}
+
+
 def test_a_task_that_joins_a_loop_late_cannot_lead_out_of_it(airflow3):
     with DAG("late") as dag:
         loop = body.loop(max_iterations=2)

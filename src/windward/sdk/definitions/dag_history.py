@@ -141,7 +141,7 @@ class HistoryMixin:
             marked = {(task.task_id, task.map_index) for task in planned.tasks}
             for found in history.find_runs(self.dag_id, planned.run_id):
                 instances = DagRun(found, self).get_task_instances()
-                changed += [ti for ti in instances if (ti.task_id, ti.map_index) in marked]
+                changed += [ti for ti in instances if (ti.task_id, ti.stored_index) in marked]
         return changed
 
     def clear(self, *args: Any, **kwargs: Any) -> NoReturn:

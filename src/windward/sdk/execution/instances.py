@@ -628,8 +628,12 @@ class RuntimeTaskInstance(_Model):
         """Return states by run id and then by task id. The id of a mapped instance ends in `_` and its map index."""
         found: dict[str, dict[str, str | None]] = {}
         runs = history.runs_query(dag_id, run_ids, logical_dates)
-        for run, task in history.find_tasks(runs, task_ids, task_group_id, map_index):
-            name = task.task_id if task.map_index == UNMAPPED else f"{task.task_id}_{task.map_index}"
+        matches = history.find_tasks(runs, task_ids, task_group_id, map_index)
+        for run, task in sorted(matches, key=lambda match: Position.of(match[1].map_index).iteration):
+            iteration, index = Position.of(task.map_index)
+            if iteration > 1 and task.state is TaskState.REMOVED:
+                continue  # In a loop, the latest iteration that still counts gives the state.
+            name = task.task_id if index == UNMAPPED else f"{task.task_id}_{index}"
             found.setdefault(run.run_id, {})[name] = None if task.state == "none" else task.state.value
         return found
 
