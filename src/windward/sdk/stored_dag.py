@@ -68,9 +68,12 @@ def rebuild_dag(stored: StoredDag) -> DAG:
     dag.fileloc, dag.dialect, dag.schedule = stored.path, spec.dialect, _StoredTimetable(spec.timing.schedule)
     groups: dict[str | None, TaskGroup] = {None: dag.task_group}
     for group in sorted(graph.groups, key=lambda group: _depth(group.group_id, stored)):
+        parent, own_id = groups[group.parent], group.group_id.rpartition(".")[2]
+        parent.prefix_group_id = own_id != group.group_id
         groups[group.group_id] = TaskGroup(
-            group.group_id, False, groups[group.parent], dag, tooltip=group.tooltip, group_display_name=group.label
+            own_id, False, parent, dag, tooltip=group.tooltip, group_display_name=group.label
         )
+        parent.prefix_group_id = False  # The tasks are given their full ids.
     for task in graph.tasks:
         operator = _rebuild_task(task, spec, groups[task.group])
         operator.set_upstream([dag.task_dict[task_id] for task_id in task.upstream])
