@@ -1,0 +1,5 @@
+"""Builds Airflow DAGs from the YAML files of the DAG folder."""
+
+from dagfactory import load_yaml_dags
+
+load_yaml_dags(globals_dict=globals())

@@ -1,0 +1,2 @@
+prefix_group_id: true
+dependencies: [orders]

@@ -1,0 +1,3 @@
+operator: airflow.providers.standard.operators.bash.BashOperator
+bash_command: echo finished
+trigger_rule: none_failed

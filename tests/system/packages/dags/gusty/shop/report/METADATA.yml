@@ -1,0 +1,2 @@
+dependencies: [regions]
+suffix_group_id: true

@@ -1,0 +1,8 @@
+# ---
+# operator: airflow.providers.standard.operators.python.PythonOperator
+# python_callable: count
+# ---
+
+
+def count():
+    return {"orders": 3}
