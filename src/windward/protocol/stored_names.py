@@ -12,7 +12,7 @@ _MOVED = (
     ("operators.http.triggers", "operators.http.operators", "HttpTrigger HttpSensorTrigger HttpEventTrigger"),
     ("operators.sql.triggers", "operators.sql.operators", "SQLExecuteQueryTrigger"),
     ("operators.subprocess", "operators.standard.bash", "SubprocessResult"),
-    ("compat.manager", "compat.shims", "HookInfo DialectInfo"),
+    ("compat.manager", "compat.providers_manager", "HookInfo DialectInfo"),
     ("sdk.authoring", "sdk.parse_context", "ParsingContext"),
     (
         "sdk.deadlines",

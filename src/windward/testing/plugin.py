@@ -1,6 +1,6 @@
 """The pytest plugin: the `dag_kit` fixture, and a warning if the tests import a real Airflow.
 
-It imports the kit only when a test uses the fixture.
+It imports each part only when it is used.
 """
 
 from __future__ import annotations
@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import pytest
-
-from windward.packages import environment_checks
 
 if TYPE_CHECKING:
     from windward.testing import Kit
@@ -27,5 +25,7 @@ def dag_kit() -> Iterator[Kit]:
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
     """Warn if the tests used a real Airflow. It is in the summary, which `-q` and warning filters do not hide."""
+    from windward.packages import environment_checks
+
     if warning := environment_checks.after_tests():
         terminalreporter.write_line(f"Warning: {warning}", yellow=True)
