@@ -22,10 +22,11 @@ from windward.compat import dag_factory
 from windward.compat.names import COMMON_COMPAT, PROVIDER_ROWS, AirflowModule, Target, airflow_modules, provider_of
 from windward.compat.placeholders import Placeholder, alternative_to
 from windward.packages.placeholders import REPLACED, metadata_text
-from windward.sdk import runtime
+from windward.sdk import plugins, runtime
 from windward.sdk.web_placeholders import web_placeholders
 
 _PROVIDERS = "airflow.providers"
+_MACRO_PACKAGES = ("airflow.macros", "airflow.sdk.execution_time.macros")
 #: Airflow's examples import each other through this package, so it stands for the DAG folder.
 EXAMPLES = "airflow.example_dags"
 #: The folders in which a provider keeps what only Airflow's servers and command line use.
@@ -119,6 +120,16 @@ class AirflowMetadata(metadata.Distribution):
         return Path(__file__).parents[2] / path
 
 
+class PluginMacroLoader(importlib.abc.Loader):
+    """Loads a plugin's macros as a module, for `from airflow.macros.my_plugin import my_macro`."""
+
+    def __init__(self, macros: dict[str, Any]) -> None:
+        self._macros = macros
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module).update(self._macros)
+
+
 class Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Finds and loads the modules under `airflow` that our tables list."""
 
@@ -133,6 +144,9 @@ class Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         if not name.startswith("airflow."):
             return None
         if not is_served(name):
+            package, _, plugin = name.rpartition(".")
+            if package in _MACRO_PACKAGES and (macros := plugins.plugin_macros(plugin)):
+                return ModuleSpec(name, PluginMacroLoader(vars(macros)))
             return _find_server_module(name, path)
         spec = ModuleSpec(name, self, origin="windward", is_package=True)
         if name == _PROVIDERS:

@@ -1,11 +1,13 @@
 """Find the files and entry points that may define DAGs or plugins, honouring `.airflowignore`."""
 
+import ast
 import codecs
 import contextlib
 import functools
 import logging
 import os
 import re
+import warnings
 import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -26,8 +28,6 @@ Matcher = Callable[[str], bool]
 _ONLY_A_REGEXP = re.compile(r"[\\^$|(+]|\.\*.|[^/]\.\*")
 _ONLY_A_GLOB = re.compile(r"^!|(?<![.\])])\*")
 _PLUGIN_CLASS = re.compile(rb"AirflowPlugin|^class \w+\([^)]*Plugin", re.MULTILINE)
-#: An unindented call, or an assignment to an attribute or an item, such as `os.environ["TZ"] = "UTC"`.
-_SIDE_EFFECT = re.compile(rb"^(?:[\w.]+\(|\w+[.\[][^ =]* *[-+|]?=(?!=))", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -57,17 +57,18 @@ def find_plugin_files(settings: Settings) -> dict[str, frozenset[Dialect]]:
     return dict(_walk(settings, str(settings.plugins_folder), [], frozenset(), set()))
 
 
-def find_plugin_sources(settings: Settings) -> list[PluginSource]:
+def find_plugin_sources(settings: Settings, *, with_side_effects: bool = True) -> list[PluginSource]:
     """Return the files and the entry points that may define plugins. This runs none of their code.
 
     Airflow imports every file of the plugins folder. That has no effect for a file which only defines names.
     """
     sources = []
-    holds_dags = os.path.realpath(settings.plugins_folder) == os.path.realpath(settings.dags_folder)
+    if os.path.realpath(settings.plugins_folder) == os.path.realpath(settings.dags_folder):
+        with_side_effects = False
     for path in find_plugin_files(settings):
         with contextlib.suppress(OSError):
             code = Path(path).read_bytes().removeprefix(codecs.BOM_UTF8) if path.endswith(".py") else b""
-            has_side_effects = not holds_dags and bool(_SIDE_EFFECT.search(code))
+            has_side_effects = with_side_effects and _has_side_effects(code)
             if has_side_effects or _PLUGIN_CLASS.search(code):
                 sources.append(PluginSource(os.path.relpath(path, settings.plugins_folder), None, has_side_effects))
     for entry in sorted(metadata.entry_points(group="airflow.plugins"), key=lambda entry: entry.value):
@@ -109,6 +110,29 @@ def stat_fingerprint(status: os.stat_result) -> object:
 def is_watched(path: str, settings: Settings) -> bool:
     """Return whether file events cover a path. They are unreliable behind a link that leaves the DAG folder."""
     return os.path.realpath(path).startswith(os.path.join(os.path.realpath(settings.dags_folder), ""))
+
+
+def _has_side_effects(code: bytes) -> bool:
+    """Return whether a module calls a function for its effect as it is imported, or changes another object."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            pending: list[ast.AST] = [*ast.parse(code).body]
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return False
+    own_functions = {node.name for node in pending if isinstance(node, ast.FunctionDef)}
+    while pending:
+        match node := pending.pop():
+            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef() | ast.Lambda():
+                pass
+            case ast.If(test=ast.Compare(left=ast.Name("__name__"))):
+                pending += node.orelse
+            case ast.Expr(ast.Call()) | ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()):
+                return True
+            case ast.Call(ast.Name(name)) if name in own_functions:
+                return True
+            case _:
+                pending += ast.iter_child_nodes(node)
+    return False
 
 
 def _defines_a_plugin(path: str) -> bool:

@@ -62,7 +62,7 @@ def skipped_plugin_parts(path: str) -> Iterator[Finding]:
         plugin = pending.pop()
         pending += plugin.__subclasses__()
         if getattr(sys.modules.get(plugin.__module__), "__file__", None) == path:
-            for notice in plugins.skipped_notices(plugin):
+            for notice in (*plugins.skipped_notices(plugin), *plugins.listener_problems(plugin)):
                 line = inspect.getsourcelines(plugin)[1]
                 yield Finding(path, line, LintRule.NO_EFFECT, f"Plugin {plugin.name!r}: {notice}")
 

@@ -81,6 +81,8 @@ class PluginReport(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="P
     #: Whether it has a part that must be loaded in each task's process. Macros are loaded when they are used.
     is_for_tasks: bool = False
     error: Failure | None = None
+    #: Whether its import has hung or has ended the process, so that no task may try it.
+    is_fatal: bool = False
 
 
 def event_kinds(report: PluginReport | None) -> set[EventKind]:

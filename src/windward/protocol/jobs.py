@@ -29,8 +29,9 @@ class DagCode(Struct, frozen=True, kw_only=True):
     sources: list[str] = []
     #: The libraries that a fork server may preload for it.
     libraries: list[str] = []
-    #: The sources of plugins that its tasks load.
+    #: The sources of plugins that its tasks load, and those that they must not load even to look for a macro.
     plugins: list[str] = []
+    fatal_plugins: list[str] = []
 
 
 class RunInfo(Struct, frozen=True, kw_only=True):

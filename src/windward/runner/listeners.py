@@ -27,18 +27,25 @@ HOOK_FOR_STATE = {
     TaskState.FAILED: "on_task_instance_failed",
     TaskState.UP_FOR_RETRY: "on_task_instance_failed",
 }
+_KILL_DELAY = timedelta(seconds=2)
 
 
 class TaskRunnerMarker:
     """The `component` that `on_starting` and `before_stopping` get in a task's process."""
 
 
-def load_plugins(locations: Iterable[str] | None) -> None:
-    """Load these sources of plugins, or with None all of them. Log those that fail."""
-    loaded = plugins.load_all() if locations is None else {location: plugins.load(location) for location in locations}
-    for location, source in loaded.items():
-        for error in source.errors:
-            log.warning("Part of the plugin %s is skipped. %s", location, failure_from_exception(error).with_location)
+def load_plugins(reporter: Reporter, locations: Iterable[str]) -> None:
+    """Load these sources of plugins. Log and skip any that fails or takes too long."""
+    seconds = runtime.settings().core.dagbag_import_timeout
+    for location in locations:
+        try:
+            with _time_limit(reporter, seconds, "[core] dagbag_import_timeout"):
+                plugins.load(location)
+        except TimeoutError as error:
+            plugins.give_up(location, error)
+        for problem in plugins.load(location).errors:
+            failure = failure_from_exception(problem)
+            log.warning("Part of the plugin %s is skipped. %s", location, failure.with_location)
 
 
 def has_listeners() -> bool:
@@ -78,17 +85,25 @@ def component_running(reporter: Reporter, component: object) -> Iterator[None]:
 
 
 def _call(reporter: Reporter, name: str, function: Callable[[], object]) -> None:
-    timeout = timedelta(seconds=runtime.settings().core.listener_timeout)
-    reporter.tell(SetTimeout(timeout + timedelta(seconds=2)))  # In case no exception can reach the listener.
     try:
-        with interrupts.interruptible(timeout, runtime.now() + timeout):
+        with _time_limit(reporter, runtime.settings().core.listener_timeout, "[core] listener_timeout"):
             function()
-    except AirflowTaskTimeout as error:
-        fix = "Speed it up, or raise [core] listener_timeout."
-        late = TimeoutError(f"it was still running after {timeout.total_seconds():g} s. {fix}")
-        log_failure(f"The listener {name} failed", late.with_traceback(error.__traceback__))
     except (AirflowTaskTerminated, KeyboardInterrupt):
         raise
     except BaseException as error:
         log_failure(f"The listener {name} failed", error)
-    reporter.tell(SetTimeout(CALLBACK_TIMEOUT))
+
+
+@contextlib.contextmanager
+def _time_limit(reporter: Reporter, seconds: float, setting: str) -> Iterator[None]:
+    """Raise TimeoutError if the block takes too long. If no exception can reach it, the supervisor ends the process."""
+    timeout = timedelta(seconds=seconds)
+    reporter.tell(SetTimeout(timeout + _KILL_DELAY))
+    try:
+        with interrupts.interruptible(timeout, runtime.now() + timeout):
+            yield
+    except AirflowTaskTimeout as error:
+        late = TimeoutError(f"it was still running after {seconds:g} s. Speed it up, or raise {setting}.")
+        raise late.with_traceback(error.__traceback__) from None
+    finally:
+        reporter.tell(SetTimeout(CALLBACK_TIMEOUT))

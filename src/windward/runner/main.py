@@ -28,7 +28,7 @@ from windward.runner.dag_files import execute_dag_file, find_dag, prepare_import
 from windward.runner.failures import failure_from_exception, log_failure
 from windward.runner.parse import parse_file
 from windward.runner.schedules import evaluate_timetable, filter_events
-from windward.sdk import parse_context, policies, runtime
+from windward.sdk import parse_context, plugins, policies, runtime
 from windward.sdk.exceptions import AirflowTaskTerminated
 from windward.sdk.execution import xcom_backends
 from windward.sdk.execution.context import set_current_context
@@ -107,7 +107,9 @@ def _run_launch(job: LaunchJob, channel: Channel) -> object:
             return run_callback(job, dag)
         code = dag_files.snapshot()
         new_code = code if code.version != job.code.version else None
-        listeners.load_plugins(job.code.plugins)
+        for location in job.code.fatal_plugins:
+            plugins.give_up(location, WindwardError("Its import hangs or ends the process. Run `windward plugins`."))
+        listeners.load_plugins(channel, job.code.plugins)
         hostname = socket.gethostname()
         channel.tell(Started(launch=job.id, hostname=hostname, code_version=code.version, snapshot=new_code))
         return run_task(job, dag, channel)

@@ -4,6 +4,8 @@ import inspect
 import time
 from typing import Any
 
+from msgspec.structs import replace
+
 from windward.compat.unsupported import Session
 from windward.model import events
 from windward.model.plugins import PluginInfo, PluginReport
@@ -47,13 +49,13 @@ def inspect_source(location: str) -> PluginReport:
         plugins=[_describe(plugin) for plugin in source.plugins],
         hooks=hooks,
         is_for_tasks=has_task_hooks or any(map(_has_task_parts, source.plugins)),
-        error=failure_from_exception(source.errors[0]) if source.errors else None,
+        error=_as_one_failure(source.errors),
     )
 
 
 def run_listeners(locations: list[str], reporter: Reporter) -> None:
     """Call the listeners for each event that the server has, until it says to stop."""
-    listeners.load_plugins(locations)
+    listeners.load_plugins(reporter, locations)
     with listeners.component_running(reporter, Job()):
         handled, pause = None, MIN_PAUSE_SECONDS
         while True:
@@ -132,6 +134,13 @@ def _as_traceback(failure: Failure) -> str:
     for frame in reversed(failure.frames):
         lines += [f'  File "{frame.path}", line {frame.line}, in {frame.function}', f"    {frame.source}"]
     return "\n".join([*lines, f"{failure}\n"])
+
+
+def _as_one_failure(errors: list[BaseException]) -> Failure | None:
+    if not errors:
+        return None
+    first, *others = map(failure_from_exception, errors)
+    return replace(first, fix=" Also: ".join([first.fix, *(other.with_location for other in others)]).strip())
 
 
 def _describe(plugin: type[plugins.AirflowPlugin]) -> PluginInfo:

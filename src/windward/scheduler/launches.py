@@ -91,6 +91,7 @@ def dag_code(step: Step, dag_id: str) -> DagCode:
         sources=file.sources or [],
         libraries=file.libraries or [],
         plugins=step.state.plugins.for_tasks,
+        fatal_plugins=step.state.plugins.fatal,
     )
 
 

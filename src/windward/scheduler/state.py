@@ -311,6 +311,7 @@ class PluginIndex:
         self.for_tasks = [
             plugin.source.location for plugin in self.records if is_for_tasks(plugin.source, plugin.report)
         ]
+        self.fatal = [plugin.source.location for plugin in self.records if plugin.report and plugin.report.is_fatal]
         #: The keys of the assets and aliases that DAGs have declared. None until an event needs them.
         self.declared_assets: set[str] | None = None
 

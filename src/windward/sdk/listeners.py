@@ -63,12 +63,9 @@ class ListenerManager:
             raise WindwardError(
                 f"The listener {listener.__name__} is a class. Give an instance: {listener.__name__}()."
             )
-        try:
-            self.pm.register(listener)
-        except Exception:
-            if self.pm.is_registered(listener):
-                self.pm.unregister(listener)
-            raise
+        if problem := _signature_problem(self.pm, listener):
+            raise WindwardError(problem)
+        self.pm.register(listener, str(id(listener)))
         self.has_listeners = True
 
     def clear(self) -> None:
@@ -101,6 +98,19 @@ def _has_plain_methods(manager: Any, listener: type) -> bool:
     """Return whether any of a class's hooks needs an instance."""
     hooks = (name for name in LISTENER_HOOKS if hasattr(listener, name) and manager.parse_hookimpl_opts(listener, name))
     return any("self" in inspect.signature(getattr(listener, name)).parameters for name in hooks)
+
+
+def _signature_problem(manager: Any, listener: object) -> str | None:
+    """Return which of a listener's hooks asks for an argument that it is not given."""
+    for name in LISTENER_HOOKS:
+        if hasattr(listener, name) and manager.parse_hookimpl_opts(listener, name):
+            function = getattr(listener, name)
+            for parameter in inspect.signature(function).parameters.values():
+                is_required = parameter.kind is parameter.POSITIONAL_OR_KEYWORD and parameter.default is parameter.empty
+                if is_required and parameter.name not in _ARGUMENTS[name]:
+                    allowed = ", ".join(_ARGUMENTS[name])
+                    return f"The listener {function.__qualname__} takes {parameter.name!r}. Use any of: {allowed}."
+    return None
 
 
 def _function_with(arguments: tuple[str, ...]) -> Any:

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import inspect
+import logging
 import os
 import pkgutil
 import sys
@@ -13,12 +14,13 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from windward.dag_processor.discovery import find_plugin_sources
-from windward.model.errors import WindwardError
 from windward.model.ids import digest
 from windward.sdk import runtime
-from windward.sdk.listeners import get_listener_manager
+from windward.sdk.listeners import ListenerManager, get_listener_manager
 from windward.sdk.menu_links import read_menu_links
 from windward.sdk.web_placeholders import web_placeholders
+
+log = logging.getLogger("airflow.task")
 
 NO_UI_PLUGINS = "Windward runs no plugin's code in its web server. Serve the page from an app of your own"
 #: The parts of a plugin that are skipped, and what to do instead.
@@ -90,14 +92,15 @@ def load(location: str) -> LoadedSource:
     return _sources[location]
 
 
-def load_all() -> dict[str, LoadedSource]:
-    """Load every source of plugins, and return them by location."""
-    return {source.location: load(source.location) for source in find_plugin_sources(runtime.settings())}
+def give_up(location: str, error: BaseException) -> None:
+    """Record why a source cannot be loaded, so that this process does not try it."""
+    _sources.setdefault(location, LoadedSource()).errors.append(error)
 
 
 def ensure_plugins_loaded() -> None:
     """Load every plugin."""
-    load_all()
+    for source in find_plugin_sources(runtime.settings()):
+        load(source.location)
 
 
 def loaded_plugins() -> list[type[AirflowPlugin]]:
@@ -130,7 +133,7 @@ def unload() -> None:
 
 def plugin_macros(name: str) -> SimpleNamespace | None:
     """Return the macros of the plugin with this name, or None if there is no such plugin."""
-    locations = (source.location for source in find_plugin_sources(runtime.settings()))
+    locations = (source.location for source in find_plugin_sources(runtime.settings(), with_side_effects=False))
     # Stop at the first source that has it, since a package can take a second to import.
     while not (plugin := _plugin_named(name)) and (location := next(locations, None)):
         load(location)
@@ -138,7 +141,7 @@ def plugin_macros(name: str) -> SimpleNamespace | None:
         return SimpleNamespace(**{macro.__name__: macro for macro in plugin.macros})
     errors = [f"{location} ({error!r})" for location, source in _sources.items() for error in source.errors]
     if errors:
-        raise WindwardError(f"There is no macro or plugin {name!r}. These did not load: {'; '.join(errors)}")
+        log.warning("There is no macro or plugin %r. These did not load: %s", name, "; ".join(errors))
     return None
 
 
@@ -158,6 +161,18 @@ def skipped_notices(plugin: type[AirflowPlugin]) -> list[str]:
             parts_by_advice.setdefault(advice, []).append(part)
     notices = [f"Its {' and '.join(parts)} are skipped. {advice}." for advice, parts in parts_by_advice.items()]
     return notices + read_menu_links(plugin)[1]
+
+
+def listener_problems(plugin: type[AirflowPlugin]) -> list[str]:
+    """Return why any of a plugin's listeners would be rejected, or has a hook that is never called."""
+    manager, problems = ListenerManager(), []
+    for listener in plugin.listeners:
+        try:
+            manager.add_listener(listener)
+            problems += manager.unknown_hooks(listener)
+        except Exception as error:
+            problems.append(str(error))
+    return problems
 
 
 def _plugin_named(name: str) -> type[AirflowPlugin] | None:

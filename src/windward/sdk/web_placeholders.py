@@ -15,6 +15,7 @@ _WEB_MODULES = (
     *("connexion", "marshmallow", "werkzeug", "wtforms"),
     *("airflow.www", "airflow.api_connexion", "airflow.api_fastapi", "airflow.auth", "airflow.security"),
     *("airflow.api.auth", "airflow.api.common", "airflow.providers.fab"),
+    *("airflow.models.base", "airflow.utils.sqlalchemy"),  # For the tables that a view shows.
 )
 
 

@@ -40,7 +40,7 @@ class ListenerFeed:
 
     def __init__(self, store: Store, link: ServerLink, new_jobs: Callable[[ServerLink], ShortJobs]) -> None:
         self._store, self._link, self._jobs = store, link, new_jobs(self)
-        #: The sources of plugins to load. None until that is known.
+        #: The sources of plugins to load. None while they are being inspected.
         self._sources: list[str] | None = None
         self._must_restart, self._has_ended = asyncio.Event(), asyncio.Event()
         self._has_ended.set()
@@ -52,8 +52,8 @@ class ListenerFeed:
         self._position = self._saved_position = 0
         self._saved_at = time.monotonic()
 
-    def start_anew(self, sources: list[str]) -> None:
-        """Have a new process load these sources of plugins. With none, no process runs and events are dropped."""
+    def start_anew(self, sources: list[str] | None) -> None:
+        """Have a new process load these sources of plugins. If there are none, events are dropped; with None, kept."""
         self._sources = sources
         self._must_restart.set()
         self.wake()
@@ -78,7 +78,8 @@ class ListenerFeed:
         while True:
             self._must_restart.clear()
             if self._is_stopping or not self._sources:
-                await self._drop_events()
+                if self._sources is not None:
+                    await self._drop_events()
                 await self._must_restart.wait()
                 continue
             position = self._position

@@ -5,10 +5,10 @@ import contextlib
 import logging
 import os
 import sys
-import time
 from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
+from windward.async_utils import service_group
 from windward.dag_processor import discovery
 from windward.model.errors import WindwardError
 from windward.model.plugins import PluginReport, PluginSource, event_kinds
@@ -19,7 +19,8 @@ from windward.worker.supervisor.short_jobs import ShortJobs
 
 log = logging.getLogger(__name__)
 
-POLL_SECONDS = 2.0
+#: A repair is noticed sooner, since runs that waited for it start at once.
+POLL_SECONDS, POLL_SECONDS_AFTER_ERROR = 2.0, 0.2
 #: A source that did not load is inspected again after this long, since the cause may have passed.
 RETRY_SECONDS = 60.0
 
@@ -33,16 +34,17 @@ class PluginMonitor:
         self._jobs, self._settings, self._feed, self._report = jobs, jobs.settings, feed, report
         #: None for a source that has not been inspected yet.
         self._reports: dict[PluginSource, PluginReport | None] = {}
-        self._fingerprint: object = None
+        self._fingerprint: dict[str, object] = {}
         self._slots = asyncio.Semaphore(2 * self._settings.scheduler.parsing_processes)
         self._notices: dict[PluginSource, list[str]] = {}
 
     def find_sources(self) -> PluginsChanged:
-        """List the sources again, and return the message for the scheduler. A known source keeps its report."""
+        """List the sources again, and return the message for the scheduler."""
         try:
-            self._fingerprint = _fingerprint(self._settings)
+            old, self._fingerprint = self._fingerprint, _fingerprint(self._settings)
+            changed = {path for path, fingerprint in self._fingerprint.items() if fingerprint != old.get(path)}
             sources = discovery.find_plugin_sources(self._settings)
-            self._reports = {source: self._reports.get(source) for source in sources}
+            self._reports = {source: self._kept_report(source, changed) for source in sources}
         except WindwardError as error:
             log.error("The plugins cannot be listed. %s", error)
         return PluginsChanged(dict(self._reports))
@@ -50,21 +52,31 @@ class PluginMonitor:
     async def run(self) -> NoReturn:
         """Inspect the sources that `find_sources` has found, and then follow all changes."""
         while True:
-            await self._inspect(list(self._reports))
-            self._feed.start_anew(self._sources_for_events())
-            inspected_at = time.monotonic()
-            while not await asyncio.to_thread(self._has_changed):
-                await asyncio.sleep(POLL_SECONDS)
-                if time.monotonic() - inspected_at > RETRY_SECONDS:
-                    await self._retry_failed()
-                    inspected_at = time.monotonic()
+            async with service_group() as group:
+                group.create_task(self._inspect_and_retry())
+                while not await asyncio.to_thread(self._has_changed):
+                    has_errors = any(report and report.error for report in self._reports.values())
+                    await asyncio.sleep(POLL_SECONDS_AFTER_ERROR if has_errors else POLL_SECONDS)
+            self._feed.start_anew(None)
             await self._report(await asyncio.to_thread(self.find_sources))
 
-    async def _retry_failed(self) -> None:
-        before = self._sources_for_events()
-        await self._inspect([source for source, report in self._reports.items() if report and report.error])
-        if self._sources_for_events() != before:
-            self._feed.start_anew(self._sources_for_events())
+    def _kept_report(self, source: PluginSource, changed: set[str]) -> PluginReport | None:
+        """Return the report that applies until the source is inspected again. One that may be repaired has none."""
+        report = self._reports.get(source)
+        if os.path.join(self._settings.plugins_folder, source.location) in changed:
+            return None
+        return None if report and report.error and not report.is_fatal else report
+
+    async def _inspect_and_retry(self) -> NoReturn:
+        # The listeners do not wait for a source that is known to hang.
+        await self._inspect([source for source, report in self._reports.items() if not (report and report.is_fatal)])
+        self._feed.start_anew(self._sources_for_events())
+        while True:
+            await asyncio.sleep(RETRY_SECONDS)
+            before = self._sources_for_events()
+            await self._inspect([source for source, report in self._reports.items() if report and report.error])
+            if self._sources_for_events() != before:
+                self._feed.start_anew(self._sources_for_events())
 
     async def _inspect(self, sources: list[PluginSource]) -> None:
         async def inspect(source: PluginSource) -> None:
@@ -99,8 +111,10 @@ class PluginMonitor:
         return False
 
 
-def _fingerprint(settings: Settings) -> object:
-    """Return a value that changes with any file of the plugins folder, and when a package is installed or removed."""
-    packages = [folder for folder in sys.path if folder.endswith("-packages") and os.path.isdir(folder)]
-    files = {path: discovery.fingerprint(path) for path in discovery.find_plugin_files(settings)}
-    return files, [discovery.stat_fingerprint(os.stat(folder)) for folder in packages]
+def _fingerprint(settings: Settings) -> dict[str, object]:
+    """Return a fingerprint of each file of the plugins folder, and of each folder that packages are installed in."""
+    found = {path: discovery.fingerprint(path) for path in discovery.find_plugin_files(settings)}
+    for folder in sys.path:
+        if folder.endswith("-packages") and os.path.isdir(folder):
+            found[folder] = discovery.stat_fingerprint(os.stat(folder))
+    return found

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from windward import client
+from windward.dag_processor.discovery import find_plugin_sources
 from windward.model.dialects import Dialect
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.loops import Position
@@ -234,7 +235,7 @@ def _trigger(sandbox: Sandbox, dag: DAG, serialized: SerializedDag, trigger: Tri
 
 def subscribe_listeners(sandbox: Sandbox) -> None:
     """Load the plugins into this process, and have the sandbox store the events that their listeners want."""
-    listeners.load_plugins(None)
+    listeners.load_plugins(sandbox, [source.location for source in find_plugin_sources(runtime.settings())])
     report = PluginReport(hooks=get_listener_manager().implemented_hooks())
     sandbox.send(PluginsChanged({PluginSource("this process"): report}))
 

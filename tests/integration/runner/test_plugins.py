@@ -71,3 +71,19 @@ def test_a_plugin_is_found_through_a_base_class_and_in_a_file_named_like_a_libra
     uses_macro(windward, "mine.upper")
 
     assert "d: success" in windward.run("dags", "test", "d").stdout
+
+
+def test_check_warns_of_a_listener_that_would_be_rejected(windward):
+    listener = "from airflow.listeners import hookimpl\nclass L:\n    @hookimpl\n    def on_starting(self): pass\n"
+    windward.write("../plugins/mine.py", listener + PLUGIN.format("mine") + "    listeners = [L]\n")
+    windward.write_dag("d.py", 'DAG("d").__enter__()')
+
+    assert "Give an instance: L()" in windward.run("check").stdout
+
+
+def test_a_plugins_macros_are_also_a_module_and_a_broken_plugin_is_a_missing_attribute(windward):
+    windward.write("../plugins/a_broken.py", PLUGIN.format("broken") + "1 / 0\n")
+    windward.write("../plugins/mine.py", PLUGIN.format("mine") + "    macros = [str.upper]\n")
+    code = "from airflow import macros; from airflow.macros.mine import upper; print(upper('a'), hasattr(macros, 'no'))"
+
+    assert windward.python("-c", code, WINDWARD__CORE__DAGS_FOLDER=str(windward.folder)).stdout == "A False\n"

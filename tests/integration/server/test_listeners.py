@@ -199,7 +199,7 @@ def test_the_plugins_command_lists_parts_and_errors(windward):
 
     assert (typo["name"], typo["source"], typo["listeners"]) == ("typo", "typo.py", ["typo"])
     assert "Did you mean 'on_dag_run_success'" in typo["note"]
-    assert "{'run'}" in wrong["note"]
+    assert "on_dag_run_failed takes 'run'. Use any of: dag_run, msg" in wrong["note"]
 
 
 FAULTY = """
@@ -216,6 +216,15 @@ def on_dag_run_running(dag_run):
     if dag_run.run_id == "dies":
         os._exit(7)
     raise KeyError("no such key")
+"""
+REPAIRED = """
+if "windward_dag" not in __name__:
+    note("inspected")
+    pass_gate("import")
+
+@hookimpl
+def on_dag_run_running(dag_run):
+    record("started", dag_run.run_id)
 """
 ON_END = "@hookimpl\ndef on_dag_run_success(dag_run):\n    pass_gate('listener')\n    record('ended', dag_run.run_id)\n"
 
@@ -274,6 +283,38 @@ def test_a_new_listener_needs_no_restart_and_none_stores_no_events(windward):
     windward.run("dags", "trigger", "d", "--run-id", "after")
 
     assert wait_for_calls(windward, 1, "ended") == [["after"]]
+
+
+def test_a_repaired_plugin_gets_the_events_of_a_run_that_starts_while_it_loads(windward):
+    windward.write("../plugins/sound.py", HEADER + "syntax error")
+    windward.write_dag("d.py", ONE_TASK)
+    windward.open_gate("listener")
+    windward.start().wait_for_output("does not load in full")
+
+    write_plugin(windward, "sound", REPAIRED + ON_END)
+    windward.wait(lambda: windward.notes("inspected"))
+    windward.run("dags", "trigger", "d", "--run-id", "r")
+    windward.wait(lambda: [run for run in windward.runs("d") if run.started_at])
+    windward.open_gate("import")
+
+    assert wait_for_calls(windward, 1, "ended") == [["r"]]
+    assert calls(windward, "started") == [["r"]]
+
+
+@pytest.mark.drill
+def test_a_plugin_that_hangs_keeps_no_task_from_the_macros_of_another(windward):
+    windward.environment["WINDWARD__CORE__DAGBAG_IMPORT_TIMEOUT"] = "8"
+    write_plugin(windward, "hangs", "pass_gate('never')")
+    write_plugin(windward, "text", "Plugin.macros = [str.upper]")
+    windward.write_dag(
+        "d.py", 'with DAG("d"): BashOperator(task_id="t", bash_command="{{ macros.text.upper(\'a=1\') }}")'
+    )
+    windward.start().wait_for_output("hangs.py does not load in full")
+
+    windward.run("dags", "trigger", "d")
+
+    assert windward.wait_for_runs("d")[0].state == "success"
+    assert "hangs.py is skipped" in windward.run("dags", "test", "d").stdout
 
 
 @pytest.mark.drill

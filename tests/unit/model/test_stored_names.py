@@ -189,7 +189,7 @@ UNTAGGED = [
     "asset name version source",
     "done total subject date problem",
     "dag_id start end intervals task_ids reprocess max_active_runs backwards conf replaces_conf",
-    "path version sources libraries plugins",
+    "path version sources libraries plugins fatal_plugins",
     "until seconds listed",
     "spec graph",
     "backlog listed latest upcoming",

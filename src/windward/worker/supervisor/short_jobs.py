@@ -58,7 +58,7 @@ class ShortJobs:
     async def inspect_plugins(self, location: str) -> PluginReport:
         """Load one source of plugins, and return what it adds."""
         result, _ = await self._run(jobs.InspectPlugins(location), PluginReport)
-        return PluginReport(error=result) if isinstance(result, Failure) else result
+        return PluginReport(error=result, is_fatal=True) if isinstance(result, Failure) else result
 
     async def run_listeners(self, locations: list[str]) -> Failure | None:
         """Run the listeners' process until it is told to stop. If it ends otherwise, return why."""
