@@ -121,6 +121,8 @@ class Uv(Installer):
         if ("--pre", "") in options:
             arguments.append("--prerelease=allow")
         environment = index_environment(None, for_uv=True) | {"UV_NO_WRAP": "1", "NO_COLOR": "1"}
+        # As pip does. Where Python cannot write its cache, each task would otherwise compile its libraries again.
+        environment.setdefault("UV_COMPILE_BYTECODE", "1")
         if "--index-url" in dict(options):  # As in pip, the file's index comes before the environment's.
             for name in UV_DEFAULT_INDEX_VARIABLES:
                 environment.pop(name, None)
