@@ -183,6 +183,23 @@ def test_the_manual_shows_the_example_which_loads_and_has_a_producer(python, tmp
     assert (sorted(dag["dag_id"] for dag in file["dags"]), file["findings"]) == (["shop", "shop_report"], [])
 
 
+URI_BY_DIALECT = """
+from cosmos.dataset import construct_dataset_uri
+from windward.model.dialects import Dialect
+from windward.sdk.parse_context import ParseContext, parsing
+for dialect in (Dialect.TWO, Dialect.THREE):
+    with parsing(ParseContext("dag.py", dialect)):
+        print(construct_dataset_uri("postgres://db:5432", "shop.main.orders"))
+"""
+
+
+@pytest.mark.drill
+def test_a_model_has_the_uri_of_its_dags_airflow_version(python, tmp_path):
+    printed = instance(python, tmp_path, EXAMPLE).run("-c", f"import airflow{URI_BY_DIALECT}", command=[python]).stdout
+
+    assert printed.split()[-2:] == ["postgres://db:5432/shop.main.orders", "postgres://db:5432/shop/main/orders"]
+
+
 @pytest.mark.soak
 def test_the_example_runs(python, tmp_path):
     with instance(python, tmp_path, EXAMPLE) as windward:
