@@ -30,6 +30,8 @@ from windward.store.db.database import Store, Transaction
 
 T = TypeVar("T")
 
+NO_SERVER = "No server is running, so unfinished runs wait for `windward standalone`."
+
 
 class Home:
     """An open database and its settings. If `subdir` is given, only that part of the DAG folder is parsed."""
@@ -134,10 +136,9 @@ class Home:
         if problem := garbage_collection.delete_orphans(self.store, self.settings.log_folders):
             output.note(problem)
 
-    def note_if_no_server(self, runs: Iterable[Run]) -> None:
-        """Warn if some runs are unfinished and no server is running. After a crash, they still say "running"."""
-        if not all(run.ended_at for run in runs) and not self.server_is_up:
-            output.note("No server is running, so unfinished runs wait for `windward standalone`.")
+    def lacks_server_for(self, runs: Iterable[Run]) -> bool:
+        """Return whether some runs are unfinished and no server is running. After a crash, they still say "running"."""
+        return not all(run.ended_at for run in runs) and not self.server_is_up
 
 
 @contextlib.contextmanager

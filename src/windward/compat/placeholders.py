@@ -68,7 +68,8 @@ def _check_use(path: str) -> None:
     """Raise, unless an installed package is being imported: it may declare commands or routes that nobody uses."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_name == "<module>":
-            if frame.f_globals.get("__name__") != "__main__" and is_library(frame.f_code.co_filename):
+            is_being_imported = getattr(frame.f_globals.get("__spec__"), "_initializing", False)
+            if is_being_imported and is_library(frame.f_code.co_filename):
                 return
             break
     raise WindwardError(f"{path} is not supported. {alternative_to(path)}.")

@@ -60,6 +60,10 @@ class UndecodableError(ValueError):
     """A stored value is damaged, or its class cannot be imported."""
 
 
+class PlainSet(set[str]):
+    """The base class of the SDK's sets that only add convenience, and so are encoded as a plain set."""
+
+
 class SecretValue(abc.ABC):
     """The base class of the SDK's `Secret`, by which the encoder recognizes one without importing the SDK."""
 
@@ -184,6 +188,8 @@ def _to_json(value: Any, flatten: bool = False) -> object:
         return _named_tuple_to_json(value)
     if isinstance(value, list) or (flatten and isinstance(value, tuple)):
         return [_to_json(item, flatten) for item in value]
+    if isinstance(value, PlainSet):
+        return _to_json(set(value))
     if cls in (tuple, set, frozenset):
         return tagged(cls.__name__, [_to_json(item) for item in value])
     if cls is collections.deque:

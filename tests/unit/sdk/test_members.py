@@ -26,6 +26,7 @@ from windward import (
     Variable,
     task,
 )
+from windward.protocol import values
 from windward.testing import Kit
 
 DATE = datetime(2024, 3, 1, tzinfo=UTC)
@@ -396,3 +397,9 @@ def test_a_task_instance_knows_that_it_has_resumed(airflow2):
         Defers(task_id="defers")
     with Kit() as kit:
         assert kit.run(dag)["defers"].result == ["done", {"size": 1}]
+
+
+def test_tags_can_be_an_xcom(both_dialects):
+    tags = DAG("d", schedule=None, tags=["a"]).tags
+
+    assert values.decode(values.encode(tags)) == tags

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from windward.cli import options, output, views
-from windward.cli.home import Home, get_run, open_home
+from windward.cli.home import NO_SERVER, Home, get_run, open_home
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.plans import Plan, Selection
 from windward.model.states import RunState, TaskState
@@ -140,4 +140,5 @@ def _report(home: Home, action: str, plan: Plan) -> None:
         paused = {run.dag_id for run in runs if not run.ended_at and lookups.get_dag(tx, run.dag_id).paused}
     for dag_id in sorted(paused):
         output.note(f"The DAG is paused, so its runs wait for `windward dags unpause {dag_id}`.")
-    home.note_if_no_server(runs)
+    if home.lacks_server_for(runs):
+        output.note(NO_SERVER)

@@ -17,7 +17,7 @@ import click
 from windward import timetables
 from windward.cli import options, output, views
 from windward.cli.commands import backfill, clear_and_mark
-from windward.cli.home import Home, find_dag_to_test, get_run, open_home, resolve_subdir
+from windward.cli.home import NO_SERVER, Home, find_dag_to_test, get_run, open_home, resolve_subdir
 from windward.engine import run_creation
 from windward.engine.graph import Graph
 from windward.model.errors import NotFoundError, WindwardError, suggestion
@@ -108,13 +108,15 @@ def list_runs(
             for run in dag_runs
             if not (no_backfill and run.run_id.startswith("backfill__"))
         ]
+        is_waiting = home.lacks_server_for(dag_runs)
     columns = list(views.RUN_COLUMNS)
     if any(run.partition_key for run in dag_runs):
         columns[columns.index("logical_date")] = "partition_key"
     is_filtered = state or no_backfill or any(dates.values())
     if_empty = "There are no such runs." if is_filtered else f"{dag_id} has no runs yet."
     output.print_rows(listed, fmt, columns, optional=views.OPTIONAL_COLUMNS, if_empty=if_empty)
-    home.note_if_no_server(dag_runs)
+    if is_waiting:
+        output.note(NO_SERVER)
 
 
 @group.command()

@@ -14,7 +14,7 @@ import msgspec
 
 from windward.cli import options, output, views
 from windward.cli.commands import clear_and_mark
-from windward.cli.home import find_dag_to_test, get_run, open_home, send
+from windward.cli.home import NO_SERVER, find_dag_to_test, get_run, open_home, send
 from windward.logs.reader import read_log
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.records import Attempt, Run, TaskInstance, Wait
@@ -113,9 +113,11 @@ def states_for_dag_run(dag_id: str, run_ref: str | None, fmt: str) -> None:
             _instance_row(run, instance, attempts, why.describe_external_wait(tx, run, instance))
             for instance, (_, attempts) in zip(instances, stored, strict=True)
         ]
+        is_waiting = home.lacks_server_for([run])
     if_empty = f"The run has no tasks: {run.reason or 'its DAG has none'}."
     output.print_rows(listed, fmt, _COLUMNS, optional=views.OPTIONAL_COLUMNS, if_empty=if_empty)
-    home.note_if_no_server([run])
+    if is_waiting:
+        output.note(NO_SERVER)
 
 
 def _instance_row(run: Run, instance: TaskInstance, attempts: list[Attempt], external_wait: str) -> output.Row:

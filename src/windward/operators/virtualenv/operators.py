@@ -23,6 +23,7 @@ from windward.operators.standard.python import PythonOperator
 from windward.operators.virtualenv import environments
 from windward.sdk import parse_context, runtime
 from windward.sdk.definitions.branching import BranchMixIn
+from windward.sdk.definitions.containers import TagList, TagSet
 from windward.sdk.exceptions import AirflowException, AirflowSkipException, InvalidArgumentError
 from windward.sdk.execution.callables import determine_kwargs, function_source, unwrap_function
 from windward.sdk.execution.context import SCRATCH_KEY, Context
@@ -62,6 +63,11 @@ class _ContextWriter(pickle.Pickler):
         if isinstance(obj, pendulum.DateTime):
             return "date", obj.isoformat()
         return ("module", obj.__name__) if isinstance(obj, ModuleType) else None
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, TagList | TagSet):
+            return list if isinstance(obj, list) else set, (list(obj),)
+        return NotImplemented
 
 
 class _ErrorReport(TypedDict):

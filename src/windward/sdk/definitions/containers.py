@@ -7,6 +7,8 @@ only the version that Windward reports.
 from collections.abc import Iterable
 from typing import Any, Self
 
+from windward.protocol.values import PlainSet
+
 
 class TagList(list[str]):
     """The tags of an Airflow 2 DAG: a list that can also be changed like a set."""
@@ -27,7 +29,7 @@ class TagList(list[str]):
         return TagList(dict.fromkeys([*self, *tags]))
 
 
-class TagSet(set[str]):
+class TagSet(PlainSet):
     """The tags of an Airflow 3 DAG: a set that can also be changed like a list."""
 
     def append(self, tag: str) -> None:
