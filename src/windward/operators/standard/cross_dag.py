@@ -563,12 +563,16 @@ class TriggerDagRunOperator(BaseOperator):
         if _is_true(self.wait_for_completion):
             self.execute_complete(context, dag_id=run.dag_id, run_id=run.run_id)
 
-    def execute_complete(self, context: Context, *, dag_id: str, run_id: str, event: Any = None) -> None:
-        allowed, failed = (tuple(map(str, states)) for states in (self.allowed_states, self.failed_states))
+    def execute_complete(
+        self, context: Context, *, dag_id: str, run_id: str, event: Any = None, states: list[list[str]] | None = None
+    ) -> None:
+        # A subclass's `execute` may have changed the states, and the process that resumes has a new operator.
+        states = states or [list(map(str, given)) for given in (self.allowed_states, self.failed_states)]
+        allowed, failed = map(tuple, states)
         wait = ExternalTaskWait(dag_id=dag_id, run_ids=(run_id,), allowed=allowed, failed=failed)
         state = runtime.ask(GetExternalState(wait))
         if not state:
-            kwargs = {"dag_id": dag_id, "run_id": run_id}
+            kwargs = {"dag_id": dag_id, "run_id": run_id, "states": states}
             raise TaskSuspended(wait, holds_slots=not self.deferrable, method="execute_complete", kwargs=kwargs)
         if state is ExternalState.FAILED:
             raise AirflowException(f"Run {run_id} of DAG {dag_id} ended in one of failed_states.")
