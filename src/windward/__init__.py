@@ -17,18 +17,15 @@ if TYPE_CHECKING:
         EmptyOperator as EmptyOperator,
         LatestOnlyOperator as LatestOnlyOperator,
     )
-    from windward.operators.standard.cross_dag import (
-        ExternalTaskSensor as ExternalTaskSensor,
-        TriggerDagRunOperator as TriggerDagRunOperator,
-        WaitFor as WaitFor,
-    )
     from windward.operators.standard.decorators import setup as setup, task as task, teardown as teardown
+    from windward.operators.standard.external_task import ExternalTaskSensor as ExternalTaskSensor, WaitFor as WaitFor
     from windward.operators.standard.python import (
         BranchPythonOperator as BranchPythonOperator,
         PythonOperator as PythonOperator,
         ShortCircuitOperator as ShortCircuitOperator,
     )
     from windward.operators.standard.sensors import FileSensor as FileSensor, PythonSensor as PythonSensor
+    from windward.operators.standard.trigger_dagrun import TriggerDagRunOperator as TriggerDagRunOperator
     from windward.sdk.assets import Asset as Asset, AssetAlias as AssetAlias, Dataset as Dataset, Metadata as Metadata
     from windward.sdk.definitions.callbacks import BaseNotifier as BaseNotifier
     from windward.sdk.definitions.dag import DAG as DAG

@@ -176,7 +176,11 @@ ROWS = [
     ("operators.standard.control_flow", "LatestOnlyOperator", "std.operators.latest_only"),
     ("operators.standard.control_flow", "LatestOnlyOperator", "operators.latest_only_operator"),
     ("operators.standard.bash", "SubprocessHook SubprocessResult", "std.hooks.subprocess"),
-    ("operators.standard.cross_dag", "TriggerDagRunOperator", "std.operators.trigger_dagrun operators.dagrun_operator"),
+    (
+        "operators.standard.trigger_dagrun",
+        "TriggerDagRunOperator",
+        "std.operators.trigger_dagrun operators.dagrun_operator",
+    ),
     ("operators.standard.subdag", "SubDagOperator", "operators.subdag operators.subdag_operator"),
     ("operators.standard.subdag", "SkippedStatePropagationOptions", "operators.subdag operators.subdag_operator"),
     ("operators.standard.control_flow", "BranchDateTimeOperator", "std.operators.datetime"),
@@ -216,11 +220,11 @@ ROWS = [
     ("operators.standard.sensors", "DateTimeSensor", "std.sensors.date_time sensors.date_time_sensor"),
     ("operators.standard.sensors", "DateTimeSensorAsync", "std.sensors.date_time sensors.date_time_sensor"),
     ("operators.standard.sensors", "DayOfWeekSensor", "std.sensors.weekday contrib.sensors.weekday_sensor"),
-    ("operators.standard.cross_dag", "ExternalTaskSensor ExternalTaskMarker", "std.sensors.external_task"),
-    ("operators.standard.cross_dag", "ExternalTaskSensor ExternalTaskMarker", "sensors.external_task_sensor"),
-    ("operators.standard.cross_dag", "ExternalTaskSensor ExternalTaskMarker", "operators.sensors"),
+    ("operators.standard.external_task", "ExternalTaskSensor ExternalTaskMarker", "std.sensors.external_task"),
+    ("operators.standard.external_task", "ExternalTaskSensor ExternalTaskMarker", "sensors.external_task_sensor"),
+    ("operators.standard.external_task", "ExternalTaskSensor ExternalTaskMarker", "operators.sensors"),
     (
-        "operators.standard.cross_dag",
+        "operators.standard.external_task",
         "AirflowExternalTaskSensorException DuplicateStateError ExternalDagNotFoundError ExternalTaskNotFoundError "
         "ExternalTaskGroupNotFoundError ExternalDagFailedError ExternalTaskFailedError ExternalTaskGroupFailedError",
         "providers.standard.exceptions",
@@ -332,7 +336,7 @@ EXTRA_ROWS = [
     ("operators.standard.python", "PythonOperator ShortCircuitOperator", "common.standard.operators"),
     ("sdk.execution.context", "get_current_context", "common.standard.operators"),
     ("operators.virtualenv.environments", "PackageIndexHook", "std.hooks.package_index"),
-    ("operators.standard.cross_dag", "DagIsPaused", "providers.standard.operators.trigger_dagrun"),
+    ("operators.standard.trigger_dagrun", "DagIsPaused", "providers.standard.operators.trigger_dagrun"),
     ("sdk.definitions.callbacks", "BaseNotifier", "common.notifier"),
     ("sdk.assets", "Asset AssetAlias AssetAll AssetAny", "common.assets"),
     ("sdk.assets", "BaseAsset", "sdk.definitions.asset"),
@@ -369,7 +373,7 @@ EXTRA_ROWS = [
     # Triggers
     ("sdk.triggers", "BaseEventTrigger", "common.triggers"),
     ("operators.standard.sensors", "TimeDeltaTrigger", "common.standard.triggers"),
-    ("operators.standard.cross_dag", "WorkflowTrigger DagStateTrigger", "std.triggers.external_task"),
+    ("operators.standard.external_task", "WorkflowTrigger DagStateTrigger", "std.triggers.external_task"),
     # Lineage
     ("sdk.assets", "AUTO", "lineage"),
     ("sdk.assets", "File Table Column Tag User", "lineage.entities common.lineage.entities"),
@@ -456,7 +460,7 @@ AIRFLOW2_ONLY = frozenset(
 )
 
 #: The names that Windward adds to Airflow's, each with its module.
-ADDITIONS = {"Secret": "sdk.logs", "WaitFor": "operators.standard.cross_dag"}
+ADDITIONS = {"Secret": "sdk.logs", "WaitFor": "operators.standard.external_task"}
 
 #: The names that `from windward import ...` provides.
 EXPORTS = """

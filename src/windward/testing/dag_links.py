@@ -18,7 +18,7 @@ from windward.model.assets import AssetSpec, expression_keys
 from windward.model.records import Dag, Run
 from windward.model.spec import GraphSpec, TaskSpec, evaluate_length, length_sources
 from windward.model.states import TaskState
-from windward.operators.standard.cross_dag import TriggerDagRunOperator
+from windward.operators.standard.trigger_dagrun import TriggerDagRunOperator
 from windward.protocol.commands import TriggerDagRun
 from windward.sdk import dates
 from windward.sdk.assets import Asset, AssetAlias, AssetRef

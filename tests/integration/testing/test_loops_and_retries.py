@@ -6,7 +6,7 @@ import pytest
 
 from windward import DAG, task, task_group
 from windward.model.errors import WindwardError
-from windward.operators.standard.cross_dag import TriggerDagRunOperator
+from windward.operators.standard.trigger_dagrun import TriggerDagRunOperator
 from windward.sdk.definitions.loops import LoopMaxIterationsExceeded
 from windward.sdk.definitions.strategies import ExceptionRetryPolicy, RetryAction, RetryRule
 from windward.sdk.execution.loops import LoopDecision

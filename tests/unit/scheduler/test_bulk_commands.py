@@ -14,7 +14,7 @@ from windward.model.errors import ConflictError, NotFoundError, WindwardError
 from windward.model.plans import Plan, Selection
 from windward.model.states import RunState, TaskState
 from windward.model.waits import TriggerWait
-from windward.operators.standard.cross_dag import ExternalTaskMarker
+from windward.operators.standard.external_task import ExternalTaskMarker
 from windward.protocol import commands, wire
 from windward.protocol.commands import (
     Batch,

@@ -6,7 +6,7 @@ from windward.model.errors import ConflictError, NotFoundError
 from windward.model.plans import Selection
 from windward.model.records import Reprocess
 from windward.model.states import RunState, TaskState
-from windward.operators.standard.cross_dag import ExternalTaskMarker
+from windward.operators.standard.external_task import ExternalTaskMarker
 from windward.protocol.commands import (
     BackfillRequest,
     Batch,

@@ -7,7 +7,7 @@ from windward.model.errors import WindwardError
 from windward.model.spec import DEFAULT_POOL
 from windward.model.states import RunState, TaskState
 from windward.model.waits import ExternalTaskWait
-from windward.operators.standard.cross_dag import encode_conf
+from windward.operators.standard.trigger_dagrun import encode_conf
 from windward.protocol.commands import TriggerDagRun
 from windward.protocol.task_api import GetExternalState
 from windward.sdk import dates, parse_context, runtime

@@ -5,9 +5,12 @@ from typing import Any
 from windward.model.loops import Position
 from windward.model.states import RunState, RunType
 from windward.protocol.jobs import RunInfo, TaskInfo
-from windward.protocol.task_api import FindRuns, FindTasks, GetDagOutline
+from windward.protocol.task_api import DagOutline, FindRuns, FindTasks, GetDagOutline
 from windward.sdk import dates, runtime
 from windward.sdk.arguments import iterable_to_list
+
+#: What a task logs in place of the details of a hidden DAG.
+NO_DETAILS = "The details are left out, since some users who see this log may not see that DAG."
 
 
 def runs_query(
@@ -53,3 +56,8 @@ def find_tasks(
         for task in tasks
         if map_index in (None, Position.of(task.map_index).map_index) and (not allowed or task.state in allowed)
     ]
+
+
+def find_outline(dag_id: str, own_dag_id: str) -> DagOutline | None:
+    """Return a DAG's outline, which says whether it is hidden from some users who may see `own_dag_id`."""
+    return runtime.ask(GetDagOutline(str.__str__(dag_id), str.__str__(own_dag_id)))
