@@ -74,7 +74,7 @@ MEMBERS = {
         "task_group_cycle_warnings": "Call topological_sort() on a task group, which raises for such a cycle",
         "sync_to_db dags_hash dags_last_fetched has_logged parse_lang_sdk_files parsed_definitions": _SCHEDULER,
     },
-    "_Model": {
+    "Model": {
         "construct copy dict from_orm json parse_file parse_obj parse_raw schema schema_json update_forward_refs "
         "validate model_computed_fields model_config model_construct model_copy model_extra model_fields "
         "model_fields_set model_json_schema model_parametrized_name model_post_init model_rebuild model_validate "

@@ -32,7 +32,7 @@ ROWS_FOR_PROVIDERS = [
     ("compat.provider_utils", "DEFAULT_FORMAT_PREFIX ENV_VAR_FORMAT_PREFIX", _CONTEXT_MODULES),
     ("compat.shims", "prepare_virtualenv write_python_script", "utils.python_virtualenv"),
     ("sdk.execution.context", "Context", "sdk.types"),
-    ("sdk.execution.instances", "TaskInstanceKey", "sdk.types"),
+    ("sdk.execution.task_instance", "TaskInstanceKey", "sdk.types"),
     ("sdk.logs", "Logger=FieldLogger", "sdk.types"),
     ("sdk.extensions", "import_string", "_shared.module_loading"),
     ("sdk.definitions.callbacks", "BaseNotifier", "sdk.definitions.notifier"),

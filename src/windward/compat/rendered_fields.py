@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from windward.model.errors import WindwardError
 from windward.sdk.execution.context import get_current_context
-from windward.sdk.execution.instances import TaskInstance
+from windward.sdk.execution.task_instance import TaskInstance
 from windward.sdk.execution.templates import field_names
 
 _OWN_RECORD_ONLY = (

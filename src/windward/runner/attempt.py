@@ -45,7 +45,8 @@ from windward.sdk.execution.asset_events import OutletEvents, added_outlets
 from windward.sdk.execution.callables import run_to_completion
 from windward.sdk.execution.context import CONTEXT_KEYS, context_to_airflow_vars, set_current_context
 from windward.sdk.execution.context_builder import build_context, validated_params
-from windward.sdk.execution.instances import DagRun, TaskInstance
+from windward.sdk.execution.dag_run import DagRun
+from windward.sdk.execution.task_instance import TaskInstance
 from windward.sdk.execution.templates import DATE_KEY_PREFIXES, NO_LOGICAL_DATE_HINT
 from windward.sdk.execution.xcoms import RETURN_KEY
 from windward.sdk.logs import register_secrets, sensitive_names

@@ -24,7 +24,8 @@ from windward.sdk.definitions.operator import BaseOperator
 from windward.sdk.execution.callables import determine_kwargs, run_to_completion
 from windward.sdk.execution.context import Context, set_current_context
 from windward.sdk.execution.context_builder import build_context, validated_params
-from windward.sdk.execution.instances import DagRun, TaskInstance
+from windward.sdk.execution.dag_run import DagRun
+from windward.sdk.execution.task_instance import TaskInstance
 
 _RUN_REASONS = {ReasonCode.RUN_TIMEOUT: "timed_out", ReasonCode.DEADLOCK: "all_tasks_deadlocked"}
 

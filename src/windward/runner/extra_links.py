@@ -11,7 +11,7 @@ from windward.runner.failures import sendable_text
 from windward.sdk import plugins, runtime
 from windward.sdk.definitions.operator import BaseOperator
 from windward.sdk.exceptions import AirflowTaskTimeout
-from windward.sdk.execution.instances import TaskInstance
+from windward.sdk.execution.task_instance import TaskInstance
 
 log = logging.getLogger("airflow.task")
 

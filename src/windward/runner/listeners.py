@@ -15,7 +15,7 @@ from windward.runner.channel import Reporter
 from windward.runner.failures import failure_from_exception, log_failure
 from windward.sdk import plugins, runtime
 from windward.sdk.exceptions import AirflowTaskTerminated, AirflowTaskTimeout
-from windward.sdk.execution.instances import RuntimeTaskInstance, TaskInstance
+from windward.sdk.execution.task_instance import RuntimeTaskInstance, TaskInstance
 from windward.sdk.listeners import get_listener_manager
 
 log = logging.getLogger("airflow.task")

@@ -19,7 +19,8 @@ from windward.runner.channel import Reporter
 from windward.runner.failures import failure_from_exception, sendable_text
 from windward.sdk import policies, runtime
 from windward.sdk.definitions.dag import DAG
-from windward.sdk.execution.instances import DagRun, TaskInstance
+from windward.sdk.execution.dag_run import DagRun
+from windward.sdk.execution.task_instance import TaskInstance
 
 _MAX_INTEGER = 2**31 - 1
 #: A job returns what it has after this part of its time limit, so that a slow hook with many instances does not fail.

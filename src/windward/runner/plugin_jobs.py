@@ -23,7 +23,7 @@ from windward.sdk.assets import Asset, AssetAlias
 from windward.sdk.execution.asset_events import AssetEvent
 from windward.sdk.execution.context import Context
 from windward.sdk.execution.context_builder import build_context
-from windward.sdk.execution.instances import TaskInstance
+from windward.sdk.execution.task_instance import TaskInstance
 from windward.sdk.listeners import get_listener_manager
 from windward.sdk.menu_links import read_menu_links
 from windward.sdk.stored_dag import StoredDagRun

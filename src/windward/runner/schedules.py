@@ -27,7 +27,7 @@ from windward.runner.failures import failure_from_exception, sendable_text
 from windward.sdk import dates, runtime, timetables
 from windward.sdk.assets import Asset, storage_path_of
 from windward.sdk.definitions.dag import DAG
-from windward.sdk.execution.instances import DagRunType
+from windward.sdk.execution.dag_run import DagRunType
 from windward.sdk.partition_mappers import PartitionMapper, WaitForAll, downstream_keys
 from windward.sdk.serialization import serialize_timing
 from windward.sdk.timetables import DagRunInfo, DataInterval, TimeRestriction

@@ -27,7 +27,8 @@ from windward.runner.dag_files import find_dag
 from windward.runner.deferral import event_fields
 from windward.runner.failures import log_failure
 from windward.sdk import runtime
-from windward.sdk.execution.instances import DagRun, TaskInstance
+from windward.sdk.execution.dag_run import DagRun
+from windward.sdk.execution.task_instance import TaskInstance
 from windward.sdk.parse_context import ParseContext
 from windward.sdk.serialization import trigger_watchers
 from windward.sdk.shared_stream import watcher_events

@@ -17,7 +17,7 @@ from windward.sdk.definitions.dag import DAG
 from windward.sdk.definitions.operator import BaseOperator
 from windward.sdk.definitions.params import Param
 from windward.sdk.definitions.task_group import TaskGroup
-from windward.sdk.execution.instances import DagRun
+from windward.sdk.execution.dag_run import DagRun
 from windward.sdk.parse_context import NOTSET
 from windward.sdk.timetables import BuiltInTimetable
 

@@ -34,7 +34,7 @@ from windward.runner.failures import log_failure
 from windward.scheduler.messages import PluginsChanged
 from windward.sdk import exceptions, parse_context, plugins, runtime
 from windward.sdk.definitions.dag import DAG
-from windward.sdk.execution.instances import DagRun
+from windward.sdk.execution.dag_run import DagRun
 from windward.sdk.execution.variables_and_connections import Connection, bypass_secrets_backend
 from windward.sdk.listeners import get_listener_manager
 from windward.sdk.parse_context import ParseContext

@@ -1,4 +1,4 @@
-"""Windward's own classes are stored under the names that release 0.1.0 gave them, wherever they are now."""
+"""Windward's own classes are stored under the names that they had first, wherever they are now."""
 
 import pytest
 from airflow.lineage.entities import File
@@ -18,6 +18,7 @@ CLASSES = {
     "windward.sdk.authoring": "ParsingContext",
     "windward.sdk.deadlines": "Reference VariableInterval SyncCallback AsyncCallback DeadlineAlert",
     "windward.sdk.events": "OutletEvent",
+    "windward.sdk.execution.instances": "DagRunType DagRunTriggeredByType DagState",
     "windward.sdk.instances": "TaskInstanceKey",
     "windward.sdk.lineage": "File Tag User Column Table HookLineage",
     "windward.sdk.partitions.windows": "WaitForAll MinimumCount",

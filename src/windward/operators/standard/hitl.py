@@ -16,7 +16,7 @@ from windward.sdk.definitions.operator import BaseOperator
 from windward.sdk.definitions.params import ParamsDict
 from windward.sdk.exceptions import AirflowException, InvalidArgumentError
 from windward.sdk.execution.context import Context, get_current_context
-from windward.sdk.execution.instances import TaskInstance, task_instance_url
+from windward.sdk.execution.task_instance import TaskInstance, task_instance_url
 from windward.sdk.triggers import TaskSuspended
 
 #: The context key under which the notifiers of `request_input` find its operator.

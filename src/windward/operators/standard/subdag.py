@@ -15,7 +15,7 @@ from windward.sdk.definitions.dag import DAG
 from windward.sdk.definitions.sensors import BaseSensorOperator
 from windward.sdk.exceptions import AirflowException, InvalidArgumentError
 from windward.sdk.execution.context import Context
-from windward.sdk.execution.instances import DagRun
+from windward.sdk.execution.dag_run import DagRun
 
 
 class SkippedStatePropagationOptions(Enum):

@@ -10,7 +10,7 @@ from windward.sdk.definitions.dag import DAG
 from windward.sdk.definitions.operator import BaseOperator
 from windward.sdk.exceptions import AirflowException
 from windward.sdk.execution.context import Context, get_current_context
-from windward.sdk.execution.instances import TaskInstance
+from windward.sdk.execution.task_instance import TaskInstance
 from windward.sdk.logs import LoggingMixin
 
 

@@ -36,7 +36,7 @@ from windward.sdk.exceptions import (
     TaskNotFound,
 )
 from windward.sdk.execution import templates
-from windward.sdk.execution.instances import DagRun
+from windward.sdk.execution.dag_run import DagRun
 from windward.sdk.execution.xcoms import RETURN_KEY
 from windward.sdk.logs import LoggingMixin
 from windward.sdk.parse_context import NOTSET, InvalidDagError, SourceLine

@@ -14,7 +14,8 @@ from windward.protocol.task_api import GetDagOutline
 from windward.sdk import dates, runtime
 from windward.sdk.exceptions import DagRunNotFound
 from windward.sdk.execution import history
-from windward.sdk.execution.instances import DagRun, TaskInstance
+from windward.sdk.execution.dag_run import DagRun
+from windward.sdk.execution.task_instance import TaskInstance
 
 
 class HistoryMixin:

@@ -29,7 +29,8 @@ from windward.sdk.definitions.task_group import TaskGroup, current_group
 from windward.sdk.definitions.xcom_arg import PlainXComArg, XComArg
 from windward.sdk.exceptions import InvalidArgumentError, TaskDeferralError, TaskDeferralTimeout, TaskDeferred
 from windward.sdk.execution import history, templates
-from windward.sdk.execution.instances import DagRun, TaskInstance
+from windward.sdk.execution.dag_run import DagRun
+from windward.sdk.execution.task_instance import TaskInstance
 from windward.sdk.execution.xcoms import RETURN_KEY
 from windward.sdk.logs import LoggingMixin
 from windward.sdk.parse_context import NOTSET

@@ -13,7 +13,7 @@ from windward.sdk.definitions.branching import SkipMixin
 from windward.sdk.definitions.operator import BaseOperator
 from windward.sdk.exceptions import AirflowException, AirflowSensorTimeout, AirflowSkipException, InvalidArgumentError
 from windward.sdk.execution.context import Context
-from windward.sdk.execution.instances import TaskInstance
+from windward.sdk.execution.task_instance import TaskInstance
 from windward.sdk.triggers import TaskSuspended
 
 S = TypeVar("S", bound="type[BaseSensorOperator]")

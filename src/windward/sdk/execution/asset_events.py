@@ -21,7 +21,7 @@ from windward.protocol.reports import MAX_EXTRA_BYTES, EmittedEvent
 from windward.protocol.task_api import AssetEventInfo, GetAssetEvents, GetTriggeringEvents
 from windward.sdk import dates, runtime
 from windward.sdk.assets import Asset, AssetAlias, AssetRef, Metadata, normalize_uri
-from windward.sdk.execution.instances import DagRun
+from windward.sdk.execution.dag_run import DagRun
 from windward.sdk.logs import register_secrets
 
 log = logging.getLogger("airflow.task")

@@ -14,9 +14,9 @@ from windward.sdk.exceptions import AirflowException, AirflowNotFoundException
 from windward.sdk.execution import macros
 from windward.sdk.execution.asset_events import InletEvents, OutletEvents, TriggeringEvents
 from windward.sdk.execution.context import SCRATCH_KEY, Context, Scratch
-from windward.sdk.execution.instances import TaskInstance
 from windward.sdk.execution.loops import LOOP_KEY
 from windward.sdk.execution.state_stores import AssetStateStores, TaskStateStore
+from windward.sdk.execution.task_instance import TaskInstance
 from windward.sdk.execution.templates import FILTERS
 from windward.sdk.execution.variables_and_connections import Connection, Variable
 from windward.sdk.logs import register_secrets, sensitive_names
