@@ -15,7 +15,7 @@ import tenacity
 from windward.async_utils import to_daemon_thread
 from windward.model.errors import WindwardError
 from windward.secrets.masking import Masker
-from windward.server.log_storage import archive_finished_logs
+from windward.server.log_storage import archive_finished_logs, delete_old_receipts
 from windward.server.worker_api import MESSAGE_TTL
 from windward.settings import Settings
 from windward.store import logs, retention
@@ -78,6 +78,8 @@ async def _repeat(job: Callable[[], Awaitable[str | None]], max_interval: float,
 def _collect_garbage(store: Store, settings: Settings) -> str | None:
     # By this age, a blob's write has timed out and any inbox message about it has expired.
     blobs.abandon_older_than(store, timedelta(seconds=settings.storage.timeout) + MESSAGE_TTL)
+    with contextlib.suppress(OSError):
+        delete_old_receipts(store, settings.log_folder)
     with store.read() as tx:
         has_orphans = retention.has_orphans(tx)
     return delete_orphans(store, settings.log_folders) if has_orphans else None

@@ -1,11 +1,16 @@
 """Write task logs to files or the database, and archive finished logs to object storage."""
 
 import asyncio
+import contextlib
+import fcntl
 import logging
+import os
 import random
+import struct
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 from windward.async_utils import to_daemon_thread
 from windward.logs.writer import DISK_WAS_FULL, WATCHER_LOG_FOLDER, append_lines, gap_notice
@@ -13,7 +18,7 @@ from windward.model.errors import WindwardError
 from windward.queries.log_reader import MAX_READ_AHEAD, StoredLog
 from windward.secrets.masking import Masker
 from windward.settings import Settings
-from windward.store import logs
+from windward.store import cluster, logs
 from windward.store.db.database import Store
 from windward.store.objects import object_storage
 
@@ -23,6 +28,10 @@ _WRITERS = 3
 _ARCHIVERS = 4
 #: Unreachable storage is slow to fail, so stop after a few failures. One failing log must not block the rest.
 _MAX_FAILURES_PER_ROUND = 3
+#: In the log folder, a file for each running remote launch, which names the last message written to its log.
+RECEIPT_FOLDER = ".receipts"
+#: A receipt holds the serial of that message, and the size of the log before it.
+_RECEIPT = struct.Struct("!QQ")
 
 
 class LogWriter:
@@ -42,14 +51,19 @@ class LogWriter:
                 logs.record_folder(tx, self.path)
 
     async def append(self, name: str, lines: bytes, source: str) -> None:
-        """Mask and store lines from a worker. `source` identifies them, so that a repeated write can be dropped."""
+        """Mask and store lines from a worker, unless any server has stored them already.
+
+        `source` identifies them as `SENDER:SERIAL`, with a serial that grows from each message to the next.
+        """
 
         def write() -> None:
             masked = self._masker.mask(lines.decode(errors="replace")).encode()
             if self._in_database:
                 logs.append(self._store, name, masked, source)
-            else:
-                self._append_to_file(name, masked)
+                return
+            with _receipt(self.path, name, source) as is_repeat:
+                if not is_repeat:
+                    self._append_to_file(name, masked)
 
         await asyncio.get_running_loop().run_in_executor(self._writers, write)
 
@@ -60,6 +74,40 @@ class LogWriter:
             self._lost_bytes[name] = lost + len(lines)
             if not lost:
                 log.warning("Cannot write to the log %s. Its disk may be full.", self.path / name)
+
+
+@contextlib.contextmanager
+def _receipt(folder: Path, name: str, source: str) -> Iterator[bool]:
+    """Yield whether a log file already has the lines from `source`, and record that they are about to be written.
+
+    The receipt holds the log's size before the write, so it is right wherever a server dies.
+    """
+    sender, _, serial = source.rpartition(":")
+    receipts, path = folder / RECEIPT_FOLDER, folder / name
+    is_repeat = False
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # On a full disk the write fails too, and reports that itself.
+            receipts.mkdir(mode=0o700, parents=True, exist_ok=True)
+            descriptor = os.open(receipts / sender, os.O_RDWR | os.O_CREAT, 0o600)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)  # Another server may be writing the same message.
+            size = path.stat().st_size if path.exists() else 0
+            if last := os.pread(descriptor, _RECEIPT.size, 0):
+                last_serial, size_before = _RECEIPT.unpack(last)
+                is_repeat = int(serial) < last_serial or (int(serial) == last_serial and size > size_before)
+            if not is_repeat:
+                os.pwrite(descriptor, _RECEIPT.pack(int(serial), size), 0)
+        yield is_repeat
+
+
+def delete_old_receipts(store: Store, folder: Path) -> None:
+    """Delete the receipts of launches that have ended, whose messages are no longer accepted."""
+    if receipts := list((folder / RECEIPT_FOLDER).glob("*")):
+        with store.read() as tx:
+            running = {lease.launch for lease in cluster.held_leases(tx)}
+        for receipt in receipts:
+            if receipt.name not in running:
+                receipt.unlink(missing_ok=True)
 
 
 async def archive_finished_logs(store: Store, root: str) -> str | None:

@@ -11,7 +11,6 @@ import stat
 import threading
 import time
 import uuid
-from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from datetime import timedelta
 from pathlib import Path
@@ -45,7 +44,6 @@ _INVALID_TOKEN = (
     "The launch's token was not made with this server's key. Unless the key has just been rotated, "
     "the task belongs to another installation: check [api] base_url and [celery] broker_url."
 )
-_MAX_TRACKED_LOGS = 10_000
 #: How long a standby waits for the leader's reply to a forwarded message, and how long that message stays valid.
 REPLY_TIMEOUT = timedelta(seconds=60)
 MESSAGE_TTL = 10 * REPLY_TIMEOUT
@@ -84,8 +82,6 @@ class WorkerApi:
         self._file_index, self._environment = FileIndex(settings), worker_environment(settings)
         #: The URLs of the live servers, which `Server` keeps up to date.
         self.servers: list[str] = []
-        #: By launch and log: the serial of the last message written, so that a resent message is not written twice.
-        self._last_serials: OrderedDict[tuple[str, str], int] = OrderedDict()
 
     async def claim(self, holder: str, request: worker_api.Claim) -> worker_api.ClaimResponse | None:
         """Give a node the lease on an offered launch and return its job, or None if it is no longer on offer."""
@@ -137,11 +133,8 @@ class WorkerApi:
         launch, request = message.launch, message.request
         if any(getattr(part, "launch", launch) != launch for part in (*message.progress, request)):
             raise ForbiddenError("The request names a task attempt that this worker does not hold.")
-        if message.log and message.serial != self._last_serials.get((launch, log)):
+        if message.log:
             await self._log_writer.append(log, message.log, f"{launch}:{message.serial}")
-            self._last_serials[launch, log] = message.serial
-            if len(self._last_serials) > _MAX_TRACKED_LOGS:
-                self._last_serials.popitem(last=False)
         if isinstance(request, Query):
             return _from_environment(request) or await self._xcom_storage.answer(request)
         if not (message.progress or request):

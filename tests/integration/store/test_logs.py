@@ -22,7 +22,7 @@ from windward.server.garbage_collection import delete_orphans
 from windward.server.log_storage import LogWriter
 from windward.settings import load_settings
 from windward.settings.schema import Logging
-from windward.store import logs
+from windward.store import cluster, logs
 from windward.store.objects import object_storage
 from windward.store.objects.object_storage import BoundedCaller
 from windward.worker.log_forwarding import ForwardedLogs
@@ -233,6 +233,43 @@ def test_a_triggers_lines_that_are_sent_twice_are_stored_once(store, root, tmp_p
 
     assert [line.split()[1] for line in text(store).splitlines()] == ["first", "second"]
     assert list(buffers.iterdir()) == []
+
+
+def append_as_a_new_server(store, folder, text, source):
+    log_writer = LogWriter(store, with_logs(base_log_folder=str(folder)), Masker())
+    asyncio.run(log_writer.append(NAME, f"{text}\n".encode(), source))
+
+
+@on_sqlite
+def test_lines_that_are_sent_again_to_another_server_are_written_to_a_file_once(store, tmp_path):
+    for line, source in [("a", "one:1"), ("a", "one:1"), ("a", "one:2"), ("a", "one:1"), ("b", "two:1")]:
+        append_as_a_new_server(store, tmp_path, line, source)
+
+    assert (tmp_path / NAME).read_text().split() == ["a", "a", "b"]
+
+
+@on_sqlite
+def test_lines_whose_server_died_just_before_writing_them_are_written_by_the_next(store, tmp_path, monkeypatch):
+    append_as_a_new_server(store, tmp_path, "first", "one:1")
+    with monkeypatch.context() as patch:
+        patch.setattr(log_storage, "append_lines", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            append_as_a_new_server(store, tmp_path, "second", "one:2")
+
+    append_as_a_new_server(store, tmp_path, "second", "one:2")
+
+    assert (tmp_path / NAME).read_text().split() == ["first", "second"]
+
+
+@on_sqlite
+def test_only_running_launches_keep_their_receipts(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(cluster, "held_leases", lambda _: [cluster.HeldLease("running", "worker", 1, False)])
+    for launch in ("running", "ended"):
+        append_as_a_new_server(store, tmp_path, "line", f"{launch}:1")
+
+    log_storage.delete_old_receipts(store, tmp_path)
+
+    assert [path.name for path in (tmp_path / log_storage.RECEIPT_FOLDER).iterdir()] == ["running"]
 
 
 @pytest.mark.parametrize(
