@@ -19,6 +19,7 @@ from windward.engine import run_creation
 from windward.model.actors import COMMAND_LINE_SUFFIX
 from windward.model.errors import WindwardError
 from windward.model.plugins import PluginReport, PluginSource
+from windward.model.reasons import Failure
 from windward.model.records import Dag
 from windward.model.schedules import Custom, Interval
 from windward.model.states import RunType
@@ -213,6 +214,12 @@ async def inspect_plugins(store: Store, settings: Settings) -> dict[PluginSource
 
     async with _offline_jobs(store, settings) as jobs:
         return {source: await jobs.inspect_plugins(source.location) for source in find_plugin_sources(settings)}
+
+
+async def check_xcom_backend(store: Store, settings: Settings) -> Failure | None:
+    """Import the XCom backend in a runner, without a server, and return why it cannot be used."""
+    async with _offline_jobs(store, settings) as jobs:
+        return await jobs.check_xcom_backend()
 
 
 class OfflineLink:

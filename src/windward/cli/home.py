@@ -106,6 +106,11 @@ class Home:
                 self._parsed |= _results_in(asyncio.run(client.parse_dag_folder(self.store, self.settings, None, path)))
         return {path: result.output for path, result in sorted((self._parsed or {}).items()) if result.output}
 
+    def skipped_policies(self) -> dict[str, str]:
+        """Return a notice for each package whose cluster policies this command's last parse had to skip."""
+        results = (self._parsed or {}).values()
+        return {package: notice for result in results for package, notice in result.skipped_policies.items()}
+
     def get_dag(self, dag_id: str, *, fresh: bool = False) -> Dag:
         """Return a DAG. Its file is parsed first if `fresh` is set, or if the DAG is not in the database yet."""
         with self.read() as tx:
@@ -225,8 +230,24 @@ def find_dag_to_test(dag_id: str | None, subdir: Path | None) -> Dag:
         except WindwardError:
             _note_output_of_files_without_dags(home)
             raise
+        _skip_policies_that_do_not_load(home, dag.path)
     os.environ["WINDWARD__CORE__DAGS_FOLDER"] = str(home.settings.dags_folder)  # For the file's local imports.
     return dag
+
+
+def _skip_policies_that_do_not_load(home: Home, path: str) -> None:
+    """Keep a package whose policies hang or crash out of this process, which is about to execute the DAG file."""
+    import asyncio
+
+    from windward import client
+    from windward.runner import dag_files
+    from windward.sdk.policies import find_installed_policies
+
+    dag_files.skipped_policy_packages.update(home.skipped_policies())
+    entry_points, _ = find_installed_policies()
+    if entry_points and home.server_is_up:  # This command has then parsed nothing.
+        for result in _results_in(asyncio.run(client.parse_dag_folder(home.store, home.settings, None, path))).values():
+            dag_files.skipped_policy_packages.update(result.skipped_policies)
 
 
 def _note_output_of_files_without_dags(home: Home) -> None:

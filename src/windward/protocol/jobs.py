@@ -125,15 +125,17 @@ class DetectedDialects(Struct, frozen=True, tag="Surveyed"):
 
 
 class CheckPolicies(Struct, frozen=True, tag="Vet"):
-    """Import the cluster policies and the XCom backend, to check that they load."""
+    """Import the cluster policies, to check that they load."""
 
 
-class PolicyCheckResult(Struct, frozen=True, tag="Vetted"):
-    """The result of `CheckPolicies`."""
+class CheckXComBackend(Struct, frozen=True, tag="CheckXComBackend"):
+    """Import `[core] xcom_backend`, to check that it loads."""
+
+
+class CheckResult(Struct, frozen=True, tag="Vetted"):
+    """The result of `CheckPolicies` or `CheckXComBackend`."""
 
     error: Failure | None = None
-    #: A message for each installed package whose policies are not in force, and for a backend that fails.
-    skipped: list[str] = []
 
 
 class InspectPlugins(Struct, frozen=True, tag="InspectPlugins"):
@@ -200,6 +202,8 @@ class ParseResult(Struct, frozen=True, kw_only=True, tag="Loaded"):
     reads_dialect_default: bool = False
     #: The end of what the file printed and logged, with secrets masked, if it made no DAG.
     output: str = ""
+    #: A notice for each package whose cluster policies were not applied.
+    skipped_policies: dict[str, str] = {}
     findings: list[Finding] = []
 
 
@@ -433,6 +437,7 @@ TriggerJob = RunTrigger | RunWatcher
 Job = (
     DetectDialects
     | CheckPolicies
+    | CheckXComBackend
     | InspectPlugins
     | RunListeners
     | ParseFile

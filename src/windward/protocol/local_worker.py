@@ -19,6 +19,7 @@ from windward.protocol.worker_api import TaskMessage
 ShortJob = (
     jobs.DetectDialects
     | jobs.CheckPolicies
+    | jobs.CheckXComBackend
     | jobs.InspectPlugins
     | jobs.RunListeners
     | jobs.ParseFile
@@ -31,7 +32,7 @@ ShortJob = (
 )
 JobResult = (
     jobs.DetectedDialects
-    | jobs.PolicyCheckResult
+    | jobs.CheckResult
     | PluginReport
     | jobs.ListenersStopped
     | jobs.ParseResult

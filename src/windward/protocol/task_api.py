@@ -99,6 +99,19 @@ class MaskText(Request[str], frozen=True, tag="Redact"):
     text: str
 
 
+class BeginPolicyImport(Request[str | None], frozen=True, tag="BeginPolicyImport"):
+    """Return why a package's cluster policies must not be imported, or None. The supervisor handles this itself."""
+
+    package: str
+
+
+class EndPolicyImport(Struct, frozen=True, tag="EndPolicyImport"):
+    """Tells the supervisor that the import of a package's cluster policies has ended, and with which error."""
+
+    package: str
+    error: str | None = None
+
+
 class VariableRow(Struct, frozen=True):
     """The value of a Variable."""
 

@@ -6,6 +6,7 @@ import marshal
 import os
 import re
 import sys
+from collections.abc import Callable
 from datetime import timedelta
 from importlib import machinery, util
 from pathlib import Path
@@ -18,8 +19,10 @@ from windward.model.ids import digest
 from windward.model.spec import Policy
 from windward.protocol.fork_server import CODE_CACHE_VARIABLE
 from windward.protocol.jobs import CodeSnapshot, SetTimeout
+from windward.protocol.task_api import BeginPolicyImport, EndPolicyImport
 from windward.runner import spawned_processes
-from windward.runner.channel import Reporter
+from windward.runner.channel import Channel, Reporter
+from windward.runner.failures import sendable_text
 from windward.sdk import parse_context, policies, runtime
 from windward.sdk.definitions.dag import DAG
 from windward.sdk.parse_context import InvalidDagError, ParseContext, is_user_file, search_path
@@ -33,6 +36,8 @@ _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9]")
 executed_files: dict[str, bytes] = {}
 #: The executed files that the cluster policies imported, which say nothing about a DAG's dialect.
 policy_files: set[str] = set()
+#: The packages whose policies a command must not import into its own process, since a runner could not.
+skipped_policy_packages: set[str] = set()
 #: Turned off by a command that promises to store nothing.
 cache_bytecode = True
 
@@ -101,9 +106,21 @@ def prepare_imports(*folders: str) -> None:
     sys.path += [folder for folder in folders if folder not in sys.path]
     before = set(executed_files)
     try:
-        policies.load_policies(folders)
+        policies.load_policies(folders, _guard_policy_import)
     finally:
         policy_files.update(executed_files.keys() - before)
+
+
+def _guard_policy_import(package: str, load: Callable[[], str | None]) -> str | None:
+    """Load a package's policies. A supervisor is told, so that it knows the cause if this process hangs or dies."""
+    channel = runtime.current()
+    if not isinstance(channel, Channel):
+        return "They do not load in a process of their own." if package in skipped_policy_packages else load()
+    if why := channel.ask(BeginPolicyImport(package)):
+        return why
+    error = load()
+    channel.tell(EndPolicyImport(package, error and sendable_text(error)))
+    return error
 
 
 def snapshot() -> CodeSnapshot:

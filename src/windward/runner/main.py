@@ -2,6 +2,7 @@
 
 import atexit
 import json
+import logging
 import os
 import socket
 import time
@@ -34,6 +35,8 @@ from windward.sdk.execution import xcom_backends
 from windward.sdk.execution.context import set_current_context
 from windward.sdk.execution.variables_and_connections import Connection
 from windward.sdk.parse_context import ParseContext, search_path
+
+log = logging.getLogger("airflow.task")
 
 _TEST_CONN_ID = "on_trial"
 
@@ -74,6 +77,8 @@ def _run_job(channel: Channel) -> object:
             return jobs.DetectedDialects({path: syntax.dialect_evidence_if_consistent(path) for path in paths})
         case jobs.CheckPolicies():
             return _check_policies()
+        case jobs.CheckXComBackend():
+            return _check_xcom_backend()
         case jobs.InspectPlugins() | jobs.RunListeners():
             return _run_plugin_job(job, channel)
         case jobs.ParseFile():
@@ -109,22 +114,31 @@ def _run_launch(job: LaunchJob, channel: Channel) -> object:
         new_code = code if code.version != job.code.version else None
         for location in job.code.fatal_plugins:
             plugins.give_up(location, WindwardError("Its import hangs or ends the process. Run `windward plugins`."))
+        for notice in policies.skipped:
+            log.warning("%s", notice)
         listeners.load_plugins(channel, job.code.plugins)
         hostname = socket.gethostname()
         channel.tell(Started(launch=job.id, hostname=hostname, code_version=code.version, snapshot=new_code))
         return run_task(job, dag, channel)
 
 
-def _check_policies() -> jobs.PolicyCheckResult:
+def _check_policies() -> jobs.CheckResult:
     try:
         _prepare_dags_folder()
     except BaseException as error:
-        return jobs.PolicyCheckResult(failure_from_exception(error))
+        return jobs.CheckResult(failure_from_exception(error))
+    return jobs.CheckResult()
+
+
+def _check_xcom_backend() -> jobs.CheckResult:
+    with suppress(Exception, SystemExit):  # Each DAG file reports a broken cluster policy.
+        _prepare_dags_folder()
     try:
         xcom_backends.resolve_xcom_backend()
     except WindwardError as error:
-        return jobs.PolicyCheckResult(skipped=[*policies.skipped, f"Tasks that use XComs will fail. {error}"])
-    return jobs.PolicyCheckResult(skipped=policies.skipped)
+        frames = failure_from_exception(error.__cause__ or error).frames
+        return jobs.CheckResult(replace(failure_from_exception(error), frames=frames))
+    return jobs.CheckResult()
 
 
 def _run_plugin_job(job: jobs.InspectPlugins | jobs.RunListeners, channel: Channel) -> object:

@@ -25,6 +25,9 @@ _ENTRY_POINT_GROUP = "airflow.policy"
 _hookspec = pluggy.HookspecMarker(_ENTRY_POINT_GROUP)
 hookimpl = pluggy.HookimplMarker(_ENTRY_POINT_GROUP)
 
+#: Gets a package's name and the function that loads its policies. Returns that function's error, or why it was not run.
+ImportGuard = Callable[[str, Callable[[], str | None]], str | None]
+
 
 class _Specs:
     """The signatures of the policies."""
@@ -56,7 +59,7 @@ package_modules: list[str] = []
 skipped: list[str] = []
 
 
-def load_policies(folders: Iterable[str]) -> None:
+def load_policies(folders: Iterable[str], guard: ImportGuard) -> None:
     """Load the cluster policies of packages and of the local settings module. `folders` must be on `sys.path`.
 
     A package whose policies do not load is skipped, and listed in `skipped`. An error in the local settings is raised.
@@ -71,7 +74,7 @@ def load_policies(folders: Iterable[str]) -> None:
     manager = pluggy.PluginManager(_ENTRY_POINT_GROUP)
     manager.add_hookspecs(_Specs)
     for entry_point in entry_points:
-        _register_package(manager, entry_point)
+        _register_package(manager, entry_point, guard)
     if has_local_settings:  # pluggy calls what was registered last first.
         manager.register(_local_plugin(importlib.import_module(LOCAL_SETTINGS)), LOCAL_SETTINGS)
     for policy in Policy:
@@ -148,18 +151,22 @@ def _call(policy: Policy, **arguments: Any) -> Any:
     return hook(**arguments) if hook else None
 
 
-def _register_package(manager: pluggy.PluginManager, entry_point: metadata.EntryPoint) -> None:
+def _register_package(manager: pluggy.PluginManager, entry_point: metadata.EntryPoint, guard: ImportGuard) -> None:
     if manager.has_plugin(entry_point.value):
         return
-    try:
-        manager.register(entry_point.load(), entry_point.value)
-    except (Exception, SystemExit) as error:
-        if manager.has_plugin(entry_point.value):  # A wrong signature is found after some hooks have been added.
-            manager.unregister(name=entry_point.value)
-        package = f" of package {entry_point.dist.name}" if entry_point.dist else ""
-        skipped.append(
-            f"The cluster policies in {entry_point.value}{package} are skipped. {type(error).__name__}: {error}"
-        )
+    package = f"{entry_point.value} of package {entry_point.dist.name}" if entry_point.dist else entry_point.value
+
+    def register() -> str | None:
+        try:
+            manager.register(entry_point.load(), entry_point.value)
+        except (Exception, SystemExit) as error:
+            if manager.has_plugin(entry_point.value):  # A wrong signature is found after some hooks have been added.
+                manager.unregister(name=entry_point.value)
+            return f"{type(error).__name__}: {error}"
+        return None
+
+    if why := guard(package, register):
+        skipped.append(f"The cluster policies in {package} are skipped. {why}")
     else:
         package_modules.append(entry_point.module)
 

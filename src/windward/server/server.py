@@ -162,7 +162,7 @@ class Server:
                 if node:
                     group.create_task(self._poll_peers(node))
                 if self._mode == SERVER:
-                    await self._jobs(client.OfflineLink(self._store, self._settings)).check_policies()
+                    await self._check_user_settings()
                 group.create_task(self.disks.run(self._report_disk_shortage))
                 await self.disks.has_checked.wait()
                 group.create_task(self._election.run(node, self._resources(), on_ready))
@@ -178,6 +178,13 @@ class Server:
         """Run user code that may read what a task can, and changes nothing. It must be awaited on `loop`."""
         with tempfile.TemporaryDirectory(prefix="windward-preview-", ignore_cleanup_errors=True) as scratch:
             return await job(self._jobs(ReadOnlyLink(self._xcom_storage, scratch)))
+
+    async def _check_user_settings(self) -> None:
+        """Raise if the cluster policies do not load, and warn if the XCom backend does not."""
+        jobs = self._jobs(client.OfflineLink(self._store, self._settings))
+        await jobs.check_policies()
+        if failure := await jobs.check_xcom_backend():
+            log.warning("Tasks that use XComs will fail. %s", failure.with_location)
 
     def _jobs(self, link: ServerLink) -> ShortJobs:
         return ShortJobs(self._settings, self.masker, self._local_executor.run_short_job, link)

@@ -98,6 +98,12 @@ def lookup(settings: Settings, section: str, key: str) -> str | None:
     return None if value is None else str(value)
 
 
+def source_of(section: str, key: str) -> str:
+    """Return the environment variable that gives a setting its value, or else the file in which it can be set."""
+    found = _find(section, key, os.environ, None)
+    return found[0] if found else "windward.cfg"
+
+
 def parse_setting(section: str, key: str, text: str | None) -> object:
     """Return the value that a text gives one of Windward's own settings, or the default if `text` is None."""
     field = {field.name: field for field in msgspec.structs.fields(_SECTIONS[section])}[key]

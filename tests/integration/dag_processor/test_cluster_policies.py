@@ -5,6 +5,7 @@ import pytest
 from windward.protocol.commands import SetPool, TriggerDagRun
 
 from support.instance import WindwardInstance
+from support.policy_packages import add_policy_package
 from support.web_client import WebClient, create_user
 
 POLICIES = """
@@ -74,22 +75,15 @@ def test_local_settings_that_do_not_load_stop_the_start_and_fail_the_check(tmp_p
     assert windward.rows("users", "list") == [], "the first password would never be shown"
 
 
-def add_package(root, name, source):
-    (info := root / f"{name}-1.dist-info").mkdir()
-    (info / "METADATA").write_text(f"Name: {name}\nVersion: 1")
-    (info / "entry_points.txt").write_text(f"[airflow.policy]\n_ = {name}")
-    (root / f"{name}.py").write_text(f"from airflow.policies import hookimpl\n{source}")
-
-
 def test_the_policies_of_packages_follow_the_local_ones_and_those_that_do_not_load_are_skipped(tmp_path):
-    add_package(tmp_path, "acme", "@hookimpl\ndef dag_policy(dag): dag.description += ' acme'")
-    add_package(
+    add_policy_package(tmp_path, "acme", "@hookimpl\ndef dag_policy(dag): dag.description += ' acme'")
+    add_policy_package(
         tmp_path,
         "early",
         "@hookimpl(tryfirst=True, specname='dag_policy')\ndef first(dag): dag.description += ' early'",
     )
-    add_package(tmp_path, "broken", "import absent")
-    add_package(
+    add_policy_package(tmp_path, "broken", "import absent")
+    add_policy_package(
         tmp_path, "misnamed", "@hookimpl\ndef dag_policy(dag): 1 / 0\n@hookimpl\ndef task_policy(operator): ..."
     )
     local = "def dag_policy(any_name): any_name.description += ' local'"
@@ -99,6 +93,39 @@ def test_the_policies_of_packages_follow_the_local_ones_and_those_that_do_not_lo
         assert windward.start().wait(lambda: windward.dag("any")).spec.description == "own early local acme"
         assert "of package broken are skipped. ModuleNotFoundError: No module named 'absent'" in windward.output
         assert "of package misnamed are skipped. PluginValidationError" in windward.output
+
+
+CRASH = "import os, signal\nos.kill(os.getpid(), signal.SIGKILL)"
+
+
+def test_a_package_that_crashes_on_import_is_skipped_by_commands_and_local_settings_never_are(tmp_path):
+    add_policy_package(tmp_path, "crashes", CRASH)
+    local = "def task_policy(task): task.bash_command = 'true'"
+    windward = with_policies(tmp_path, local, PYTHONPATH=str(tmp_path))
+    windward.write_dag("dags.py", "with DAG('d'): BashOperator(task_id='t', bash_command='false')")
+
+    report = windward.run("check", "--strict", status=1).stdout
+
+    assert "dags.py loads" in report
+    assert "warning: The cluster policies in crashes of package crashes are skipped. During their import" in report
+    assert "d: success" in windward.run("dags", "test", "d").stdout
+
+    (tmp_path / "config/airflow_local_settings.py").write_text(CRASH)
+
+    assert "dags.py does not load" in windward.run("check", status=1).stdout
+
+
+@pytest.mark.drill
+def test_a_package_that_hangs_on_import_is_skipped_by_the_server(tmp_path):
+    add_policy_package(tmp_path, "hangs", "import time\ntime.sleep(600)")
+    local = "def dag_policy(dag): dag.description = 'policed'"
+    with with_policies(
+        tmp_path, local, PYTHONPATH=str(tmp_path), WINDWARD__CORE__DAGBAG_IMPORT_TIMEOUT="4"
+    ) as windward:
+        windward.write_dag("dags.py", "dag = DAG('any')")
+
+        assert windward.start().wait(lambda: windward.dag("any")).spec.description == "policed"
+        windward.wait(lambda: "package hangs are skipped. Their import was still running after" in windward.output)
 
 
 MUTATIONS = """

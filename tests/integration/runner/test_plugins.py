@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 PLUGIN = "from airflow.plugins_manager import AirflowPlugin\nclass Plugin(AirflowPlugin):\n    name = {!r}\n"
 
 WEB_PLUGIN = """
@@ -87,3 +89,27 @@ def test_a_plugins_macros_are_also_a_module_and_a_broken_plugin_is_a_missing_att
     code = "from airflow import macros; from airflow.macros.mine import upper; print(upper('a'), hasattr(macros, 'no'))"
 
     assert windward.python("-c", code, WINDWARD__CORE__DAGS_FOLDER=str(windward.folder)).stdout == "A False\n"
+
+
+@pytest.mark.parametrize(
+    ("code", "place", "cause"),
+    [
+        ("class Backend: ...", "AIRFLOW__CORE__XCOM_BACKEND", "is not a subclass of BaseXCom. Name one that is."),
+        ("\nimport absent", "mine.py:2", "No module named 'absent'). Install its package"),
+        (
+            "import os\nos._exit(3)",
+            "AIRFLOW__CORE__XCOM_BACKEND",
+            "During its import, the process exited with status 3",
+        ),
+    ],
+)
+def test_check_fails_for_an_xcom_backend_that_cannot_be_used(windward, code, place, cause):
+    windward.write("mine.py", code.encode())
+    windward.write_dag("d.py", 'dag = DAG("d")')
+    windward.environment["AIRFLOW__CORE__XCOM_BACKEND"] = "mine.Backend"
+
+    report = windward.run("check", status=1).stdout
+
+    assert f"{place}: error: [core] xcom_backend is 'mine.Backend'" in report
+    assert cause in report
+    assert "1 file, 1 DAG, 1 error" in report

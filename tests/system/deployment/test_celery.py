@@ -27,6 +27,7 @@ from windward.store.db.database import Store
 from support import servers
 from support.celery_workers import CeleryWorker, celery_settings
 from support.instance import WindwardInstance
+from support.policy_packages import add_policy_package
 from support.tcp_proxy import TcpProxy
 from support.web_client import WebClient, create_user
 
@@ -164,6 +165,68 @@ def test_a_queue_with_no_worker_says_so_until_one_serves_it(windward):
 
     assert windward.notes("routed") == ["special"]
     assert "other, 그래픽" in page
+
+
+POLICIES = """
+def task_instance_mutation_hook(task_instance):
+    task_instance.queue = "retries" if task_instance.try_number >= 1 else "first"
+"""
+BACKEND = """
+import os
+from airflow.sdk.bases.xcom import BaseXCom
+from signals import note
+
+class Reversed(BaseXCom):
+    @staticmethod
+    def serialize_value(value, **where):
+        return value[::-1]
+
+    @staticmethod
+    def deserialize_value(result):
+        return result.value[::-1]
+
+    @staticmethod
+    def purge(xcom):
+        note("purged", f"{xcom.value} on {os.environ['WORKER']}")
+"""
+EXTENDED_DAG = """
+with DAG("d", schedule="@once", start_date=datetime(2024, 1, 1)):
+    @task(retries=1, retry_delay=0)
+    def push(ti):
+        ti.xcom_push("draft", "early")
+        note("tasks", f"{ti.queue} on {os.environ['WORKER']}")
+        assert ti.try_number == 2
+        return "stored"
+
+    @task
+    def pull(value):
+        note("tasks", f"{value} on {os.environ['WORKER']}")
+
+    pull(push())
+"""
+
+
+def test_workers_get_the_policies_and_the_xcom_backend_and_skip_a_package_that_crashes(tmp_path):
+    add_policy_package(tmp_path, "crashes", "import os\nos._exit(3)")
+    with (
+        servers.redis() as url,
+        WindwardInstance(tmp_path, AIRFLOW__CORE__XCOM_BACKEND="backend.Reversed", **celery_settings(url)) as windward,
+    ):
+        windward.write("../config/airflow_local_settings.py", POLICIES)
+        windward.write("../plugins/backend.py", BACKEND)
+        windward.write_dag("dags.py", EXTENDED_DAG)
+        windward.start()
+        with (
+            CeleryWorker(windward, "one", "--queues", "first"),
+            CeleryWorker(windward, "two", "--queues", "retries", PYTHONPATH=str(tmp_path)) as second,
+        ):
+            [run] = windward.wait_for_runs("d")
+
+        assert run.state == "success"
+        assert windward.notes("tasks") == ["first on one", "retries on two", "stored on one"]
+        assert windward.notes("purged") == ["ylrae on two"]
+        assert "package crashes are skipped" in second.output
+        assert "package crashes are skipped" in windward.log("d", "push")
 
 
 @pytest.mark.xdist_group("celery")

@@ -67,7 +67,8 @@ TAGGED = {
     "HostTriggers": "code dialect dag_id watchers",
     "Load": "path likely_dialect",
     "Loaded": (
-        "path marks dags error snapshot libraries data_files reads_secrets reads_dialect_default output findings"
+        "path marks dags error snapshot libraries data_files reads_secrets reads_dialect_default output "
+        "skipped_policies findings"
     ),
     "Preview": "launch",
     "RunCallback": "id code log run task previous_success event of_dag failure reason late",
@@ -79,7 +80,7 @@ TAGGED = {
     "Surveyed": "marks",
     "TryConnection": "connection",
     "Vet": "",
-    "Vetted": "error skipped",
+    "Vetted": "error",
     "Exited": "pid status",
     "NotSpawned": "why",
     "Outdated": "",

@@ -36,13 +36,13 @@ def use_hook(monkeypatch):
         module.task_instance_mutation_hook = hook
         monkeypatch.setitem(sys.modules, module.__name__, module)
         monkeypatch.setattr(policies, "find_installed_policies", lambda: ([], True))
-        policies.load_policies([])
+        policies.load_policies([], lambda _, load: load())
         for dag in dags:
             policies.apply_policies(dag, dag.dialect)
 
     yield use
     monkeypatch.undo()
-    policies.load_policies([])
+    policies.load_policies([], lambda _, load: load())
 
 
 def answer(sim, dag):

@@ -1,5 +1,6 @@
 """`windward check`: parse DAG files, and report their import errors and lint findings."""
 
+import asyncio
 import linecache
 import os
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import click
 
+from windward import client
 from windward.cli import options, output
 from windward.cli.home import Home, open_temporary_home
 from windward.lint.cross_dag import CrossDagLinter, is_silenced
@@ -17,6 +19,7 @@ from windward.model.reasons import Finding, LintRule
 from windward.model.records import Dag, DagFile
 from windward.model.schedules import Interval
 from windward.queries import formatting, lookups
+from windward.settings import source_of
 from windward.store import dags
 
 NEXT_RUNS_SHOWN = 3
@@ -41,20 +44,45 @@ def check(folder: Path | None, strict: bool, ignore: tuple[str, ...], fmt: str) 
             dags_by_path[dag.path].append(dag)
         rows = [_check_file(home, file, dags_by_path[file.path], linter, ignore) for file in dags.list_files(tx)]
         outputs = home.output_of_files_without_dags()
+        installation_rows = _check_installation(home, ignore)
     is_empty = not any(row["dags"] or row["findings"] or not row["loads"] for row in rows)
     rows = [{**row, "output": outputs.get(row["file"], "")} for row in rows]
     rows = [row for row in rows if row["dags"] or row["findings"] or not row["loads"] or row["output"]]
     no_dags = f"There are no DAGs in {folder or home.settings.dags_folder}."
     if not rows:
         raise WindwardError(f"{no_dags} Give the folder that has them.")
+    file_count = len(rows)
+    rows += installation_rows
     severities = [finding["severity"] for row in rows for finding in row["findings"]]
     if fmt == "text":
-        _print_report(rows, severities)
+        _print_report(rows, file_count, severities)
     else:
         output.print_rows(rows, fmt)
     if is_empty:
         raise WindwardError(f"{no_dags} The output above may say why.")
     sys.exit(1 if "error" in severities or (strict and severities) else 0)
+
+
+def _check_installation(home: Home, ignored: Collection[str]) -> list[output.Row]:
+    """Return a row for each package whose cluster policies are skipped, and for an XCom backend that does not load."""
+    if LintRule.DOES_NOT_LOAD in ignored:
+        return []
+    findings = {
+        package: Finding(package, 0, LintRule.DOES_NOT_LOAD, notice)
+        for package, notice in home.skipped_policies().items()
+    }
+    if home.settings.core.has_xcom_backend:
+        failure = asyncio.run(client.check_xcom_backend(home.store, home.settings))
+        if failure:
+            path, line = source_of("core", "xcom_backend"), 0
+            if failure.frames:
+                path, line = failure.frames[0].path, failure.frames[0].line
+            message = f"{failure.message.rstrip('.')}. {failure.fix}".strip()
+            findings["[core] xcom_backend"] = Finding(path, line, LintRule.DOES_NOT_LOAD, message, is_error=True)
+    return [
+        {"file": name, "loads": False, "dags": [], "findings": [_finding_row(finding)], "output": ""}
+        for name, finding in findings.items()
+    ]
 
 
 def _check_file(
@@ -102,7 +130,7 @@ def _finding_row(finding: Finding) -> output.Row:
     }
 
 
-def _print_report(rows: list[output.Row], severities: list[str]) -> None:
+def _print_report(rows: list[output.Row], file_count: int, severities: list[str]) -> None:
     for row in rows:
         status = ("loads", "green") if row["loads"] else ("does not load", "red")
         output.print_line((_relative(row["file"]), "bold"), " ", status)
@@ -112,7 +140,8 @@ def _print_report(rows: list[output.Row], severities: list[str]) -> None:
             if dates := [f"{run['logical_date']:%Y-%m-%d %H:%M}" for run in dag["next_runs"]]:
                 output.print_line((f"    next runs, by logical date in UTC: {', '.join(dates)}", "dim"))
         for finding in row["findings"]:
-            location = f"  {_relative(finding['file'])}:{finding['line']}: "
+            line_number = f":{finding['line']}" if finding["line"] else ""
+            location = f"  {_relative(finding['file'])}{line_number}: "
             severity = (finding["severity"], "red" if finding["severity"] == "error" else "yellow")
             message = " ".join(finding["message"].split())[:2000]
             output.print_line(location, severity, f": {message} ", (f"[{finding['kind']}]", "dim"))
@@ -120,7 +149,7 @@ def _print_report(rows: list[output.Row], severities: list[str]) -> None:
             output.print_line("  It made no DAG. Its output was:")
             for line in row["output"].splitlines():
                 output.print_line(f"    {line}")
-    counts = {"file": len(rows), "DAG": sum(len(row["dags"]) for row in rows)}
+    counts = {"file": file_count, "DAG": sum(len(row["dags"]) for row in rows)}
     counts |= {name: severities.count(name) for name in ("error", "warning")}
     output.print_line("\n" + ", ".join(formatting.pluralize(number, noun) for noun, number in counts.items()) + ".")
 

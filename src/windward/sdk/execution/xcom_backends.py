@@ -104,7 +104,7 @@ def resolve_xcom_backend() -> type[XComBackend]:
     path = runtime.settings().core.xcom_backend or ""
     try:
         backend = extensions.import_string(path)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise WindwardError(
             f"[core] xcom_backend is {path!r}, which cannot be imported ({type(error).__name__}: {error}). Install its "
             "package or put its module in the plugins folder, and give the setting as module.Class."

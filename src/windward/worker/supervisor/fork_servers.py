@@ -72,7 +72,7 @@ class ForkServerClient:
         self._children: dict[int, asyncio.Future[int | None]] = {}
         self._buffer = bytearray()
         # The choice of these libraries holds only while the files that led to it are unchanged.
-        inputs = replaced.cannot_preload.inputs if replaced and replaced.cannot_preload else _site_packages()
+        inputs = replaced.cannot_preload.inputs if replaced and replaced.cannot_preload else site_packages()
         self._control, theirs = socket.socketpair()
         with theirs:
             # In its own session, the fork server survives a kill of our process group and can kill its runners.
@@ -305,7 +305,7 @@ class ForkServerPool:
         return self._current[libraries]
 
 
-def _site_packages() -> protocol.ImportInputs:
+def site_packages() -> protocol.ImportInputs:
     """Return the folders of installed packages, which change whenever a package is installed or removed."""
     folders = [entry for entry in sys.path if os.path.basename(entry) in ("site-packages", "dist-packages")]
     return protocol.ImportInputs({folder: protocol.file_stamp(folder) for folder in folders}, {})

@@ -25,7 +25,7 @@ from windward.protocol.fork_server import ProcessTags
 from windward.protocol.jobs import SetTimeout
 from windward.protocol.local_worker import JobResult
 from windward.protocol.reports import CallbacksDone, Finished, NotStarted, Rendered, SensorSleeping, Started, Suspended
-from windward.protocol.task_api import MaskSecrets, MaskText, Query
+from windward.protocol.task_api import BeginPolicyImport, EndPolicyImport, MaskSecrets, MaskText, Query
 from windward.secrets.masking import Masker
 from windward.worker.supervisor import process_tree
 from windward.worker.supervisor.fork_servers import MAX_REPLACEMENTS, Child, ForkServerGoneError, ForkServerPool
@@ -33,7 +33,8 @@ from windward.worker.supervisor.tree_signaller import TreeSignaller
 
 RunnerReport = Started | Rendered | SetTimeout | SensorSleeping | Finished | Suspended | NotStarted | CallbacksDone
 TriggerReport = reports.TriggerFired | reports.TriggerOutput
-FromRunner = JobResult | RunnerReport | TriggerReport | MaskSecrets | MaskText | Query | WriteRequest
+ForSupervisor = MaskSecrets | MaskText | BeginPolicyImport | EndPolicyImport
+FromRunner = JobResult | RunnerReport | TriggerReport | ForSupervisor | Query | WriteRequest
 
 #: A timeout is counted in steps of this length. If this process stalls, the late step still counts as only one.
 STEP_SECONDS = 0.5
@@ -60,6 +61,8 @@ class RunnerProcess:
         signaller: TreeSignaller,
     ) -> None:
         self.pid, self._exited, self._fork_server = child
+        #: The package whose cluster policies it is importing.
+        self.importing_policies: str | None = None
         self._tags = ProcessTags(self.pid, job, os.fstat(output).st_ino)
         self._signaller = signaller
         self._loop = asyncio.get_running_loop()
@@ -121,6 +124,10 @@ class RunnerProcess:
     def was_told_to_stop(self) -> bool:
         """Whether `terminate` was called before the runner sent the message that was last received."""
         return self._sent_before_stop is not None and self._received > self._sent_before_stop
+
+    @property
+    def has_timeout(self) -> bool:
+        return self._timeout is not None
 
     def set_timeout(self, seconds: float | None, on_expiry: Callable[[], None]) -> None:
         """Replace the runner's timeout. None removes it."""

@@ -1,6 +1,5 @@
 """Run the jobs that have a single result, such as a parse, and mask that result."""
 
-import logging
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
@@ -11,7 +10,7 @@ from windward.model.errors import WindwardError
 from windward.model.plugins import PluginReport
 from windward.model.reasons import Failure
 from windward.protocol import jobs
-from windward.protocol.jobs import FilterEvents, FilterResult, ParseResult, PolicyCheckResult, TimetableResult
+from windward.protocol.jobs import FilterEvents, FilterResult, ParseResult, TimetableResult
 from windward.protocol.local_worker import JobOutcome, JobResult, ShortJob
 from windward.protocol.pods import Manifest
 from windward.protocol.reports import MAX_FIELD_KEPT, ConnectionTestResult, RenderResult
@@ -19,8 +18,6 @@ from windward.secrets.masking import Masker, SharedMasker, secrets_of_connection
 from windward.settings import Settings
 from windward.worker.supervisor.process import ProcessOutput
 from windward.worker.supervisor.supervisor import ServerLink
-
-log = logging.getLogger(__name__)
 
 ResultT = TypeVar("ResultT", bound=JobResult)
 #: Runs a job with some secrets masked, and answers its requests through the link.
@@ -47,13 +44,19 @@ class ShortJobs:
 
     async def check_policies(self) -> None:
         """Raise if the cluster policies do not load. If the check itself fails, each file's parse shows why."""
-        result, output = await self._run(jobs.CheckPolicies(), PolicyCheckResult)
-        if isinstance(result, Failure):
-            return
-        if result.error:
+        result, _ = await self._run(jobs.CheckPolicies(), jobs.CheckResult)
+        if isinstance(result, jobs.CheckResult) and result.error:
             raise WindwardError(f"The cluster policies do not load. {result.error.with_location}")
-        for message in result.skipped:
-            log.warning("%s", output.masked_text(message, MAX_FIELD_KEPT))
+
+    async def check_xcom_backend(self) -> Failure | None:
+        """Return why `[core] xcom_backend` cannot be used, or None if it can or there is none."""
+        if not self.settings.core.has_xcom_backend:
+            return None
+        result, _ = await self._run(jobs.CheckXComBackend(), jobs.CheckResult)
+        if isinstance(result, Failure):
+            backend = self.settings.core.xcom_backend
+            return replace(result, message=f"[core] xcom_backend is {backend!r}. During its import, {result.message}")
+        return result.error
 
     async def inspect_plugins(self, location: str) -> PluginReport:
         """Load one source of plugins, and return what it adds."""

@@ -18,12 +18,23 @@ from windward.protocol.commands import AdvanceCursor, TriggerDagRun, WriteReques
 from windward.protocol.fork_server import OWNER_VARIABLE
 from windward.protocol.jobs import FilterEvents, Job
 from windward.protocol.local_worker import JobOutcome, JobResult, ShortJob
-from windward.protocol.reports import Finished, Report, Suspended
-from windward.protocol.task_api import MaskSecrets, MaskText, PushXCom, Query, Reply, SetState, SetVariable
+from windward.protocol.reports import MAX_FIELD_KEPT, Finished, Report, Suspended
+from windward.protocol.task_api import (
+    BeginPolicyImport,
+    EndPolicyImport,
+    MaskSecrets,
+    MaskText,
+    PushXCom,
+    Query,
+    Reply,
+    SetState,
+    SetVariable,
+)
 from windward.protocol.wire import Secrets
 from windward.secrets.masking import Masker, SharedMasker, secrets_of_environment
 from windward.settings import Settings, environment_with_file, runner_environment
 from windward.worker.supervisor.fork_servers import ForkServerPool
+from windward.worker.supervisor.policy_packages import PolicyPackages
 from windward.worker.supervisor.process import FromRunner, LineWriter, ProcessOutput, RunnerProcess
 
 log = logging.getLogger(__name__)
@@ -67,6 +78,7 @@ class Supervisor:
         self.fork_servers = ForkServerPool(
             {**environment, **runner_environment(settings), OWNER_VARIABLE: owner}, settings.core.dagbag_import_timeout
         )
+        self._policy_packages = PolicyPackages()
         self._on_shared_secrets = on_shared_secrets
         #: How often each pending callback has failed to start.
         self.false_starts: dict[object, int] = {}
@@ -115,15 +127,36 @@ class Supervisor:
                 await process.send(Reply())
             elif isinstance(message, MaskText):
                 await process.send(Reply.of(output.masker.mask(message.text)))
+            elif isinstance(message, BeginPolicyImport):
+                why = self._policy_packages.reason_to_skip(message.package, may_retry=process.has_timeout)
+                process.importing_policies = None if why else message.package
+                await process.send(Reply.of(why))
+            elif isinstance(message, EndPolicyImport):
+                process.importing_policies = None
+                error = message.error and output.masked_text(message.error, MAX_FIELD_KEPT)
+                self._policy_packages.note_import(message.package, error)
             elif isinstance(message, Query | WriteRequest):
                 await process.send(await self.link.ask(message))
             else:
                 return message
 
+    def skip_fatal_policies(self, process: RunnerProcess, output: ProcessOutput, *, timed_out: bool) -> bool:
+        """Skip the package whose policies a runner was importing when it ended. Return whether to repeat its job."""
+        if not process.importing_policies or process.status is None:
+            return False
+        if timed_out:
+            why = "Their import was still running after [core] dagbag_import_timeout"
+        else:
+            why = f"During their import, {output.failure_from_exit(process.status).message}"
+        fix = "Install another version of the package, or remove it."
+        return self._policy_packages.note_fatal_import(process.importing_policies, f"{why}. {fix}")
+
     async def run_short_job(self, job: ShortJob, secrets: Iterable[str], link: ServerLink) -> JobOutcome:
         """Run a job that has a single result, with these secrets masked, and answer its requests through `link`."""
         output = self.new_output(_ListenerLog() if isinstance(job, jobs.RunListeners) else None, secrets)
         result = await self.with_link(link)._run_job(job, output, retry=True)
+        if isinstance(result, jobs.ParseResult):
+            result = replace(result, skipped_policies=dict(self._policy_packages.notices))
         if isinstance(result, jobs.ParseResult) and not result.dags:
             output.close()
             result = replace(result, output=output.last_lines())
@@ -159,6 +192,8 @@ class Supervisor:
             return result
         if process.status is None and retry:  # The fork server died, which is not the file's fault.
             return await self._run_job(job, output, retry=False)
+        if self.skip_fatal_policies(process, output, timed_out=timed_out):
+            return await self._run_job(job, output, retry=retry)
         if not timed_out:
             return output.failure_from_exit(process.status)
         if isinstance(job, FilterEvents):

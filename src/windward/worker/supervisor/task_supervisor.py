@@ -157,6 +157,8 @@ class TaskSupervisor:
             report = self._interruption or Interrupted(launch, "its fork server died")
             output.write_line(f"Stopped: {report.why}.")
             return report
+        if not self._started and self._supervisor.skip_fatal_policies(process, output, timed_out=self._timed_out):
+            return Interrupted(launch, f"the cluster policies in {process.importing_policies} did not load")
         if self._timed_out:
             limit = "execution_timeout" if self._started else import_limit_name(self._timeout_policy)
             if self._only_callbacks_remain:
