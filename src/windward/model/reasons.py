@@ -97,6 +97,7 @@ class ReasonCode(StrEnum):
     NOT_IN_BACKFILL = "not_in_backfill", "its backfill did not include it"
     MARKED = "marked", "its state was set manually"
     RUN_MARKED = "run_marked", "its run was marked failed before it could start"
+    PARENT_ENDED = "parent_ended", "the run of DAG {detail} ended before its task {subject} started this SubDAG"
     BACKFILL_CANCELLED = "backfill_cancelled", "its backfill was cancelled"
     TASK_FAILED = "task_failed", "task {subject} failed"
     FAIL_FAST = "fail_fast", "task {subject} failed, and the DAG has fail_fast set"

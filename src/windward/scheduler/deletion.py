@@ -14,6 +14,7 @@ from windward.queries import lookups
 from windward.scheduler import waits
 from windward.scheduler.assets import filters
 from windward.scheduler.operation import CountingOperation, Operation, Planning, WorkPlan
+from windward.scheduler.runs import fail_waiting_subdag_runs
 from windward.scheduler.scheduling_pass import apply_effects
 from windward.scheduler.step import Step
 from windward.store import assets, dags, retention, runs, state_stores
@@ -39,6 +40,7 @@ class DeleteRun(Operation[commands.DeleteRun]):
         run = lookups.get_run(self.step.tx, self.command.dag_id, self.command.run_id)
         self._check(run)
         _withdraw_run(self.step, run)
+        fail_waiting_subdag_runs(self.step, run)
 
     def finish(self) -> Iterator[int]:
         def find_run() -> list[Run]:
@@ -57,31 +59,39 @@ class DeleteRun(Operation[commands.DeleteRun]):
 
 
 class DeleteDag(Operation[commands.DeleteDag]):
-    """Deletes a DAG's history and logs, unless one of its runs is running or still has a process."""
+    """Deletes the history and logs of a DAG and its SubDAGs, unless a run is running or still has a process."""
 
     def subjects(self) -> set[str | type]:
         return {self.command.dag_id}
 
     def prepare(self) -> Planning:
         yield from ()
-        return WorkPlan(finish_size=sum(runs.count_by_state(self.step.tx, self.command.dag_id).values()))
+        dag_ids = _with_subdags(self.step, self.command.dag_id)
+        size = sum(sum(runs.count_by_state(self.step.tx, dag_id).values()) for dag_id in dag_ids)
+        return WorkPlan(finish_size=size, dag_ids=dag_ids[:-1])
 
     def begin(self) -> None:
         step = self.step
-        dag = step.state.dags[lookups.get_dag(step.tx, self.command.dag_id).dag_id]
-        if run := retention.running_run(step.tx, dag.dag_id):
-            message = Phrase(
-                "Run {run_id} of DAG {dag_id!r} is still running. Mark it failed first.",
-                run_id=run.run_id,
-                dag_id=dag.dag_id,
-            )
-            raise ConflictError(message)
-        step.changes.update(dag, paused=True, pause_reason=BEING_DELETED)
-        for backfill in step.state.backfills.by_dag[dag.dag_id].values():
-            step.changes.update(backfill, despite_pause=False)
+        dag_ids = _with_subdags(step, lookups.get_dag(step.tx, self.command.dag_id).dag_id)
+        for dag_id in reversed(dag_ids):
+            if run := retention.running_run(step.tx, dag_id):
+                message = Phrase(
+                    "Run {run_id} of DAG {dag_id!r} is still running. Mark it failed first.",
+                    run_id=run.run_id,
+                    dag_id=dag_id,
+                )
+                raise ConflictError(message)
+        for dag_id in dag_ids:
+            step.changes.update(step.state.dags[dag_id], paused=True, pause_reason=BEING_DELETED)
+            for backfill in step.state.backfills.by_dag[dag_id].values():
+                step.changes.update(backfill, despite_pause=False)
 
     def finish(self) -> Iterator[int]:
-        dag_id = self.command.dag_id
+        for dag_id in _with_subdags(self.step, self.command.dag_id):
+            if dag_id == self.command.dag_id or self.step.state.dags[dag_id].is_being_deleted:
+                yield from self._delete(dag_id)
+
+    def _delete(self, dag_id: str) -> Iterator[int]:
         yield from _delete_runs(self, lambda: runs.list_runs(self.step.tx, dag_id, limit=_RUNS_AT_ONCE))
         yield from _delete_pages(self, retention.rows_of_dag(dag_id))
         step = self.step
@@ -134,6 +144,15 @@ class DropExpiredState(CountingOperation[commands.DropExpiredState]):
         while expired:
             self.add_result(_delete_page(self.step, expired))
             yield 0
+
+
+def _with_subdags(step: Step, dag_id: str) -> list[str]:
+    """Return the ids of a DAG's SubDAGs at any depth, innermost first, and then its own."""
+    found = []
+    for dag in step.state.dags.values():
+        if dag.spec.parent and dag.spec.parent.dag_id == dag_id:
+            found += _with_subdags(step, dag.dag_id)
+    return [*found, dag_id]
 
 
 def _delete_runs(operation: Operation[Any], find_runs: Callable[[], list[Run]]) -> Iterator[int]:

@@ -3,6 +3,7 @@
 import functools
 import json
 import logging
+from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 
 from msgspec.structs import replace
@@ -165,12 +166,27 @@ def on_run_finished(step: Step, run: ActiveRun) -> None:
     step.mark_dirty(dag.dag_id)
     step.actions.notices.append(RunEnded(record))
     filters.on_producer_changed(step, record)
+    fail_waiting_subdag_runs(step, record)
     limit = dag.spec.max_consecutive_failed_runs
     if limit and record.state is RunState.FAILED and not dag.paused and not dag.spec.parent:
         latest = runs.list_runs(step.tx, dag.dag_id, limit=limit)
         if len(latest) == limit and all(other.state is RunState.FAILED for other in latest):
             step.changes.update(dag, paused=True, pause_reason=f"its last {limit} runs failed")
             step.actions.notices.append(DagChanged(dag, "paused"))
+
+
+def fail_waiting_subdag_runs(step: Step, ended: Run) -> None:
+    """Fail the SubDAG runs that were cleared with a task of a run that has now ended without starting them."""
+    for dag, task in _subdags(step, step.state.dags[ended.dag_id]):
+        for run in list(step.state.runs.active[dag.dag_id].values()):
+            if run.record.logical_date != ended.logical_date or not run_creation.waits_for_parent_task(run.record):
+                continue
+            mark_run(step.effects, run, RunState.FAILED)
+            if run.record.state is RunState.FAILED:
+                reason = Reason(ReasonCode.PARENT_ENDED, task.task_id, detail=task.dag_id)
+                step.changes.update(run.record, reason=reason)
+            else:  # Its teardowns must still run.
+                clear_and_mark.release_subdag_run(step, run)
 
 
 class Pause(SplitOperation[SetPaused]):
@@ -204,12 +220,18 @@ class Pause(SplitOperation[SetPaused]):
 
 def _pause_subdags(step: Step, parent: Dag) -> None:
     """Give a DAG's SubDAGs, at any depth, its pause flag."""
+    for dag, _ in _subdags(step, parent):
+        step.changes.update(dag, paused=parent.paused, pause_reason=None)
+        step.mark_dirty(dag.dag_id)
+        _pause_subdags(step, dag)
+
+
+def _subdags(step: Step, parent: Dag) -> Iterator[tuple[Dag, ParentTask]]:
+    """Yield each direct SubDAG of a DAG, with the task that runs it."""
     for reference in parent.spec.references:
         dag = step.state.dags.get(reference.name) if reference.kind == "triggers" else None
         if dag and dag.spec.parent and dag.spec.parent.dag_id == parent.dag_id:
-            step.changes.update(dag, paused=parent.paused, pause_reason=None)
-            step.mark_dirty(dag.dag_id)
-            _pause_subdags(step, dag)
+            yield dag, dag.spec.parent
 
 
 def _skip_due_runs(step: Step, dag: Dag, command: SetPaused) -> None:

@@ -16,6 +16,8 @@ from windward.protocol.commands import (
     BackfillRequest,
     ClearTaskInstances,
     CreateBackfill,
+    DeleteDag,
+    DeleteRun,
     MarkTaskInstances,
     SetPaused,
     TriggerDagRun,
@@ -126,6 +128,43 @@ def test_a_cleared_subdag_waits_for_the_tasks_upstream_of_its_own_even_after_a_r
     run_to_end(sim)
     assert [task.try_number for task in sim.tasks(child).values()] == [2, 2]
     assert sim.runs(parent)[0].state == "success"
+
+
+def test_a_cleared_subdag_fails_if_its_task_never_starts_and_runs_when_it_does(sim, parent, child):
+    run_to_end(sim)
+    sim.ask(ClearTaskInstances(Selection(dag_id="p")))
+    sim.finish("before", "failed")
+
+    [run] = sim.runs(child)
+    assert run.state == "failed"
+    assert str(run.reason) == "the run of DAG p ended before its task section started this SubDAG"
+
+    sim.ask(ClearTaskInstances(Selection(dag_id="p", only_failed=True)))
+    run_to_end(sim)
+    assert sim.states(child) == {"a": "success", "b": "success"}
+
+
+def test_a_cleared_subdag_stops_waiting_if_the_run_of_its_parent_is_deleted(sim, parent, child):
+    run_to_end(sim)
+    sim.ask(SetPaused(["p"], paused=True))
+    sim.ask(ClearTaskInstances(Selection(dag_id="p")))
+    sim.ask(DeleteRun("p", sim.runs(parent)[0].run_id))
+
+    assert sim.runs(child)[0].state == "failed"
+
+
+def test_deleting_a_dag_deletes_its_subdags_unless_one_is_running(sim, parent, child):
+    run_to_end(sim)
+    sim.ask(ClearTaskInstances(Selection(dag_id="p.section", tasks=[("b", None)], exclude_parentdag=True)))
+    with pytest.raises(WindwardError, match=r"of DAG 'p\.section' is still running"):
+        sim.ask(DeleteDag("p"))
+    assert not sim.dag("p").paused
+
+    sim.finish("b")
+    sim.ask(DeleteDag("p"))
+
+    assert sim.runs(parent) == sim.runs(child) == []
+    assert sim.dag("p.section").paused
 
 
 def test_a_task_that_starts_again_reruns_only_what_failed(sim, parent, child):
