@@ -3,8 +3,11 @@
 import json
 from collections import Counter
 
+import msgspec
+
 from windward.model.assets import AllOf, expression_keys
 from windward.model.schedules import CronIntervalSchedule, CronTriggerSchedule, Once
+from windward.model.spec import Mutation, mutated
 from windward.protocol import commands
 
 from system.chaos import reference_rules
@@ -54,7 +57,9 @@ class Commit:
         return self.ledger.graphs[self.after.runs[row.run].graph]
 
     def spec(self, row):
-        return next((spec for spec in self.graph(row).tasks if spec.task_id == row.task_id), None)
+        """Return the spec of a task instance's task, with its mutation applied."""
+        spec = next((spec for spec in self.graph(row).tasks if spec.task_id == row.task_id), None)
+        return mutated(spec, msgspec.json.decode(row.mutation, type=Mutation)) if spec and row.mutation else spec
 
     def check(self):
         self._check_results()
@@ -196,7 +201,7 @@ class Commit:
                 require(_is_met(after, run.dag_id, taken), "a consumer runs only on its condition", run)
 
     def _check_commands_once(self):
-        confs = Counter(run.conf for run in self.after.runs.values() if run.run_type == "manual")
+        confs = Counter((run.dag_id, run.conf) for run in self.after.runs.values() if run.run_type == "manual")
         require(max(confs.values(), default=1) == 1, "a trigger makes one run", confs)
         dates = Counter((run.dag_id, run.logical_date) for run in self.after.runs.values() if run.logical_date)
         require(max(dates.values(), default=1) == 1, "an interval has one run", dates)

@@ -16,7 +16,8 @@ def check(commit, core):
             _check_start(commit, run)
         if not earlier and run.run_type in ("scheduled", "asset_triggered"):
             dag = commit.after.dags[run.dag_id]
-            require(not dag.paused and not dag.problem, "a DAG that is paused or broken gets no run", run)
+            is_subdag = spec_of(dag).parent  # A task that was already running starts it.
+            require(is_subdag or not (dag.paused or dag.problem), "a DAG that is paused or broken gets no run", run)
 
 
 def _check_launch(commit, core, task):
@@ -24,7 +25,8 @@ def _check_launch(commit, core, task):
     run = after.runs[task.run]
     dag, backfill = after.dags[run.dag_id], after.backfills.get(run.backfill)
     require(not dag.problem, "nothing starts from a broken file", task)
-    require(not dag.paused or (backfill and backfill.despite_pause), "nothing starts in a paused DAG", task)
+    ignores_pause = (backfill and backfill.despite_pause) or (spec_of(dag).parent and run.run_type == "backfill")
+    require(not dag.paused or ignores_pause, "nothing starts in a paused DAG", task)
     with_process = [after.tasks[key] for key in map(key_of, after.launches.values()) if key in after.tasks]
     awake = [task for task in with_process if why(task) != "asleep"]
     require(len(awake) <= core.parallelism, "parallelism holds", awake)

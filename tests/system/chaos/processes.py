@@ -2,14 +2,17 @@
 
 from datetime import timedelta
 
+from windward.model.loops import Position
 from windward.model.reasons import Failure
 from windward.model.states import CALLBACK_FOR_STATE, TaskState
-from windward.model.waits import TimeWait, TriggerWait
+from windward.model.waits import ExternalTaskWait, TimeWait, TriggerWait
+from windward.protocol.commands import TriggerDagRun
 from windward.protocol.jobs import RunTask
 from windward.protocol.reports import (
     CallbacksDone,
     EmittedEvent,
     Finished,
+    GateDecision,
     Interrupted,
     NotStarted,
     Outcome,
@@ -20,7 +23,9 @@ from windward.protocol.reports import (
 from windward.protocol.task_api import PushXCom
 from windward.protocol.worker_api import Progress, TaskMessage
 
+from system.chaos.invariants import require
 from system.chaos.network import Envelope
+from system.chaos.random_dags import GATE, MAX_ITERATIONS
 
 _OUTCOMES = [Outcome.SUCCESS] * 14 + [Outcome.FAILED] * 4 + [Outcome.SKIPPED, Outcome.FAILED_FOR_GOOD]
 _FAILURE = Failure("ValueError", "on purpose")
@@ -114,7 +119,7 @@ class Process:
                 launch=self.job.id, serial=self._serial, holder=self.worker.name, progress=progress, request=request
             ),
             lambda reply: self._world.ledger.record_reply(self, request, reply),
-            is_durable=not isinstance(request, PushXCom),
+            is_durable=not isinstance(request, PushXCom | TriggerDagRun),
         )
         if self.is_asleep and progress:
             self._sleep_envelope = self._envelope
@@ -177,17 +182,37 @@ class Process:
             yield None
         if rng.chance(0.2):
             yield PushXCom(launch=job.id, key="early", value=f'"{job.id}"'.encode())
-        if rng.chance(0.1):
+        if spec.subdag:
+            outcome = yield from self._run_subdag(spec.subdag)
+        else:
+            outcome = None if rng.chance(0.1) else rng.choice(_OUTCOMES)
+        if not outcome:
             self._is_suspended = True
-            yield from self._end_with(self._suspension())
+            yield from self._end_with(self._wait_for_subdag(spec.subdag) if spec.subdag else self._suspension())
             return
-        result = self._result(spec, graph)
+        result = self._result(spec, graph, outcome)
         self._world.ledger.record_result(self, result)
         if result.runs_callbacks:
             yield result
             if (reply := self._envelope.reply).error is None and (state := reply.unwrap(TaskState | None)):
                 self._world.ledger.record_callback(job, CALLBACK_FOR_STATE[state], False)
         yield from self._end_with(CallbacksDone(job.id) if result.runs_callbacks else result)
+
+    def _run_subdag(self, dag_id):
+        """Start the SubDAG as SubDagOperator does. Return the task's outcome, or None if it must wait."""
+        if not self.job.resume:
+            yield TriggerDagRun(dag_id=dag_id, as_subdag=True, launch=self.job.id)
+            if self._envelope.reply.error is not None:
+                return Outcome.FAILED
+        stored = self._world.stored
+        run = stored.run_on(dag_id, f"{self.job.run.logical_date:%F %T.%f}")
+        require(run, "a SubDAG that was started has a run", self.job.id)
+        return {"success": Outcome.SUCCESS, "failed": Outcome.FAILED}.get(run.state)
+
+    def _wait_for_subdag(self, dag_id):
+        dates = (self.job.run.logical_date,)
+        awaited = ExternalTaskWait(dag_id=dag_id, logical_dates=dates, allowed=("success",), failed=("failed",))
+        return Suspended(launch=self.job.id, awaited=awaited, state=TaskState.UP_FOR_RESCHEDULE, resume_state=b"")
 
     def _suspension(self):
         soon = self._world.now + timedelta(minutes=5)
@@ -204,10 +229,10 @@ class Process:
             holds_slots=holds_slots,
         )
 
-    def _result(self, spec, graph):
+    def _result(self, spec, graph, outcome):
         rng, launch = self._rng, self.job.id
         # A process that crashes leaves its callbacks to another process.
-        outcome, runs_callbacks = rng.choice(_OUTCOMES), bool(spec.callbacks) and rng.chance(0.8)
+        runs_callbacks = bool(spec.callbacks) and rng.chance(0.8)
         if outcome is not Outcome.SUCCESS:
             return Finished(
                 launch=launch,
@@ -215,6 +240,9 @@ class Process:
                 failure=_FAILURE if "fail" in outcome else None,
                 runs_callbacks=runs_callbacks,
             )
+        if spec.task_id == GATE:
+            is_last = Position.of(self.job.task.map_index).iteration >= MAX_ITERATIONS
+            return Finished(launch=launch, outcome=outcome, loop_decision=GateDecision(is_last or rng.chance(0.3)))
         children = [other.task_id for other in graph.tasks if spec.task_id in other.upstream and not other.is_teardown]
         return Finished(
             launch=launch,

@@ -7,7 +7,16 @@ from msgspec.structs import replace
 from windward.model.assets import AllOf, AnyOf, AssetSpec, AssetUpdated, uri_key
 from windward.model.dialects import Dialect
 from windward.model.schedules import CronIntervalSchedule, CronTriggerSchedule, Never, Once, Timing
-from windward.model.spec import DEFAULT_POOL, DagSpec, GraphSpec, GroupSpec, TaskSpec
+from windward.model.spec import (
+    DEFAULT_POOL,
+    DagSpec,
+    ExternalReference,
+    GraphSpec,
+    GroupSpec,
+    LoopSpec,
+    ParentTask,
+    TaskSpec,
+)
 from windward.model.states import CallbackEvent, TriggerRule
 
 HOUR = timedelta(hours=1)
@@ -15,6 +24,9 @@ HOUR = timedelta(hours=1)
 FIRST_DATE = datetime(2024, 1, 1, tzinfo=UTC)
 LAST_DATE = FIRST_DATE + 2 * HOUR
 POOL = "narrow"
+#: The ids of a graph's loop, of that loop's gate, and of the task that runs a SubDAG.
+LOOP, GATE, SUBDAG_TASK = "loop", "gate", "b"
+MAX_ITERATIONS = 3
 
 _RULES = [rule for rule in TriggerRule if rule is not TriggerRule.ALL_DONE_SETUP_SUCCESS]
 _TASK_CALLBACKS = (CallbackEvent.SUCCESS, CallbackEvent.FAILURE, CallbackEvent.RETRY)
@@ -41,10 +53,10 @@ def with_new_limits(rng, spec):
     return replace(spec, max_active_runs=rng.choice([1, 2, 16]), max_active_tasks=rng.choice([None, None, 1, 2]))
 
 
-def graph(rng, number, executors):
+def graph(rng, number, executors, sizes=(1, 6)):
     """Return a random graph. Task ids repeat between graphs, so an edit can change, add and remove tasks."""
     tasks, groups = [], []
-    for name in "abcdef"[: rng.randint(1, 6)]:
+    for name in "abcdef"[: rng.randint(*sizes)]:
         earlier = [task for task in tasks if not task.is_teardown]
         parents = rng.sample(earlier, min(len(earlier), rng.choice([0, 1, 1, 1, 2, 3])))
         task = _task(rng, name, parents, number, executors)
@@ -70,6 +82,75 @@ def graph(rng, number, executors):
         run_timeout=HOUR if rng.chance(0.1) else None,
         fail_fast=rng.chance(0.05),
     )
+
+
+def with_loop(rng, spec):
+    """Return the graph with some consecutive tasks in a loop, and its edges as `add_gate` leaves them."""
+    work = [task for task in spec.tasks if not task.is_teardown]
+    first = rng.randrange(len(work))
+    chosen = work[first : first + rng.randint(1, 2)]
+    groups = {task.group for task in chosen} - {None}
+    chosen = [task for task in work if task in chosen or task.group in groups]
+    before = work[: work.index(chosen[0])]
+    # A teardown is in the loop if its setup and all of its work are.
+    members = {task.task_id for task in chosen}
+    teardowns = [task for task in spec.tasks if task.is_teardown and members.issuperset(task.upstream)]
+    leaves = tuple(sorted(members.difference(*(task.upstream for task in chosen))))
+    if len(leaves) > 1:
+        chosen.append(TaskSpec(task_id="join", upstream=leaves, is_noop=True))
+        leaves = ("join",)
+    rule = rng.choice([TriggerRule.ALL_SUCCESS, TriggerRule.ALL_DONE])
+    gate = TaskSpec(task_id=GATE, upstream=leaves, trigger_rule=rule, retries=rng.randint(0, 1))
+    inside = [*chosen, *teardowns, gate]
+
+    def length_outside(length):
+        return 2 if length in members else length
+
+    def after_gate(task):
+        upstream = sorted({GATE if name in members else name for name in task.upstream})
+        return replace(task, upstream=tuple(upstream), map_length=length_outside(task.map_length))
+
+    tasks = before + [replace(task, group=task.group or LOOP) for task in inside]
+    tasks += [after_gate(task) for task in spec.tasks if task not in before and task not in inside]
+    all_groups = [GroupSpec(group_id=LOOP, label=LOOP, loop=LoopSpec(GATE, MAX_ITERATIONS))]
+    for group in spec.groups:
+        if group.group_id in groups:
+            all_groups.append(replace(group, parent=LOOP))
+        else:
+            all_groups.append(replace(group, map_length=length_outside(group.map_length)))
+    return replace(spec, tasks=tuple(tasks), groups=tuple(all_groups))
+
+
+def tasks_in_loop(spec):
+    groups = {group.group_id for group in spec.groups if LOOP in (group.group_id, group.parent)}
+    return [task.task_id for task in spec.tasks if task.group in groups]
+
+
+def subdag_id(dag_id):
+    return f"{dag_id}.{SUBDAG_TASK}"
+
+
+def with_subdag(spec):
+    """Return a DAG's spec as the parent of a SubDAG, and the spec of that."""
+    child = DagSpec(
+        dag_id=subdag_id(spec.dag_id),
+        dialect=Dialect.TWO,
+        timing=Timing(schedule=Never(), start=FIRST_DATE - HOUR),
+        parent=ParentTask(spec.dag_id, SUBDAG_TASK),
+        policies=spec.policies,
+    )
+    reference = ExternalReference("triggers", child.dag_id, SUBDAG_TASK)
+    return replace(spec, dialect=Dialect.TWO, references=(reference,)), child
+
+
+def parent_graph(rng, number, executors):
+    """Return a random graph in which one task runs a SubDAG."""
+    while True:
+        spec = graph(rng, number, executors, sizes=(2, 3))
+        first, task, *rest = spec.tasks
+        if _is_plain(task) and not task.is_noop:
+            task = replace(task, subdag=subdag_id(f"d{number}"), is_poke_sensor=False, pool=DEFAULT_POOL)
+            return replace(spec, tasks=(first, task, *rest))
 
 
 def _is_plain(task):

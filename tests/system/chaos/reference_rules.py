@@ -1,5 +1,12 @@
 """A simple implementation of the trigger rules, which shares no code with the engine."""
 
+from collections import defaultdict
+
+from windward.model.loops import Position
+
+from system.chaos.random_dags import LOOP, tasks_in_loop
+from system.chaos.snapshot import why
+
 PASSED, FAILED = {"success", "skipped"}, {"failed", "upstream_failed"}
 TERMINAL = PASSED | FAILED | {"removed"}
 
@@ -35,8 +42,23 @@ def upstream_states(stored, graph, task):
     """Return the set of states of the task instances that are upstream of one."""
     specs = {spec.task_id: spec for spec in graph.tasks}
     spec, states = specs[task.task_id], set()
+    iteration, map_index = Position.of(task.map_index)
+    in_loop = tasks_in_loop(graph)
     for name in spec.upstream:
-        by_index = spec.group and spec.group == specs[name].group and task.map_index >= 0
         members = stored.instances[task.run, name]
-        states |= {other.state for other in members if not by_index or other.map_index in (-1, task.map_index)}
+        if name in in_loop and members:  # A task sees its own iteration, and from outside the loop the latest.
+            found = iterations(stored, task.run, name)
+            members = found[iteration or max(found)]
+        if spec.group not in (None, LOOP) and spec.group == specs[name].group and map_index >= 0:
+            members = [other for other in members if Position.of(other.map_index).map_index in (-1, map_index)]
+        states |= {other.state for other in members}
     return states - {"removed"}
+
+
+def iterations(stored, run, task_id):
+    """Return the instances of a task in a loop by iteration, without the iterations that a clear has removed."""
+    found = defaultdict(list)
+    for task in stored.instances[run, task_id]:
+        if why(task) != "iteration_removed":
+            found[Position.of(task.map_index).iteration].append(task)
+    return dict(found)

@@ -11,7 +11,7 @@ from windward.store.cluster import LeadershipLostError
 from windward.store.db.database import StoreUnavailableError
 from windward.worker.lease_holder import assume_started
 
-from system.chaos import idle_checks
+from system.chaos import idle_checks, mutation_hook
 from system.chaos.faulty_store import CommitFault, Crash, GlitchError
 from system.chaos.invariants import require
 from system.chaos.workers import LocalWorker
@@ -56,6 +56,8 @@ class Server:
             yield self.step, 12 * pace
         if self.files_to_parse:
             yield self.parse_a_file, 20 * pace
+        if self._runner_calls:
+            yield self._finish_a_runner_call, 20 * pace
         if self.scheduler.awaits_triggers:
             # It stops waiting for a worker that does not answer.
             yield self._adopt_triggers, (20 if all(map(_lists_triggers, self.workers)) else 1) * pace
@@ -189,6 +191,14 @@ class Server:
         del self.files_to_parse[path]
         self.scheduler.submit(self._world.folder.load(path))
 
+    def _finish_a_runner_call(self):
+        job = self._runner_calls.pop(self._world.rng.randrange(len(self._runner_calls)))
+        result = mutation_hook.call(self._world, job)
+        self._world.log(
+            f"{self.name} has called the hook:", [task.task_id for task in job.instances], result.error or ""
+        )
+        self.scheduler.submit(result)
+
     def _answer(self, envelope, reply):
         self._envelopes.remove(envelope)
         self._world.network.answer(envelope, reply)
@@ -204,6 +214,7 @@ class Server:
         if not self.scheduler.awaits_triggers:
             for trigger in actions.triggers:
                 self._start_trigger(trigger.id)
+        self._runner_calls += actions.runner_calls
         for order in actions.stops:
             self._send_stop(order)
         self.files_to_parse |= dict.fromkeys(sorted(actions.files_to_parse))
@@ -268,6 +279,7 @@ class Server:
         self.scheduler, self._envelopes = None, []
         #: The local launches that its scheduler has committed and not yet returned.
         self._unsent = []
+        self._runner_calls = []
         self._has_glitched = self._has_stopped_scheduling = self._is_catching_up = False
         self._postponed_until = self._world.now
         # Dicts, since a set's order would not be determined by the seed.

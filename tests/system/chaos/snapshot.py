@@ -42,7 +42,8 @@ class Snapshot:
             )
         }
         self.tasks = {
-            row[:3]: row for row in rows("task_instance", f"{task}, state, reason, try_number, max_tries, ended_at")
+            row[:3]: row
+            for row in rows("task_instance", f"{task}, state, reason, try_number, max_tries, ended_at, mutation")
         }
         self.attempts = {row[:4]: row for row in rows("attempt", f"{task}, try_number, state, ended_at, failure")}
         self.launches = {row.id: row for row in rows("launch", f"{task}, try_number, id")}
@@ -62,6 +63,15 @@ class Snapshot:
 
     def __eq__(self, other):
         return all(value == getattr(other, name) for name, value in vars(self).items() if name != "instances")
+
+    def paused_dag_ids(self):
+        """Return the ids of the paused DAGs, without SubDAGs, which follow their parents."""
+        return [name for name, dag in self.dags.items() if dag.paused and not spec_of(dag).parent]
+
+    def run_on(self, dag_id, logical_date):
+        return next(
+            (run for run in self.runs.values() if (run.dag_id, run.logical_date) == (dag_id, logical_date)), None
+        )
 
     def states(self):
         return {(key, run.state) for key, run in (*self.runs.items(), *self.tasks.items())}

@@ -8,9 +8,9 @@ import textwrap
 
 import pytest
 
-from windward.engine import attempts, run, trigger_rules
+from windward.engine import attempts, clear_and_mark, run, trigger_rules
 from windward.executors import attached_worker
-from windward.scheduler import launches, recovery, tasks, waits
+from windward.scheduler import launches, mutations, recovery, runs, tasks, waits
 from windward.scheduler.scheduler import Scheduler
 from windward.store import cluster
 from windward.worker import lease_holder
@@ -120,6 +120,24 @@ BUGS = {
         "index.unstarted_triggers |= dict.fromkeys(deferred)",
         "pass",
         "all work ends",
+    ),
+    "a cleared gate keeps the iterations after it": (
+        clear_and_mark.clear,
+        "loops.remove_later_iterations(effects, run)",
+        "pass",
+        "an iteration follows only a gate with a result",
+    ),
+    "a SubDAG keeps running when its parent is paused": (
+        runs._pause_subdags,
+        "paused=parent.paused",
+        "paused=False",
+        "a SubDAG is paused with its parent",
+    ),
+    "a retry keeps the mutation of the try before": (
+        mutations._needs_mutation,
+        " and mutation.try_number == task.next_try_number",
+        "",
+        "the hook sees each try",
     ),
     "a trigger times out before it is adopted": (
         Scheduler._commit,

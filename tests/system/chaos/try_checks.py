@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from windward.engine.attempts import MAX_RELAUNCHES
 
 from system.chaos.invariants import require
-from system.chaos.snapshot import key_of
+from system.chaos.reference_rules import TERMINAL
+from system.chaos.snapshot import key_of, spec_of, why
 
 
 @dataclass
@@ -74,9 +75,14 @@ class Tries:
 
 
 def _may_be_cleared(commit, task):
-    """Return whether the task instance has got new tries in a commit in which a user or a backfill could clear it."""
+    """Return whether the task instance has got new tries in a commit in which something could clear it."""
     if task.max_tries == commit.before.tasks[key_of(task)].max_tries:
         return False
+    if why(commit.before.tasks[key_of(task)]) == "iteration_removed":  # Its loop has reached it again.
+        return True
+    is_in_subdag = spec_of(commit.after.dags[commit.after.runs[task.run].dag_id]).parent
+    if is_in_subdag and commit.before.tasks[key_of(task)].state in TERMINAL:  # By its parent's retry or backfill.
+        return True
     return bool(commit.commands or commit.before.runs[task.run].backfill or commit.after.runs[task.run].backfill)
 
 

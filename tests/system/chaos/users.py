@@ -2,10 +2,13 @@
 
 import json
 
+from msgspec.structs import replace
+
 from windward.model.dialects import DialectEvidence, DialectSign
 from windward.model.errors import WindwardError
 from windward.model.plans import Plan, Selection
 from windward.model.reasons import Failure
+from windward.model.spec import Policy
 from windward.model.states import RunState, TaskState
 from windward.protocol import commands, wire
 from windward.protocol.jobs import ParsedDag, ParseResult, SerializedDag
@@ -17,6 +20,7 @@ from windward.store import bulk_commands, dags, inbox
 from system.chaos import random_dags
 from system.chaos.invariants import require
 from system.chaos.random_dags import FIRST_DATE, HOUR, LAST_DATE, POOL
+from system.chaos.snapshot import spec_of
 
 
 class DagFolder:
@@ -26,21 +30,27 @@ class DagFolder:
         self._world, self._rng, self._executors = world, world.rng, executors
         self.specs = {f"/d{number}.py": random_dags.dag(self._rng, number) for number in range(self._rng.randint(1, 3))}
         self.paths, self._broken = list(self.specs), {}
-        self._graphs = {path: self._new_graph(path) for path in self.paths}
+        if world.has_mutation_hook:
+            self.specs = {path: replace(spec, policies=(Policy.TASK_INSTANCE,)) for path, spec in self.specs.items()}
+        #: For each file, the graph of its DAG, and then that of its SubDAG if it has one.
+        self._graphs = {path: self._new_graphs(path) for path in self.paths}
 
     def load(self, path):
         """Return the message that parsing the file gives."""
-        spec = self.specs[path]
-        found = ParsedDag(dag_id=spec.dag_id, by_dialect={spec.dialect: SerializedDag(spec, self._graphs[path])})
-        marks = DialectEvidence(DialectSign(spec.dialect, "a test", path, 1))
-        return self._broken.get(path) or FileParsed(ParseResult(path=path, evidence=marks, dags=[found]))
+        specs = random_dags.with_subdag(self.specs[path]) if self._has_subdag(path) else [self.specs[path]]
+        found = [
+            ParsedDag(dag_id=spec.dag_id, by_dialect={spec.dialect: SerializedDag(spec, graph)})
+            for spec, graph in zip(specs, self._graphs[path], strict=True)
+        ]
+        marks = DialectEvidence(DialectSign(specs[0].dialect, "a test", path, 1))
+        return self._broken.get(path) or FileParsed(ParseResult(path=path, evidence=marks, dags=found))
 
     def edit(self):
         path, kind = self._rng.choice(self.paths), self._rng.choice(["tasks"] * 4 + ["limits", "break", "delete"])
         if self._broken.pop(path, None):
             kind = "fix"
         elif kind == "tasks":
-            self._graphs[path] = self._new_graph(path)
+            self._graphs[path] = self._new_graphs(path)
         elif kind == "limits":
             self.specs[path] = random_dags.with_new_limits(self._rng, self.specs[path])
         else:
@@ -54,10 +64,21 @@ class DagFolder:
         self._broken.clear()
         self._world.leader.files_to_parse |= dict.fromkeys(self.paths)
 
-    def _new_graph(self, path):
-        graph = random_dags.graph(self._rng, self.paths.index(path), self._executors)
-        self._world.ledger.record_graph(graph)
-        return graph
+    def _has_subdag(self, path):
+        return self._world.has_subdag and path == self.paths[0]
+
+    def _new_graphs(self, path):
+        arguments = self._rng, self.paths.index(path), self._executors
+        # These graphs are smaller, so that their histories take no longer than others.
+        if self._has_subdag(path):
+            graphs = [random_dags.parent_graph(*arguments), random_dags.graph(*arguments, sizes=(1, 2))]
+        elif self._world.has_loops and self._rng.chance(0.85):
+            graphs = [random_dags.with_loop(self._rng, random_dags.graph(*arguments, sizes=(1, 4)))]
+        else:
+            graphs = [random_dags.graph(*arguments)]
+        for graph in graphs:
+            self._world.ledger.record_graph(graph)
+        return graphs
 
 
 class User:
@@ -91,7 +112,7 @@ class User:
             with world.store.read() as tx:
                 command, chunks = world.ledger.commands[row], bulk_commands.results(tx, row)
             if chunks and command.reply_type is Plan:
-                changed = [run.run_id for run in bulk.merged_reply(command, chunks).unwrap(Plan).runs]
+                changed = [(run.dag_id, run.run_id) for run in bulk.merged_reply(command, chunks).unwrap(Plan).runs]
                 require(len(changed) == len(set(changed)), "a command changes a run once", command, changed)
 
     def act(self):
@@ -103,6 +124,8 @@ class User:
             self.send(command)
 
     def _trigger(self, dag_id):
+        if spec_of(self._world.stored.dags[dag_id]).parent:
+            return None
         date = self._rng.choice([None, None, FIRST_DATE + HOUR, FIRST_DATE + HOUR / 2])
         return commands.TriggerDagRun(
             dag_id=dag_id, logical_date=date, conf=json.dumps({"by": self._world.new_id()}).encode()
@@ -122,8 +145,9 @@ class User:
         return (chosen := self._selection(dag_id)) and commands.MarkRuns(chosen, state)
 
     def _pause(self, dag_id):
-        paused = [name for name, dag in self._world.stored.dags.items() if dag.paused]
-        return commands.SetPaused(paused or [dag_id], not paused)
+        paused = self._world.stored.paused_dag_ids()
+        parent = spec_of(self._world.stored.dags[dag_id]).parent
+        return commands.SetPaused(paused or [parent.dag_id if parent else dag_id], not paused)
 
     def _backfill(self, dag_id):
         world, rng = self._world, self._rng

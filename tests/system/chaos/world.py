@@ -17,7 +17,7 @@ from windward.scheduler.step import SERVER
 from windward.settings import Settings
 from windward.settings.schema import Core
 
-from system.chaos import idle_checks, limit_checks
+from system.chaos import idle_checks, limit_checks, loop_checks, mutation_hook, subdag_checks
 from system.chaos.faulty_store import GlitchError
 from system.chaos.invariants import Commit, InvariantError, check_final_state, require
 from system.chaos.ledger import Ledger
@@ -60,6 +60,10 @@ class World:
         #: In a tenth of the histories, a step does so little that most commands become bulk commands.
         self.has_small_steps = seed % 10 == 4
         self.mode = dataclasses.replace(SERVER, work_per_step=40) if self.has_small_steps else SERVER
+        # These depend on the seed's number, and not on `rng`, so that a new one leaves the other histories as they are.
+        self.has_loops = seed % 20 in (1, 4, 5, 9)
+        self.has_subdag = seed % 20 in (3, 14, 15)
+        self.has_mutation_hook = seed % 20 in (9, 12, 15, 17)
         store.empty()
         self.stored, self.ledger, self.network = Snapshot(store.raw_connection), Ledger(self), Network(self)
         self.folder, self.user = DagFolder(self, executors), User(self)
@@ -130,6 +134,12 @@ class World:
         commit.check()
         limit_checks.check(commit, self.settings.core)
         self.ledger.tries.check(commit)
+        if self.has_loops:
+            loop_checks.check(commit)
+        if self.has_subdag:
+            subdag_checks.check(commit)
+        if self.has_mutation_hook:
+            mutation_hook.check(commit)
         for worker in self._remote_workers:
             worker.start_arrivals()
         return commit
@@ -241,7 +251,7 @@ class World:
     def _unblock(self):
         """Send the commands that blocked work needs, such as an unpause. Return False if there are none."""
         stored = self.stored
-        commands = [SetPaused([name], False) for name, dag in stored.dags.items() if dag.paused]
+        commands = [SetPaused([name], False) for name in stored.paused_dag_ids()]
         if stored.pools.get(POOL, 0) < 2:
             commands.append(SetPool(POOL, 2))
         commands += [
