@@ -165,6 +165,17 @@ def runs_waiting_because(tx: Transaction, keys: Collection[int], codes: Collecti
     return set(tx.scalars(query.where(has_code)))
 
 
+def first_waiting_because(
+    tx: Transaction, keys: Collection[int], codes: Collection[ReasonCode]
+) -> dict[int, TaskInstance]:
+    """Return the first unfinished task instance with one of the reason codes, for each of some runs that has one."""
+    has_code = sa.or_(*(has_reason(task_instance, code) for code in codes))
+    place = sa.func.row_number().over(partition_by=_task.run, order_by=(_task.task_id, _task.map_index))
+    query = select(TaskInstance).where(among(_task.run, keys), _IS_UNFINISHED, has_code)
+    *columns, ranked = query.add_columns(place.label("place")).subquery().c
+    return {task.run: task for task in fetch(tx, TaskInstance, sa.select(*columns).where(ranked == 1))}
+
+
 def first_failures(tx: Transaction, keys: RunKeys) -> dict[int, FailedTask]:
     """Return the task instance that failed first in each run that has one."""
     query = sa.select(_task.run, _task.task_id, _task.map_index, attempt.c.failure)

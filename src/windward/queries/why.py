@@ -19,7 +19,7 @@ from windward.model.states import ACTIVE_RUN_STATES, FAILED_STATES, TERMINAL_STA
 from windward.model.waits import ExternalTaskWait, IntervalWait
 from windward.queries import assets, formatting, lookups, pool_usage, visibility, wait_for
 from windward.queries.formatting import position_options
-from windward.queries.runs import runs_waiting_because
+from windward.queries.runs import first_waiting_because, runs_waiting_because
 from windward.store import dags, runs
 from windward.store.db.database import Transaction
 
@@ -92,11 +92,24 @@ def direct_causes(tx: Transaction, unblocked: Iterable[Sequence[Run]]) -> list[C
     None of the runs may be `possibly_blocked`.
     """
     running = {run.id: run for run in map(_oldest_started, unblocked) if run.state is RunState.RUNNING}
+    tasks = runs.worst_unfinished_instances(tx, running)
+    # A task with no state waits for another task, which the chain must follow.
+    return [_direct_cause(running[task.run], task) for task in tasks if task.state is not TaskState.NONE]
+
+
+def direct_blockers(tx: Transaction, active: Sequence[Run]) -> list[Cause]:
+    """Return, in one query and without details, the cause for each DAG that a task's own reason blocks."""
+    tasks = first_waiting_because(tx, [run.id for run in active], NEEDS_ATTENTION)
+    oldest: dict[str, Run] = {}
+    for run in sorted(active, key=lambda run: run.id):
+        if run.id in tasks:
+            oldest.setdefault(run.dag_id, run)
     causes = []
-    for task in runs.worst_unfinished_instances(tx, running):
-        if task.state is not TaskState.NONE:  # Otherwise it waits for another task, which the chain must follow.
-            run, text = running[task.run], task.reason.phrase if task.reason else _describe_state(task)
-            causes.append(Cause(run.dag_id, run.run_id, task, task.state, text, task.reason))
+    for run in oldest.values():
+        task = tasks[run.id]
+        # Otherwise the chain may have other links: the run's own reason, or the failed run of a SubDAG.
+        if run.state is RunState.RUNNING and not run.reason and task.state is not TaskState.UP_FOR_RETRY:
+            causes.append(_direct_cause(run, task))
     return causes
 
 
@@ -148,6 +161,11 @@ def with_blocking_upstream(tx: Transaction, run: Run, tasks: Sequence[TaskInstan
         parent = chain.stuck_parent(run, task)
         explained.append(_waiting_for(parent, task) if parent else task)
     return explained
+
+
+def _direct_cause(run: Run, task: TaskInstance) -> Cause:
+    text = task.reason.phrase if task.reason else _describe_state(task)
+    return Cause(run.dag_id, run.run_id, task, task.state, text, task.reason)
 
 
 def _oldest_started(unfinished: Sequence[Run]) -> Run:
