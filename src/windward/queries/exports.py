@@ -40,11 +40,9 @@ def variables_without_secrets(
 ) -> tuple[dict[str, StoredVariable], list[str]]:
     """Return the Variables that hold no secret, and the keys of the others."""
     exported, left_out = {}, []
-    for key, description in variables_and_connections.variable_descriptions(tx).items():
-        try:
-            row = variables_and_connections.variable_row(tx, key)
-        except WindwardError:  # Its encryption key is lost.
-            row = None
+    descriptions = variables_and_connections.variable_descriptions(tx)
+    for key, row in variables_and_connections.list_variables(tx).items():
+        description = descriptions[key]
         if (
             row is None
             or row.secrets

@@ -35,6 +35,7 @@ from windward.store.db.database import StoreUnavailableError as StoreUnavailable
 from windward.store.db.schema import dag_version
 from windward.store.variables_and_connections import (
     connection_ids as connection_ids,
+    variable_description as variable_description,
     variable_descriptions as variable_descriptions,
     variable_keys as variable_keys,
 )

@@ -21,7 +21,7 @@ from windward.model.params import ParamSpec
 from windward.model.records import TaskKey, stored_secrets
 from windward.protocol import values
 from windward.protocol.reports import Rendering
-from windward.protocol.task_api import XComRow
+from windward.protocol.task_api import VariableRow, XComRow
 from windward.queries.formatting import json_safe
 from windward.queries.listings import XComEntry
 from windward.queries.lookups import unknown_name_error
@@ -146,11 +146,19 @@ def stored_xcom_key(reader: Reader, task: TaskKey, key: str) -> str:
 
 def masked_variable(reader: Reader, key: str) -> str | None:
     """Return a Variable's value, masked, or None if its encryption key is lost."""
-    text = _stored_variable(reader, key)
-    if text is None:
+    return _mask_variable(reader, key, _stored_variable(reader, key))
+
+
+def masked_variables(reader: Reader, keys: Sequence[str]) -> dict[str, str | None]:
+    """Return the values of those of these Variables that are stored, masked and by key."""
+    found = variables_and_connections.list_variables(reader.tx, keys)
+    return {key: _mask_variable(reader, key, stored) for key, stored in found.items()}
+
+
+def _mask_variable(reader: Reader, key: str, stored: VariableRow | None) -> str | None:
+    if stored is None:
         return None
-    more_names = reader.settings.core.sensitive_var_conn_names
-    recorded = variables_and_connections.variable_secrets(reader.tx, key)
+    text, recorded, more_names = stored.text, stored.secrets, reader.settings.core.sensitive_var_conn_names
     if found := secrets_of_variable(key, text, more_names):
         if masking.has_sensitive_name(key, more_names):
             return MASK
@@ -193,8 +201,9 @@ def _mask_connection(reader: Reader, stored: ConnectionSpec) -> ConnectionSpec:
 
 def edited_variable(reader: Reader, key: str, edited: str | None) -> str:
     """Return the text to store for an edited Variable, with its secrets restored. None keeps the stored text."""
-    shown = masked_variable(reader, key)
-    text = restore_secrets(shown if edited is None else edited, shown, _stored_variable(reader, key))
+    stored = _stored_variable(reader, key)
+    shown = _mask_variable(reader, key, stored)
+    text = restore_secrets(shown if edited is None else edited, shown, stored.text if stored else None)
     if text is None:
         message = Phrase("Variable {key!r} was encrypted with a key that is gone. Give it a new value.", key=key)
         raise WindwardError(message)
@@ -362,15 +371,12 @@ def _key_suffix(reader: Reader, key: str) -> str:
     return "~" + cipher_of(reader.tx).keyed_hash(key.encode())[:12]
 
 
-def _stored_variable(reader: Reader, key: str) -> str | None:
-    """Return a Variable's unmasked value, or None if its encryption key is lost."""
-    try:
-        text = variables_and_connections.get_variable(reader.tx, key)
-    except WindwardError:
-        return None
-    if text is None:
+def _stored_variable(reader: Reader, key: str) -> VariableRow | None:
+    """Return a Variable unmasked, or None if its encryption key is lost."""
+    found = variables_and_connections.list_variables(reader.tx, [key])
+    if key not in found:
         raise unknown_name_error("Variable", key, variables_and_connections.variable_keys(reader.tx))
-    return text
+    return found[key]
 
 
 def _stored_connection(reader: Reader, conn_id: str) -> ConnectionSpec:

@@ -35,9 +35,19 @@ def variable_description(tx: Transaction, key: str) -> str | None:
 def variable_row(tx: Transaction, key: str) -> VariableRow | None:
     """Return a Variable's text with the secrets that it held when it was stored, or None."""
     token = tx.scalar(sa.select(variable.c.value).where(variable.c.key == key))
-    if token is None:
-        return None
-    return msgspec.msgpack.decode(cipher_of(tx).decrypt(token, f"Variable {key!r}"), type=VariableRow)
+    return None if token is None else _decrypt_variable(tx, key, token)
+
+
+def list_variables(tx: Transaction, keys: Collection[str] | None = None) -> dict[str, VariableRow | None]:
+    """Return these Variables, or all, by key. One whose encryption key is lost is None."""
+    query = sa.select(variable.c.key, variable.c.value).order_by(variable.c.key)
+    found: dict[str, VariableRow | None] = {}
+    for key, token in tx.execute(query if keys is None else query.where(among(variable.c.key, keys))):
+        try:
+            found[key] = _decrypt_variable(tx, key, token)
+        except WindwardError:
+            found[key] = None
+    return found
 
 
 def get_variable(tx: Transaction, key: str) -> str | None:
@@ -122,9 +132,9 @@ def copy_all(source: Transaction, target: Transaction) -> None:
 def secrets_by_source(tx: Transaction, more_names: str) -> dict[str, list[str]]:
     """Return the secrets of each Variable and connection, by source name. A value whose key is lost has none."""
     found = {}
-    for key in variable_keys(tx):
-        with contextlib.suppress(WindwardError):
-            found[variable_source(key)] = secrets_of_variable(key, get_variable(tx, key) or "", more_names)
+    for key, row in list_variables(tx).items():
+        if row:
+            found[variable_source(key)] = secrets_of_variable(key, row.text, more_names)
     for conn_id, spec in list_connections(tx).items():
         found[connection_source(conn_id)] = secrets_of_connection(spec, more_names)
     return found
@@ -138,6 +148,10 @@ def variable_source(key: str) -> str:
 def connection_source(conn_id: str) -> str:
     """Return the source name under which a `SharedMasker` keeps the secrets of a connection."""
     return f"connection {conn_id}"
+
+
+def _decrypt_variable(tx: Transaction, key: str, token: bytes) -> VariableRow:
+    return msgspec.msgpack.decode(cipher_of(tx).decrypt(token, f"Variable {key!r}"), type=VariableRow)
 
 
 def _decrypt_connection(tx: Transaction, conn_id: str, token: bytes) -> ConnectionSpec:

@@ -16,6 +16,7 @@ from windward.model.access import Permission, TokenKind, User
 from windward.model.assets import AssetSpec, AssetUpdated
 from windward.model.connections import ConnectionSpec
 from windward.model.ids import digest
+from windward.model.reasons import Reason, ReasonCode
 from windward.model.records import DeliveryStatus
 from windward.model.schedules import DeltaIntervalSchedule, Never, Timing
 from windward.model.spec import AssetUse, DagSpec, GraphSpec, TaskSpec
@@ -25,7 +26,7 @@ from windward.secrets.masking import Masker
 from windward.settings import load_settings
 from windward.store import dags, runs
 from windward.store.db import schema
-from windward.store.variables_and_connections import set_connection
+from windward.store.variables_and_connections import set_connection, set_variable
 from windward.web.app import create_app
 from windward.web.core.context import AppState
 from windward.web.core.security import Ctx, Router
@@ -216,11 +217,13 @@ def test_no_route_opens_a_transaction_of_its_own():
 @pytest.mark.parametrize(
     ("path", "shown"),
     [
-        ("/", ["Paused: 2 runs due", "1 partition without a run", "work: running"]),
+        ("/", ["Paused: 2 runs due", "1 partition without a run", "work: running", "pool_{}"]),
         ("/api/v2/dags/~/dagVersions", ["waiting_{}"]),
         ("/api/v2/dags/~/dagRuns", ["waiting_{}"]),
         ("/api/v2/connections", ["host_{}"]),
         ("/admin/connections", ["host_{}"]),
+        ("/api/v2/variables", ["value_{}"]),
+        ("/admin/variables", ["value_{}"]),
         ("/api/v2/assets/events", ['"run_id":"run_{}"']),
         ("/api/v2/eventLogs", ['"logical_date":"2106']),
     ],
@@ -235,6 +238,7 @@ def test_a_list_makes_no_query_for_each_row(store, path, shown):
         "partitioned": Timing(schedule=Never(), assets=orders, mappers="digest"),
         "paused": Timing(schedule=DeltaIntervalSchedule(day), start=start, end=start + 2 * day, catchup=True),
         "active": Timing(schedule=Never()),
+        "blocked": Timing(schedule=Never()),
     }
     add_users(store, "Admin")
 
@@ -249,6 +253,9 @@ def test_a_list_makes_no_query_for_each_row(store, path, shown):
         add(tx, schema.run, id=200 + number, dag_id=f"active_{number}", state=RunState.RUNNING, conf={})
         for task_id, state in (("work", TaskState.RUNNING), ("after", TaskState.NONE)):
             add(tx, schema.task_instance, run=200 + number, task_id=task_id, map_index=-1, state=state)
+        add(tx, schema.run, id=300 + number, dag_id=f"blocked_{number}", state=RunState.RUNNING, conf={})
+        no_pool = {"state": TaskState.SCHEDULED, "reason": Reason(ReasonCode.POOL_MISSING, f"pool_{number}")}
+        add(tx, schema.task_instance, run=300 + number, task_id="work", map_index=-1, **no_pool)
         for version in (1, 2):
             add(tx, schema.dag_version, dag_id=dag_id, number=version)
         add(tx, schema.asset_partition, id=number, dag_id=f"partitioned_{number}")
@@ -256,6 +263,7 @@ def test_a_list_makes_no_query_for_each_row(store, path, shown):
         add(tx, schema.delivery, event=number, dag_id=dag_id, run=number, fate=DeliveryStatus.TRIGGERED)
         add(tx, schema.audit, dag_id=dag_id, run_id=run_id, event="pause", detail="{}")
         set_connection(tx, dag_id, ConnectionSpec(conn_id=dag_id, host=f"host_{number}"))
+        set_variable(tx, dag_id, f"value_{number}", None)
 
     def count_statements(numbers):
         with store.write() as tx:

@@ -222,7 +222,8 @@ class EventLogs(Collection):
 def get_variables(ctx: Ctx, search: Search = _VARIABLES) -> Variables:
     descriptions = lookups.variable_descriptions(ctx.tx)
     page = paginate(descriptions, search, lambda key: {"key": key, "description": descriptions[key]})
-    variables = [_variable_response(ctx, key, descriptions[key]) for key in page.rows]
+    values = masking.masked_variables(ctx, page.rows)
+    variables = [_variable_response(ctx, key, values[key], descriptions[key]) for key in page.rows]
     return Variables(variables=variables, total_entries=page.total)
 
 
@@ -247,7 +248,8 @@ def bulk_variables(ctx: Ctx, body: common.Bulk[VariableBody]) -> common.BulkResu
 
 @variables_router.get("/variables/{variable_key:path}", Permission.OPERATE)
 def get_variable(ctx: Ctx, variable_key: str) -> Variable:
-    return _variable_response(ctx, variable_key, lookups.variable_descriptions(ctx.tx).get(variable_key))
+    value = masking.masked_variable(ctx, variable_key)
+    return _variable_response(ctx, variable_key, value, lookups.variable_description(ctx.tx, variable_key))
 
 
 @variables_router.patch("/variables/{variable_key:path}", Permission.OPERATE)
@@ -266,7 +268,13 @@ def delete_variable(ctx: Ctx, variable_key: str) -> None:
 
 @connections_router.get("/connections", Permission.OPERATE)
 def get_connections(ctx: Ctx, search: Search = _CONNECTIONS) -> Connections:
-    page = paginate((_connection_response(*item) for item in masking.masked_connections(ctx).items()), search)
+    if any(name.removeprefix("-") != "connection_id" for name in search.order):
+        # The other fields are stored encrypted, so sorting by one has to read every connection.
+        page = paginate((_connection_response(*item) for item in masking.masked_connections(ctx).items()), search)
+    else:
+        ids = paginate(lookups.connection_ids(ctx.tx), search, lambda conn_id: {"connection_id": conn_id})
+        masked = masking.masked_connections(ctx, ids.rows)
+        page = ids.map(lambda conn_id: _connection_response(conn_id, masked[conn_id]))
     return Connections(connections=page.rows, total_entries=page.total)
 
 
@@ -401,8 +409,8 @@ def get_event_log(ctx: Ctx, event_log_id: Id) -> EventLog:
     return found[0]
 
 
-def _variable_response(ctx: RequestContext, key: str, description: str | None) -> Variable:
-    return Variable(key=key, value=masking.masked_variable(ctx, key), description=mask_value(ctx, description))
+def _variable_response(ctx: RequestContext, key: str, value: str | None, description: str | None) -> Variable:
+    return Variable(key=key, value=value, description=mask_value(ctx, description))
 
 
 def _create_variable_command(body: VariableBody, expect: Precondition = None) -> SetVariable:
@@ -414,7 +422,7 @@ def _update_variable_command(ctx: RequestContext, body: VariableBody, mask: list
     text = masking.edited_variable(ctx, body.key, body.text if "value" in changes else None)
     description = None
     if "description" in changes:
-        stored = lookups.variable_descriptions(ctx.tx).get(body.key) or ""
+        stored = lookups.variable_description(ctx.tx, body.key) or ""
         description = masking.edited_text(ctx, body.description or "", stored)
     return SetVariable(body.key, text, description, expect="existing", etag=etags.variable_etag(ctx.tx, body.key))
 

@@ -181,7 +181,7 @@ def list_variables(view: CurrentView) -> Response:
         view,
         "variables",
         page=page,
-        stored={key: masking.masked_variable(view.ctx, key) for key in page.rows if key in descriptions},
+        stored=masking.masked_variables(view.ctx, page.rows),
         descriptions=descriptions,
         in_environment=in_environment,
         undefined=_undefined_names(view, "Variable", list(descriptions), _VARIABLE_PREFIX),
