@@ -20,7 +20,7 @@ from typing import Any
 
 from windward.compat import cosmos, dag_factory
 from windward.compat.names import COMMON_COMPAT, PROVIDER_ROWS, AirflowModule, Target, airflow_modules, provider_of
-from windward.compat.placeholders import Placeholder, alternative_to
+from windward.compat.placeholders import UnsupportedPlaceholder, alternative_to
 from windward.packages.placeholders import REPLACED, metadata_text
 from windward.sdk import plugins, runtime
 from windward.sdk.web_placeholders import web_placeholders
@@ -73,7 +73,7 @@ class AliasModule(ModuleType):
         if f"{self.__name__}.{name}" in airflow_modules():  # Files use `airflow.utils.dates` without importing it.
             return importlib.import_module(f"{self.__name__}.{name}")
         if not name.startswith("__") and alternative_to(f"{self.__name__}.{name}"):
-            return Placeholder(f"{self.__name__}.{name}")
+            return UnsupportedPlaceholder(f"{self.__name__}.{name}")
         raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}", name=name, obj=self)
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -20,16 +20,16 @@ def alternative_to(path: str) -> str | None:
     return INAPPLICABLE_PATHS.get(path)
 
 
-class Placeholder:
+class UnsupportedPlaceholder:
     """Stands for any class, function, module or constant below one of the paths in `INAPPLICABLE_PATHS`."""
 
     def __init__(self, path: str) -> None:
         self.__path = path
 
-    def __getattr__(self, name: str) -> "Placeholder":
+    def __getattr__(self, name: str) -> "UnsupportedPlaceholder":
         if name.startswith("_"):
             raise AttributeError(name)
-        return Placeholder(f"{self.__path}.{name}")
+        return UnsupportedPlaceholder(f"{self.__path}.{name}")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         _check_use(self.__path)

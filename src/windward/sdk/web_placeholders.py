@@ -19,12 +19,12 @@ _WEB_MODULES = (
 )
 
 
-class _PlaceholderType(type):
+class _WebPlaceholderType(type):
     def __getattr__(cls, name: str) -> Any:
         return _attribute(name)
 
 
-class Placeholder(metaclass=_PlaceholderType):
+class WebPlaceholder(metaclass=_WebPlaceholderType):
     """Stands for any module, class, function or decorator of a web framework."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -33,8 +33,8 @@ class Placeholder(metaclass=_PlaceholderType):
     def __getattr__(self, name: str) -> Any:
         return _attribute(name)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> "Placeholder":
-        return Placeholder()
+    def __call__(self, *args: Any, **kwargs: Any) -> "WebPlaceholder":
+        return WebPlaceholder()
 
     def __iter__(self) -> Iterator[Any]:
         return iter(())
@@ -60,7 +60,7 @@ def web_placeholders(own_path: str) -> Iterator[None]:
             if level or not is_own or not all(map(is_web_module, wanted)):
                 raise
             # `import airflow.www.views` binds the name `airflow`, which must stay the real one.
-            return original("airflow") if name.startswith("airflow.") and not fromlist else Placeholder
+            return original("airflow") if name.startswith("airflow.") and not fromlist else WebPlaceholder
 
     builtins.__import__ = import_or_placeholder
     try:
@@ -76,4 +76,4 @@ def is_web_module(name: str) -> bool:
 def _attribute(name: str) -> Any:
     if name.startswith("__"):
         raise AttributeError(name)
-    return type(name, (Placeholder,), {})  # A class of its own, since a view can have several as its bases.
+    return type(name, (WebPlaceholder,), {})  # A class of its own, since a view can have several as its bases.
