@@ -9,7 +9,7 @@ from windward.model.errors import WindwardError
 from windward.packages.placeholders import find_airflow_packages, real_airflow, update_placeholders
 
 _REMOVE_AIRFLOW = (
-    "Run `windward install` to remove Airflow from this environment, or give each an environment of its own."
+    "Run `windward install --remove-airflow` to remove it from here, or give each an environment of its own."
 )
 #: The commands that work whatever is installed.
 _ALWAYS_WORK = ("install", "version", "--version")

@@ -54,3 +54,12 @@ def test_airflows_version_in_the_package_metadata_follows_an_upgrade(windward):
     assert windward.python("-c", f"import airflow; {script}").stdout.strip() == AIRFLOW_VERSION
     assert windward.run("version").stderr == ""
     assert windward.python("-c", script).stdout.strip() == AIRFLOW_VERSION
+
+
+def test_install_without_a_terminal_does_not_remove_airflow_unless_it_is_told_to(windward):
+    add_package(windward, "apache-airflow-core", "3.3.2")
+
+    error = windward.run("install", "--no-index", status=1).stderr
+
+    assert "Apache Airflow 3.3.2 is installed in" in error
+    assert "Nothing was changed. Pass --remove-airflow" in error

@@ -7,6 +7,7 @@ from typing import NoReturn
 import click
 
 from windward.cli import options
+from windward.model.errors import WindwardError
 from windward.packages import installation, placeholders
 from windward.packages.requirements import Requirements
 
@@ -26,7 +27,11 @@ installer_option = click.option(
 @click.option("--extra-index-url", metavar="URL", multiple=True, help="Another package index.")
 @click.option("-f", "--find-links", metavar="PATH", multiple=True, help="A folder or a page with packages.")
 @click.option("--no-index", is_flag=True, help="Use no package index.")
-@click.option("--keep-airflow", is_flag=True, help="Do not remove an Apache Airflow 3 that is installed here.")
+@click.option(
+    "--remove-airflow/--keep-airflow",
+    default=None,
+    help="What to do with an Apache Airflow that is installed here. Default: ask, or fail without a terminal.",
+)
 @installer_option
 def install(
     packages: tuple[str, ...],
@@ -34,14 +39,14 @@ def install(
     constraints: tuple[str, ...],
     editables: tuple[str, ...],
     no_index: bool,
-    keep_airflow: bool,
+    remove_airflow: bool | None,
     installer: str | None,
     **indexes: tuple[str, ...],
 ) -> None:
     """Install packages into this environment as pip does, but without Airflow.
 
-    It takes the requirements.txt of an Airflow image as it is, and changes nothing if it fails. It also removes a real
-    Airflow from this environment and repairs Windward's own libraries, for which it needs no arguments.
+    It takes the requirements.txt of an Airflow image as it is, and changes nothing if it fails. It also repairs
+    Windward's own libraries, for which it needs no arguments.
     """
     requirements = Requirements()
     for package in packages:
@@ -57,10 +62,9 @@ def install(
     if no_index:
         requirements.options.append(("--no-index", ""))
 
-    airflow = placeholders.real_airflow(placeholders.find_airflow_packages())
-    if airflow and not keep_airflow and sys.stdin and sys.stdin.isatty():
-        click.confirm(f"Remove Apache Airflow {airflow.version} from {sys.prefix}?", abort=True, err=True)
-    outcome = install_here(requirements, installer, keep_airflow=keep_airflow)
+    if remove_airflow is None:
+        _confirm_removal_of_airflow()
+    outcome = install_here(requirements, installer, keep_airflow=remove_airflow is False)
     if outcome.removed:
         print(f"Removed {', '.join(f'{name} {version}' for name, version in sorted(outcome.removed.items()))}.")
     count = len(outcome.installed)
@@ -79,6 +83,19 @@ def install_here(requirements: Requirements, installer: str | None, *, keep_airf
     for note in outcome.notes:
         print(note)
     return outcome
+
+
+def _confirm_removal_of_airflow() -> None:
+    """Stop unless the user agrees to remove a real Airflow. A script may have been run in the wrong environment."""
+    airflow = placeholders.real_airflow(placeholders.find_airflow_packages())
+    if not airflow:
+        return
+    if not (sys.stdin and sys.stdin.isatty()):
+        raise WindwardError(
+            f"Apache Airflow {airflow.version} is installed in {sys.prefix}. Nothing was changed. Pass "
+            "--remove-airflow to remove it or --keep-airflow to keep Airflow 3, or give Windward its own environment."
+        )
+    click.confirm(f"Remove Apache Airflow {airflow.version} from {sys.prefix}?", abort=True, err=True)
 
 
 def _show(line: str) -> None:
