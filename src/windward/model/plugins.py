@@ -1,6 +1,6 @@
 """What the server knows about plugins, without any of their code."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -10,26 +10,38 @@ from windward.model.reasons import Failure
 #: The name of the event stream's consumer that calls listeners.
 LISTENERS = "listeners"
 
-#: Each listener hook, and the kind of event that calls it outside a task's process.
-LISTENER_HOOKS: dict[str, EventKind | None] = {
-    "on_starting": None,
-    "before_stopping": None,
-    "on_task_instance_running": None,
-    "on_task_instance_success": EventKind.TASK,
-    "on_task_instance_failed": EventKind.TASK,
-    "on_task_instance_skipped": EventKind.TASK,
-    "on_dag_run_running": EventKind.RUN,
-    "on_dag_run_success": EventKind.RUN,
-    "on_dag_run_failed": EventKind.RUN,
-    "on_asset_created": EventKind.NEW_ASSET,
-    "on_dataset_created": EventKind.NEW_ASSET,
-    "on_asset_alias_created": EventKind.NEW_ASSET,
-    "on_dataset_alias_created": EventKind.NEW_ASSET,
-    "on_asset_changed": EventKind.ASSET_EVENT,
-    "on_dataset_changed": EventKind.ASSET_EVENT,
-    "on_asset_event_emitted": EventKind.ASSET_EVENT,
-    "on_new_dag_import_error": EventKind.IMPORT_ERROR,
-    "on_existing_dag_import_error": EventKind.IMPORT_ERROR,
+
+class Hook(NamedTuple):
+    """A listener hook."""
+
+    #: A listener may take any of these.
+    arguments: tuple[str, ...]
+    #: The kind of event that calls it outside a task's process.
+    kind: EventKind | None = None
+
+
+#: `session` is from Airflow 2.
+_TASK_ARGUMENTS = ("previous_state", "task_instance", "session")
+
+LISTENER_HOOKS = {
+    "on_starting": Hook(("component",)),
+    "before_stopping": Hook(("component",)),
+    "on_task_instance_running": Hook(_TASK_ARGUMENTS),
+    "on_task_instance_success": Hook(_TASK_ARGUMENTS, EventKind.TASK),
+    "on_task_instance_failed": Hook((*_TASK_ARGUMENTS, "error"), EventKind.TASK),
+    "on_task_instance_skipped": Hook(_TASK_ARGUMENTS, EventKind.TASK),
+    "on_dag_run_running": Hook(("dag_run", "msg"), EventKind.RUN),
+    "on_dag_run_success": Hook(("dag_run", "msg"), EventKind.RUN),
+    "on_dag_run_failed": Hook(("dag_run", "msg"), EventKind.RUN),
+    "on_asset_created": Hook(("asset",), EventKind.NEW_ASSET),
+    "on_dataset_created": Hook(("dataset",), EventKind.NEW_ASSET),
+    "on_asset_alias_created": Hook(("asset_alias",), EventKind.NEW_ASSET),
+    "on_dataset_alias_created": Hook(("dataset_alias",), EventKind.NEW_ASSET),
+    "on_asset_changed": Hook(("asset",), EventKind.ASSET_EVENT),
+    "on_dataset_changed": Hook(("dataset",), EventKind.ASSET_EVENT),
+    "on_asset_event_emitted": Hook(("asset_event",), EventKind.ASSET_EVENT),
+    "on_new_dag_import_error": Hook(("filename", "stacktrace"), EventKind.IMPORT_ERROR),
+    "on_existing_dag_import_error": Hook(("filename", "stacktrace"), EventKind.IMPORT_ERROR),
 }
 
 
@@ -89,7 +101,7 @@ def event_kinds(report: PluginReport | None) -> set[EventKind]:
     """Return the kinds of event that a source's listeners need. Until it has been inspected, that may be any."""
     if report is None:
         return set(EventKind)
-    return {kind for hook in report.hooks if (kind := LISTENER_HOOKS.get(hook))}
+    return {hook.kind for name, hook in LISTENER_HOOKS.items() if hook.kind and name in report.hooks}
 
 
 def is_for_tasks(source: PluginSource, report: PluginReport | None) -> bool:

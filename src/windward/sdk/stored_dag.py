@@ -6,6 +6,8 @@ Like Airflow's serialized DAGs, it has the tasks, edges and settings, and none o
 import functools
 from typing import Any
 
+from msgspec import msgpack
+
 from windward.model.dialects import Dialect
 from windward.model.schedules import Schedule
 from windward.model.spec import DagSpec, TaskSpec
@@ -32,7 +34,13 @@ class StoredDagRun(DagRun):
     @functools.cached_property
     def dag(self) -> DAG | None:
         stored = runtime.ask(GetStoredDag(self.dag_id, self.run_id))
-        return rebuild_dag(stored) if stored else None
+        return _cached_dag(msgpack.encode(stored)) if stored else None
+
+
+@functools.lru_cache(maxsize=32)
+def _cached_dag(stored: bytes) -> DAG:
+    """Return the DAG for an encoded `StoredDag`. Events share it until the DAG changes, as in Airflow's scheduler."""
+    return rebuild_dag(msgpack.decode(stored, type=StoredDag))
 
 
 class _StoredTimetable(BuiltInTimetable):
@@ -67,7 +75,8 @@ def rebuild_dag(stored: StoredDag) -> DAG:
     )
     dag.fileloc, dag.dialect, dag.schedule = stored.path, spec.dialect, _StoredTimetable(spec.timing.schedule)
     groups: dict[str | None, TaskGroup] = {None: dag.task_group}
-    for group in sorted(graph.groups, key=lambda group: _depth(group.group_id, stored)):
+    parents = {group.group_id: group.parent for group in graph.groups}
+    for group in sorted(graph.groups, key=lambda group: _depth(group.group_id, parents)):
         parent, own_id = groups[group.parent], group.group_id.rpartition(".")[2]
         parent.prefix_group_id = own_id != group.group_id
         groups[group.group_id] = TaskGroup(
@@ -81,9 +90,9 @@ def rebuild_dag(stored: StoredDag) -> DAG:
     return dag
 
 
-def _depth(group_id: str | None, stored: StoredDag) -> int:
-    parent = next(group.parent for group in stored.graph.groups if group.group_id == group_id)
-    return 0 if parent is None else 1 + _depth(parent, stored)
+def _depth(group_id: str, parents: dict[str, str | None]) -> int:
+    parent = parents[group_id]
+    return 0 if parent is None else 1 + _depth(parent, parents)
 
 
 def _rebuild_task(task: TaskSpec, spec: DagSpec, group: TaskGroup) -> BaseOperator:
