@@ -24,7 +24,7 @@ from windward.protocol.worker_api import TaskMessage
 from windward.queries import lookups
 from windward.scheduler import bulk
 from windward.scheduler.messages import Actions, FileParsed, InboxMessage, Message, Stopping
-from windward.scheduler.recovery import recover
+from windward.scheduler.recovery import Recovery
 from windward.scheduler.routing import handle
 from windward.scheduler.scheduling_pass import apply_effects, run_pass
 from windward.scheduler.state import State
@@ -33,7 +33,7 @@ from windward.secrets.masking import SharedMasker
 from windward.settings import Settings
 from windward.store import cluster
 from windward.store.db import maintenance
-from windward.store.db.database import DamagedRowError, Store, StoreUnavailableError
+from windward.store.db.database import DamagedRowError, Store, StoreUnavailableError, Transaction
 from windward.worker.node_dir import LocalWorkerDir
 
 log = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ class Scheduler:
         server: str | None = None,
         masker: SharedMasker | None = None,
     ) -> None:
-        #: None until the first step, and after one that failed. Others may read it, and must not change it.
+        #: None until it has been read from the store, and after a step that failed. Others may only read it.
         self.state: State | None = None
         #: While this is set, no task starts. It takes effect at the next step.
         self.disk_shortage: Reason | None = None
@@ -90,6 +90,8 @@ class Scheduler:
         self._new_id = new_id
         self._server = server
         self._stopping = False
+        #: The reading of the state, between its steps.
+        self._recovery: Recovery | None = None
         self._messages: deque[tuple[Message, OnReply | None]] = deque()
         #: How many messages have been answered, and a time by which a larger number had arrived, with that number.
         self._answered = 0
@@ -167,7 +169,7 @@ class Scheduler:
 
     def quarantine(self, error: DamagedRowError) -> None:
         """Quarantine the stored values that cannot be decoded. Raise `error` if none is found, or if offline."""
-        self.state = None
+        self.state = self._recovery = None
         if not self.mode.runs_tasks:
             raise error
         with self._store.read() as tx:
@@ -198,52 +200,63 @@ class Scheduler:
         return (replies, step) if sequence == step.state.counters.sequence else None
 
     def _commit(self, messages: list[Message], now: datetime) -> tuple[list[Reply], Step]:
+        recovery, self._recovery = self._recovery, None  # If this step fails, it starts over.
+        replies: list[Reply] = []
         with self._store.write() as tx:
-            state = self.state or State(tx, self._settings)
-            state.counters.sequence += 1
-            self._stopping = state.limits.stopping = self._stopping or Stopping() in messages
-            state.limits.disk_shortage = self.disk_shortage
-            step = Step(
-                unflushed_tx=tx,
-                effects=Effects(
-                    now, self._new_id, times_out_triggers=not self.awaits_triggers, awaits_results=self.awaits_results
-                ),
-                state=state,
-                mode=self.mode,
-                settings=self._settings,
-                cipher=self._store.cipher,
-                masker=self.masker,
-                parsed_at=self.parsed_at,
-                server=self._server,
-                actions=Actions(local_worker=self.local_worker),
-            )
-            if self.state is None:
+            step = self._begin_step(tx, recovery.state if recovery else self.state or State(tx, self._settings), now)
+            self._stopping = step.state.limits.stopping = self._stopping or Stopping() in messages
+            if not self.state and not recovery:
                 # The secrets may have been changed by another server, or by a step that was rolled back.
                 lookups.load_masker(tx, self._settings, self.masker)
-                state.watchers.running = dict(self._watchers)
-                bulk.recover(step)
-                recover(step)
-            replies, is_spent = [], step.new_budget()
-            for position, message in enumerate(messages):
-                try:
-                    replies.append(handle(step, message))
-                except bulk.PartlyAppliedError as error:
-                    self._reject(position, error.reply)
-                    raise
-                apply_effects(step)
-                step.add_work(statements=1)
-                if step.reload_state or is_spent():  # The other messages wait for the next step.
-                    break
-            if state.bulk and not messages:
-                self._advance_bulk_command(step)
-            if self.mode.runs_tasks and not step.reload_state:
-                state.messages_until = self._handled_until(len(replies), now) or state.messages_until
-                run_pass(step)
-            cluster.fence(step.tx, self.epoch, state.counters)
+                step.state.watchers.running = dict(self._watchers)
+                recovery = Recovery(step)
+            if recovery and recovery.advance(step):
+                recovery = None
+            if not recovery:
+                replies = self._do_work(step, messages)
+            cluster.fence(step.tx, self.epoch, step.state.counters)
             self._unconfirmed_commit = replies, step
-        self._unconfirmed_commit = None
-        self.state = None if step.reload_state else state
+        self._unconfirmed_commit, self._recovery = None, recovery
+        self.state = None if step.reload_state or recovery else step.state
         return replies, step
+
+    def _begin_step(self, tx: Transaction, state: State, now: datetime) -> Step:
+        state.counters.sequence += 1
+        state.limits.disk_shortage = self.disk_shortage
+        return Step(
+            unflushed_tx=tx,
+            effects=Effects(
+                now, self._new_id, times_out_triggers=not self.awaits_triggers, awaits_results=self.awaits_results
+            ),
+            state=state,
+            mode=self.mode,
+            settings=self._settings,
+            cipher=self._store.cipher,
+            masker=self.masker,
+            parsed_at=self.parsed_at,
+            server=self._server,
+            actions=Actions(local_worker=self.local_worker),
+        )
+
+    def _do_work(self, step: Step, messages: list[Message]) -> list[Reply]:
+        """Handle as many of the messages as one step may, and then what is due. Return the replies so far."""
+        replies, is_spent = [], step.new_budget()
+        for position, message in enumerate(messages):
+            try:
+                replies.append(handle(step, message))
+            except bulk.PartlyAppliedError as error:
+                self._reject(position, error.reply)
+                raise
+            apply_effects(step)
+            step.add_work(statements=1)
+            if step.reload_state or is_spent():
+                break
+        if step.state.bulk and not messages:
+            self._advance_bulk_command(step)
+        if self.mode.runs_tasks and not step.reload_state:
+            step.state.messages_until = self._handled_until(len(replies), step.now) or step.state.messages_until
+            run_pass(step)
+        return replies
 
     def _advance_bulk_command(self, step: Step) -> None:
         self._bulk_advanced_at = step.now

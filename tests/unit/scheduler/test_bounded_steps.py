@@ -16,7 +16,8 @@ from windward.model.waits import ExternalTaskWait, TimeWait, TriggerWait
 from windward.protocol.commands import SetPaused, SetPool, TriggerDagRun
 from windward.protocol.reports import Finished, Outcome, SensorSleeping, Suspended
 from windward.scheduler.messages import Barrier
-from windward.scheduler.step import SERVER
+from windward.scheduler.scheduler import Scheduler
+from windward.scheduler.step import SERVER, Step
 from windward.store.db import records
 
 from support import simulation
@@ -105,6 +106,24 @@ def test_a_task_costs_the_same_beside_many_runs_that_wait_for_a_limit(sim, monke
 
     assert 0 < len(checks) < 10
     assert sim.tasks(waiting, 50)["waiting_0"].reason.code is code
+
+
+def test_a_new_scheduler_reads_many_runs_in_several_steps_and_launches_nothing_meanwhile(sim, monkeypatch):
+    sim.ask(SetPool("one", 1))
+    trigger_many(sim, make("waiting", max_active_runs=100, task_options={"pool": "one"}), 100)
+    reads = count_calls(monkeypatch, Step, "read_run")
+    sim.scheduler, replies, reads_by_step = Scheduler(sim.store, sim.settings, sim.mode), [], []
+    sim.scheduler.submit(SetPool("one", 2), replies.append)
+
+    while not sim.scheduler.state:
+        assert (replies, len(sim.launched)) == ([], 1)
+        reads.clear()
+        sim.step()
+        reads_by_step.append(len(reads))
+    sim.settle()
+
+    assert (sum(reads_by_step), max(reads_by_step) < 10) == (100, True)
+    assert (len(replies), len(sim.launched)) == (1, 2)
 
 
 def test_the_tasks_of_paused_dags_are_not_looked_at_until_they_are_unpaused(sim, monkeypatch):
