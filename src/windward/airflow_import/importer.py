@@ -25,7 +25,7 @@ from windward.model.errors import WindwardError
 from windward.queries import lookups
 from windward.scheduler import dag_sync
 from windward.scheduler.messages import FileParsed, FileRemoved
-from windward.scheduler.recovery import recover
+from windward.scheduler.recovery import Recovery
 from windward.scheduler.state import State
 from windward.scheduler.step import OFFLINE, Step
 from windward.settings import Settings, load_settings
@@ -137,7 +137,7 @@ def _begin_step(tx: Transaction, store: Store, settings: Settings, now: datetime
     state, effects = State(tx, settings), Effects(now, lambda: uuid.uuid4().hex)
     state.counters.sequence += 1
     step = Step(tx, effects, state, OFFLINE, settings, store.cipher, lookups.load_masker(tx, settings), {})
-    recover(step)
+    Recovery(step).advance(step)  # An offline scheduler reads no runs, so one call is enough.
     return step
 
 
