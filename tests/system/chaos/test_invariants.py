@@ -50,13 +50,13 @@ BUGS = {
         "a former leader writes nothing",
     ),
     "pending events are forgotten at a restart": (
-        recovery.recover,
-        "state.assets.pending[delivery.dag_id].add(delivery)",
+        recovery.Recovery.__init__,
+        "self.state.assets.pending[delivery.dag_id].add(delivery)",
         "pass",
         "each event reaches its consumer|a reload changes nothing",
     ),
     "slots in use are forgotten at a restart": (
-        recovery._recover_run,
+        recovery._read_run,
         "step.state.limits.update(task)",
         "pass",
         " holds|a reload changes nothing|free slots",
@@ -140,7 +140,7 @@ BUGS = {
         "the hook sees each try",
     ),
     "a trigger times out before it is adopted": (
-        Scheduler._commit,
+        Scheduler._begin_step,
         ", times_out_triggers=not self.awaits_triggers, awaits_results=self.awaits_results",
         "",
         "adopted before any times out",
