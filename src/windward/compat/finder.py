@@ -18,7 +18,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from windward.compat import cosmos, dag_factory
+from windward.compat import version_overrides
 from windward.compat.names import COMMON_COMPAT, PROVIDER_ROWS, AirflowModule, Target, airflow_modules, provider_of
 from windward.compat.placeholders import UnsupportedPlaceholder, alternative_to
 from windward.packages.placeholders import REPLACED, metadata_text
@@ -26,11 +26,6 @@ from windward.sdk import plugins, runtime
 from windward.sdk.web_placeholders import web_placeholders
 
 _PROVIDERS = "airflow.providers"
-#: The modules of packages that choose by Airflow's version where a DAG's dialect must decide.
-_PACKAGE_LOADERS: dict[str, type[SourceFileLoader]] = {
-    dag_factory.BUILDER_MODULE: dag_factory.BuilderLoader,
-    **dict.fromkeys(cosmos.URI_MODULES, cosmos.UriLoader),
-}
 _MACRO_PACKAGES = ("airflow.macros", "airflow.sdk.execution_time.macros")
 #: Airflow's examples import each other through this package, so it stands for the DAG folder.
 EXAMPLES = "airflow.example_dags"
@@ -143,8 +138,8 @@ class Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             spec = ModuleSpec(name, None, is_package=True)
             spec.submodule_search_locations = [str(runtime.settings().dags_folder)]
             return spec
-        if name in _PACKAGE_LOADERS and (found := PathFinder.find_spec(name, path)) and found.origin:
-            found.loader = _PACKAGE_LOADERS[name](name, found.origin)
+        if name in version_overrides.LOADERS and (found := PathFinder.find_spec(name, path)) and found.origin:
+            found.loader = version_overrides.LOADERS[name](name, found.origin)
             return found
         if not name.startswith("airflow."):
             return None
