@@ -48,13 +48,18 @@ def mark(
     unblocked: Iterable[ActiveInstance],
 ) -> None:
     """Set the state of `tasks`, queue the callbacks of those that had started, and clear the `unblocked` tasks."""
-    failure = Failure("Marked", f"it was marked {state}") if state in FAILED_STATES else None
+    failure = mark_failure(state) if state in FAILED_STATES else None
     for task in tasks:
         had_started = task.in_flight or task.is_suspended
         _mark_task(effects, task, state)
         if had_started:
             task.enqueue_callback(effects, state, failure=failure)
     clear(effects, run, unblocked)
+
+
+def mark_failure(state: TaskState) -> Failure:
+    """Return the error that callbacks and listeners get for a task instance that was marked."""
+    return Failure("Marked", f"it was marked {state}")
 
 
 def mark_run(effects: Effects, run: ActiveRun, state: RunState) -> None:

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from windward.engine.clear_and_mark import mark_failure
 from windward.engine.state import ActiveInstance
 from windward.model import events
 from windward.model.assets import alias_key, expression_keys
 from windward.model.events import Change, EventKind
 from windward.model.ids import digest
-from windward.model.reasons import Failure
 from windward.model.records import AssetEvent, Event, Plugin, Run
 from windward.model.spec import DagSpec
 from windward.model.states import RunState, TaskState
@@ -62,7 +62,7 @@ def task_ended_outside(step: Step, task: ActiveInstance, *, was_marked: bool = F
         return
     failure = task.attempt.failure if task.attempt else None
     if was_marked:
-        failure = Failure("Marked", f"it was marked {task.state}")
+        failure = mark_failure(task.state)
     fields = {name: getattr(task.record, name) for name in events.TASK_FIELDS}
     append(step, events.TaskEndedOutside(run=task.record.run, was_marked=was_marked, failure=failure, **fields))
 
