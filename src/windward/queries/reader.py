@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 from datetime import UTC, datetime
 from functools import cached_property
 
@@ -246,6 +246,14 @@ class Reader:
     def explain_task(self, run: Run, task_id: str, map_index: int | None) -> list[Cause]:
         """Return the chain of causes that `windward why` gives for a task instance."""
         return [self._redact(cause) for cause in why.explain_task(self.tx, run, task_id, map_index, server_is_up=True)]
+
+    def direct_causes(self, unblocked: Iterable[Sequence[Run]]) -> list[Cause]:
+        """Return the cause for each DAG whose active runs one task explains, with one query."""
+        return [self._redact(cause) for cause in why.direct_causes(self.tx, unblocked)]
+
+    def direct_blockers(self, active: Sequence[Run]) -> list[Cause]:
+        """Return the cause for each DAG that a task's own reason blocks, with one query."""
+        return [self._redact(cause) for cause in why.direct_blockers(self.tx, active)]
 
     def visible_actor(self, name: str | None) -> str | None:
         """Return the name of whoever triggered a run, or a placeholder if that is a task of a hidden DAG."""

@@ -59,7 +59,6 @@ class DagStatuses:
 
     def __init__(self, ctx: RequestContext) -> None:
         self.ctx, tx = ctx, ctx.tx
-        self._causes: dict[str, list[Cause]] = {}
         self.latest = {dag_id: found[-1] for dag_id, found in runs.latest_by_dag(tx).items()}
         self.failed_runs = runs.failed_run_counts(tx)
         self.failed_recently = runs.dags_failed_since(tx, self.ctx.now - timedelta(hours=24))
@@ -68,8 +67,8 @@ class DagStatuses:
         for run in active_runs:
             self.active.setdefault(run.dag_id, []).append(run)
         self._possibly_blocked = why.possibly_blocked(tx, active_runs)
-        blocked_runs = [run for run in active_runs if run.dag_id in self._possibly_blocked]
-        self._add_causes(why.direct_blockers(tx, blocked_runs))
+        runs_to_check = [run for run in active_runs if run.dag_id in self._possibly_blocked]
+        self._causes = {cause.dag_id: [cause] for cause in ctx.direct_blockers(runs_to_check)}
         ended = [run.id for run in self.latest.values() if run.state not in ACTIVE_RUN_STATES]
         started = [run.id for run in active_runs if run.started_at]
         self._failures = runs.first_failures(tx, [*ended, *started])
@@ -122,14 +121,10 @@ class DagStatuses:
     def statuses(self, dags: Sequence[Dag]) -> list[Status]:
         """Return each DAG's status line, which names its most serious problem."""
         ctx, unblocked = self.ctx, {dag.dag_id for dag in dags} - self._possibly_blocked
-        self._add_causes(why.direct_causes(ctx.tx, [self.active[dag_id] for dag_id in unblocked & self.active.keys()]))
+        for cause in ctx.direct_causes([self.active[dag_id] for dag_id in unblocked & self.active.keys()]):
+            self._causes[cause.dag_id] = [cause]
         due = backfills.runs_due_by_dag(ctx.tx, [dag for dag in dags if dag.paused], ctx.now)
         return [self._status(dag, due.get(dag.dag_id)) for dag in dags]
-
-    def _add_causes(self, causes: list[Cause]) -> None:
-        """Keep each cause as the whole chain of its DAG, so that `causes_for` needs no query."""
-        for cause in causes:
-            self._causes[cause.dag_id] = [replace(cause, text=formatting.mask_text(self.ctx.masker, cause.text))]
 
     def _status(self, dag: Dag, due: Backlog | None) -> Status:
         ctx, severity, latest = self.ctx, self.severity(dag), self.latest.get(dag.dag_id)
