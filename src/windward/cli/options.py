@@ -130,7 +130,7 @@ def instance_index(index_help: str, iteration_help: str, default: int | None = N
         def with_stored_index(*, map_index: int | None, iteration: int | None, **arguments: Any) -> Any:
             if iteration:
                 position = Position(iteration, UNMAPPED if map_index is None else map_index)
-                if Position.of(position.stored_index) != position:
+                if not position.is_valid:
                     raise click.BadParameter(f"No task has the map index {map_index}.", param_hint="--map-index")
                 map_index = position.stored_index
             return command(map_index=map_index, **arguments)

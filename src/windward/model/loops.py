@@ -15,7 +15,7 @@ MAX_ITERATIONS = 10_000
 
 
 class Position(NamedTuple):
-    """Which of a task's instances one is."""
+    """The iteration and the map index that identify one of a task's instances."""
 
     #: From 1, or 0 for a task that is in no loop.
     iteration: int
@@ -23,6 +23,7 @@ class Position(NamedTuple):
 
     @classmethod
     def of(cls, stored_index: int) -> "Position":
+        """Split a stored index into its iteration and its map index."""
         if stored_index < _INDEXES_PER_ITERATION:
             return cls(0, stored_index)
         iteration, offset = divmod(stored_index, _INDEXES_PER_ITERATION)
@@ -34,6 +35,11 @@ class Position(NamedTuple):
         if not self.iteration:
             return self.map_index
         return self.iteration * _INDEXES_PER_ITERATION + self.map_index - UNMAPPED
+
+    @property
+    def is_valid(self) -> bool:
+        """Whether the map index is in range. Otherwise its stored index would be that of another iteration."""
+        return Position.of(self.stored_index) == self
 
     @property
     def suffix(self) -> str:

@@ -87,8 +87,7 @@ def _in_iteration(query: GetXComs, iteration: int, is_mapped: bool) -> GetXComs:
         return replace(query, iteration=iteration)
     wanted = [UNMAPPED] if query.map_indexes is None else query.map_indexes
     positions = [Position(iteration, index) for index in wanted]
-    # An index that is out of range must not read a neighbouring iteration.
-    return replace(query, map_indexes=[at.stored_index for at in positions if Position.of(at.stored_index) == at])
+    return replace(query, map_indexes=[position.stored_index for position in positions if position.is_valid])
 
 
 def _loop_of(reader: Any, task_id: str) -> Any:

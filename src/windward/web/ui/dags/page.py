@@ -68,7 +68,7 @@ class PageSelection:
         iteration = form.number("iteration")
         if iteration and not Position.of(map_index or 0).iteration:
             position = Position(min(abs(iteration), MAX_ITERATIONS), UNMAPPED if map_index is None else map_index)
-            map_index = position.stored_index if Position.of(position.stored_index) == position else UNMAPPED
+            map_index = position.stored_index if position.is_valid else UNMAPPED
             view.pin_query(map=str(map_index))
         task = runs.worst_instance(ctx.tx, run.id, task_id) if run and task_id and with_panel else None
         if run and task:
