@@ -52,8 +52,8 @@ def keep_code(home: Path) -> None:
         copy = home / FOLDER / f"{VERSION}-{digest(repr(identity))[:12]}"
         with _exclusive_access(home):
             _delete_unused(home / FOLDER, keep=copy)
-            _complete(copy / _SITE, package, files)
-            _hold(copy / _SITE)
+            _add_missing_files(copy / _SITE, package, files)
+            _use_copy(copy / _SITE)
     except OSError as error:
         if home.is_dir():  # Otherwise the command reports that it cannot use the home.
             message = "Windward cannot copy its code to %s: %s. Stop this process before you install another version."
@@ -73,12 +73,14 @@ class SameCode:
     """Unpickling this in a new interpreter makes it import Windward from where the sending process does."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (runpy.run_path, (str(_site),)) if _site else (tuple, ())
+        if _site:
+            return runpy.run_path, (str(_site),)
+        return tuple, ()  # Without a copy there is nothing to do.
 
 
 def enter(*, run_module: bool) -> None:
     """Set up a process that has imported this module from a copy, and run the module that its command line names."""
-    _hold(Path(__file__).parents[1])
+    _use_copy(Path(__file__).parents[1])
     if run_module:
         del sys.path[0], sys.argv[0]
         runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
@@ -104,7 +106,7 @@ def _exclusive_access(home: Path) -> Iterator[None]:
         yield
 
 
-def _complete(site: Path, package: Path, files: dict[str, os.stat_result]) -> None:
+def _add_missing_files(site: Path, package: Path, files: dict[str, os.stat_result]) -> None:
     """Add the files that a copy lacks. It may be new, or a crash may have left it incomplete."""
     target = site / package.name
     target.mkdir(parents=True, exist_ok=True)
@@ -130,8 +132,8 @@ def _link_or_copy(original: str, copy: str) -> None:
         shutil.copy2(original, copy)  # This keeps the modification time, by which bytecode is checked.
 
 
-def _hold(site: Path) -> None:
-    """Lock a copy until this process and its forks have exited."""
+def _use_copy(site: Path) -> None:
+    """Record that this process uses a copy, and lock it until the process and its forks have exited."""
     global _site
     fcntl.flock(os.open(site.parent / "lock", os.O_RDWR | os.O_CREAT, 0o600), fcntl.LOCK_SH)
     _site = site

@@ -59,8 +59,9 @@ def _walk(folders: list[Path]) -> Iterator[os.DirEntry[str]]:
 
 
 def _save(folders: list[Path], backup: Path) -> dict[str, str | None]:
-    """Return the path of each file's backup, and None for each folder. Installers replace files, so links will do."""
-    # In an image, a link would copy the file into the new layer and leave it there.
+    """Back up the files, and return the path of each file's backup, and None for each folder."""
+    # Installers replace files instead of editing them, so a hard link is a backup. But in a container image,
+    # a link would copy the file into the new layer and leave it there.
     can_link = not _is_on_overlay(backup)
     saved: dict[str, str | None] = {}
     for number, entry in enumerate(_walk(folders)):
@@ -88,12 +89,12 @@ def _restore(folders: list[Path], saved: dict[str, str | None]) -> None:
     for path, copy in saved.items():
         if copy is None:
             os.makedirs(path, exist_ok=True)
-        elif _stamp(path) != _stamp(copy):
+        elif _size_and_mtime(path) != _size_and_mtime(copy):
             Path(path).unlink(missing_ok=True)
             shutil.move(copy, path)
 
 
-def _stamp(path: str) -> tuple[int, int] | None:
+def _size_and_mtime(path: str) -> tuple[int, int] | None:
     try:
         status = os.lstat(path)
     except FileNotFoundError:

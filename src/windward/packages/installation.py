@@ -13,7 +13,7 @@ from windward.packages import backup, distributions, placeholders
 from windward.packages.airflow_extras import PROVIDER_PREFIX
 from windward.packages.installers import Installer, InstallerError, UnresolvableError, choose_installer
 from windward.packages.requirements import Entry, Requirements
-from windward.packages.selection import SERVER_LIBRARIES, WEB_SERVER_PACKAGES, Selection
+from windward.packages.selection import SERVER_LIBRARIES, WEB_SERVER_PACKAGES, PackageSelection
 from windward.packages.target import Target
 
 _UNCHANGED = "Nothing was changed."
@@ -46,17 +46,17 @@ def install(
     its output. Raises WindwardError if anything fails, and the environment is then as it was.
     """
     target = Target.of(python)
-    kind = choose_installer(installer, target)
+    installer_class = choose_installer(installer, target)
     requirements = copy.deepcopy(requirements)
-    for location in os.environ.get(kind.constraints_variable, "").split():
+    for location in os.environ.get(installer_class.constraints_variable, "").split():
         requirements.add_file(location, is_constraints=True)
     with backup.undone_on_error(target), tempfile.TemporaryDirectory(prefix="windward-") as scratch:
         before = _versions(target)
-        selection = Selection(requirements, target.installed(), target.markers)
+        selection = PackageSelection(requirements, target.installed(), target.markers)
         real = _real_packages(target)
         has_airflow = bool(real.keys() - {placeholders.STANDARD_PROVIDER})
         kept = real if keep_airflow and has_airflow else {}
-        program = kind(target, Path(scratch), show)
+        program = installer_class(target, Path(scratch), show)
 
         _install_selection(program, selection, kept)
         while _add_extras_that_packages_require(selection, target):
@@ -64,7 +64,7 @@ def install(
         while selection.add_missing_bounds(target.installed()):
             _install_selection(program, selection, kept)
         if not kept:
-            _replace_airflow(program, target, selection.wanted, with_web_server=has_airflow)
+            _replace_airflow(program, target, selection.wanted, with_server_libraries=has_airflow)
         if "windward" in before and (error := target.windward_error()):
             raise WindwardError(
                 f"Windward does not start with these packages:\n{error}\n"
@@ -79,7 +79,7 @@ def install(
         )
 
 
-def _install_selection(program: Installer, selection: Selection, kept: dict[str, str]) -> None:
+def _install_selection(program: Installer, selection: PackageSelection, kept: dict[str, str]) -> None:
     while True:
         try:
             program.install(selection, kept)
@@ -93,7 +93,7 @@ def _install_selection(program: Installer, selection: Selection, kept: dict[str,
             raise WindwardError(" ".join([str(error), _UNCHANGED, *hints])) from None
 
 
-def _conflict_message(program: Installer, selection: Selection, conflict: UnresolvableError) -> str:
+def _conflict_message(program: Installer, selection: PackageSelection, conflict: UnresolvableError) -> str:
     entries = list(dict.fromkeys(selection.entries_for(conflict.names)))
     lines = [f"{program.name} could not install that:", str(conflict), ""]
     if entries:
@@ -107,7 +107,7 @@ def _conflict_message(program: Installer, selection: Selection, conflict: Unreso
     return "\n".join([*lines, f"{_UNCHANGED} {fix}"])
 
 
-def _add_extras_that_packages_require(selection: Selection, target: Target) -> bool:
+def _add_extras_that_packages_require(selection: PackageSelection, target: Target) -> bool:
     """Add the extras of Airflow that installed packages require, which an installer drops with Airflow itself."""
     added = False
     for name, distribution in target.installed().items():
@@ -120,10 +120,13 @@ def _add_extras_that_packages_require(selection: Selection, target: Target) -> b
     return added
 
 
-def _replace_airflow(program: Installer, target: Target, wanted: list[Entry], *, with_web_server: bool) -> None:
-    """Uninstall the real packages that Windward replaces, and write their placeholders."""
+def _replace_airflow(program: Installer, target: Target, wanted: list[Entry], *, with_server_libraries: bool) -> None:
+    """Uninstall the real packages that Windward replaces, and write their placeholders.
+
+    `with_server_libraries` also uninstalls the libraries of Airflow's servers, unless another package needs them.
+    """
     names = list(_real_packages(target))
-    if with_web_server:
+    if with_server_libraries:
         installed = target.installed()
         unused = installed.keys() & {*WEB_SERVER_PACKAGES, *SERVER_LIBRARIES}
         roots = [entry.requirement for entry in wanted if entry.requirement]
@@ -138,6 +141,7 @@ def _replace_airflow(program: Installer, target: Target, wanted: list[Entry], *,
 
 
 def _real_packages(target: Target) -> dict[str, str]:
+    """Return the version of each of Airflow's own packages that is really installed, and is not a placeholder."""
     found = placeholders.find_airflow_packages(target.folders)
     return {package.name: package.version for package in found if not package.is_placeholder}
 

@@ -22,7 +22,7 @@ from windward.model.version import AIRFLOW_2_VERSION
 from windward.packages.distributions import applicable_requirements
 from windward.packages.placeholders import REPLACED, placeholder_files
 from windward.packages.requirements import Entry, hide_logins
-from windward.packages.selection import Selection
+from windward.packages.selection import PackageSelection
 from windward.packages.target import Target
 from windward.packages.uv import UV_DEFAULT_INDEX_VARIABLES, find_uv, index_environment
 
@@ -56,7 +56,7 @@ class Installer(abc.ABC):
         self._target, self._scratch, self._show = target, scratch, show
 
     @abc.abstractmethod
-    def install(self, selection: Selection, kept: Mapping[str, str]) -> None:
+    def install(self, selection: PackageSelection, kept: Mapping[str, str]) -> None:
         """Install a selection. `kept` has the versions of Airflow's real packages that must stay as they are."""
 
     @abc.abstractmethod
@@ -105,12 +105,12 @@ class Uv(Installer):
     constraints_variable = "UV_CONSTRAINT"
     _FILE_OPTIONS = ("--index-url", "--extra-index-url", "--find-links", "--no-index", "--no-binary", "--only-binary")
 
-    def install(self, selection: Selection, kept: Mapping[str, str]) -> None:
+    def install(self, selection: PackageSelection, kept: Mapping[str, str]) -> None:
         options = _last_index_only(selection.options)
         lines = [f"{name} {value}" for name, value in options if name in self._FILE_OPTIONS]
-        lines += [_line(entry, with_hashes=True) for entry in selection.requirements]
+        lines += [_requirement_line(entry, with_hashes=True) for entry in selection.requirements]
         lines += [f"{name}=={version}" for name, version in kept.items()]
-        constraints = [_line(entry, with_hashes=True) for entry in selection.constraints]
+        constraints = [_requirement_line(entry, with_hashes=True) for entry in selection.constraints]
         overrides = [f"{name}; os_name == 'none'" for name in REPLACED if name not in kept]
         arguments = ["--requirement", self._write("requirements.txt", lines)]
         for option, entries in (("constraint", constraints), ("override", overrides)):
@@ -142,21 +142,22 @@ class Pip(Installer):
     constraints_variable = "PIP_CONSTRAINT"
     _has_looked_for_conflicts = False
 
-    def install(self, selection: Selection, kept: Mapping[str, str]) -> None:
+    def install(self, selection: PackageSelection, kept: Mapping[str, str]) -> None:
         options = [f"{name} {shlex.quote(value) if value else ''}" for name, value in selection.options]
         options = [option for option in options if not option.startswith("--require-hashes")]
         versions = {name: version for name, version in REPLACED.items() if name not in kept}
-        if selection.airflow_lists and not self._has_looked_for_conflicts:
+        if selection.airflow_pin_files and not self._has_looked_for_conflicts:
             self._has_looked_for_conflicts = True
             self._relax_known_conflicts(selection, options)
         # With one hash, pip wants one for every package. So those that have hashes are installed first, by themselves.
-        if hashed := [_line(entry, with_hashes=True) for entry in selection.wanted if entry.hashes]:
+        if hashed := [_requirement_line(entry, with_hashes=True) for entry in selection.wanted if entry.hashes]:
             self._pip("install", "--no-deps", "--requirement", self._write("hashed.txt", [*options, *hashed]))
-        lines = [*options, *(_line(entry, with_hashes=False) for entry in selection.requirements)]
+        lines = [*options, *(_requirement_line(entry, with_hashes=False) for entry in selection.requirements)]
         lines += [f"{name}=={version}" for name, version in kept.items()]
         arguments = ["--no-warn-conflicts", "--requirement", self._write("requirements.txt", lines)]
         constraints = [_without_extras(entry) for entry in selection.constraints]
         arguments += ["--constraint", self._write("constraints.txt", constraints)]
+        # If a package needs another version of Airflow, try again with placeholders of that version.
         tried = []
         while True:
             tried.append(versions)
@@ -164,35 +165,29 @@ class Pip(Installer):
                 self._pip("install", *arguments, *(self._write_wheel(*package) for package in versions.items()))
                 return
             except UnresolvableError as error:
-                versions = {name: _version_for(name, version, str(error)) for name, version in versions.items()}
+                versions = {name: _placeholder_version(name, version, str(error)) for name, version in versions.items()}
                 if versions in tried:
                     raise
 
     def uninstall(self, names: Iterable[str]) -> None:
         self._pip("uninstall", "--yes", *names)
 
-    def _relax_known_conflicts(self, selection: Selection, options: list[str]) -> None:
+    def _relax_known_conflicts(self, selection: PackageSelection, options: list[str]) -> None:
         """Find the pins that contradict Windward by resolving without it, since pip is slow to prove a conflict."""
         report = self._scratch / "report.json"
-        lines = [*options, *(_line(entry, with_hashes=False) for entry in selection.wanted)]
+        lines = [*options, *(_requirement_line(entry, with_hashes=False) for entry in selection.wanted)]
         pins = [_without_extras(entry) for entry in (*selection.constraints, *selection.unpinned)]
         arguments = ["--dry-run", "--ignore-installed", "--report", str(report)]
-        arguments += [
-            "--requirement",
-            self._write("as-given.txt", lines),
-            "--constraint",
-            self._write("pins.txt", pins),
-        ]
+        arguments += ["--requirement", self._write("as-given.txt", lines)]
+        arguments += ["--constraint", self._write("pins.txt", pins)]
         try:
             self._pip("install", *arguments, *(self._write_wheel(*package) for package in REPLACED.items()))
         except (UnresolvableError, InstallerError):
             return  # The installation itself reports this, if it still applies.
         requires = {}
         for item in json.loads(report.read_bytes())["install"]:
-            package = item["metadata"]
-            requires[str(canonicalize_name(package["name"]))] = applicable_requirements(
-                package.get("requires_dist", ())
-            )
+            name = str(canonicalize_name(item["metadata"]["name"]))
+            requires[name] = applicable_requirements(item["metadata"].get("requires_dist", ()))
         selection.relax_known_conflicts(requires)
 
     def _pip(self, *arguments: str) -> None:
@@ -220,7 +215,7 @@ def choose_installer(name: str | None, target: Target) -> type[Installer]:
     raise WindwardError(f"This environment has no {name or 'uv and no pip'}. Install one, and try again.")
 
 
-def _line(entry: Entry, *, with_hashes: bool) -> str:
+def _requirement_line(entry: Entry, *, with_hashes: bool) -> str:
     words = [entry.text, *(f"--config-settings={shlex.quote(setting)}" for setting in entry.config_settings)]
     if with_hashes:
         words += [f"--hash={digest}" for digest in entry.hashes]
@@ -238,7 +233,7 @@ def _last_index_only(options: list[tuple[str, str]]) -> list[tuple[str, str]]:
     return [option for option in options if option not in indexes] + indexes[-1:]
 
 
-def _version_for(name: str, current: str, explanation: str) -> str:
+def _placeholder_version(name: str, current: str, explanation: str) -> str:
     """Return a version of a placeholder within the bounds that pip's explanation quotes, or else the current one."""
     bounds = SpecifierSet()
     for quoted in re.findall(rf"(?:depends on|requirement) {name}(?:\[.*?\])?([<>=!~][^;(\n]*)", explanation):

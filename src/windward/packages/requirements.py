@@ -95,12 +95,12 @@ class Requirements:
         """Add a file or a URL, and those that it refers to."""
         self._read_file(location, is_constraints, ())
 
-    def _read_file(self, location: str, is_constraints: bool, parents: tuple[str, ...], named_at: str = "") -> None:
+    def _read_file(self, location: str, is_constraints: bool, parents: tuple[str, ...], error_prefix: str = "") -> None:
         identity = location if _is_url(location) else os.path.realpath(location)
         if identity in parents:
-            raise WindwardError(f"{named_at}{hide_logins(location)} includes itself. Remove this line.")
+            raise WindwardError(f"{error_prefix}{hide_logins(location)} includes itself. Remove this line.")
         source = hide_logins(location)
-        for number, line in _logical_lines(_read_text(location, named_at)):
+        for number, line in _logical_lines(_read_text(location, error_prefix)):
             place = f"{_place(source, number)}: "
             text, options = _split_options(_expand_variables(line, place), place)
             entries = self.constraints if is_constraints else self.wanted
@@ -110,16 +110,16 @@ class Requirements:
                 entries.append(Entry(entry.text, source, number, entry.requirement, hashes, settings))
             entries += [_editable_entry(path, source, number) for path in options.editable]
             for nested in options.requirement:
-                self._read_file(_beside(location, nested), is_constraints, (*parents, identity), place)
+                self._read_file(_resolve_location(location, nested), is_constraints, (*parents, identity), place)
             for nested in options.constraint:
-                self._read_file(_beside(location, nested), True, (*parents, identity), place)
+                self._read_file(_resolve_location(location, nested), True, (*parents, identity), place)
             self._add_options(vars(options), location)
 
     def _add_options(self, given: dict[str, list[str]], location: str) -> None:
         for name in (*_VALUE_OPTIONS, *_FLAGS):
             for value in given[name]:
-                if name == "--find-links" and os.path.exists(_beside(location, value)):
-                    value = os.path.abspath(_beside(location, value))
+                if name == "--find-links" and os.path.exists(_resolve_location(location, value)):
+                    value = os.path.abspath(_resolve_location(location, value))
                 self.options.append((name, value))
 
 
@@ -158,15 +158,15 @@ def _is_url(location: str) -> bool:
     return location.startswith(("http://", "https://"))
 
 
-def _beside(location: str, other: str) -> str:
+def _resolve_location(location: str, other: str) -> str:
     """Return the location of a file that the file at `location` refers to."""
     if _is_url(location):
         return urljoin(location, other)
     return other if "://" in other else os.path.join(os.path.dirname(location), other)
 
 
-def _read_text(location: str, named_at: str) -> str:
-    shown = f"{named_at}{hide_logins(location)}"
+def _read_text(location: str, error_prefix: str) -> str:
+    shown = f"{error_prefix}{hide_logins(location)}"
     try:
         content = _download(location) if _is_url(location) else _local_path(location).read_bytes()
         is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))

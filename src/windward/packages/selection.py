@@ -18,7 +18,7 @@ from windward.packages.requirements import COMMAND_LINE, Entry, Requirements
 
 #: The provider of the login to Airflow's web server, and its framework. Their releases for Airflow 2 need SQLAlchemy 1.
 WEB_SERVER_PACKAGES = (f"{PROVIDER_PREFIX}fab", "flask-appbuilder")
-#: Libraries that only Airflow's servers use, which a list of a whole environment has all the same.
+#: Libraries that only Airflow's servers use, and which `pip freeze` of an Airflow environment lists too.
 SERVER_LIBRARIES = ("cadwyn", "connexion", "flask-sqlalchemy", "marshmallow-sqlalchemy", "sqlalchemy-jsonfield")
 #: Airflow 2 and 3 require these and people rarely do, so a file with all of them lists a whole Airflow environment.
 _SIGNS_OF_AIRFLOW = {"lockfile", "python-daemon", "setproctitle"}
@@ -26,7 +26,7 @@ _SIGNS_OF_AIRFLOW = {"lockfile", "python-daemon", "setproctitle"}
 _EMAIL_VALIDATOR = Entry.of("email-validator>=2", "Windward")
 
 
-class Selection:
+class PackageSelection:
     """The requirements and constraints to give to an installer, and what was left out of them."""
 
     def __init__(self, given: Requirements, installed: Installed, markers: Mapping[str, str]) -> None:
@@ -39,7 +39,7 @@ class Selection:
         self.windward = [Entry.of(needed, "Windward") for needed in distributions.windward_requirements()]
         #: A sentence for each thing that was left out.
         self.notes: list[str] = []
-        #: The pins that were given up.
+        #: The pins that were dropped, or turned into lower bounds.
         self.unpinned: list[Entry] = []
         self._bounds: list[Entry] = []
         self._applied_extras: set[str] = set()
@@ -53,9 +53,9 @@ class Selection:
         self._windward_libraries = distributions.with_dependencies(own, installed)
 
         wanted, constraints = _applicable(given.wanted, markers), _applicable(given.constraints, markers)
-        #: The files whose pins describe an environment of Airflow, and so give way to what Windward needs.
-        self.airflow_lists = _whole_environments(wanted) | _whole_environments(constraints)
-        self.airflow_lists |= {entry.source for entry in constraints if entry.name == "apache-airflow"}
+        #: The files that pin a whole Airflow environment. Windward's own requirements override their pins.
+        self.airflow_pin_files = _airflow_environment_files(wanted) | _airflow_environment_files(constraints)
+        self.airflow_pin_files |= {entry.source for entry in constraints if entry.name == "apache-airflow"}
         for entry in wanted:
             self._add_wanted(entry)
         for entry in constraints:
@@ -96,7 +96,10 @@ class Selection:
         return bool(bounds)
 
     def relax(self, names: Collection[str]) -> bool:
-        """Give up what may be given up, after a conflict between some packages. Return whether there was any."""
+        """Loosen the requirements after a conflict between some packages, and return whether anything changed.
+
+        Each call tries one of these, in order: the added upper bounds, Airflow's pins, and the implied libraries.
+        """
         involved = self.entries_for(names)
         if bounds := [entry for entry in involved if entry in self._bounds]:
             self.constraints = [entry for entry in self.constraints if entry not in bounds]
@@ -106,8 +109,9 @@ class Selection:
         if len({entry.name for entry in involved}) > 1 and not self._windward_libraries.isdisjoint(names):
             pins = self._airflow_pins(names)
             # A provider's version matters most to DAG files, so it is kept for as long as possible.
-            if pins := [entry for entry in pins if not entry.name.startswith(PROVIDER_PREFIX)] or pins:
-                self._give_up(pins)
+            library_pins = [entry for entry in pins if not entry.name.startswith(PROVIDER_PREFIX)]
+            if pins:
+                self._unpin(library_pins or pins)
                 return True
         if any(entry.name in names for entry in self.implied):
             self.notes.append(
@@ -119,19 +123,19 @@ class Selection:
         return False
 
     def relax_known_conflicts(self, requires: Mapping[str, Iterable[Requirement]]) -> None:
-        """Give up Airflow's pins of the packages that contradict Windward, given what each pinned version requires."""
+        """Loosen Airflow's pins of the packages that contradict Windward, given what each pinned version requires."""
         for name, requirements in requires.items():
             if any(self._contradicts_windward(Entry.of(requirement, name)) for requirement in requirements):
-                self._give_up(self._airflow_pins({name}))
+                self._unpin(self._airflow_pins({name}))
 
     def unused_pins(self, installed: Installed) -> list[str]:
-        """Return sentences about the pins that were given up, and that the installed versions do not match."""
+        """Return sentences about the pins that were loosened, and that the installed versions do not match."""
         own, others = defaultdict(set), defaultdict(set)
         for entry in self.unpinned:
             found = installed.get(entry.name)
             if not found or entry.specifier.contains(found.version, prereleases=True):
                 continue
-            if entry.name in self._windward_libraries and entry.source in self.airflow_lists:
+            if entry.name in self._windward_libraries and entry.source in self.airflow_pin_files:
                 own[entry.source].add(entry.name)
             else:
                 others[entry.source].add(f"{entry.name} {found.version}")
@@ -145,16 +149,16 @@ class Selection:
         return notes
 
     def _airflow_pins(self, names: Collection[str]) -> list[Entry]:
-        listed = [entry for entry in self.entries_for(names) if entry.source in self.airflow_lists]
+        listed = [entry for entry in self.entries_for(names) if entry.source in self.airflow_pin_files]
         return [entry for entry in listed if _has_upper_bound(entry)]
 
-    def _give_up(self, pins: list[Entry]) -> None:
+    def _unpin(self, pins: list[Entry]) -> None:
         self.unpinned += pins
-        self.constraints = [_or_newer(entry) if entry in pins else entry for entry in self.constraints]
-        self.wanted = [_or_newer(entry) if entry in pins else entry for entry in self.wanted]
+        self.constraints = [_as_lower_bound(entry) if entry in pins else entry for entry in self.constraints]
+        self.wanted = [_as_lower_bound(entry) if entry in pins else entry for entry in self.wanted]
 
     def _add_wanted(self, entry: Entry) -> None:
-        is_listed = entry.source in self.airflow_lists
+        is_from_pin_file = entry.source in self.airflow_pin_files
         if not entry.requirement:
             self.wanted.append(entry)
         elif entry.name == "windward":  # An index may have another project under this name.
@@ -163,16 +167,16 @@ class Selection:
         elif entry.name in REPLACED:
             self.notes.append(f"Skipped {entry}: Windward replaces it.")
             if entry.name == "apache-airflow":
-                is_two = not _can_both_hold(entry.specifier, SpecifierSet(">=3"))
-                brought = airflow_extras.WITH_AIRFLOW_2 if is_two else airflow_extras.WITH_AIRFLOW
+                is_airflow_2 = not _ranges_overlap(entry.specifier, SpecifierSet(">=3"))
+                brought = airflow_extras.WITH_AIRFLOW_2 if is_airflow_2 else airflow_extras.WITH_AIRFLOW
                 self.implied += [Entry.of(name, "Airflow") for name in brought.split()]
             if not entry.name.startswith(PROVIDER_PREFIX):
                 self.add_airflow_extras(entry)
         elif entry.name in WEB_SERVER_PACKAGES and entry.source != COMMAND_LINE:
             self.notes.append(f"Skipped {entry}: only Airflow's own web server uses it.")
-        elif is_listed and entry.name in SERVER_LIBRARIES:
+        elif is_from_pin_file and entry.name in SERVER_LIBRARIES:
             self.notes.append(f"Skipped {entry}: only Airflow's own servers use it.")
-        elif is_listed and entry.name in self._windward_libraries:
+        elif is_from_pin_file and entry.name in self._windward_libraries:
             self.unpinned.append(entry)
             self.wanted.append(_with_specifier(entry, ""))
         else:
@@ -181,7 +185,7 @@ class Selection:
     def _add_constraint(self, entry: Entry) -> None:
         if entry.name in REPLACED or entry.name == "windward":
             return
-        is_ours = entry.source in self.airflow_lists and entry.name in self._windward_libraries
+        is_ours = entry.source in self.airflow_pin_files and entry.name in self._windward_libraries
         if is_ours or self._contradicts_windward(entry):
             self.unpinned.append(entry)
         else:
@@ -193,7 +197,7 @@ class Selection:
 
     def _contradicts_windward(self, entry: Entry) -> bool:
         bounds = [own.specifier for own in self.windward if own.name == entry.name and own.specifier]
-        return not all(_can_both_hold(bound, entry.specifier) for bound in bounds)
+        return not all(_ranges_overlap(bound, entry.specifier) for bound in bounds)
 
 
 def _applicable(entries: Iterable[Entry], markers: Mapping[str, str]) -> list[Entry]:
@@ -206,7 +210,7 @@ def _applicable(entries: Iterable[Entry], markers: Mapping[str, str]) -> list[En
     return kept
 
 
-def _whole_environments(entries: Iterable[Entry]) -> set[str]:
+def _airflow_environment_files(entries: Iterable[Entry]) -> set[str]:
     """Return the files that list all of an Airflow environment, as its constraints and `pip freeze` do."""
     names = defaultdict(set)
     for entry in entries:
@@ -218,7 +222,7 @@ def _has_upper_bound(entry: Entry) -> bool:
     return any(not clause.operator.startswith(">") for clause in entry.specifier)
 
 
-def _or_newer(entry: Entry) -> Entry:
+def _as_lower_bound(entry: Entry) -> Entry:
     """Return a pin as a lower bound, so that an installer does not search all older versions too."""
     versions = [clause.version for clause in entry.specifier if clause.operator in ("==", "~=", ">=")]
     return _with_specifier(entry, ",".join(f">={version.removesuffix('.*').partition('+')[0]}" for version in versions))
@@ -230,8 +234,8 @@ def _with_specifier(entry: Entry, specifier: str) -> Entry:
     return replace(entry, text=str(requirement), requirement=requirement, hashes=())
 
 
-def _can_both_hold(one: SpecifierSet, other: SpecifierSet) -> bool:
-    """Return whether some version is in both ranges. If one is, so is one at or just above a bound."""
+def _ranges_overlap(one: SpecifierSet, other: SpecifierSet) -> bool:
+    """Return whether some version is in both ranges. It is enough to try the versions at and just above each bound."""
     both = one & other
     bounds = [clause.version.removesuffix(".*") for clause in both]
     above = [f"{bound}.0.0.1" for bound in bounds if bound.replace(".", "").isdigit()]

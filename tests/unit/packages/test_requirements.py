@@ -7,7 +7,7 @@ import pytest
 
 from windward.model.errors import WindwardError
 from windward.packages.requirements import Requirements
-from windward.packages.selection import Selection
+from windward.packages.selection import PackageSelection
 
 from support import servers
 
@@ -42,7 +42,7 @@ def read(tmp_path, monkeypatch):
 
 
 def select(requirements):
-    return Selection(requirements, {}, {"python_version": "3.12"})
+    return PackageSelection(requirements, {}, {"python_version": "3.12"})
 
 
 def texts(entries):
