@@ -1,4 +1,4 @@
-"""How signals stop a server, and what it then says about the tasks on its machine."""
+"""Turn signals into requests to stop a server, and print what happens to its running tasks."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,11 @@ MAX_LISTED = 20
 
 
 def stops_from_signals(on_signal: Callable[[], None] = lambda: None) -> asyncio.Queue[StopMode]:
-    """Return a queue that gets a request for each signal: Ctrl-C drains and then stops tasks, and others leave them."""
+    """Return a queue that gets a `StopMode` for each signal.
+
+    The first Ctrl-C waits for the running tasks, and the second stops them. Other signals leave the tasks running,
+    except in a container's first process, where they act like Ctrl-C.
+    """
     stops = asyncio.Queue[StopMode]()
     is_draining = False
 

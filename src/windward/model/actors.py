@@ -1,4 +1,4 @@
-"""Who has done something, as the audit log and a run's `triggered_by` name them."""
+"""The names of actors: the users, commands and tasks in the audit log and in a run's `triggered_by`."""
 
 import re
 
@@ -7,7 +7,7 @@ from windward.model.states import RunType
 #: Ends the name of someone who acts without a login. No username can have brackets.
 COMMAND_LINE_SUFFIX = "(command line)"
 
-_MEANS_BY_RUN_TYPE = {
+_SOURCE_BY_RUN_TYPE = {
     RunType.SCHEDULED: "timetable",
     RunType.BACKFILL: "backfill",
     RunType.ASSET_TRIGGERED: "asset",
@@ -15,10 +15,10 @@ _MEANS_BY_RUN_TYPE = {
 }
 
 
-def means_of_trigger(run_type: RunType, actor: str | None) -> str | None:
-    """Return how a run was triggered, by the names of Airflow's `triggered_by`."""
-    if run_type in _MEANS_BY_RUN_TYPE:
-        return _MEANS_BY_RUN_TYPE[run_type]
+def trigger_source(run_type: RunType, actor: str | None) -> str | None:
+    """Return what triggered a run, as a value of Airflow's `triggered_by`, such as "cli" or "timetable"."""
+    if run_type in _SOURCE_BY_RUN_TYPE:
+        return _SOURCE_BY_RUN_TYPE[run_type]
     if not actor:
         return None
     if actor.endswith(COMMAND_LINE_SUFFIX):

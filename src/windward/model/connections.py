@@ -127,7 +127,8 @@ def connection_uri(connection: ConnectionSpec) -> str:
     if connection.extra:
         extra = parse_extra(connection)
         flat = extra and all(isinstance(value, str) for value in extra.values())
-        uri += ("?" if connection.schema else "/?") + urlencode(extra if flat else {_NESTED_EXTRA: connection.extra})
+        query = urlencode(extra if flat else {_NESTED_EXTRA: connection.extra})
+        uri += f"?{query}" if connection.schema else f"/?{query}"
     return uri
 
 

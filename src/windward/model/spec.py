@@ -23,6 +23,8 @@ from windward.model.states import CallbackEvent, TriggerRule, WeightRule
 DEFAULT_POOL = "default_pool"
 #: The XCom in which a branch or a short-circuit records its choice, and the keys of that record.
 SKIP_KEY, SKIPPED, FOLLOWED = "skipmixin_key", "skipped", "followed"
+#: The XCom in which an ExternalTaskMarker records its rendered target.
+MARKER_KEY = "marks"
 
 
 class CombinedLength(Struct, frozen=True):

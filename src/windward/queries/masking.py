@@ -150,7 +150,7 @@ def masked_variable(reader: Reader, key: str) -> str | None:
 
 
 def masked_variables(reader: Reader, keys: Sequence[str]) -> dict[str, str | None]:
-    """Return the values of those of these Variables that are stored, masked and by key."""
+    """Return the masked value of each stored Variable among `keys`, by key."""
     found = variables_and_connections.list_variables(reader.tx, keys)
     return {key: _mask_variable(reader, key, stored) for key, stored in found.items()}
 
@@ -203,7 +203,8 @@ def edited_variable(reader: Reader, key: str, edited: str | None) -> str:
     """Return the text to store for an edited Variable, with its secrets restored. None keeps the stored text."""
     stored = _stored_variable(reader, key)
     shown = _mask_variable(reader, key, stored)
-    text = restore_secrets(shown if edited is None else edited, shown, stored.text if stored else None)
+    stored_text = stored.text if stored else None
+    text = restore_secrets(shown if edited is None else edited, shown, stored_text)
     if text is None:
         message = Phrase("Variable {key!r} was encrypted with a key that is gone. Give it a new value.", key=key)
         raise WindwardError(message)

@@ -20,6 +20,7 @@ from windward.model.plans import Plan, PlannedRun, PlannedTask, Selection
 from windward.model.reasons import ReasonCode
 from windward.model.records import Dag, Reprocess, Run, TaskInstance, TaskKey
 from windward.model.schedules import CronTriggerSchedule, Custom, Interval
+from windward.model.spec import MARKER_KEY
 from windward.model.states import ACTIVE_RUN_STATES, FAILED_STATES, TERMINAL_STATES, RunState, RunType, TaskState
 from windward.protocol.commands import BackfillRequest
 from windward.protocol.task_api import FindRuns, GetXComs
@@ -136,7 +137,8 @@ class SelectionPlanner(Planner):
         """Return the keys of a selection's runs. Raise if there are too many, or if it names an unknown task."""
         start, end = selection.start, selection.end
         _check_range(start, end)
-        run_ids, named = list(dict.fromkeys(selection.run_ids)), list[Run]()
+        run_ids = list(dict.fromkeys(selection.run_ids))
+        named: list[Run] = []
         for first in range(0, len(run_ids), _RUNS_PER_QUERY):
             page = run_ids[first : first + _RUNS_PER_QUERY]
             by_id = {run.run_id: run for run in runs.find_runs(self.tx, FindRuns(dag_ids=[dag.dag_id], run_ids=page))}
@@ -148,9 +150,8 @@ class SelectionPlanner(Planner):
             start = None if selection.past else min(dates)
             end = None if selection.future else max(dates)
         if not named or selection.past or selection.future:
-            graphs = runs.graphs_by_key(
-                self.tx, FindRuns(dag_ids=[dag.dag_id], start=start, end=end, last=MAX_RUNS + 1)
-            )
+            in_range = FindRuns(dag_ids=[dag.dag_id], start=start, end=end, last=MAX_RUNS + 1)
+            graphs = runs.graphs_by_key(self.tx, in_range)
             yield len(graphs)
         if len(graphs) > MAX_RUNS:
             raise WindwardError(
@@ -177,13 +178,13 @@ class ClearPlanner(SelectionPlanner):
         all_stored = runs.task_instances(self.tx, run.id)
         stored = [task for task in all_stored if task.task_id in graph.tasks]
         known = {task.task_id for task in stored if not _is_removed(task)}
-        added = []
+        added = []  # Instances for the tasks that the DAG has gained since the run began.
         if run.graph != dag.graph:
             added = [task for task in run_creation.create_instances(run, dag, graph) if task.task_id not in known]
 
         indexes = selected_indexes(selection, graph, with_setups=not selection.only_failed)
         selected = {task.key: task for task in selected_instances(selection, indexes, graph, stored)}
-        selected_before = []
+        selected_before = []  # What the selection names in the run's old graph.
         if digest != run.graph:
             selected_before = _select(selection, old_graph, [task for task in all_stored if not _is_removed(task)])
         # A task that is gone may have been renamed, so the tasks that the DAG has gained run in its place.
@@ -193,6 +194,7 @@ class ClearPlanner(SelectionPlanner):
             selected |= {task.key: task for task in selected_before}
 
         tasks = [task for task in selected.values() if task.key not in self._cleared and task.task_id in known]
+        # Add what must run again with them: tasks that their failure stopped, setups, teardowns and later iterations.
         stopped = clear_and_mark.stopped_by(list(selected.values()), graph, stored)
         related = with_setups_and_teardowns([*tasks, *stopped] if selection.only_failed else stopped, graph, stored)
         related += loops.later_iterations([*tasks, *related], graph, stored)
@@ -282,7 +284,8 @@ class BackfillPlanner(Planner):
         dag = lookups.get_dag(self.tx, request.dag_id)
         graph = lookups.get_graph(self.tx, dag.graph)
         backfill_rules.check_request(dag, graph, request)
-        conf, differing, skip_reasons = json.loads(request.conf), 0, Counter[str]()
+        conf, skip_reasons = json.loads(request.conf), Counter[str]()
+        other_conf_count = 0
         dates = [interval.partition_date or interval.start for interval in intervals]
         order = sorted(range(len(intervals)), key=dates.__getitem__, reverse=request.backwards)
         for start in range(0, len(order), _RUNS_PER_QUERY):
@@ -290,29 +293,30 @@ class BackfillPlanner(Planner):
             wanted = FindRuns(dag_ids=[dag.dag_id], logical_dates=[interval.start for interval in page.values()])
             existing = {run.logical_date: run for run in runs.find_runs(self.tx, wanted)}
             for index, interval in page.items():
-                run = (
-                    existing.get(interval.start) if interval.dated else runs.for_interval(self.tx, dag.dag_id, interval)
-                )
+                if interval.dated:
+                    run = existing.get(interval.start)
+                else:
+                    run = runs.for_interval(self.tx, dag.dag_id, interval)
                 if run:
                     date_plan = plan_existing_run(self.tx, dag, run, request.task_ids, request.reprocess)
                 else:
                     run = run_creation.backfill_run(dag, interval, {}, self._now)
                     tasks = run_creation.create_instances(run, dag, graph)
-                    date_plan = DatePlan(
-                        [task for task in tasks if not request.task_ids or task.task_id in request.task_ids]
-                    )
+                    if request.task_ids:
+                        tasks = [task for task in tasks if task.task_id in request.task_ids]
+                    date_plan = DatePlan(tasks)
                 if date_plan.skip_reason:
                     skip_reasons[date_plan.skip_reason] += 1
                 else:
                     self.add(run, _in_order(date_plan.tasks, graph), will_run=graph)
                     self.interval_indexes.append(index)
                     if run.conf and run.conf != conf:
-                        differing += 1
+                        other_conf_count += 1
                 yield max(len(graph.tasks), len(date_plan.tasks))
         self.summary = Plan(
             skip_reasons=dict(skip_reasons),
-            conf_replaced=differing if request.replaces_conf else 0,
-            conf_kept=0 if request.replaces_conf else differing,
+            conf_replaced=other_conf_count if request.replaces_conf else 0,
+            conf_kept=0 if request.replaces_conf else other_conf_count,
         )
 
 
@@ -496,7 +500,7 @@ def _marker_targets(
         if not marker:
             continue
         # A marker that has run has pushed its target with templates rendered.
-        pushed = xcoms.find(tx, GetXComs(dag_id=run.dag_id, run_id=run.run_id, task_ids=[task.task_id], key="marks"))
+        pushed = xcoms.find(tx, GetXComs(dag_id=run.dag_id, run_id=run.run_id, task_ids=[task.task_id], key=MARKER_KEY))
         dag_id, task_id, date_text = json.loads(pushed[0].value) if pushed else (*marker, None)
         date = datetime.fromisoformat(date_text) if date_text else run.logical_date or run.run_after
         target = dags.get_dag(tx, dag_id)

@@ -87,8 +87,10 @@ def _with_subject(tx: Transaction, event: Event) -> EventInfo:
             return EventInfo(event.id, change, asset_event=_event_info(*found))
     elif isinstance(change, RunChanged | TaskEndedOutside):
         for run in runs.by_keys(tx, [change.run]):
-            then = RUN_FIELDS if isinstance(change, RunChanged) else ()
-            return EventInfo(event.id, change, replace(run_info(run), **{name: getattr(change, name) for name in then}))
+            info = run_info(run)
+            if isinstance(change, RunChanged):
+                info = replace(info, **{name: getattr(change, name) for name in RUN_FIELDS})
+            return EventInfo(event.id, change, info)
     return EventInfo(event.id, change)
 
 

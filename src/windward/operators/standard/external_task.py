@@ -8,6 +8,7 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from windward.model.errors import suggestion
+from windward.model.spec import MARKER_KEY
 from windward.model.states import RunState, TaskState
 from windward.model.waits import ExternalState, ExternalTaskWait, IntervalWait, WaitCondition
 from windward.operators.standard.control_flow import EmptyOperator
@@ -329,7 +330,7 @@ class ExternalTaskMarker(EmptyOperator):
     def execute(self, context: Context) -> None:
         """Push the rendered target as an XCom, which a later clear follows."""
         date = self.logical_date and dates.to_stdlib_utc(self.logical_date).isoformat()
-        context["ti"].xcom_push("marks", [self.external_dag_id, self.external_task_id, date])
+        context["ti"].xcom_push(MARKER_KEY, [self.external_dag_id, self.external_task_id, date])
 
 
 class UpstreamError(AirflowException):

@@ -11,7 +11,7 @@ from enum import Enum
 from functools import cached_property
 from typing import Any
 
-from windward.model.actors import means_of_trigger
+from windward.model.actors import trigger_source
 from windward.model.plans import Selection
 from windward.model.records import UNMAPPED
 from windward.model.states import RunState, RunType, TaskState
@@ -116,8 +116,8 @@ class DagRun(Model):
 
     @property
     def triggered_by(self) -> DagRunTriggeredByType | None:
-        means = means_of_trigger(self.info.run_type, self.info.triggered_by)
-        return DagRunTriggeredByType(means) if means else None
+        source = trigger_source(self.info.run_type, self.info.triggered_by)
+        return DagRunTriggeredByType(source) if source else None
 
     @classmethod
     def fetch_task_instances(

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from windward.model.errors import WindwardError
 from windward.model.loops import Position
 from windward.model.records import UNMAPPED
-from windward.model.spec import SKIP_KEY
+from windward.model.spec import MARKER_KEY, SKIP_KEY
 from windward.protocol import task_api, values
 from windward.protocol.jobs import RunInfo
 from windward.protocol.task_api import MAX_XCOM_KEY_LENGTH, CountXComs, GetXComs, ListXComs, PushXCom, XComRow
@@ -441,7 +441,7 @@ def _map_index(row: XComRow) -> int:
 
 def _is_read_by_server(ti: Any, key: str) -> bool:
     """Return whether the server needs the value itself: a branch's choice, or an ExternalTaskMarker's target."""
-    return key == SKIP_KEY or (key == "marks" and hasattr(ti.task, "external_dag_id"))
+    return key == SKIP_KEY or (key == MARKER_KEY and hasattr(ti.task, "external_dag_id"))
 
 
 def _source_of(row: XComRow) -> tuple[str, str, str, str]:

@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field
 
 from windward.model import records
 from windward.model.access import Permission
-from windward.model.actors import means_of_trigger
+from windward.model.actors import trigger_source
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.loops import Position
 from windward.model.records import UNMAPPED, Reprocess, Run
@@ -346,7 +346,7 @@ def _run_response(ctx: RequestContext, run: Run, versions: list[lookups.DagVersi
         run_type=run.run_type,
         state=run.state,
         reason=mask_value(ctx, run.reason and str(run.reason)),
-        triggered_by=means_of_trigger(run.run_type, run.triggered_by),
+        triggered_by=trigger_source(run.run_type, run.triggered_by),
         triggering_user_name=ctx.visible_actor(run.triggered_by),
         conf=mask_value(ctx, run.conf),
         note=mask_value(ctx, run.note),
