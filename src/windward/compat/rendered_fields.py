@@ -1,6 +1,6 @@
 """`RenderedTaskInstanceFields`, with which an Airflow 2 operator replaces the rendered fields that the web UI shows.
 
-A task can delete and add its own record. The table's other records are out of reach, like the rest of the database.
+A task can delete and add its own record. It cannot read or change any other record.
 """
 
 from __future__ import annotations
@@ -36,12 +36,12 @@ class _Column:
         return _Equals(self._name, value)
 
     def __getattr__(self, name: str) -> NoReturn:
-        _refuse_attribute(name)
+        _reject_attribute(name)
 
 
 class _NoOtherColumns(type):
     def __getattr__(cls, name: str) -> NoReturn:
-        _refuse_attribute(name)
+        _reject_attribute(name)
 
 
 class RenderedTaskInstanceFields(metaclass=_NoOtherColumns):
@@ -90,10 +90,10 @@ class RenderedFieldsQuery:
         ti.store_rendered_fields({})
 
     def __getattr__(self, name: str) -> NoReturn:
-        _refuse_attribute(name)
+        _reject_attribute(name)
 
 
-def _refuse_attribute(name: str) -> NoReturn:
+def _reject_attribute(name: str) -> NoReturn:
     if name.startswith("_"):
         raise AttributeError(name)
     raise WindwardError(f"{name} is not supported. {_OWN_RECORD_ONLY}")

@@ -193,12 +193,12 @@ class TaskAttempt:
         """Report the links of plugins before the task runs, since they often lead to its live logs or metrics."""
         links = extra_links.links_from_plugins(self.task)
         if links and not self.ti.resumed:
-            self._report_rendering(Rendering(links=extra_links.urls_of(links, self.ti, logs_errors=False)))
+            self._report_rendering(Rendering(links=extra_links.urls_of(links, self.ti, log_errors=False)))
 
     def report_links(self) -> None:
         """Report the URLs of the task's extra links."""
         if links := extra_links.all_links(self.task):
-            self._report_rendering(replace(self.rendering, links=extra_links.urls_of(links, self.ti, logs_errors=True)))
+            self._report_rendering(replace(self.rendering, links=extra_links.urls_of(links, self.ti, log_errors=True)))
 
     def run_callbacks(self, state: TaskState) -> Failure | None:
         """Call the task's callbacks for its stored state, and return the first failure."""

@@ -66,8 +66,8 @@ class Channel:
         self._lock_file: IO[bytes] | None = lock_file
         #: In a triggerer, the replies that the receiving thread has read.
         self._replies: queue.SimpleQueue[Reply] | None = None
-        #: In a triggerer, the orders that arrived while its DAG file was waiting for a reply.
-        self._early_orders: list[TriggerJob | Stop] = []
+        #: In a triggerer, the requests to start or stop a trigger that arrived while its DAG file waited for a reply.
+        self._early_messages: list[TriggerJob | Stop] = []
         os.register_at_fork(before=self._shared_lock_file, after_in_child=self._reset_thread_lock)
         spawned_processes.preparers.append(self._for_spawned_process)
 
@@ -94,8 +94,8 @@ class Channel:
         """Read all messages in this thread. Pass replies to the threads that asked, and the rest to `handle`."""
         with self._locked():  # A thread that the DAG file started may be reading its own reply.
             self._replies = queue.SimpleQueue()
-        while self._early_orders:
-            handle(self._early_orders.pop(0))
+        while self._early_messages:
+            handle(self._early_messages.pop(0))
         while True:
             message = wire.receive_frame(self._stream, _MESSAGES)
             if isinstance(message, Reply):
@@ -139,7 +139,7 @@ class Channel:
             message = wire.receive_frame(self._stream, _MESSAGES)
             if isinstance(message, Reply):
                 return message
-            self._early_orders.append(message)
+            self._early_messages.append(message)
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:

@@ -29,7 +29,7 @@ def all_links(task: BaseOperator) -> list[Any]:
     return [*plugins.global_links(), *task.operator_extra_links, *plugins.links_for_class(task.operator_class)]
 
 
-def urls_of(links: Iterable[Any], ti: TaskInstance, *, logs_errors: bool) -> dict[str, str]:
+def urls_of(links: Iterable[Any], ti: TaskInstance, *, log_errors: bool) -> dict[str, str]:
     """Return the URL of each link that has one, by its name. A link that fails is left out."""
     urls = {}
     for link in links:
@@ -38,7 +38,7 @@ def urls_of(links: Iterable[Any], ti: TaskInstance, *, logs_errors: bool) -> dic
                 if url := _get_link(link, ti):
                     urls[sendable_text(str(link.name))] = sendable_text(str(url))
         except (Exception, SystemExit, AirflowTaskTimeout) as error:
-            if logs_errors:
+            if log_errors:
                 is_late = isinstance(error, AirflowTaskTimeout)
                 cause = f"it took over {LINK_TIMEOUT.total_seconds():g} s" if is_late else repr(error)
                 log.warning("The link %s cannot be made: %s", getattr(link, "name", link), cause)

@@ -42,7 +42,8 @@ class _OriginalDirectory(str):
     def __reduce__(self) -> tuple[Any, ...]:
         if multiprocessing.context.get_spawning_popen() is None:
             return str, (str(self),)
-        # In this order, since the new process imports Windward as soon as it reads the name of one of its functions.
+        # Unpickle both objects, and keep the second. `SameCode` must be first, since the new process imports Windward
+        # as soon as it reads the name of one of its functions.
         return operator.getitem, ((SameCode(), _Preparation(str(self))), -1)
 
 

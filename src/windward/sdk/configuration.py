@@ -48,16 +48,16 @@ class Configuration:
         return fallback if text is None else text
 
     def get_mandatory_value(self, section: str, key: str, **options: Any) -> Any:
-        return _mandatory(section, key, self.get(section, key, **options))
+        return _require_value(section, key, self.get(section, key, **options))
 
     def get_mandatory_list_value(self, section: str, key: str, **options: Any) -> Any:
-        return _mandatory(section, key, self.getlist(section, key, **options))
+        return _require_value(section, key, self.getlist(section, key, **options))
 
     def getboolean(self, section: str, key: str, fallback: Any = NOTSET, **_: Any) -> Any:
-        return self._convert(section, key, fallback, _boolean, "true or false")
+        return self._convert(section, key, fallback, _parse_boolean, "true or false")
 
     def getint(self, section: str, key: str, fallback: Any = NOTSET, **_: Any) -> Any:
-        return self._convert(section, key, fallback, _integer, "a whole number")
+        return self._convert(section, key, fallback, _parse_integer, "a whole number")
 
     def getfloat(self, section: str, key: str, fallback: Any = NOTSET, **_: Any) -> Any:
         value = self._convert(section, key, fallback, float, "a number")
@@ -129,7 +129,7 @@ class Configuration:
 
     def getsection(self, section: str, **_: Any) -> dict[str, Any] | None:
         """Return a section's options, with numbers and booleans converted, or None if it has none."""
-        return {key: _typed(text) for key, text in self.items(section)} or None
+        return {key: _to_number_or_boolean(text) for key, text in self.items(section)} or None
 
     def as_dict(self, display_source: bool = False, display_sensitive: bool = False, **_: Any) -> dict[str, Any]:
         """Return all options by section. With `display_source`, each value is a pair of its text and its source."""
@@ -215,18 +215,20 @@ def _implied_value(name: OptionName) -> str | None:
 
 def _airflow_default(names: list[OptionName], *, include_providers: bool) -> str | None:
     for name in names:
-        if (default := airflow_options.default_of(name, "core", _dialect)) is not None:
+        if (default := airflow_options.default_of(name, "core", _dialect_for_default)) is not None:
             return default.replace("{AIRFLOW_HOME}", get_airflow_home())
     if include_providers:
         installed = extensions.provider_config_defaults()
         for name in names:
-            default = installed[name] if name in installed else airflow_options.default_of(name, "providers", _dialect)
-            if default is not None:
+            if name in installed:
+                return installed[name]
+            if (default := airflow_options.default_of(name, "providers", _dialect_for_default)) is not None:
                 return default
     return None
 
 
-def _dialect() -> Dialect:
+def _dialect_for_default() -> Dialect:
+    """Return the current dialect, and record that the DAG file has read a default which depends on it."""
     if parse := current_parse():
         parse.reads_dialect_default = True
     return dialect()
@@ -243,21 +245,21 @@ def _random_key(name: OptionName) -> str:
     return os.urandom(16).hex()
 
 
-def _mandatory(section: str, key: str, value: Any) -> Any:
+def _require_value(section: str, key: str, value: Any) -> Any:
     if value is None:
         raise ValueError(f"[{section}] {key} is not set. Set it in windward.cfg.")
     return value
 
 
-def _boolean(text: str) -> bool:
+def _parse_boolean(text: str) -> bool:
     return _BOOLEANS[text.partition("#")[0].strip().lower()]
 
 
-def _integer(text: str) -> int:
+def _parse_integer(text: str) -> int:
     return int(text.removesuffix(".0"))
 
 
-def _typed(text: str) -> object:
+def _to_number_or_boolean(text: str) -> object:
     for convert in (int, float):
         with contextlib.suppress(ValueError):
             return convert(text)

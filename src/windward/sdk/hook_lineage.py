@@ -83,7 +83,7 @@ class HookLineageCollector:
         """Record any other fact about a hook's work."""
         if key and value:
             identity = key, _as_text(value), id(context)
-            _count(self._extra, identity, ExtraLineageInfo(key, value, 0, context), MAX_COLLECTED_EXTRA)
+            _count_use(self._extra, identity, ExtraLineageInfo(key, value, 0, context), MAX_COLLECTED_EXTRA)
 
     # Airflow 2's names.
     add_input_dataset, add_output_dataset, collected_datasets = add_input_asset, add_output_asset, collected_assets
@@ -91,7 +91,7 @@ class HookLineageCollector:
     def _add_asset(self, collected: dict[object, AssetLineageInfo], context: Any, **arguments: Any) -> None:
         if asset := self.create_asset(**{name.replace("dataset", "asset"): arguments[name] for name in arguments}):
             identity = asset.uri, _as_text(asset.extra), id(context)
-            _count(collected, identity, AssetLineageInfo(asset, 0, context), MAX_COLLECTED_ASSETS)
+            _count_use(collected, identity, AssetLineageInfo(asset, 0, context), MAX_COLLECTED_ASSETS)
 
 
 class NoOpCollector(HookLineageCollector):
@@ -125,7 +125,8 @@ def _collector() -> HookLineageCollector:
     return HookLineageCollector()
 
 
-def _count(collected: dict[object, Any], identity: object, new: object, limit: int) -> None:
+def _count_use(collected: dict[object, Any], identity: object, new: object, limit: int) -> None:
+    """Count one use of an item. If it is not in `collected` yet, add it as `new`, unless the limit is reached."""
     if identity not in collected and len(collected) < limit:
         collected[identity] = new
         if len(collected) == limit:

@@ -238,7 +238,7 @@ class ObjectStoragePath(ProxyUPath):
         collector, uri = get_hook_lineage_collector(), f"{self.protocol or 'file'}://{self.absolute().path}"
         if "r" in mode:
             collector.add_input_asset(self, uri=uri)
-        if mode.strip("rbt"):
+        if any(letter in mode for letter in "wax+"):
             collector.add_output_asset(self, uri=uri)
         return file
 

@@ -448,7 +448,7 @@ class AssetOrTimeSchedule(AssetSchedule):
     def __init__(
         self, *, timetable: Timetable, assets: Any = None, datasets: Any = None, batch_asset_events: bool | None = None
     ) -> None:
-        self.timetable = _require_times(timetable, self)
+        self.timetable = _require_time_schedule(timetable, self)
         self._set_assets(datasets if assets is None else assets, batch_asset_events)
 
 
@@ -458,13 +458,13 @@ class AssetAndTimeSchedule(AssetSchedule):
     asset_triggered, asset_gated = False, True
 
     def __init__(self, *, timetable: Timetable, assets: Any) -> None:
-        self.timetable = _require_times(timetable, self)
+        self.timetable = _require_time_schedule(timetable, self)
         self._set_assets(assets, batch_asset_events=True)
         if not getattr(self.assets, "objects", True):
             raise ValueError("AssetAndTimeSchedule has no assets. Add one, or give the timetable by itself.")
 
 
-def _require_times(timetable: Timetable, schedule: AssetSchedule) -> Timetable:
+def _require_time_schedule(timetable: Timetable, schedule: AssetSchedule) -> Timetable:
     if isinstance(timetable, AssetSchedule):
         outer, inner = type(schedule).__name__, type(timetable).__name__
         raise TypeError(f"{outer} takes a timetable of times. Give {inner} by itself.")

@@ -454,10 +454,8 @@ def _disconnect(client: smtplib.SMTP) -> None:
 
 
 def _from_settings(host: str) -> MailServer:
-    ssl, password = (
-        explicit_conf.getboolean("smtp", "smtp_ssl", False),
-        explicit_conf.get("smtp", "smtp_password", None),
-    )
+    ssl = explicit_conf.getboolean("smtp", "smtp_ssl", False)
+    password = explicit_conf.get("smtp", "smtp_password", None)
     mask_secret(password)
     return MailServer(
         host=host,
@@ -495,10 +493,8 @@ def _from_connection(connection: Connection) -> MailServer:
 
 
 def _sender_in_settings() -> str | None:
-    sender: str | None = explicit_conf.get("email", "from_email", None) or explicit_conf.get(
-        "smtp", "smtp_mail_from", None
-    )
-    return sender
+    sender: str | None = explicit_conf.get("email", "from_email", None)
+    return sender or explicit_conf.get("smtp", "smtp_mail_from", None)
 
 
 def _should_verify(given: str | None) -> bool:

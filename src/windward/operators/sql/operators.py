@@ -499,7 +499,9 @@ def _parse_parameters(text: str) -> Any:
 
 def _serializable_row(row: Any) -> Any:
     """Convert the memory views that psycopg2 returns for binary columns to bytes."""
-    return tuple(bytes(cell) if isinstance(cell, memoryview) else cell for cell in row) if type(row) is tuple else row
+    if type(row) is not tuple:
+        return row
+    return tuple(bytes(cell) if isinstance(cell, memoryview) else cell for cell in row)
 
 
 def _process_rows(processor: Callable[..., Any] | None, rows: Any, context: Context) -> Any:

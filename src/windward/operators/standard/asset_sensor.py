@@ -68,8 +68,8 @@ TimeBound = datetime | str | AssetEventTimeBound | Callable[..., datetime | str]
 class AssetEventSensor(BaseSensorOperator):
     """Waits until enough events of an asset match its filters, and returns those events as dicts.
 
-    `process_result` can replace the list of events before it is counted. With `count_policy="exact"`, more events than
-    `expected_count` do not do.
+    `process_result` can replace the list of events before it is counted. With `count_policy="exact"`, the sensor
+    keeps waiting if there are more events than `expected_count`.
     """
 
     template_fields: Collection[str] = ("partition_key", "partition_key_regexp_pattern", "extra", "after", "before")
@@ -141,8 +141,8 @@ class AssetEventSensor(BaseSensorOperator):
             raise ValueError(f"count_policy is {self.count_policy!r}. Use 'minimum' or 'exact'.")
         if self.expected_count < 0:
             raise ValueError(f"expected_count is {self.expected_count}. Use 0 or more.")
-        least = 1
+        min_limit = 1
         if not self.process_result:  # An exact count must be able to see one event too many.
-            least = max(self.expected_count + 1 if self.count_policy == "exact" else self.expected_count, 1)
-        if self.limit is not None and self.limit < least:
-            raise ValueError(f"limit is {self.limit}, which is too low to check the count. Use {least} or more.")
+            min_limit = max(self.expected_count + 1 if self.count_policy == "exact" else self.expected_count, 1)
+        if self.limit is not None and self.limit < min_limit:
+            raise ValueError(f"limit is {self.limit}, which is too low to check the count. Use {min_limit} or more.")

@@ -78,7 +78,7 @@ class PythonOperator(BaseOperator):
 
     @property
     def _calls_with_op_kwargs(self) -> bool:
-        """Whether a user's subclass takes part in the call. It then finds all keyword arguments in `op_kwargs`."""
+        """Whether a subclass overrides how the function is called, and so expects all its keywords in `op_kwargs`."""
         if not is_overridden(self, "determine_kwargs") and not is_overridden(self, "execute_callable"):
             return False
         # An operator that calls the function in another interpreter chooses what it can send there.

@@ -115,9 +115,7 @@ class TriggerDagRunOperator(BaseOperator):
         """Create the run and return it, or return an existing run with the same id or logical date."""
         dag_id = str.__str__(self.trigger_dag_id)
         run_id = str(self.trigger_run_id) if self.trigger_run_id else None
-        undated = self.logical_date is None and not context["dag_run"].info.dialect.rules.always_has_logical_date
-        given = None if self.logical_date is NOTSET else self.logical_date
-        date = None if undated or (self.run_after and not given) else dates.to_stdlib_utc(given or dates.utcnow())
+        date = self._date_to_trigger(context)
         outline = find_outline(dag_id, self.dag_id)
         is_hidden = bool(outline and outline.hidden)
         if outline and outline.paused and self.fail_when_dag_is_paused:
@@ -153,6 +151,13 @@ class TriggerDagRunOperator(BaseOperator):
         if not run_id and not date:
             self._remember_run(context, run.run_id, None)
         return run
+
+    def _date_to_trigger(self, context: Context) -> datetime | None:
+        """Return the new run's logical date: the given one, or else now. In Airflow 3 it may have none."""
+        if self.logical_date is not NOTSET and self.logical_date:
+            return dates.to_stdlib_utc(self.logical_date)
+        wants_none = self.logical_date is None and not context["dag_run"].info.dialect.rules.always_has_logical_date
+        return None if wants_none or self.run_after else dates.to_stdlib_utc(dates.utcnow())
 
     def _remember_run(self, context: Context, run_id: str | None, date: datetime | None) -> None:
         """Store what identifies the run of this try, if a retry may need it."""

@@ -66,7 +66,8 @@ class _ContextWriter(pickle.Pickler):
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, TagList | TagSet):
-            return list if isinstance(obj, list) else set, (list(obj),)
+            plain_type = list if isinstance(obj, TagList) else set  # The other interpreter may not have Windward.
+            return plain_type, (list(obj),)
         return NotImplemented
 
 

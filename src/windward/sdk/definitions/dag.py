@@ -67,7 +67,7 @@ class DAG(ScheduleMixin, HistoryMixin, LoggingMixin):
     """A workflow: tasks, their dependencies and a schedule. Omitted arguments get the dialect's defaults."""
 
     policies_applied = False
-    #: Whether it is only a part of a DAG, which no DAG of a file is.
+    #: Always false. Airflow sets it on the result of `partial_subset`, which is not supported.
     partial = False
     #: There are no DAG bundles.
     bundle_name: str | None = None
@@ -386,7 +386,7 @@ class DAG(ScheduleMixin, HistoryMixin, LoggingMixin):
 
     @property
     def subdags(self) -> list[DAG]:
-        """Its SubDAGs at any depth, each before its own."""
+        """The DAG's SubDAGs at any depth, with each parent before its children."""
         return [dag for child in self.child_dags for dag in (child, *child.subdags)]
 
     @property

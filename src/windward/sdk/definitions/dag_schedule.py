@@ -49,7 +49,7 @@ class ScheduleMixin:
     def _set_timing(self, schedule: Any, start: Any, end: Any, catchup: Any, default_args: dict[str, Any]) -> None:
         first = dates.coerce_datetime(start or default_args.get("start_date"))
         self.timezone = first.tzinfo if first and first.tzinfo else dates.default_zone()
-        if isinstance(default_args.get("start_date"), str):  # Airflow 2 takes only this form for the DAG's own.
+        if isinstance(default_args.get("start_date"), str):  # As in Airflow 2, a date in text also starts the DAG.
             start = first
         self._start_date: DateTime | None = dates.convert_to_utc(dates.coerce_datetime(start))
         self.end_date = dates.convert_to_utc(dates.coerce_datetime(end))
@@ -165,8 +165,9 @@ class ScheduleMixin:
     def infer_automated_data_interval(self, logical_date: datetime) -> DataInterval:
         """Return the data interval of the scheduled run with this logical date."""
         start = dates.convert_to_utc(logical_date)
-        covers_period = isinstance(self.timetable, CronDataIntervalTimetable | DeltaDataIntervalTimetable)
-        return DataInterval(start, (covers_period and self.following_schedule(start)) or start)
+        if not isinstance(self.timetable, CronDataIntervalTimetable | DeltaDataIntervalTimetable):
+            return DataInterval(start, start)
+        return DataInterval(start, self.following_schedule(start) or start)
 
     def get_run_data_interval(self, run: Any) -> DataInterval:
         start, end = run.data_interval_start, run.data_interval_end

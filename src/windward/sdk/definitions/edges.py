@@ -145,8 +145,9 @@ class DAGNode(DependencyMixin):
         frontier, distance = self.get_direct_relative_ids(upstream), 1
         while frontier and (depth is None or distance <= depth):
             found |= frontier
-            neighbours = (task.get_direct_relative_ids(upstream) for task in _tasks_by_id(self, frontier))
-            frontier, distance = set[str]().union(*neighbours) - found, distance + 1
+            tasks = _tasks_by_id(self, frontier)
+            frontier = {task_id for task in tasks for task_id in task.get_direct_relative_ids(upstream)} - found
+            distance += 1
         return found
 
     def get_flat_relatives(self, upstream: bool = False, depth: int | None = None) -> list[Any]:

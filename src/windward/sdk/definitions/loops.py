@@ -49,7 +49,7 @@ class LoopTaskGroup(TaskGroup):
         return self
 
     def add_gate(self) -> None:
-        """Add the gate after the loop's last task. The tasks outside the loop that wait for its tasks wait for that."""
+        """Add the gate after the loop's last task, and make every edge that leaves the loop start at the gate."""
         last = sorted(task.task_id for task in self.get_leaves())
         if len(last) != 1:
             found = f"ends in {len(last)} tasks: {', '.join(last)}" if last else "has no tasks"

@@ -228,10 +228,10 @@ class TaskGroup(DAGNode, LoggingMixin):
         children = list(self.children.values())
         members = [list(child) if isinstance(child, TaskGroup) else [child] for child in children]
         position = {task.task_id: index for index, tasks in enumerate(members) for task in tasks}
-        before = [
-            {position.get(name, index) for task in tasks for name in task.upstream_task_ids} - {index}
-            for index, tasks in enumerate(members)
-        ]
+        before = []
+        for index, tasks in enumerate(members):
+            upstream_ids = {name for task in tasks for name in task.upstream_task_ids}
+            before.append({position[name] for name in upstream_ids if name in position} - {index})
         try:
             return [children[index] for index in stable_topological_order(before)]
         except graphlib.CycleError:

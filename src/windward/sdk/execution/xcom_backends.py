@@ -21,6 +21,7 @@ from windward.sdk import extensions, parse_context, runtime, serde
 _MAX_NAME_BYTES = 200
 #: How the encoding of a `bytes` value starts.
 _ENCODED_BYTES = values.encode(b"").partition(b",")[0]
+#: Has an item for each open `bypassed` block.
 _bypasses: list[None] = []
 
 
@@ -117,12 +118,12 @@ def resolve_xcom_backend() -> type[XComBackend]:
 def store(ti: Any, key: str, value: object) -> bytes:
     """Have the backend store a task instance's value, and return the encoded reference to it."""
     backend = resolve_xcom_backend()
-    with _noting_backend("storing", key, ti.task_id):
+    with _backend_named_in_errors("storing", key, ti.task_id):
         if _prefers(backend, "store_value", over="serialize_value"):
             coordinate = XComCoordinate(ti.dag_id, ti.run_id, ti.task_id, getattr(ti, "id", None))
             stored = backend.store_value(coordinate, key, value)
         else:
-            # In a loop, the stored index keeps a path that is made from these apart from other iterations'.
+            # The stored index includes the iteration, so a path that is built from these is unique in a loop too.
             where = {"task_id": ti.task_id, "dag_id": ti.dag_id, "run_id": ti.run_id, "map_index": ti.stored_index}
             stored = serialize_with(backend, value, key=key, **where)
         if isinstance(stored, str) and _returns_json_text(backend) and _is_json(stored.encode()):
@@ -145,7 +146,7 @@ def load(row: XComRow, **where: Any) -> Any:
     backend = resolve_xcom_backend()
     if row.value == b"null":
         return None
-    with _noting_backend("loading", where["key"], row.task_id):
+    with _backend_named_in_errors("loading", where["key"], row.task_id):
         if _prefers(backend, "load_value", over="deserialize_value"):
             return backend.load_value(json.loads(row.value))
         return backend.deserialize_value(_as_result(backend, row, where))
@@ -154,7 +155,7 @@ def load(row: XComRow, **where: Any) -> Any:
 def shallow_value(row: XComRow, **where: Any) -> Any:
     """Return a row's value without the data that it refers to, which is usually the reference itself."""
     backend = resolve_xcom_backend()
-    with _noting_backend("reading", where["key"], row.task_id):
+    with _backend_named_in_errors("reading", where["key"], row.task_id):
         if backend.orm_deserialize_value is XComBackend.orm_deserialize_value:
             return values.decode(row.value)
         return _as_result(backend, row, where).orm_deserialize_value()
@@ -166,10 +167,9 @@ def purge(row: XComRow, **where: Any) -> None:
     xcom = _as_result(backend, row, where)
     if _stores_bytes(backend):
         xcom.value = shallow_value(row, **where)
-    session = list(inspect.signature(backend.purge).parameters.values())[1:2]
-    takes_session = bool(session) and session[0].kind in (session[0].POSITIONAL_ONLY, session[0].POSITIONAL_OR_KEYWORD)
-    if takes_session:
-        backend.purge(xcom, None)
+    others = list(inspect.signature(backend.purge).parameters.values())[1:]
+    if others and others[0].kind in (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD):
+        backend.purge(xcom, None)  # Airflow 2 also passes a session.
     else:
         backend.purge(xcom)
 
@@ -222,7 +222,7 @@ def _as_result(backend: type[XComBackend], row: XComRow, where: dict[str, Any]) 
 
 
 @contextlib.contextmanager
-def _noting_backend(action: str, key: str | None, task_id: str) -> Iterator[None]:
+def _backend_named_in_errors(action: str, key: str | None, task_id: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:

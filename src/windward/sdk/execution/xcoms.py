@@ -109,10 +109,10 @@ class XComPull:
         return (decode_row(row, query) for row in with_values(rows))
 
     def _rows(self, task_ids: list[str] | None, **filters: Any) -> list[XComRow]:
-        return _pull(self._query(task_ids, **filters), self.reader, self.iteration)
+        return _pull_rows(self._query(task_ids, **filters), self.reader, self.iteration)
 
     def _queries(self, task_ids: list[str], **filters: Any) -> list[GetXComs]:
-        return _scoped(self._query(task_ids, **filters), self.reader, self.iteration)
+        return _queries_for_iteration(self._query(task_ids, **filters), self.reader, self.iteration)
 
     def _query(self, task_ids: list[str] | None, **filters: Any) -> GetXComs:
         return GetXComs(
@@ -195,7 +195,7 @@ class BaseXCom(XComBackend):
                 newest_only=True,
                 map_indexes=None if map_index is None else [map_index],
             )
-            for row in _pull(query, _current_instance()):
+            for row in _pull_rows(query, _current_instance()):
                 return decode_row(row, query)
         return None
 
@@ -413,9 +413,9 @@ class _LazyXComItems(Sequence[Any]):
         return None
 
 
-def _pull(query: GetXComs, reader: Any, iteration: int | None = None) -> list[XComRow]:
+def _pull_rows(query: GetXComs, reader: Any, iteration: int | None = None) -> list[XComRow]:
     """Fetch the rows that a pull by the task instance `reader` finds."""
-    rows = [row for scoped in _scoped(query, reader, iteration) for row in fetch_rows(scoped)]
+    rows = [row for scoped in _queries_for_iteration(query, reader, iteration) for row in fetch_rows(scoped)]
     if not rows and query.map_indexes is not None and reader and query.dag_id != reader.dag_id:
         # Only the stored values show that a task of another DAG is in a loop.
         for row in fetch_rows(replace(query, map_indexes=None, newest_only=True)):
@@ -424,7 +424,8 @@ def _pull(query: GetXComs, reader: Any, iteration: int | None = None) -> list[XC
     return rows
 
 
-def _scoped(query: GetXComs, reader: Any, iteration: int | None) -> list[GetXComs]:
+def _queries_for_iteration(query: GetXComs, reader: Any, iteration: int | None) -> list[GetXComs]:
+    """Return the queries for a pull. In a loop they read `iteration`, which by default is the reader's own."""
     return loops.scope_to_iteration(query, reader, iteration or reader.iteration) if reader else [query]
 
 
