@@ -19,7 +19,7 @@ from windward.model.dialects import Dialect
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.loops import Position
 from windward.model.plugins import LISTENERS, PluginReport, PluginSource
-from windward.model.records import Dag, Run
+from windward.model.records import UNMAPPED, Dag, Run
 from windward.model.spec import GraphSpec
 from windward.model.states import RunState
 from windward.protocol.commands import SetConnection, TriggerDagRun
@@ -158,10 +158,10 @@ def run_task_test(
             else:
                 info = _trigger(sandbox, dag, serialized, trigger)
             iteration, index = Position.of(map_index)
-            position = Position(
-                max(iteration, 1) if task.enclosing_loop else 0, max(index, 0) if task.is_mapped else -1
-            )
-            return _run_to_end(sandbox, info, test_mode=True, map_index=position.stored_index).state is RunState.SUCCESS
+            iteration = max(iteration, 1) if task.enclosing_loop else 0
+            index = max(index, 0) if task.is_mapped else UNMAPPED
+            run = _run_to_end(sandbox, info, test_mode=True, map_index=Position(iteration, index).stored_index)
+            return run.state is RunState.SUCCESS
 
 
 def run_connection_test(conn_id: str) -> tuple[bool, str]:

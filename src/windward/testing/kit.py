@@ -52,7 +52,9 @@ _INSTALLATION_SETTINGS = (
     *(f"{prefix}__STORAGE__{key}_PATH" for prefix in ("WINDWARD", "AIRFLOW") for key in ("XCOM", "SCRATCH")),
     *(f"{prefix}__{key}BACKEND" for prefix in ("WINDWARD", "AIRFLOW") for key in ("SECRETS__", "WORKERS__SECRETS_")),
 )
-_TASK_NAME = re.compile(r"(?:([^:]*):)?(.*?)(?:#([1-9]\d*))?(?:\[(\d+)\])?", re.DOTALL)
+_TASK_NAME = re.compile(
+    r"(?:(?P<dag>[^:]*):)?(?P<task>.*?)(?:#(?P<iteration>[1-9]\d*))?(?:\[(?P<index>\d+)\])?", re.DOTALL
+)
 
 
 @dataclass(frozen=True)
@@ -366,9 +368,9 @@ def _parse_task_name(text: str, dag_id: str) -> TaskName:
     found = _TASK_NAME.fullmatch(text) if isinstance(text, str) else None
     if not found:
         raise TypeError(f"A task is named by text, such as 'load' or 'load[2]', not by {text!r}.")
-    return TaskName(
-        found[1] or dag_id, found[2], int(found[4]) if found[4] else None, int(found[3]) if found[3] else None
-    )
+    index = int(found["index"]) if found["index"] else None
+    iteration = int(found["iteration"]) if found["iteration"] else None
+    return TaskName(found["dag"] or dag_id, found["task"], index, iteration)
 
 
 def _check_task_exists(name: TaskName, task_ids: Collection[str]) -> None:
@@ -390,8 +392,8 @@ def _select_dag(found: dict[str, DAG], dag_id: str | None, path: Path) -> DAG:
     """Return the file's DAG with `dag_id`, or its only DAG if no id is given."""
     if not found:
         raise NotFoundError(f"{path} defines no DAG. If it has a @dag function, call it.")
-    # A file lists each DAG before its SubDAGs.
-    if dag_id is None and len(found) > 1 + len(next(iter(found.values())).subdags):
+    first = next(iter(found.values()))  # A file lists each DAG before its SubDAGs.
+    if dag_id is None and len(found) > 1 + len(first.subdags):
         raise WindwardError(f"{path} has several DAGs: {', '.join(found)}. Give the id of one after the path.")
     if dag_id is not None and dag_id not in found:
         raise NotFoundError(f"{path} has no DAG {dag_id!r}. {suggestion(dag_id, found, 'It has: ' + ', '.join(found))}")

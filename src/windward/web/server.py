@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from windward.model.errors import WindwardError
 from windward.web.core.context import AppState
 
-#: How long the scheduler waits for a request's thread each time that it needs the interpreter. The default is 5 ms.
+#: How long the scheduler waits for a request's thread each time that it needs the GIL. The default is 5 ms.
 SWITCH_INTERVAL = 0.0002
 
 

@@ -1,7 +1,7 @@
-"""Start users' requests one at a time, so that they leave the interpreter to the scheduler when it needs it.
+"""Start users' requests one at a time, so that they do not starve the scheduler of the GIL.
 
-Python runs one thread at a time. The scheduler gives up the interpreter at each statement and each message, and gets it
-back only after the other threads that are waiting. Requests that run together also slow each other down.
+The scheduler releases the GIL at each SQL statement and each message, and gets it back only after the other threads
+that are waiting for it. Requests that run together also slow each other down.
 """
 
 import asyncio
@@ -54,7 +54,7 @@ class RequestQueue:
                 return
             has_turn = False
             timeout.cancel()
-            # Reads get half of the time beside a busy scheduler. A write is what makes it busy, and waits for it.
+            # Pause after a read, so that a busy scheduler gets half the time. A write waits for the scheduler anyway.
             if is_read and self._is_scheduler_busy():
                 loop.call_later(min(loop.time() - started, MAX_TURN_SECONDS), self._turn.release)
             else:

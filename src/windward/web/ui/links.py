@@ -46,8 +46,9 @@ def plugin_menu(menu_links: Iterable[MenuLink], selection: Any = None) -> list[M
     """Return the plugins' links that are safe and apply to a page, with the ids of its `PageSelection` filled in."""
     ids: dict[str, object] = {}
     if selection:
-        ids = {"DAG_ID": selection.dag.dag_id, "RUN_ID": selection.run and selection.run.run_id}
-        ids |= {
+        ids = {
+            "DAG_ID": selection.dag.dag_id,
+            "RUN_ID": selection.run and selection.run.run_id,
             "TASK_ID": selection.task_id,
             "MAP_INDEX": UNMAPPED if selection.map_index is None else selection.map_index,
         }

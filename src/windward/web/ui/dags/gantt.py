@@ -220,7 +220,8 @@ class _ChartBuilder:
             seen.add(key)
             yield key
             tries = [attempt for attempt in self._attempts.get(key, ()) if attempt.queued_at <= end]
-            step = self._last_parent(key.task_id, tries[-1] if tries else None, tries[-1].queued_at if tries else end)
+            last = tries[-1] if tries else None
+            step = self._last_parent(key.task_id, last, last.queued_at if last else end)
 
 
 @router.get("/dags/{dag_id}/gantt", Permission.READ)
