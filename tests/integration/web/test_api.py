@@ -22,6 +22,18 @@ def dates(page):
     return [run["logical_date"] for run in page["dag_runs"]]
 
 
+def test_connections_are_paged_by_id_or_by_an_encrypted_field(admin):
+    for conn_id, host in (("paged_a", "m"), ("paged_b", "z"), ("paged_c", "a")):
+        admin.post("connections", {"connection_id": conn_id, "conn_type": "http", "host": host})
+
+    def hosts(order):
+        page = admin.get("connections", connection_id_pattern="paged", order_by=order, limit=2, offset=1)
+        assert page["total_entries"] == 3
+        return [connection["host"] for connection in page["connections"]]
+
+    assert [hosts("id"), hosts("-connection_id"), hosts("-host")] == [["z", "a"], ["z", "m"], ["m", "a"]]
+
+
 def test_a_list_is_filtered_ordered_and_paged(admin, march):
     wanted = {"logical_date_gt": march[0], "logical_date_lte": march[-1], "order_by": "-logical_date"}
 
