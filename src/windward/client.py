@@ -280,13 +280,13 @@ class _ReplyWaiter:
         """Return the encoded reply and a bulk command's results. There is no reply if the wait times out."""
         row = self._message.row
         while time.monotonic() - self._progressed_at < COMMAND_TIMEOUT.total_seconds():
-            self._report()  # Outside the `try`, since the callback may raise any error to end the wait.
+            self._report_progress()  # Outside the `try`, since the callback may raise any error to end the wait.
             try:
                 with self._store.read() as tx:
                     if not inbox.is_unanswered(tx, row):
                         return inbox.replies(tx, [row]).get(row), bulk_commands.results(tx, row)
                     progress = bulk_commands.progress(tx, row)
-                self._note(progress)
+                self._record_progress(progress)
                 # On a shared database, two senders would otherwise keep taking the leadership from each other.
                 if not self._progress or time.monotonic() - self._progressed_at > TAKE_OVER_SECONDS:
                     apply_if_no_server(self._store, self._settings, [self._message], self._read_progress)
@@ -300,14 +300,14 @@ class _ReplyWaiter:
     def _read_progress(self) -> None:
         with self._store.read() as tx:
             progress = bulk_commands.progress(tx, self._message.row)
-        self._note(progress)
-        self._report()
+        self._record_progress(progress)
+        self._report_progress()
 
-    def _note(self, progress: bulk_commands.Progress | None) -> None:
+    def _record_progress(self, progress: bulk_commands.Progress | None) -> None:
         if progress != self._progress:
             self._progress, self._progressed_at = progress, time.monotonic()
 
-    def _report(self) -> None:
+    def _report_progress(self) -> None:
         if self._progress:
             self._on_progress(self._progress.fraction)
 

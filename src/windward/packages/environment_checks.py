@@ -57,8 +57,10 @@ def unmet_requirements() -> str | None:
     from windward.packages import distributions
 
     installed = distributions.installed_in(sys.path)
+    if "windward" not in installed:
+        return None
     problems = []
-    for requirement in distributions.windward_requirements() if "windward" in installed else ():
+    for requirement in distributions.windward_requirements():
         if not distributions.is_satisfied(requirement, installed):
             found = installed.get(requirement.name.lower())
             problems.append(f"{requirement} ({found.version} is installed)" if found else f"{requirement} (missing)")

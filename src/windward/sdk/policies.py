@@ -201,8 +201,8 @@ def _policy_error_message(subject: str, error: Exception) -> str:
     if isinstance(error, exceptions.AirflowClusterPolicyViolation):
         return f"{subject} breaks a cluster policy: {error}"
     frames = traceback.extract_tb(error.__traceback__)
-    plumbing = (__file__, os.path.dirname(pluggy.__file__))
-    frame = next((frame for frame in frames if not frame.filename.startswith(plumbing)), frames[-1])
+    framework_paths = (__file__, os.path.dirname(pluggy.__file__))
+    frame = next((frame for frame in frames if not frame.filename.startswith(framework_paths)), frames[-1])
     return f"{subject} makes a cluster policy fail: {error!r} ({frame.filename}, line {frame.lineno})"
 
 

@@ -56,8 +56,8 @@ def rebuild_dag(stored: StoredDag) -> DAG:
     spec, graph = stored.spec, stored.graph
     dag = DAG(
         spec.dag_id,
-        spec.description,
-        None,
+        description=spec.description,
+        schedule=None,
         start_date=spec.timing.start,
         end_date=spec.timing.end,
         catchup=spec.timing.catchup,
@@ -80,7 +80,12 @@ def rebuild_dag(stored: StoredDag) -> DAG:
         parent, own_id = groups[group.parent], group.group_id.rpartition(".")[2]
         parent.prefix_group_id = own_id != group.group_id
         groups[group.group_id] = TaskGroup(
-            own_id, False, parent, dag, tooltip=group.tooltip, group_display_name=group.label
+            own_id,
+            prefix_group_id=False,
+            parent_group=parent,
+            dag=dag,
+            tooltip=group.tooltip,
+            group_display_name=group.label,
         )
         parent.prefix_group_id = False  # The tasks are given their full ids.
     for task in graph.tasks:

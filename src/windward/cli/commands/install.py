@@ -68,7 +68,8 @@ def install(
     if outcome.removed:
         print(f"Removed {', '.join(f'{name} {version}' for name, version in sorted(outcome.removed.items()))}.")
     count = len(outcome.installed)
-    print(f"Installed {count} package{'' if count == 1 else 's'}." if count else "Everything is already installed.")
+    noun = "package" if count == 1 else "packages"
+    print(f"Installed {count} {noun}." if count else "Everything is already installed.")
 
 
 def install_here(requirements: Requirements, installer: str | None, *, keep_airflow: bool) -> installation.Outcome:
