@@ -15,7 +15,12 @@ def key_of(row):
 
 def why(row):
     """Return the row's reason code, or None."""
-    return json.loads(row.reason)["why"] if row.reason else None
+    return _code_of(row.reason) if row.reason else None
+
+
+@functools.lru_cache(1024)
+def _code_of(reason):
+    return json.loads(reason)["why"]
 
 
 @functools.lru_cache(64)
