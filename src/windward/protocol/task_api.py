@@ -258,6 +258,14 @@ class GetExternalState(Request[ExternalState | None], frozen=True, tag="Look"):
     at: ExternalTaskWait
 
 
+class GetGateHistory(Request[list[int]], frozen=True, tag="GetGateHistory"):
+    """List the iteration of each successful attempt of a loop's gate, in the order in which they ended."""
+
+    dag_id: str
+    run_id: str
+    task_id: str
+
+
 class GetIntervalProgress(Request[IntervalProgress], frozen=True, tag="CountCovering"):
     """Count how many of the runs that an `IntervalWait` needs are done."""
 
@@ -458,4 +466,5 @@ Query = (
     | NextEvent
     | GetExternalState
     | GetIntervalProgress
+    | GetGateHistory
 )

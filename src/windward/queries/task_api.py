@@ -99,6 +99,18 @@ def _stored_dag(tx: Transaction, dag_id: str, run_id: str) -> task_api.StoredDag
     return task_api.StoredDag(dag.path, dag.spec, dags.get_graph(tx, run.graph)) if dag and run else None
 
 
+def _gate_history(tx: Transaction, query: task_api.GetGateHistory) -> list[int]:
+    run = runs.by_run_id(tx, query.dag_id, query.run_id)
+    by_instance = runs.attempts(tx, run.id, query.task_id) if run else {}
+    ends = [
+        (attempt.ended_at, Position.of(attempt.map_index).iteration)
+        for attempts in by_instance.values()
+        for attempt in attempts
+        if attempt.state is TaskState.SUCCESS and attempt.ended_at
+    ]
+    return [iteration for _, iteration in sorted(ends)]
+
+
 def _reply(store: Store, read: Callable[[Transaction], object]) -> Reply:
     """Return a reply with what `read` returns, or with its error."""
     try:
@@ -143,6 +155,8 @@ def _look_up(tx: Transaction, query: Query, read_files: bool) -> object:
             return runs.external_state(tx, wait)
         case task_api.GetIntervalProgress(wait):
             return wait_for.wait_progress(tx, wait).counts
+        case task_api.GetGateHistory():
+            return _gate_history(tx, query)
         case task_api.GetAssetEvents(key):
             return [_event_info(*found) for found in assets.events_of_asset(tx, key)]
         case task_api.FindAssets(key):

@@ -1,14 +1,18 @@
 """Loops in a running task: the `loop` of its context, and the iteration that its XCom pulls read."""
 
+import itertools
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from msgspec.structs import replace
 
 from windward.model.loops import Position
 from windward.model.records import UNMAPPED
-from windward.protocol.task_api import GetXComs
+from windward.protocol.task_api import GetGateHistory, GetXComs
+from windward.sdk import runtime
 from windward.sdk.exceptions import AirflowException
 
 LOOP_KEY = "loop"
@@ -30,6 +34,7 @@ class LoopContext:
     index: int
     max_iterations: int
     _result_of: Callable[[int], Any] = field(repr=False)
+    _gate: GetGateHistory = field(repr=False)
 
     @property
     def result(self) -> Any:
@@ -40,6 +45,38 @@ class LoopContext:
     def previous(self) -> Any:
         """The result of the loop's last task in the previous iteration, or None in the first."""
         return self._result_of(self.index - 1) if self.index > 1 else None
+
+    @property
+    def trajectory(self) -> int:
+        """1, plus the number of times that a cleared gate had restarted the loop when this iteration began."""
+        return len(self._restarts) + 1
+
+    @property
+    def resumes_from_index(self) -> int | None:
+        """The first iteration after the latest restart, or None if there was none."""
+        return self._restarts[-1] if self._restarts else None
+
+    @property
+    def region_id(self) -> uuid.UUID:
+        """An id that the iterations of one trajectory of this loop, in this run, have in common."""
+        return self._region_id(self.trajectory)
+
+    @property
+    def forked_from_region_id(self) -> uuid.UUID | None:
+        """The `region_id` of the previous trajectory, or None in the first."""
+        return self._region_id(self.trajectory - 1) if self._restarts else None
+
+    @cached_property
+    def _restarts(self) -> list[int]:
+        """The first iteration of each restart before this iteration began."""
+        history = runtime.ask(self._gate)
+        while history and history[-1] != self.index - 1:
+            history.pop()
+        return [later + 1 for earlier, later in itertools.pairwise(history) if later <= earlier]
+
+    def _region_id(self, trajectory: int) -> uuid.UUID:
+        gate = self._gate
+        return uuid.uuid5(uuid.NAMESPACE_OID, repr((gate.dag_id, gate.run_id, gate.task_id, trajectory)))
 
 
 def is_outside_loop_of(reader: Any, task_id: str) -> bool:

@@ -22,7 +22,7 @@ from windward.model.records import UNMAPPED
 from windward.model.states import RunState, TaskState
 from windward.protocol.commands import ClearTaskInstances, MarkTaskInstances, SetNote
 from windward.protocol.jobs import TaskDetails, TaskInfo
-from windward.protocol.task_api import FindTasks, GetDagOutline
+from windward.protocol.task_api import FindTasks, GetDagOutline, GetGateHistory
 from windward.sdk import dates, runtime
 from windward.sdk.execution import history, xcoms
 from windward.sdk.execution.base_model import Model
@@ -133,7 +133,10 @@ class RuntimeTaskInstance(Model):
     def loop(self) -> LoopContext | None:
         """The iteration that the task instance belongs to, or None outside a loop."""
         loop = self.task.enclosing_loop if self.task and self.iteration else None
-        return LoopContext(self.iteration, loop.max_iterations, self._loop_result) if loop else None
+        if not loop:
+            return None
+        gate = GetGateHistory(str(self.dag_id), self.run_id, str(loop.gate_task_id))
+        return LoopContext(self.iteration, loop.max_iterations, self._loop_result, gate)
 
     @property
     def expanded_ti_count(self) -> int | None:
