@@ -1,5 +1,6 @@
 """Suspend an attempt that defers or reschedules itself, and resume it in another process."""
 
+import logging
 import pkgutil
 import re
 from collections.abc import Mapping
@@ -19,6 +20,8 @@ from windward.sdk.definitions.operator import DEFERRAL_FAILED, BaseOperator
 from windward.sdk.exceptions import AirflowFailException, AirflowRescheduleException, AirflowSkipException, TaskDeferred
 from windward.sdk.execution.context import Context
 from windward.sdk.triggers import BaseTaskEndEvent, TaskSuspended, TriggerEvent
+
+log = logging.getLogger("airflow.task")
 
 #: The exceptions by which a task gives up its process to wait.
 SUSPENSIONS = (TaskSuspended, TaskDeferred, AirflowRescheduleException)
@@ -148,6 +151,8 @@ def _execute_or_defer(task: BaseOperator, context: Context) -> Any:
 
 def _from_deferral(deferred: TaskDeferred) -> tuple[TaskSuspended, dict[str, Any]]:
     """Return a deferral as a suspension, with the state to store about its trigger."""
+    if getattr(deferred.trigger, "queue", None):
+        log.warning("The trigger's queue has no effect: it runs on the server's machine")
     timeout_at = None
     if deferred.timeout:
         timeout_at = dates.to_stdlib_utc(dates.utcnow() + dates.to_timedelta(deferred.timeout))

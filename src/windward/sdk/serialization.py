@@ -158,6 +158,7 @@ def ignored_argument_warnings(dag: DAG) -> Iterator[str]:
     if task and not dag.dialect.rules.checks_slas:
         yield f"line {task.defined_at.line}: sla has no effect in Airflow 3: give the DAG a deadline instead"
     yield from _asset_warnings(dag)
+    yield from _trigger_queue_warnings(dag)
     yield from _weight_warnings(dag)
     yield from _executor_warnings(dag)
     yield from _default_args_warnings(dag)
@@ -490,6 +491,14 @@ def _asset_warnings(dag: DAG) -> Iterator[str]:
                     f"line {dag.defined_at.line}: the mapper for {format_expression(given.condition())} has no effect: "
                     "name the asset as assets= does"
                 )
+
+
+def _trigger_queue_warnings(dag: DAG) -> Iterator[str]:
+    watchers = [watcher for asset in dag.all_assets for watcher in asset.watchers]
+    owners = [f"the trigger of watcher {watcher.name!r}" for watcher in watchers if watcher.trigger.queue]
+    owners += ["a deadline's callback" for alert in dag.deadline if getattr(alert.callback, "queue", None)]
+    for owner in dict.fromkeys(owners):
+        yield f"line {dag.defined_at.line}: the queue of {owner} has no effect: there are no trigger queues"
 
 
 def _weight_warnings(dag: DAG) -> Iterator[str]:

@@ -19,6 +19,8 @@ from windward import (
     task_group,
 )
 from windward.model.dialects import Dialect, DialectSign
+from windward.operators.standard.sensors import FileDeleteTrigger
+from windward.sdk.assets import AssetWatcher
 from windward.sdk.configuration import conf
 from windward.sdk.parse_context import InvalidDagError
 from windward.sdk.serialization import serialize_dag
@@ -135,6 +137,14 @@ def test_an_argument_without_effect_is_reported(both_dialects):
         Empty(task_id="a", resources={"cpus": 2})
 
     assert "resources has no effect" in serialize_dag(dag).spec.warnings[0]
+
+
+def test_the_queue_of_a_trigger_is_reported(airflow3):
+    trigger = FileDeleteTrigger(filepath="/data/ready", queue="files")
+    dag = DAG("d", schedule=Asset("ready", watchers=[AssetWatcher("files", trigger)]))
+
+    [warning] = serialize_dag(dag).spec.warnings
+    assert "the queue of the trigger of watcher 'files' has no effect" in warning
 
 
 def test_omitted_arguments_follow_the_dialect_that_is_chosen_later(airflow2):

@@ -64,7 +64,8 @@ class TimeDeltaTrigger(DateTimeTrigger):
 class FileTrigger(BaseTrigger):
     """Fires once a file matches `filepath`, which may be a glob."""
 
-    def __init__(self, filepath: str, recursive: bool = False, poke_interval: float = 5.0) -> None:
+    def __init__(self, filepath: str, recursive: bool = False, poke_interval: float = 5.0, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
         self.filepath, self.recursive, self.poke_interval = filepath, recursive, poke_interval
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
@@ -80,7 +81,8 @@ class FileTrigger(BaseTrigger):
 class FileDeleteTrigger(BaseEventTrigger):
     """Fires once a file exists, and deletes the file so that it can fire again."""
 
-    def __init__(self, filepath: str, poke_interval: float = 5.0) -> None:
+    def __init__(self, filepath: str, poke_interval: float = 5.0, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
         self.filepath, self.poke_interval = filepath, poke_interval
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
@@ -97,8 +99,8 @@ class FileDeleteTrigger(BaseEventTrigger):
 class DirectoryFileDeleteTrigger(FileDeleteTrigger):
     """A FileDeleteTrigger for `filename` in `directory`, whose event has the file's path."""
 
-    def __init__(self, *, directory: str, filename: str, poke_interval: float = 5.0) -> None:
-        super().__init__(os.path.join(directory, filename), poke_interval)
+    def __init__(self, *, directory: str, filename: str, poke_interval: float = 5.0, **kwargs: Any) -> None:
+        super().__init__(os.path.join(directory, filename), poke_interval, **kwargs)
         self.directory, self.filename = directory, filename
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
