@@ -1,6 +1,7 @@
 """Read Airflow's database through one consistent, read-only snapshot.
 
-All SQL on Airflow's tables is here. Rows have Airflow 3's names, whichever version they come from.
+All SQL on Airflow's tables is here and in `airflow_db_3_4`.
+Rows have Airflow 3's names, whichever version they come from.
 """
 
 import contextlib
@@ -52,14 +53,18 @@ REVISIONS = {
     "509b94a1042d": (3, 1),
     "1d6611b6ab7c": (3, 2),
     "d2f4e1b3c5a7": (3, 3),
+    "b4f1a7d2c903": (3, 4),
 }
 #: The types of Airflow's jobs that start or run tasks, each with its name in messages.
 JOB_TYPES = {"SchedulerJob": "scheduler", "BackfillJob": "backfill", "LocalTaskJob": "task"}
 PAGE_SIZE = 500
+#: The `operator` of a loop's gate.
+GATE_OPERATOR = "LoopGateOperator"
+TRY_COLUMNS = ("task_id", "state", "try_number", "queued_dttm", "start_date", "end_date", "hostname")
 
 _TASK_KEY = ("dag_id", "task_id", "run_id", "map_index")
 _EVENT_SOURCE = ("source_dag_id", "source_run_id", "source_task_id", "source_map_index")
-_TRY_COLUMNS = ("task_id", "map_index", "state", "try_number", "queued_dttm", "start_date", "end_date", "hostname")
+_TRY_COLUMNS = (TRY_COLUMNS[0], "map_index", *TRY_COLUMNS[1:])
 #: Columns that were added after Airflow 2.7. They read as NULL in earlier versions.
 _ADDED_IN = {
     "rendered_map_index": (2, 9),
@@ -67,17 +72,18 @@ _ADDED_IN = {
     "triggering_user_name": (3, 1),
     "partition_key": (3, 2),
     "partition_date": (3, 3),
+    "asset_event_id": (3, 4),
 }
 
 
 class AirflowDatabase:
     """The queries on an Airflow database, of any version from 2.7 to 3.3."""
 
-    def __init__(self, connection: sa.Connection, backend: Backend, schema: str | None) -> None:
+    def __init__(self, connection: sa.Connection, backend: Backend, schema: str | None, revision: str) -> None:
         self._connection, self.backend = connection, backend
-        self._schema = schema if backend.is_shared else None
+        self._schema = schema
         self._tables: dict[str, sa.TableClause] = {}
-        self.revision = self._revision()
+        self.revision = revision
         self.version = REVISIONS[self.revision]
         self.dialect = Dialect(self.version[0])
 
@@ -164,6 +170,10 @@ class AirflowDatabase:
         query = self._select_instances(runs).join(history, _same_task(history, self._table("task_instance")))
         return self._all(query.add_columns(*self._select("task_instance_history", *_TRY_COLUMNS).selected_columns))
 
+    def left_out(self, runs: Collection[int]) -> dict[str, int]:
+        """Count what Airflow keeps about these runs and Windward has no place for, by its description."""
+        return {}
+
     def xcoms(self, runs: Collection[int]) -> Iterator[Row]:
         """Stream the XComs of these runs. No other query can run until the end."""
         query = self._select("xcom", "dag_run_id", "task_id", "map_index", "key", "timestamp", "value")
@@ -203,8 +213,9 @@ class AirflowDatabase:
         return self._all(query.where(link.c.event_id.in_(events)).order_by(run.c.id))
 
     def asset_queue(self) -> list[Row]:
-        """Return the assets that have been updated since each consumer's last run. The queue names no events."""
-        return self._all(self._select("asset_dag_run_queue", "asset_id", "target_dag_id", "created_at"))
+        """Return the assets that have been updated since each consumer's last run, from 3.4 on with their events."""
+        columns = ("asset_id", "target_dag_id", "created_at", "asset_event_id")
+        return self._all(self._select("asset_dag_run_queue", *columns))
 
     def placeholder_event(self, entry: Row) -> Row:
         """Return a made-up event for a queue entry whose real events have been deleted."""
@@ -221,22 +232,6 @@ class AirflowDatabase:
         query = sa.select(log.c.asset_event_id, log.c.target_dag_id).distinct()
         query = query.join(partition, partition.c.id == log.c.asset_partition_dag_run_id)
         return self._all(query.where(partition.c.created_dag_run_id.is_(None)))
-
-    def _revision(self) -> str:
-        with _translate_errors(self.backend):
-            inspector = sa.inspect(self._connection)
-            is_airflow = all(inspector.has_table(table, self._schema) for table in ("alembic_version", "dag_run"))
-        if not is_airflow:
-            raise WindwardError(f"{self.backend} does not have Airflow's tables. Give their URL with --database.")
-        query = sa.select(sa.table("alembic_version", sa.column("version_num"), schema=self._schema))
-        found = [str(row[0]) for row in self._all(query)]
-        if len(found) != 1 or found[0] not in REVISIONS:
-            raise WindwardError(
-                f"{self.backend} has the schema version {', '.join(map(repr, found)) or 'none'}, which is not that "
-                "of Airflow 2.7 to 3.3. If it is older or half upgraded, run `airflow db migrate` with one of those. "
-                "If it is newer, upgrade Windward."
-            )
-        return found[0]
 
     def _runs(self, *more: str) -> sa.Select[Any]:
         dates = ("logical_date", "run_after", "data_interval_start", "data_interval_end", "partition_date")
@@ -287,6 +282,23 @@ class AirflowDatabase:
         query = query.execution_options(yield_per=batch_size)
         with _translate_errors(self.backend), self._connection.execute(query) as rows:
             yield from rows
+
+
+def read_revision(connection: sa.Connection, backend: Backend, schema: str | None) -> str:
+    """Return the database's schema revision. Raise if it is not one of `REVISIONS`."""
+    with _translate_errors(backend):
+        inspector = sa.inspect(connection)
+        if not all(inspector.has_table(table, schema) for table in ("alembic_version", "dag_run")):
+            raise WindwardError(f"{backend} does not have Airflow's tables. Give their URL with --database.")
+        query = sa.select(sa.table("alembic_version", sa.column("version_num"), schema=schema))
+        found = [str(revision) for revision in connection.scalars(query)]
+    if len(found) != 1 or found[0] not in REVISIONS:
+        raise WindwardError(
+            f"{backend} has the schema version {', '.join(map(repr, found)) or 'none'}, which is not that "
+            "of Airflow 2.7 to 3.4. If it is older or half upgraded, run `airflow db migrate` with one of those. "
+            "If it is newer, upgrade Windward."
+        )
+    return found[0]
 
 
 @contextlib.contextmanager

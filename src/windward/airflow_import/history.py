@@ -102,6 +102,8 @@ class RunImporter:
         airflow_imports.delete_run_contents(step.tx, replaced)
         job.replaced_runs.update(replaced)
         run_conversion.import_xcoms(job, imported)
+        for what, count in job.source.left_out(list(imported)).items():
+            job.report.skip(what, count)
         for key, incoming in imported.items():
             run = incoming.run
             incoming.infer_reasons(lookups.get_graph(step.unflushed_tx, run.graph))
@@ -233,14 +235,20 @@ class EventImporter:
     def __init__(self, job: ImportJob, index: RunIndex) -> None:
         self._job, self._step, self._index = job, job.step, index
         self._assets = {key: asset_spec(row) for key, row in job.source.assets().items()}
-        self._queue = job.source.asset_queue()
+        entries = job.source.asset_queue()
+        #: The entries of the queue that do not name their events.
+        self._queue = [row for row in entries if row.asset_event_id is None]
         #: The events that may be queued, by asset and consumer, oldest first.
         self._waiting: dict[int, dict[str, deque[Row]]] = defaultdict(dict)
         for row in self._queue:
             self._waiting[row.asset_id][row.target_dag_id] = deque(maxlen=MAX_QUEUED)
-        self._in_partitions: dict[int, list[str]] = defaultdict(list)
+        #: The consumers that are known to wait for an event, by its id.
+        self._consumers: dict[int, list[str]] = defaultdict(list)
+        for row in entries:
+            if row.asset_event_id is not None:
+                self._consumers[row.asset_event_id].append(row.target_dag_id)
         for event, dag_id in job.source.events_in_open_partitions():
-            self._in_partitions[event].append(dag_id)
+            self._consumers[event].append(dag_id)
         self._queued: list[tuple[Row, str]] = []
 
     def run(self) -> None:
@@ -286,7 +294,7 @@ class EventImporter:
 
     def _track_if_queued(self, row: Row, created_at: datetime, consumers: dict[str, str]) -> None:
         """Remember an event for each consumer that may still be waiting for it in Airflow."""
-        self._queued += [(row, dag_id) for dag_id in self._in_partitions.get(row.id, ())]
+        self._queued += [(row, dag_id) for dag_id in self._consumers.get(row.id, ())]
         for dag_id, waiting in self._waiting.get(row.asset_id, {}).items():
             last_run = self._index.last_triggered.get(dag_id)
             if dag_id not in consumers and not (last_run and created_at <= last_run):

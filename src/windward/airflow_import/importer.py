@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from windward import client
 from windward.airflow_import import airflow_db, named_values, schedules
 from windward.airflow_import.airflow_db import AirflowDatabase
+from windward.airflow_import.airflow_db_3_4 import Airflow34Database
 from windward.airflow_import.airflow_home import AirflowHome
 from windward.airflow_import.history import EventImporter, RunImporter
 from windward.airflow_import.job import ImportJob, ImportOptions, ImportState, OnProgress, Report
@@ -54,7 +55,10 @@ def import_airflow(
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="windward-")))
         snapshot = stack.enter_context(contextlib.ExitStack())
         connection = snapshot.enter_context(airflow_db.open_snapshot(theirs, scratch))
-        source = AirflowDatabase(connection, theirs, home.get("database", "sql_alchemy_schema") or None)
+        schema = (home.get("database", "sql_alchemy_schema") or None) if theirs.is_shared else None
+        revision = airflow_db.read_revision(connection, theirs, schema)
+        queries = Airflow34Database if airflow_db.REVISIONS[revision] >= (3, 4) else AirflowDatabase
+        source = queries(connection, theirs, schema, revision)
         report = Report(airflow=source.title, schema_version=source.revision, database=str(theirs))
         store = stack.enter_context(_open_store(settings, scratch, dry_run=confirm is None))
         with contextlib.suppress(_DeclinedError), contextlib.ExitStack() as files, store.long_write() as tx:

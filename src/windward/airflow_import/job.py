@@ -85,9 +85,10 @@ class Report(Struct, kw_only=True):
         """Return the counters for a kind of item, and add that kind to the report if it is new."""
         return self.counts.get(kind) or self.counts.setdefault(kind, Count())
 
-    def skip(self, what: str) -> None:
-        """Count one skipped item."""
-        self.skipped[what] = self.skipped.get(what, 0) + 1
+    def skip(self, what: str, count: int = 1) -> None:
+        """Count skipped items."""
+        if count:
+            self.skipped[what] = self.skipped.get(what, 0) + count
 
 
 @dataclass(frozen=True, kw_only=True)

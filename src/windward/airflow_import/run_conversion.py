@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from windward.airflow_import import columns
+from windward.airflow_import import columns, loops
 from windward.airflow_import.airflow_db import Row
 from windward.airflow_import.columns import UnreadableRowError
 from windward.airflow_import.job import ImportJob
@@ -21,6 +21,7 @@ from windward.logs.reader import imported_log_name
 from windward.model import states
 from windward.model.dialects import Dialect
 from windward.model.ids import digest
+from windward.model.loops import Position
 from windward.model.reasons import STOPPED, Failure, Reason, ReasonCode
 from windward.model.records import UNMAPPED, Attempt, Dag, Run, TaskInstance, stored_secrets
 from windward.model.schedules import Never, Timing
@@ -61,15 +62,21 @@ class HistoricGraphs:
         # Whether each task was mapped, or None if it never got far enough to tell.
         was_mapped: dict[str, bool | None] = {row.task_id: None for row in rows}
         was_mapped |= {row.task_id: False for row in rows if row.state == TaskState.SUCCESS}
-        was_mapped |= {row.task_id: True for row in rows if row.map_index != UNMAPPED}
+        was_mapped |= {row.task_id: True for row in rows if Position.of(row.map_index).map_index != UNMAPPED}
         changed = {name: bool(mapped) for name, mapped in was_mapped.items() if not _matches(graph, name, mapped)}
         missing = graph.tasks.keys() - was_mapped.keys()
         absent = {name for name in missing if run_creation.task_in_date_range(run, dag, graph.tasks[name])}
-        if not changed and not absent:
+        keeps_loops = loops.has_same_loops(graph, rows) and graph.gates.keys().isdisjoint(changed)
+        if not changed and not absent and keeps_loops:
             return dag.graph
-        key = dag.graph, frozenset(changed.items()), frozenset(absent)
+        iterations = (
+            frozenset() if keeps_loops else {(row.task_id, Position.of(row.map_index).iteration) for row in rows}
+        )
+        key = dag.graph, frozenset(changed.items()), frozenset(absent), frozenset(iterations)
         if key not in self._stored:
             spec = _adapt_graph(graph, changed, absent, {row.task_id: str(row.operator or "unknown") for row in rows})
+            if not keeps_loops:
+                spec = loops.with_loops_of(spec, rows)
             self._stored[key] = dags.graph_digest(spec)
             dags.put_graph(self._tx, self._stored[key], spec)
         return self._stored[key]
@@ -115,9 +122,12 @@ class IncomingRun:
             run.ended_at = columns.optional_timestamp(row.end_date, "end_date") or run.started_at or run.queued_at
         run.conf = step.encrypt_if_secret(self._read_conf(job))
         run.note = step.stored_note(run, columns.optional_text(row.note, "note"))
+        for task_row in self.task_rows:  # Validate these before they go into a graph.
+            columns.identifier(task_row.task_id, "task_id")
+            columns.integer(task_row.map_index, "map_index")
+        if run.state in ACTIVE_RUN_STATES and not dag.removed_at:
+            self._fail_if_loops_differ(job, lookups.get_graph(step.unflushed_tx, dag.graph))
         continues = run.state in ACTIVE_RUN_STATES and not dag.removed_at
-        for task_row in self.task_rows:
-            columns.identifier(task_row.task_id, "task_id")  # Validate it before it goes into a graph.
         run.graph = dag.graph if continues else graphs.graph_for(run, dag, self.task_rows)
         graph = lookups.get_graph(step.unflushed_tx, run.graph)
         self._convert_instances(job, graph)
@@ -149,9 +159,22 @@ class IncomingRun:
                 task.reason = Reason(ReasonCode.SKIPPED_BY, branch)
             elif parent := next((name for name in spec.upstream if name in causes[task.state]), None):
                 task.reason = Reason(ReasonCode.TRIGGER_RULE, parent, spec.trigger_rule)
+        loops.infer_gate_reasons(graph, self.tasks)
         failed = [task.task_id for task in self.tasks if task.state is TaskState.FAILED]
         if failed and self.run.state is RunState.FAILED and not self.run.reason:
             self.run.reason = Reason(ReasonCode.TASK_FAILED, min(failed, key=lambda name: graph.position.get(name, 0)))
+
+    def _fail_if_loops_differ(self, job: ImportJob, graph: Graph) -> None:
+        """Fail an unfinished run whose iterations do not fit the DAG's graph, which it would continue on."""
+        if loops.has_same_loops(graph, self.task_rows):
+            return
+        run = self.run
+        run.state, run.ended_at = RunState.FAILED, job.step.now
+        run.reason = Reason(ReasonCode.UNREADABLE, detail="the loops of its DAG have changed since Airflow started it")
+        job.note(
+            f"{run_title(run)} cannot continue here, since the loops of its DAG have changed, and shows as failed. "
+            "Let Airflow finish it, or clear it."
+        )
 
     def _convert_instances(self, job: ImportJob, graph: Graph) -> None:
         history: dict[tuple[str, int], dict[int, Row]] = defaultdict(dict)
@@ -274,7 +297,10 @@ def _convert_instance(
     theirs, now = columns.choice(row.state, "state", _STATES), job.step.now
     was_interrupted = theirs in _STARTED or (theirs in _NOT_STARTED and bool(row.next_method))
     tries = columns.integer(row.try_number or 0, "try_number")
-    if job.source.version >= (2, 10) and theirs in _NOT_STARTED and not was_interrupted:
+    row_is_a_try = row.start_date and (was_interrupted or theirs in _ENDED_TRY)
+    if job.source.version >= (3, 4) and not row_is_a_try and tries - 1 in history and tries not in history:
+        tries -= 1  # Since 3.4, a retry or a clear gives the next try its number at once.
+    elif job.source.version >= (2, 10) and theirs in _NOT_STARTED and not was_interrupted:
         tries -= 1  # Since 2.10, Airflow counts a try when it is scheduled.
     elif job.source.version < (2, 10) and was_interrupted and theirs not in (TaskState.RUNNING, TaskState.RESTARTING):
         tries += 1  # Before, it counted a try when it started, and uncounted it while it was suspended.
@@ -292,8 +318,11 @@ def _convert_instance(
         task.result_length = columns.integer(row.length, "map length")
     run_is_active = run.state in ACTIVE_RUN_STATES
     if theirs in TERMINAL_STATES or (theirs is TaskState.UP_FOR_RETRY and run_is_active and spec):
-        task.state, task.started_at = theirs, columns.optional_timestamp(row.start_date, "start_date")
-        task.ended_at = columns.optional_timestamp(row.end_date, "end_date") or task.started_at or run.ended_at or now
+        # Since 3.4, the row of a task that is up for retry is that of its next try.
+        is_next_try = theirs is TaskState.UP_FOR_RETRY and not row.start_date and tries in history
+        last = history[tries] if is_next_try else row
+        task.state, task.started_at = theirs, columns.optional_timestamp(last.start_date, "start_date")
+        task.ended_at = columns.optional_timestamp(last.end_date, "end_date") or task.started_at or run.ended_at or now
         if theirs is TaskState.UP_FOR_RETRY and spec:
             task.not_before = min(task.ended_at, now) + spec.retry_delay
     elif run_is_active and not spec:
@@ -304,7 +333,6 @@ def _convert_instance(
         task.reason = Reason(ReasonCode.MAP_SHRANK if spec else ReasonCode.NOT_IN_DAG)
     if spec and spec.is_noop and not row.hostname:
         return task, []
-    row_is_a_try = row.start_date and (was_interrupted or theirs in _ENDED_TRY)
     known = {task.try_number: row} | history if row_is_a_try else history
     # Clearing raises max_tries. If that never happened, only a failure can have led to another try.
     assumed = TaskState.FAILED if spec and max_tries == spec.retries else TaskState.RESTARTING

@@ -176,6 +176,8 @@ def _settings_to_import(job: ImportJob) -> dict[SettingName, str | None]:
         ("scheduler", "catchup_by_default"): str(rules.catchup),
         ("scheduler", "create_cron_data_intervals"): str(rules.data_intervals),
     }
+    if job.source.version >= (3, 4):  # Its default differs from that of earlier versions, which is Windward's.
+        wanted["scheduler", "batch_asset_events"] = "False"
     has_xcom_backend = Core(xcom_backend=job.home.get("core", "xcom_backend")).has_xcom_backend
     unused_sections = _AIRFLOW_SECTIONS if has_xcom_backend else {*_AIRFLOW_SECTIONS, _XCOM_SECTION}
     for name, text in _airflow_settings(job):

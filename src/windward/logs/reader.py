@@ -15,6 +15,7 @@ from pathlib import Path, PurePath
 from typing import NamedTuple, Protocol
 
 from windward.logs.writer import strip_terminal_codes
+from windward.model.loops import Position
 from windward.model.records import UNMAPPED, Attempt, Run
 
 FOLLOW_SECONDS = 0.2
@@ -251,17 +252,32 @@ def imported_log_path(template: str, run: Run, attempt: Attempt) -> str:
     The template is user code, so it is not rendered. Common fields are replaced, and others are left as written.
     """
     date = (run.logical_date or run.run_after).isoformat()
+    iteration, map_index = Position.of(attempt.map_index)
     fields = {
         **dict.fromkeys(("ts", "execution_date", "logical_date"), date),
         "ds": date[:10],
         "dag_id": run.dag_id,
         "run_id": run.run_id,
         "task_id": attempt.task_id,
-        "map_index": attempt.map_index,
+        "map_index": map_index,
         "try_number": attempt.try_number,
     }
-    template = _IF_MAPPED.sub("" if attempt.map_index == UNMAPPED else r"\1", template)
-    return _TEMPLATE_FIELD.sub(lambda found: str(fields.get(found[1] or found[2], found[0])), template)
+    template = _IF_MAPPED.sub("" if map_index == UNMAPPED else r"\1", template)
+    path = _TEMPLATE_FIELD.sub(lambda found: str(fields.get(found[1] or found[2], found[0])), template)
+    if not iteration:
+        return path
+    folder, name = os.path.split(path)
+    folder = _latest_folder(folder, f"pass={iteration}")
+    return os.path.join(folder if map_index == UNMAPPED else _latest_folder(folder, f"map={map_index}"), name)
+
+
+def _latest_folder(parent: str, name: str) -> str:
+    """Return Airflow's log folder for an iteration or a map index in it. After a clear, it adds `.2` to the name."""
+    numbers = []
+    with contextlib.suppress(OSError, ValueError):
+        suffixes = [entry.removeprefix(f"{name}.") for entry in os.listdir(parent) if entry.startswith(f"{name}.")]
+        numbers = [int(suffix) for suffix in suffixes]
+    return os.path.join(parent, f"{name}.{max(numbers)}" if numbers else name)
 
 
 def open_imported_log(path: str) -> LogSource:

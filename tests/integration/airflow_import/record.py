@@ -1,8 +1,9 @@
 """Run a real Airflow on `dags/`, and record its home in `homes/`. From tests/:
 
-    python -m integration.airflow_import.record PATH/TO/airflow sqlite|postgres|mysql
+    python -m integration.airflow_import.record PATH/TO/airflow sqlite|postgres|mysql [PATH/TO/NEWER/airflow]
 
 `first.sql` is the database while the scheduler is running, and `later.sql` after more runs and a stop.
+A newer Airflow upgrades the database between the two.
 """
 
 import configparser
@@ -29,7 +30,8 @@ KEY = "d2luZHdhcmQtdGVzdHMtb25seS0wMTIzNDU2Nzg5YWI="
 TABLES = """alembic_version connection variable slot_pool job log_template dag dag_run dag_run_note task_instance
 task_instance_history task_instance_note task_map xcom dataset dataset_event dataset_dag_run_queue dagrun_dataset_event
 dataset_alias dataset_alias_dataset_event asset asset_event asset_dag_run_queue dagrun_asset_event asset_alias
-asset_alias_asset_event asset_partition_dag_run partitioned_asset_key_log task_state_store asset_state_store"""
+asset_alias_asset_event asset_partition_dag_run partitioned_asset_key_log task_state_store asset_state_store
+dynamic_region xcom_v1 xcom_v2 legacy_task_data_owner"""
 #: The keys of airflow.cfg that are recorded. The whole file would be too long.
 SETTINGS = {
     "core": "dags_folder plugins_folder default_timezone executor parallelism dags_are_paused_at_creation fernet_key "
@@ -64,6 +66,13 @@ with create_session() as session:
     run = session.query(DagRun).filter_by(run_id="tour").one()
     run.note = "확인 필요"
     run.get_task_instance("broken", session=session).note = "known to fail"
+"""
+_CLEAR_FIRST_GATE = """
+from airflow.models.taskinstance import TaskInstance, clear_loop_task_instances
+from airflow.utils.session import create_session
+with create_session() as session:
+    gate = session.query(TaskInstance).filter_by(run_id="cleared", task_id="work.is_enough", region_index=1).one()
+    clear_loop_task_instances([gate], session=session)
 """
 
 
@@ -179,7 +188,7 @@ def _statements(connection, table):
         yield f"INSERT INTO {quote(table)} VALUES ({','.join(row)});\n"
 
 
-def record(airflow, folder):
+def record(airflow, folder, newer):
     do, wait_for = airflow.do, airflow.wait_for
     do("db", "migrate")
     for key, value in {"closed_from": "2024-01-02", "retry_seconds": "86400", "api_token": "tok-한글-123"}.items():
@@ -221,17 +230,43 @@ def record(airflow, folder):
     wait_for(1, "task_instance WHERE run_id LIKE '%2024-01-03%' AND state = 'up_for_retry'")
     scheduler.terminate()
     scheduler.wait()
+    if newer:
+        subprocess.run([newer, "db", "migrate"], env=airflow.environment, check=True)
     airflow.dump(folder / "later.sql")
     airflow.copy_settings(folder / "airflow.cfg")
 
 
-def main(program, database):
+def record_loops(airflow, folder):
+    """Record three runs of a loop: a whole one, one that was cleared from its first gate, and an unfinished one."""
+    do, wait_for = airflow.do, airflow.wait_for
+    shutil.copy(HERE / "loop_dags" / "refine.py", airflow.home / "dags")
+    do("dags", "reserialize")
+    do("dags", "unpause", "refine")
+    for run_id in ("whole", "cleared", "midway"):
+        do("dags", "trigger", "refine", "-r", run_id)
+    scheduler = airflow.start("scheduler", "--skip-serve-logs")
+    wait_for(2, "dag_run WHERE dag_id = 'refine' AND state = 'success'")
+    do("python", _CLEAR_FIRST_GATE)
+    wait_for(2, "dag_run WHERE dag_id = 'refine' AND state = 'success'")
+    wait_for(1, "task_instance WHERE run_id = 'midway' AND task_id = 'work.double' AND state = 'up_for_retry'")
+    scheduler.terminate()
+    scheduler.wait()
+    airflow.dump(folder / "loops.sql")
+    logs = airflow.home / "logs"
+    names = sorted(str(path.relative_to(logs)) for path in logs.glob("dag_id=refine/**/*.log"))
+    (folder / "loop_logs.txt").write_text("".join(f"{name}\n" for name in names))
+
+
+def main(program, database, newer=None):
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         shutil.copytree(HERE / "dags", (home := Path(scratch, "home")) / "dags")
         airflow = Airflow(Path(program).absolute(), home, database, stack)
-        (folder := HERE / "homes" / f"{airflow.version}-{database}").mkdir(exist_ok=True)
+        versions = f"{airflow.version}-to-{systems.version_of(Path(newer), home.parent)}" if newer else airflow.version
+        (folder := HERE / "homes" / f"{versions}-{database}").mkdir(exist_ok=True)
         try:
-            record(airflow, folder)
+            record(airflow, folder, newer)
+            if tuple(map(int, airflow.version.split(".")[:2])) >= (3, 4):
+                record_loops(airflow, folder)
         except BaseException:
             for log in home.glob("*.log"):
                 print(log.name, log.read_text(errors="replace")[-3000:], sep="\n", file=sys.stderr)

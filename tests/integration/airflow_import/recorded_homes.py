@@ -47,7 +47,7 @@ class Home:
             file.write(f"\n{text}\n")
 
     def move_to(self, stage):
-        """Load the database as it was recorded at a stage: "first" or "later"."""
+        """Load the database as it was recorded at a stage: "first", "later" or "loops"."""
         script = (self._recording / f"{stage}.sql").read_text("utf-8")
         created = (line.split()[2] for line in script.splitlines() if line.startswith("CREATE TABLE"))
         script = "".join(f"DROP TABLE IF EXISTS {name};\n" for name in created) + script
