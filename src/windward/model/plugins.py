@@ -1,5 +1,6 @@
 """What the server knows about plugins, without any of their code."""
 
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
@@ -95,6 +96,10 @@ class PluginReport(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="P
     error: Failure | None = None
     #: Whether its import has hung or has ended the process, so that no task may try it.
     is_fatal: bool = False
+    #: The libraries that a fork server may preload for it.
+    libraries: list[str] = []
+    #: Whether it leaves the environment, the working folder and the import path as they were.
+    keeps_import_settings: bool = False
 
 
 def event_kinds(report: PluginReport | None) -> set[EventKind]:
@@ -107,3 +112,13 @@ def event_kinds(report: PluginReport | None) -> set[EventKind]:
 def is_for_tasks(source: PluginSource, report: PluginReport | None) -> bool:
     """Return whether each task must load a source. One that has failed before it added anything is left out."""
     return report is None or report.is_for_tasks or (source.has_side_effects and not report.error)
+
+
+def preloadable_libraries(reports: Iterable[PluginReport | None]) -> list[str]:
+    """Return the libraries of the sources that tasks load in this order, up to one that may affect later imports."""
+    libraries: list[str] = []
+    for report in reports:
+        if not (report and report.keeps_import_settings):
+            break
+        libraries += report.libraries
+    return libraries

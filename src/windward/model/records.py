@@ -46,6 +46,10 @@ def stored_secrets(value: object) -> list[str]:
     return list(value.secrets) if isinstance(value, SecretDict | SecretText) else []
 
 
+#: Stands for the libraries of plugins, in the `libraries` of a file that cannot affect their import.
+PLUGIN_LIBRARIES = "<plugins>"
+
+
 class DagFile(Record, kw_only=True):
     """A file in the DAG folder, and the result of its last parse."""
 
@@ -55,13 +59,21 @@ class DagFile(Record, kw_only=True):
     #: A hash of the file and its local imports (`sources`).
     version: str | None = None
     sources: list[str] = []
-    #: Installed libraries that a fork server may preload for this file's tasks.
+    #: Installed libraries that a fork server may preload for this file's tasks. The last may be `PLUGIN_LIBRARIES`.
     libraries: list[str] = []
     #: Other project files that it reads while it is parsed.
     data_files: list[str] = []
     #: Lint findings that do not belong to any one of its DAGs.
     findings: list[Finding] = []
     error: Failure | None = None
+
+    def libraries_to_preload(self, of_plugins: Sequence[str] = ()) -> list[str]:
+        """Return its own libraries, and then those of the plugins if the file allows that."""
+        libraries = list(self.libraries or ())
+        if PLUGIN_LIBRARIES in libraries:
+            libraries.remove(PLUGIN_LIBRARIES)
+            libraries += of_plugins
+        return list(dict.fromkeys(libraries))
 
 
 class Plugin(Record, kw_only=True):

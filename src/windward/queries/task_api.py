@@ -48,7 +48,7 @@ def render_job(tx: Transaction, dag: Dag, run: Run, instance: TaskInstance) -> R
     map_index = Position(iteration, map_index).stored_index
     launch = RunTask(
         id="preview",
-        code=DagCode(path=dag.path, libraries=file.libraries if file and file.libraries else []),
+        code=DagCode(path=dag.path, libraries=file.libraries_to_preload() if file else []),
         log="",
         run=run_info(run),
         task=replace(task_info(instance), map_index=map_index, try_number=1, state=TaskState.RUNNING),

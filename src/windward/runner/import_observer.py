@@ -94,6 +94,7 @@ _STABLE_MODULES = {
     "opentelemetry.trace.propagation": {_ENTROPY},  # The same.
     "openai.lib.bedrock": {_ENTROPY},  # The same.
     "bson.objectid": {_PROCESS_ID, _ENTROPY},  # It notices a fork by itself.
+    "fsspec.spec": {_PROCESS_ID},  # The same.
 }
 #: Files under /proc and /dev that do not change while the machine is up.
 _STABLE_SYSTEM_FILES = ("/dev/null", "/sys/", "/proc/cpuinfo", "/proc/version", "/proc/self/maps", "/proc/self/cgroup")

@@ -11,6 +11,7 @@ from windward.lint import file_linter, syntax
 from windward.lint.file_linter import Stopwatch
 from windward.model.dialects import Dialect, DialectEvidence
 from windward.model.reasons import Failure
+from windward.model.records import PLUGIN_LIBRARIES
 from windward.protocol.jobs import ParsedDag, ParseFile, ParseResult, SerializedDag
 from windward.runner import dag_files, preload
 from windward.runner.channel import Reporter
@@ -52,9 +53,11 @@ def parse_file(job: ParseFile, reporter: Reporter | None = None) -> ParseResult:
         if isinstance(raised, ModuleNotFoundError) and raised.name:
             missing_files = dag_files.candidate_paths(raised.name, job.path)
     data_files = reads.finish() + missing_files
-    libraries = order.preloadable_libraries(job.path) if parsed else []
+    libraries = order.libraries_of_file(job.path) if parsed else []
     if parsed and "jsonschema" not in libraries and any(map(_has_typed_params, dags or [])):
         libraries.append("jsonschema")  # Each task would import it to validate them.
+    if parsed and order.keeps_import_settings(search_path(job.path)):
+        libraries.append(PLUGIN_LIBRARIES)  # A task loads the plugins after the file.
     snapshot = dag_files.snapshot()
     findings = file_linter.lint_file(job.path, dags)
     if parsed:

@@ -1,6 +1,8 @@
 """The two jobs about plugins: inspect one source of them, and call their listeners for the event stream."""
 
 import inspect
+import os
+import sys
 import time
 from typing import Any
 
@@ -18,6 +20,7 @@ from windward.runner import listeners
 from windward.runner.callbacks import run_message
 from windward.runner.channel import Reporter
 from windward.runner.failures import failure_from_exception
+from windward.runner.preload import ImportOrder
 from windward.sdk import parse_context, plugins, runtime
 from windward.sdk.assets import Asset, AssetAlias
 from windward.sdk.execution.asset_events import AssetEvent
@@ -42,6 +45,8 @@ class Job:
 
 def inspect_source(location: str) -> PluginReport:
     """Load one source of plugins, and describe what it has added."""
+    order = ImportOrder()
+    sys.addaudithook(order.on_audit_event)
     source = plugins.load(location)
     hooks = get_listener_manager().implemented_hooks()
     has_task_hooks = any(hook.startswith(("on_task_instance", "on_starting", "before_stopping")) for hook in hooks)
@@ -50,6 +55,8 @@ def inspect_source(location: str) -> PluginReport:
         hooks=hooks,
         is_for_tasks=has_task_hooks or any(map(_has_task_parts, source.plugins)),
         error=_as_one_failure(source.errors),
+        libraries=_libraries_of(location, source, order),
+        keeps_import_settings=order.keeps_import_settings([str(runtime.settings().plugins_folder)]),
     )
 
 
@@ -134,6 +141,17 @@ def _as_traceback(failure: Failure) -> str:
     for frame in reversed(failure.frames):
         lines += [f'  File "{frame.path}", line {frame.line}, in {frame.function}', f"    {frame.source}"]
     return "\n".join([*lines, f"{failure}\n"])
+
+
+def _libraries_of(location: str, source: plugins.LoadedSource, order: ImportOrder) -> list[str]:
+    """Return the libraries that a fork server may preload for a source that has been loaded."""
+    if source.errors:
+        return []
+    if location.endswith(".py"):
+        return order.libraries_of_file(os.path.join(runtime.settings().plugins_folder, location))
+    if any(getattr(plugin, part, None) for plugin in source.plugins for part in plugins.SKIPPED_PARTS):
+        return []  # A fork server would not give the package placeholders for its views' web frameworks.
+    return order.preloadable([location.partition(":")[0]])
 
 
 def _as_one_failure(errors: list[BaseException]) -> Failure | None:

@@ -9,11 +9,12 @@ import ast
 import importlib
 import itertools
 import logging
+import os
 import socket
 import sys
 import traceback
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, NoReturn
 
@@ -58,10 +59,11 @@ _WARM_UP_ROUNDS = 6
 
 
 class ImportOrder:
-    """Watches a parse for the first moment at which the user's own code could affect the import of a library."""
+    """Watches a parse or a plugin's import for the first moment at which user code could affect a library's import."""
 
     def __init__(self) -> None:
         self._preloaded = set(sys.modules)
+        self._import_settings = dict(os.environ), os.getcwd(), list(sys.path)
         #: The modules imported before the file first did something that can affect imports. None until it does.
         self._unaffected: set[str] | None = None
 
@@ -78,11 +80,23 @@ class ImportOrder:
             if unfinished:
                 self._unaffected = set(sys.modules) - unfinished
 
-    def preloadable_libraries(self, path: str) -> list[str]:
-        """Return the libraries that may be preloaded for a DAG file. Call this once the file has run."""
-        libraries: dict[str, None] = {}
+    def keeps_import_settings(self, folders: Iterable[str] = ()) -> bool:
+        """Return whether the environment, working folder and import path are as they were, apart from `folders`."""
+        environment, working_folder, path = self._import_settings
+        if self._unaffected is not None:
+            return False
+        return (dict(os.environ), os.getcwd()) == (environment, working_folder) and {*sys.path} <= {*path, *folders}
+
+    def libraries_of_file(self, path: str) -> list[str]:
+        """Return the libraries that may be preloaded for a DAG file or a plugin's file. Call this once it has run."""
         # The packages that have cluster policies are imported before every file.
-        for module in itertools.chain(policies.package_modules, _leading_imports(path, search_path(path), set())):
+        modules = itertools.chain(policies.package_modules, _leading_imports(path, search_path(path), set()))
+        return self.preloadable(modules)
+
+    def preloadable(self, modules: Iterable[str | None]) -> list[str]:
+        """Return the libraries among these imports, up to a None or to the first that user code may have affected."""
+        libraries: dict[str, None] = {}
+        for module in modules:
             if module is None:
                 break
             if module not in self._preloaded and is_library(getattr(sys.modules.get(module), "__file__", None) or ""):

@@ -82,14 +82,14 @@ def release_lease(step: Step, launch: str) -> None:
         step.actions.released.append(lease)
 
 
-def dag_code(step: Step, dag_id: str) -> DagCode:
+def dag_code(step: Step, dag_id: str, *, loads_plugins: bool = False) -> DagCode:
     """Return what a runner needs to know about the DAG's file."""
     file = step.state.files[step.state.dags[dag_id].path]
     return DagCode(
         path=file.path,
         version=file.version,
         sources=file.sources or [],
-        libraries=file.libraries or [],
+        libraries=file.libraries_to_preload(step.state.plugins.libraries if loads_plugins else ()),
         plugins=step.state.plugins.for_tasks,
         fatal_plugins=step.state.plugins.fatal,
     )

@@ -20,7 +20,7 @@ from windward.engine.timers import Timers
 from windward.model.assets import expression_keys
 from windward.model.errors import ConflictError
 from windward.model.i18n import Phrase
-from windward.model.plugins import event_kinds, is_for_tasks
+from windward.model.plugins import event_kinds, is_for_tasks, preloadable_libraries
 from windward.model.records import (
     AssetCursor,
     Backfill,
@@ -307,10 +307,10 @@ class PluginIndex:
         self.records = sorted(plugins, key=lambda plugin: plugin.position)
         #: The kinds of event that are appended to the event stream.
         self.event_kinds = {kind for plugin in plugins for kind in event_kinds(plugin.report)}
-        #: The locations that each task loads.
-        self.for_tasks = [
-            plugin.source.location for plugin in self.records if is_for_tasks(plugin.source, plugin.report)
-        ]
+        for_tasks = [plugin for plugin in self.records if is_for_tasks(plugin.source, plugin.report)]
+        #: The locations that each task loads, and the libraries that a fork server may preload for them.
+        self.for_tasks = [plugin.source.location for plugin in for_tasks]
+        self.libraries = preloadable_libraries(plugin.report for plugin in for_tasks)
         self.fatal = [plugin.source.location for plugin in self.records if plugin.report and plugin.report.is_fatal]
         #: The keys of the assets and aliases that DAGs have declared. None until an event needs them.
         self.declared_assets: set[str] | None = None

@@ -319,7 +319,7 @@ def _build_job(step: Step, task: ActiveInstance, run: RunInfo) -> RunTask:
     assert task.attempt
     return RunTask(
         id=task.launch.id,
-        code=launches.dag_code(step, run.dag_id),
+        code=launches.dag_code(step, run.dag_id, loads_plugins=True),
         log=task.attempt.log,
         run=run,
         previous_success=launches.previous_success(step, task.run.record),

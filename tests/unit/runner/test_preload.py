@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 VALIDATE_A_PARAM = """
 import sys
 from windward import Param
@@ -20,12 +22,25 @@ print(sorted(set(sys.modules) - before))
 LIST_LIBRARIES = """
 import sys
 from windward.model.dialects import Dialect
+from windward.model.records import DagFile
 from windward.protocol.jobs import ParseFile
 from windward.runner import parse, preload
 
 preload.import_sdk()
-print(*parse.parse_file(ParseFile(sys.argv[1], Dialect.THREE)).libraries)
+libraries = parse.parse_file(ParseFile(sys.argv[1], Dialect.THREE)).libraries
+print(*DagFile(id="", path="", libraries=libraries).libraries_to_preload(sys.argv[2:]))
 """
+
+LIST_LIBRARIES_OF_PLUGINS = """
+import sys
+from windward.model.plugins import preloadable_libraries
+from windward.runner import plugin_jobs, preload
+
+sys.path.append(sys.argv[1])
+preload.import_sdk()
+print(*preloadable_libraries([plugin_jobs.inspect_source(location) for location in sys.argv[2:]]))
+"""
+PLUGIN = "from airflow.plugins_manager import AirflowPlugin\nclass Plugin(AirflowPlugin):\n    name = __name__\n"
 
 
 def run_script(script, home, *arguments):
@@ -40,6 +55,39 @@ def test_a_task_imports_nothing_to_validate_a_typed_param(tmp_path):
     libraries = run_script(LIST_LIBRARIES, tmp_path, file).split()
 
     assert run_script(VALIDATE_A_PARAM, tmp_path, *libraries) == "[]"
+
+
+@pytest.mark.parametrize(
+    ("last_line", "libraries"),
+    [
+        ("sys.path.insert(0, os.path.dirname(__file__))", "psutil of_plugin"),
+        ("os.environ['MODE'] = 'set'", "psutil"),
+        ("sys.path.insert(0, '/vendored')", "psutil"),
+    ],
+)
+def test_plugins_libraries_are_preloaded_unless_the_dag_file_may_affect_their_import(tmp_path, last_line, libraries):
+    file = tmp_path / "dag.py"
+    file.write_text(f"import os, sys, psutil\nfrom airflow.sdk import DAG\ndag = DAG('d')\n{last_line}")
+
+    assert run_script(LIST_LIBRARIES, tmp_path, file, "of_plugin") == libraries
+
+
+def test_plugins_libraries_are_preloaded_up_to_a_plugin_that_may_affect_later_imports(tmp_path):
+    files = {
+        "plugins/first.py": f"import early\nprint(end='')\nimport late\n{PLUGIN}",
+        "site-packages/early.py": "",
+        "site-packages/late.py": "",
+        "site-packages/packaged.py": PLUGIN,
+        "site-packages/with_views.py": f"{PLUGIN}    appbuilder_views = [object()]",
+        "plugins/sets_variable.py": "import os\nos.environ['MODE'] = 'set'",
+        "site-packages/last.py": PLUGIN,
+    }
+    for name, code in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(code)
+    locations = ["first.py", "packaged:Plugin", "with_views:Plugin", "sets_variable.py", "last:Plugin"]
+
+    assert run_script(LIST_LIBRARIES_OF_PLUGINS, tmp_path, tmp_path / "site-packages", *locations) == "early packaged"
 
 
 def test_a_fork_server_carries_no_library_that_only_a_few_jobs_need(tmp_path):
