@@ -400,6 +400,7 @@ EXTRA_ROWS = [
     ("sdk.assets", "_get_normalized_scheme=uri_scheme", "sdk.definitions.asset datasets"),
     ("compat.providers_manager", "ProvidersManagerTaskRuntime=ProvidersManager", "sdk.plugins_manager"),
     ("compat.shims", "configure_orm", "settings"),
+    ("compat.logging_config", "DEFAULT_LOGGING_CONFIG", "config_templates.airflow_local_settings"),
     ("compat.shims", "get_stats_factory", "observability.metrics.stats_utils"),
     ("compat.shims", "get_async_connection", "common.connection"),
     ("compat.shims", "get_async_hook", "common.hook"),

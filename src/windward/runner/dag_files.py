@@ -26,7 +26,7 @@ from windward.runner.failures import sendable_text
 from windward.sdk import parse_context, policies, runtime
 from windward.sdk.definitions.dag import DAG
 from windward.sdk.parse_context import InvalidDagError, ParseContext, is_user_file, search_path
-from windward.sdk.web_placeholders import web_placeholders
+from windward.sdk.web_placeholders import UI_ALERTS, web_placeholders
 
 #: Nearly every object that a DAG file creates stays alive, so frequent garbage collection only slows the parse.
 GC_THRESHOLD = 100_000
@@ -152,10 +152,12 @@ class FreshLoader(machinery.SourceFileLoader):
 
     def exec_module(self, module: ModuleType) -> None:
         code = self.get_code(module.__name__)
-        if b"AirflowPlugin" not in executed_files[self.path]:
-            exec(code, vars(module))
-            return
-        with web_placeholders(os.path.join(runtime.settings().plugins_folder, "")):
+        source = executed_files[self.path]
+        with contextlib.ExitStack() as stack:
+            if b"AirflowPlugin" in source:
+                stack.enter_context(web_placeholders(os.path.join(runtime.settings().plugins_folder, "")))
+            if b"UIAlert" in source:
+                stack.enter_context(web_placeholders(self.path, UI_ALERTS))
             exec(code, vars(module))
 
     def get_code(self, fullname: str) -> CodeType:

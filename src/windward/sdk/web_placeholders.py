@@ -17,6 +17,8 @@ _WEB_MODULES = (
     *("airflow.api.auth", "airflow.api.common", "airflow.providers.fab"),
     *("airflow.models.base", "airflow.utils.sqlalchemy"),  # For the tables that a view shows.
 )
+#: The class of the banners in `airflow_local_settings.py`, in Airflow 2 and 3.
+UI_ALERTS = ("airflow.www.utils.UIAlert", "airflow.api_fastapi.common.types.UIAlert")
 
 
 class _WebPlaceholderType(type):
@@ -41,7 +43,7 @@ class WebPlaceholder(metaclass=_WebPlaceholderType):
 
 
 @contextlib.contextmanager
-def web_placeholders(own_path: str) -> Iterator[None]:
+def web_placeholders(own_path: str, modules: Sequence[str] = _WEB_MODULES) -> Iterator[None]:
     """Within the block, give each file whose path contains `own_path` a placeholder for a missing web module."""
     original = builtins.__import__
 
@@ -57,7 +59,7 @@ def web_placeholders(own_path: str) -> Iterator[None]:
         except ImportError:
             wanted = [f"{name}.{part}" for part in fromlist or ()] or [name]
             is_own = own_path in str((globals or {}).get("__file__"))
-            if level or not is_own or not all(map(is_web_module, wanted)):
+            if level or not is_own or not all(is_web_module(path, modules) for path in wanted):
                 raise
             # `import airflow.www.views` binds the name `airflow`, which must stay the real one.
             return original("airflow") if name.startswith("airflow.") and not fromlist else WebPlaceholder
@@ -69,8 +71,8 @@ def web_placeholders(own_path: str) -> Iterator[None]:
         builtins.__import__ = original
 
 
-def is_web_module(name: str) -> bool:
-    return any(f"{name}.".startswith(f"{module}.") for module in _WEB_MODULES)
+def is_web_module(name: str, modules: Sequence[str] = _WEB_MODULES) -> bool:
+    return any(f"{name}.".startswith(f"{module}.") for module in modules)
 
 
 def _attribute(name: str) -> Any:

@@ -63,6 +63,26 @@ def test_policies_change_skip_and_refuse_dags_and_hold_in_tasks(tmp_path):
         assert "airflow_local_settings.py, line 14" in errors["other.py"].message
 
 
+def test_local_settings_keep_their_policies_beside_banners_and_a_logging_config(tmp_path):
+    source = """
+from copy import deepcopy
+from airflow.api_fastapi.common.types import UIAlert as NewAlert
+from airflow.config_templates.airflow_local_settings import DEFAULT_LOGGING_CONFIG
+from airflow.www.utils import UIAlert
+
+DASHBOARD_UIALERTS = [UIAlert("Staging", roles=["Admin"]), NewAlert(text="Staging", category="info")]
+LOGGING_CONFIG = deepcopy(DEFAULT_LOGGING_CONFIG)
+LOGGING_CONFIG["loggers"]["airflow.task"]["handlers"].append("console")
+
+def dag_policy(dag):
+    raise ValueError("policed")
+"""
+    windward = with_policies(tmp_path, source)
+    windward.write_dag("dags.py", "dag = DAG('any')")
+
+    assert "makes a cluster policy fail: ValueError('policed')" in windward.run("check", status=1).stdout
+
+
 def test_local_settings_that_do_not_load_stop_the_start_and_fail_the_check(tmp_path):
     windward = with_policies(tmp_path, "import absent")
     windward.write_dag("dags.py", "dag = DAG('any')")
