@@ -11,6 +11,7 @@ import importlib.util
 import inspect
 import itertools
 import linecache
+import os
 import sys
 import threading
 import time
@@ -31,10 +32,11 @@ from windward.model.spec import ExternalReference
 from windward.operators.standard.python import PythonOperator
 from windward.operators.virtualenv.operators import IsolatedOperator
 from windward.protocol.jobs import SerializedDag
-from windward.sdk import plugins
+from windward.sdk import plugins, runtime
 from windward.sdk.definitions.dag import DAG
 from windward.sdk.definitions.operator import BaseOperator
 from windward.sdk.parse_context import is_user_file
+from windward.sdk.web_placeholders import is_web_module
 
 #: The most findings from one rule, in one file or DAG.
 MAX_FINDINGS = 50
@@ -159,6 +161,8 @@ def _missing_module(module: str, name: str, path: str) -> tuple[str, str] | None
         return None
     if module in sys.modules or any("sys.path" in line for line in linecache.getlines(path)):
         return None
+    if is_web_module(module) and path.startswith(os.path.join(runtime.settings().plugins_folder, "")):
+        return None  # A plugin gets a placeholder for it.
     parts = [*module.split("."), name] if name else module.split(".")
     for depth in range(1, len(parts) + 1):
         spec = importlib.util.find_spec(".".join(parts[:depth]))

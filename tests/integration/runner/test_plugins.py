@@ -46,6 +46,17 @@ def test_a_plugins_views_are_skipped_with_a_warning_and_its_macros_work(windward
     assert "d: success" in windward.run("dags", "test", "d").stdout
 
 
+def test_check_does_not_blame_the_web_frameworks_of_a_plugin_that_fails_for_another_reason(windward):
+    windward.write("../plugins/web.py", WEB_PLUGIN + "1 / 0\n")
+    windward.write_dag("d.py", 'dag = DAG("d")')
+
+    files = json.loads(windward.run("check", "-o", "json", status=1).stdout)
+
+    assert [finding["kind"] for file in files for finding in file["findings"] if finding["severity"] == "error"] == [
+        "does-not-load"
+    ]
+
+
 def test_a_task_gets_no_placeholder_for_a_missing_web_framework(windward):
     windward.write("../plugins/web.py", WEB_PLUGIN)
     windward.write_dag("d.py", 'import web\nimport flask_admin\nDAG("d")')
