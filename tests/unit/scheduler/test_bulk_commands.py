@@ -108,6 +108,12 @@ def crash(sim, mode=None):
     sim.scheduler = Scheduler(sim.store, sim.settings, mode or sim.mode)
 
 
+def step_once_after_recovery(sim):
+    """The step that ends the reading of the state also does one share of other work."""
+    while not sim.scheduler.state:
+        sim.step()
+
+
 def count(sim, table, *conditions):
     with sim.store.read() as tx:
         return tx.scalar(sa.select(sa.func.count()).select_from(table).where(*conditions))
@@ -212,7 +218,7 @@ def test_a_clear_changes_each_run_once_whenever_the_scheduler_crashes(sim, dag, 
     while not sent.has_ended:
         fractions.append(sent.progress.fraction)
         crash(sim, mode)
-        sim.step()
+        step_once_after_recovery(sim)
 
     assert sent.result() == preview
     assert states(sim, dag) == ["success"] + ["queued"] * (RUNS - 1)
