@@ -151,7 +151,8 @@ def _libraries_of(location: str, source: plugins.LoadedSource, order: ImportOrde
         return order.libraries_of_file(os.path.join(runtime.settings().plugins_folder, location))
     if any(getattr(plugin, part, None) for plugin in source.plugins for part in plugins.SKIPPED_PARTS):
         return []  # A fork server would not give the package placeholders for its views' web frameworks.
-    return order.preloadable([location.partition(":")[0]])
+    # The entry point's module may import the plugin only when it is asked for it, as Cosmos's does.
+    return order.preloadable([location.partition(":")[0], *(plugin.__module__ for plugin in source.plugins)])
 
 
 def _as_one_failure(errors: list[BaseException]) -> Failure | None:

@@ -77,7 +77,8 @@ def test_plugins_libraries_are_preloaded_up_to_a_plugin_that_may_affect_later_im
         "plugins/first.py": f"import early\nprint(end='')\nimport late\n{PLUGIN}",
         "site-packages/early.py": "",
         "site-packages/late.py": "",
-        "site-packages/packaged.py": PLUGIN,
+        "site-packages/lazy.py": "def __getattr__(name):\n    import real\n    return getattr(real, name)",
+        "site-packages/real.py": PLUGIN,
         "site-packages/with_views.py": f"{PLUGIN}    appbuilder_views = [object()]",
         "plugins/sets_variable.py": "import os\nos.environ['MODE'] = 'set'",
         "site-packages/last.py": PLUGIN,
@@ -85,9 +86,9 @@ def test_plugins_libraries_are_preloaded_up_to_a_plugin_that_may_affect_later_im
     for name, code in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(code)
-    locations = ["first.py", "packaged:Plugin", "with_views:Plugin", "sets_variable.py", "last:Plugin"]
+    locations = ["first.py", "lazy:Plugin", "with_views:Plugin", "sets_variable.py", "last:Plugin"]
 
-    assert run_script(LIST_LIBRARIES_OF_PLUGINS, tmp_path, tmp_path / "site-packages", *locations) == "early packaged"
+    assert run_script(LIST_LIBRARIES_OF_PLUGINS, tmp_path, tmp_path / "site-packages", *locations) == "early lazy real"
 
 
 def test_a_fork_server_carries_no_library_that_only_a_few_jobs_need(tmp_path):
