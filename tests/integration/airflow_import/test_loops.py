@@ -14,6 +14,7 @@ from windward.queries.formatting import task_name
 from windward.store import airflow_imports, runs, state_stores, xcoms
 
 from integration.airflow_import.recorded_homes import HERE
+from support import databases
 
 DAG_FILE = HERE / "loop_dags" / "refine.py"
 FIRST_GATE = "work.is_enough", Position(1).stored_index
@@ -24,8 +25,8 @@ WHOLE_RUN = [
 ]
 
 
-def loop_case(make_case, edit=lambda source: source):
-    case = make_case("3.4.1-sqlite", "loops", files=False)
+def loop_case(make_case, edit=lambda source: source, name="3.4.1-sqlite"):
+    case = make_case(name, "loops", files=False)
     (folder := case.airflow.path / "dags").mkdir()
     (folder / "refine.py").write_text(edit(DAG_FILE.read_text()))
     return case
@@ -44,10 +45,11 @@ def places(case, run_id):
     return [values.decode(case.windward.query(xcoms.get, key, "place").value) for key in keys]
 
 
-def test_iterations_come_with_their_tries_values_and_logs(make_case):
-    case = loop_case(make_case)
+@pytest.mark.parametrize("home", ["3.4.1-sqlite", pytest.param("3.4.1-postgres", marks=databases.POSTGRES.marks)])
+def test_iterations_come_with_their_tries_values_and_logs(make_case, home):
+    case = loop_case(make_case, name=home)
     windward, logs = case.windward, case.airflow.path / "logs"
-    names = (HERE / "homes" / "3.4.1-sqlite" / "loop_logs.txt").read_text().split()
+    names = (HERE / "homes" / home / "loop_logs.txt").read_text().split()
     for name in names:
         (logs / name).parent.mkdir(parents=True, exist_ok=True)
 

@@ -21,6 +21,7 @@ HOMES = [
     "3.3.2-sqlite",
     "3.4.1-sqlite",
     pytest.param("3.3.2-to-3.4.1-sqlite", marks=pytest.mark.drill),
+    pytest.param("3.4.1-postgres", marks=databases.POSTGRES.marks),
     pytest.param("2.7.3-sqlite", marks=pytest.mark.drill),
     *(
         pytest.param(f"{version}-{each.values[0]}", marks=each.marks)
