@@ -408,4 +408,5 @@ def test_a_subdag_and_its_parent_link_to_each_other(admin, windward, finish):
 
     assert link(parent_task, "Open the SubDAG") == "/dags/outer.section/grid?run=one"
     assert "task load failed" in page_text(subdag_run)
+    assert link(subdag_run, "outer") == "/dags/outer/grid"
     assert link(subdag_run, "outer / section").startswith("/dags/outer/grid?run=one&task=section")

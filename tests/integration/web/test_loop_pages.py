@@ -1,6 +1,10 @@
 """A loop on a real server, through the API, the pages and the command line."""
 
+import re
+
 import pytest
+
+from windward.model.loops import Position
 
 from support.html_pages import page_text
 
@@ -93,7 +97,22 @@ def test_the_pages_name_an_instance_by_its_iteration(admin, run):
     assert "body.each#2[1]" in page_text(page("grid", task="body.each", iteration=2, map=1))
     assert "&lt;b&gt;2&lt;/b&gt;" in page("grid", task="body.enough", iteration=2).text
     assert "loop ≤ 5" in page_text(page("graph"))
-    assert "body.items#3" in page_text(page("gantt"))
+    assert re.findall(r'class="iteration[^>]*>#(\d)', page("grid", task="body.each").text) == ["1", "2", "3"]
+
+
+def test_the_gantt_chart_follows_the_loop_through_its_gates(admin, run):
+    html = admin.send("GET", "/dags/looped/gantt", params={"run": "whole"})
+
+    names = list(dict.fromkeys(re.findall(r"body\.(?:items|enough)#\d", page_text(html))))
+    assert names == [f"body.{name}#{number}" for number in (1, 2, 3) for name in ("items", "enough")]
+    assert html.text.count('aria-label="Critical path"') == 10
+
+
+@pytest.mark.parametrize(("iteration", "warns"), [(2, True), (3, False)])
+def test_a_re_run_says_if_it_removes_iterations(admin, run, iteration, warns):
+    query = {"dag": "looped", "run": "whole", "task": "body.items", "map": Position(iteration).stored_index}
+
+    assert ("A loop restarts" in admin.send("GET", "/rerun", params={**query, "scope": "all"}).text) is warns
 
 
 def test_a_failed_iteration_is_explained_and_resumed(windward, admin, finish):

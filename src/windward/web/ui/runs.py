@@ -15,7 +15,7 @@ from windward.model.access import Permission
 from windward.model.errors import NotFoundError, WindwardError
 from windward.model.i18n import Phrase
 from windward.model.ids import digest
-from windward.model.plans import Plan, Selection
+from windward.model.plans import Plan, PlannedRun, Selection
 from windward.model.records import Reprocess, Run
 from windward.model.states import RunState, RunType, TaskState
 from windward.protocol import commands
@@ -170,7 +170,22 @@ def rerun(view: CurrentView) -> Response:
             notice = Phrase("Re-running {tasks:task} in {runs:run}.", tasks=plan.task_count, runs=len(plan.runs))
             return view.redirect(notice)
     dags = [ctx.dag(dag_id) for dag_id in dict.fromkeys(run.dag_id for run in plan.runs)] if plan else []
-    return view.render("dialogs/rerun.html", plan=plan, dags=dags, older_failures=older_failures, removed=removed)
+    gates = {(dag.dag_id, gate) for dag in dags for gate in lookups.get_graph(ctx.tx, dag.graph).loops}
+    restarts_loop = plan and gates and any(_has_several_iterations(run, gates) for run in plan.runs)
+    return view.render(
+        "dialogs/rerun.html",
+        plan=plan,
+        dags=dags,
+        older_failures=older_failures,
+        removed=removed,
+        restarts_loop=restarts_loop,
+    )
+
+
+def _has_several_iterations(run: PlannedRun, gates: set[tuple[str, str]]) -> bool:
+    """Return whether a run's plan has one of these gates, given by DAG id and task id, in more than one iteration."""
+    planned = [task.task_id for task in run.tasks if (run.dag_id, task.task_id) in gates]
+    return len(planned) > len(set(planned))
 
 
 @router.action("/mark", Permission.EDIT)

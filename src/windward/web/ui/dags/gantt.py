@@ -14,6 +14,7 @@ from fastapi import Response
 
 from windward.engine.attempts import retry_delay
 from windward.model.access import Permission
+from windward.model.loops import Position
 from windward.model.reasons import STOPPED, ReasonCode
 from windward.model.records import Attempt, Run, TaskInstance, TaskKey
 from windward.model.states import TERMINAL_STATES, TaskState
@@ -141,16 +142,23 @@ class _ChartBuilder:
         critical = set(self._critical_path())
         return [Row(task, list(self._bars(task)), task.key in critical) for task in self._tasks]
 
-    def _position(self, task: TaskInstance) -> tuple[int, bool, str, int]:
-        """Return a row's sort key. A removed task keeps the position that it had in its own graph."""
+    def _position(self, task: TaskInstance) -> tuple[int, int, int, bool, str, int]:
+        """Return a row's sort key. A removed task keeps its position in its own graph, and a loop goes by iteration."""
         graph = self._graphs.of_task(task.task_id)
         position = graph.position.get(task.task_id, len(graph.tasks))
-        return position, graph is self._graphs.present, task.task_id, task.map_index
+        gate = graph.gates.get(task.task_id)
+        section = graph.position[graph.loops[gate][0]] if gate else position
+        iteration = Position.of(task.map_index).iteration
+        return section, iteration, position, graph is self._graphs.present, task.task_id, task.map_index
 
-    def _last_parent(self, task_id: str, attempt: Attempt | None, before: datetime) -> tuple[datetime, TaskKey] | None:
+    def _last_parent(self, key: TaskKey, attempt: Attempt | None, before: datetime) -> tuple[datetime, TaskKey] | None:
         """Return the end time and key of the upstream instance that ended last before a time."""
         found = []
-        for parent in self._graphs.of_task(task_id, attempt).parents.get(task_id, ()):
+        graph = self._graphs.of_task(key.task_id, attempt)
+        parents = list(graph.parents.get(key.task_id, ()))
+        if key.task_id in graph.gates and Position.of(key.map_index).iteration > 1:
+            parents.append(graph.gates[key.task_id])  # The gate of the previous iteration has started this one.
+        for parent in parents:
             ends = self._ends[parent]
             if count := bisect_right(ends, before, key=itemgetter(0)):
                 found.append(ends[count - 1])
@@ -193,7 +201,7 @@ class _ChartBuilder:
             delay_start = dependency_wait_start = queued_at
         if self._untimed_marks.intersection(self._graphs.of_task(task.task_id, attempt).parents.get(task.task_id, ())):
             return delay_start, dependency_wait_start, queued_at
-        parent = self._last_parent(task.task_id, attempt, queued_at)
+        parent = self._last_parent(task.key, attempt, queued_at)
         slot_wait_start = max(parent[0], dependency_wait_start) if parent else dependency_wait_start
         return delay_start, dependency_wait_start, slot_wait_start
 
@@ -221,7 +229,7 @@ class _ChartBuilder:
             yield key
             tries = [attempt for attempt in self._attempts.get(key, ()) if attempt.queued_at <= end]
             last = tries[-1] if tries else None
-            step = self._last_parent(key.task_id, last, last.queued_at if last else end)
+            step = self._last_parent(key, last, last.queued_at if last else end)
 
 
 @router.get("/dags/{dag_id}/gantt", Permission.READ)
