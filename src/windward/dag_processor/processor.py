@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from windward.dag_processor import discovery
 from windward.dag_processor.dialects import choose_dialect, dialects_among
+from windward.dag_processor.parse_history import ParseHistory
 from windward.model.dialects import Dialect, DialectEvidence
 from windward.model.reasons import Failure
 from windward.protocol.jobs import FILE_STABLE_SECONDS, ParseFile, ParseResult, SerializedDag
@@ -25,8 +26,6 @@ SLOW_PARSE_SECONDS = 0.5
 EMPTY_FOLDER_SECONDS = 120
 #: A failed parse is retried after the first delay, which then doubles up to a limit.
 FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS, MAX_RETRY_SECONDS_AFTER_TIMEOUT = 2, 30, 120
-#: A placeholder in a file's dependencies for all Variables and connections.
-_SECRETS = "<Variables and connections>"
 
 #: The folder's files, each with the dialects in which `.airflowignore` excludes it.
 _Listing = dict[str, frozenset[Dialect]]
@@ -37,7 +36,10 @@ class FileState:
     """What the DAG processor knows about one file."""
 
     evidence: DialectEvidence = field(default_factory=DialectEvidence)
+    #: The paths that it has read, and the `secret_name` of each Variable and connection.
     depends_on: set[str] = field(default_factory=set)
+    secrets_read: set[str] = field(default_factory=set)
+    history: ParseHistory = field(default_factory=ParseHistory)
     error: Failure | None = None
     has_dags: bool = False
     #: How many DAGs and tasks its last successful parse found.
@@ -48,7 +50,7 @@ class FileState:
     #: When a change was seen that is not parsed yet.
     noticed_at: datetime | None = None
     parse_task: asyncio.Task[None] | None = None
-    #: The paths that changed during the parse in progress, whose dependencies are not known yet.
+    #: The paths and secrets that changed during the parse in progress, whose dependencies are not known yet.
     changed_meanwhile: set[str] = field(default_factory=set)
 
     @property
@@ -62,6 +64,9 @@ class FileState:
         if not (self.has_dags or self.timed_out):
             return longest
         return min(FIRST_RETRY_SECONDS * 2.0 ** min(self.failures - 1, 16), longest)
+
+    def is_affected_by(self, changed: set[str]) -> bool:
+        return not (changed.isdisjoint(self.depends_on) and changed.isdisjoint(self.secrets_read))
 
     def cancel_parse(self) -> None:
         if self.parse_task:
@@ -116,9 +121,12 @@ class DagProcessor:
                 self.parse(path)
             self._parse_dependents(changed, only=lambda path: path not in to_parse and only(path))
 
-    def on_secrets_changed(self) -> None:
-        """Parse again the files that read a Variable or a connection."""
-        self._parse_dependents({_SECRETS}, only=lambda _: True)
+    def on_secrets_changed(self, names: set[str], set_by_parse: set[str]) -> None:
+        """Parse again the files that read one of `names`. Those that read one of `set_by_parse` wait for their turn."""
+        changed = names | set_by_parse
+        for file in self.files.values():
+            file.history.on_secrets_changed(changed)
+        self._parse_dependents(names, only=lambda _: True)
 
     def parse(self, path: str) -> asyncio.Task[None] | None:
         """Start to parse a file unless that is in progress, and return the task. None if the file is unknown."""
@@ -170,7 +178,7 @@ class DagProcessor:
             file.cancel_parse()
 
     def _dependencies(self) -> set[str]:
-        return {path for file in self.files.values() for path in file.depends_on} - {_SECRETS}
+        return {path for file in self.files.values() for path in file.depends_on}
 
     def _read_folder(self, dependencies: set[str]) -> tuple[_Listing, dict[str, object], set[str]]:
         """Return the folder's files, the fingerprints of those and of `dependencies`, and the unwatched paths."""
@@ -234,7 +242,7 @@ class DagProcessor:
                 continue
             if file.parse_task:
                 file.changed_meanwhile |= changed
-            elif not changed.isdisjoint(file.depends_on) or (has_new_code and file.error and not file.timed_out):
+            elif file.is_affected_by(changed) or (has_new_code and file.error and not file.timed_out):
                 file.noticed_at = datetime.now(UTC)
                 self.parse(path)
 
@@ -244,9 +252,9 @@ class DagProcessor:
             result = ParseResult(path=path, error=file.error or Failure("MissingCode", "the file is empty"))
         sources = result.snapshot.sources if result.snapshot else file.depends_on
         file.depends_on = {*sources, *result.data_files} - {path}
-        if result.reads_secrets:
-            file.depends_on.add(_SECRETS)
-        for dependency in file.depends_on - self._fingerprints.keys() - {_SECRETS}:
+        if result.snapshot:
+            file.secrets_read = set(result.secrets_read)
+        for dependency in file.depends_on - self._fingerprints.keys():
             self._fingerprints[dependency] = discovery.fingerprint(dependency)
             if not discovery.is_watched(dependency, self._settings):
                 self._unwatched.add(dependency)
@@ -258,7 +266,7 @@ class DagProcessor:
         file.has_dags = bool(result.dags) or (file.has_dags and bool(result.error))
         await self._report(FileParsed(result, self._folder_dialects, file.noticed_at))
         file.parse_task = file.noticed_at = None
-        if not file.changed_meanwhile.isdisjoint(file.depends_on):
+        if file.is_affected_by(file.changed_meanwhile):
             self.parse(path)
 
     async def _parse_complete_file(self, path: str, file: FileState) -> ParseResult:
@@ -281,16 +289,16 @@ class DagProcessor:
         # The order matters: a slow parse releases its quick slot, and the task group then waits for it to finish.
         async with self._all_slots, asyncio.TaskGroup() as group, self._quick_slots:
             file.changed_meanwhile = set()
-            task = group.create_task(self._parse_in_each_dialect(path, likely_dialect))
+            task = group.create_task(self._parse_in_each_dialect(path, file, likely_dialect))
             await asyncio.wait([task], timeout=SLOW_PARSE_SECONDS)
         return task.result()
 
-    async def _parse_in_each_dialect(self, path: str, likely: Dialect) -> ParseResult:
+    async def _parse_in_each_dialect(self, path: str, file: FileState, likely: Dialect) -> ParseResult:
         """Parse a file once, or twice if its dialect is still open and it reads a default that depends on that.
 
         dag-factory, for one, passes `[scheduler] catchup_by_default` to each DAG as `catchup`.
         """
-        result = await self._jobs.parse_file(ParseFile(path, likely))
+        result = await file.history.parse(self._jobs, ParseFile(path, likely))
         if not result.reads_dialect_default or self._settings.core.dialect or self._stored.get(path):
             return result
         other = Dialect.THREE if likely is Dialect.TWO else Dialect.TWO

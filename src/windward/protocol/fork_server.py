@@ -1,17 +1,26 @@
 """Messages between a supervisor and a fork server, and the environment variables of runners."""
 
+import contextlib
 import os
 import stat
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from msgspec import Struct
 
+from windward.model.dialects import Dialect
+
 #: Requests a runner. The byte carries the job's socket and output pipe. The length of the job's id and the id follow.
 SPAWN = b"s"
+#: Like `SPAWN`, but the new process gets a `PreloadFile`, and then becomes a fork server on the same socket.
+PRELOAD = b"p"
 #: Requests a `Pong`. A fork server that has been told to stop, or is killing its runners, does not answer.
 PING = b"?"
 #: Tells the fork server that the leases of its runners have been renewed.
 RENEWED = b"r"
+
+#: Among a fork server's libraries, this comes before those that a task imports after its DAG file.
+TASK_IMPORTS = "<task>"
 
 #: If set, a fork server kills its runners after this many seconds without `RENEWED`, as its supervisor is frozen.
 WATCHDOG_VARIABLE = "WINDWARD_RUNNER_PATIENCE"
@@ -53,6 +62,17 @@ def file_stamp(path: str, *, content: bool = True) -> FileStamp:
     return FileStamp(status.st_ino, status.st_size, status.st_ctime_ns)
 
 
+def has_any_changed(files: Mapping[str, FileStamp], *, reopen: bool = False) -> bool:
+    """Return whether any path has another stamp now. NFS answers from a cache, unless `reopen` has it refresh that."""
+    for path, stamp in files.items():
+        if reopen and stamp.size:
+            with contextlib.suppress(OSError):
+                os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+        if file_stamp(path, content=bool(stamp.changed_at)) != stamp:
+            return True
+    return False
+
+
 class ImportInputs(Struct, frozen=True):
     """The files that libraries read or looked for as they were imported. A supervisor first sends those it knows."""
 
@@ -73,6 +93,29 @@ class CannotPreload(Struct, frozen=True, tag="Unfit"):
     #: The modules that can still be preloaded.
     instead: tuple[str, ...]
     inputs: ImportInputs
+
+
+class PreloadFile(Struct, frozen=True, tag="PreloadFile"):
+    """Execute a DAG file under observation, for all of its tasks."""
+
+    path: str
+    dialect: Dialect
+
+
+class FilePreloaded(Struct, frozen=True, tag="FilePreloaded"):
+    """The file's result can be shared between tasks."""
+
+    #: The result holds only until midnight in UTC.
+    reads_date: bool
+
+
+class VolatileFile(Struct, frozen=True, tag="VolatileFile"):
+    """One execution of an observed DAG file cannot stand for another. The process exits after sending this."""
+
+    #: What the file does, such as "reads the clock", and the user's line that does it if that is known.
+    what: str
+    path: str = ""
+    line: int = 0
 
 
 class Spawned(Struct, frozen=True, tag="Spawned"):

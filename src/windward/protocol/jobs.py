@@ -13,6 +13,7 @@ from windward.model.records import UNMAPPED, DeliveryStatus
 from windward.model.schedules import Backlog, Interval, ParseDelay
 from windward.model.spec import DagSpec, GraphSpec, Mutation, Policy, WatcherSpec
 from windward.model.states import CallbackEvent, RunState, RunType, TaskState
+from windward.protocol.fork_server import ImportInputs
 
 CALLBACK_TIMEOUT = timedelta(minutes=5)
 #: A longer wait for the server's reply does not count against a process's time limit.
@@ -29,6 +30,8 @@ class DagCode(Struct, frozen=True, kw_only=True):
     sources: list[str] = []
     #: The libraries that a fork server may preload for it.
     libraries: list[str] = []
+    #: The libraries that the job's task imports before it does anything else.
+    task_libraries: list[str] = []
     #: The sources of plugins that its tasks load, and those that they must not load even to look for a macro.
     plugins: list[str] = []
     fatal_plugins: list[str] = []
@@ -160,6 +163,10 @@ class ParseFile(Struct, frozen=True, tag="Load"):
     path: str
     #: The dialect in which the file is executed, unless the file itself shows one.
     likely_dialect: Dialect
+    #: The libraries from its last parse, if its code is unchanged. A fork server that has them makes it faster.
+    libraries: list[str] = []
+    #: Find all that the result depends on, or else answer with `VolatileFile`.
+    is_observed: bool = False
 
 
 class SerializedDag(Struct, frozen=True):
@@ -177,6 +184,8 @@ class ParsedDag(Struct, frozen=True, kw_only=True):
     imported_from_module: bool = field(default=False, name="borrowed")
     #: The DAG or its errors, in each dialect that its file allows. The server chooses one.
     by_dialect: dict[Dialect, SerializedDag | list[Failure]] = field(name="readings")
+    #: By task id, the libraries that a task imports before it does anything else.
+    task_libraries: dict[str, list[str]] = {}
 
 
 class CodeSnapshot(Struct, frozen=True):
@@ -197,7 +206,11 @@ class ParseResult(Struct, frozen=True, kw_only=True, tag="Loaded"):
     libraries: list[str] = []
     #: Other files that the result depends on. A change to any of them has the file parsed again.
     data_files: list[str] = []
-    reads_secrets: bool = False
+    #: The Variables and connections that it depends on, by their `secret_name`.
+    secrets_read: list[str] = []
+    #: After an observed parse: every file that it depends on, and whether it holds only until midnight in UTC.
+    inputs: ImportInputs | None = None
+    reads_date: bool = False
     #: The file read a setting whose default depends on the dialect, so its DAGs are right only in the likely one.
     reads_dialect_default: bool = False
     #: The end of what the file printed and logged, with secrets masked, if it made no DAG.

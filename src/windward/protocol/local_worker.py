@@ -11,6 +11,7 @@ from windward.model.plugins import PluginReport
 from windward.model.reasons import Failure
 from windward.protocol import jobs, reports
 from windward.protocol.commands import WriteRequest
+from windward.protocol.fork_server import VolatileFile
 from windward.protocol.task_api import Query
 from windward.protocol.wire import NO_SECRETS, Secrets
 from windward.protocol.worker_api import TaskMessage
@@ -36,6 +37,7 @@ JobResult = (
     | PluginReport
     | jobs.ListenersStopped
     | jobs.ParseResult
+    | VolatileFile
     | jobs.TimetableResult
     | jobs.FilterResult
     | jobs.MutationResult

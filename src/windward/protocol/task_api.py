@@ -132,6 +132,11 @@ class GetConnection(Request[ConnectionSpec | None], frozen=True, tag="GetConnect
     conn_id: str
 
 
+def secret_name(request: GetVariable | GetConnection) -> str:
+    """Return a name for what the request reads, which is unique among Variables, connections and paths."""
+    return f"Variable {request.key}" if isinstance(request, GetVariable) else f"connection {request.conn_id}"
+
+
 class ListNames(Request[list[str]], frozen=True, tag="ListNames"):
     """List the names of all connections or all Variables, to suggest one when a lookup fails."""
 

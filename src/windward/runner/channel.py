@@ -22,7 +22,7 @@ from windward.protocol import wire
 from windward.protocol.commands import ClearTaskInstances, MarkRuns, MarkTaskInstances, SetNote, TriggerDagRun
 from windward.protocol.jobs import EvaluateTimetable, Job, LaunchJob, ParseFile, SetTimeout, Stop, TriggerJob
 from windward.protocol.reports import Finished, Rendered, SensorSleeping, Started
-from windward.protocol.task_api import GetConnection, GetVariable, MaskSecrets, Reply, Request, SetVariable
+from windward.protocol.task_api import GetConnection, GetVariable, MaskSecrets, Reply, Request, SetVariable, secret_name
 from windward.runner import interrupts, spawned_processes
 from windward.sdk import runtime
 
@@ -58,9 +58,9 @@ class Channel:
     def __init__(self, stream: socket.socket, job: Job | None = None, lock_file: IO[bytes] | None = None) -> None:
         """Receive the job from the socket. A task's subprocess passes the task's `job` and `lock_file` instead."""
         self.job = job or wire.receive_frame(stream, _JOBS)
-        #: Whether the job has asked for a Variable or a connection.
-        self.read_secrets = False
-        self._stream = stream
+        #: The names of the Variables and connections that the job has asked for.
+        self.secrets_read: set[str] = set()
+        self.stream = stream
         self._masked: set[tuple[str, bool]] = set()
         self._thread_lock = threading.Lock()
         self._lock_file: IO[bytes] | None = lock_file
@@ -83,7 +83,7 @@ class Channel:
             return
         message = wire.pack_frame(report)
         with self._locked():
-            self._stream.sendall(message)
+            self.stream.sendall(message)
 
     def commit_result(self, result: Finished) -> TaskState | None:
         flush_output()
@@ -97,7 +97,7 @@ class Channel:
         while self._early_messages:
             handle(self._early_messages.pop(0))
         while True:
-            message = wire.receive_frame(self._stream, _MESSAGES)
+            message = wire.receive_frame(self.stream, _MESSAGES)
             if isinstance(message, Reply):
                 self._replies.put(message)
             else:
@@ -118,7 +118,7 @@ class Channel:
                     return Reply()
                 self._masked |= wanted
             case GetVariable() | GetConnection():
-                self.read_secrets = True
+                self.secrets_read.add(secret_name(request))
             case SetVariable():
                 is_parsing = isinstance(self.job, ParseFile | EvaluateTimetable)
                 request = msgspec.structs.replace(request, launch=launch, while_loading=is_parsing)
@@ -131,12 +131,12 @@ class Channel:
     def _exchange(self, message: object) -> Reply:
         data = wire.pack_frame(message)
         with self._locked():
-            self._stream.sendall(data)
+            self.stream.sendall(data)
             return self._replies.get() if self._replies else self._receive_reply()
 
     def _receive_reply(self) -> Reply:
         while True:
-            message = wire.receive_frame(self._stream, _MESSAGES)
+            message = wire.receive_frame(self.stream, _MESSAGES)
             if isinstance(message, Reply):
                 return message
             self._early_messages.append(message)
@@ -161,7 +161,7 @@ class Channel:
             return self._lock_file
 
     def _for_spawned_process(self) -> Callable[[], None]:
-        stream, lock_file = DupFd(self._stream.fileno()), DupFd(self._shared_lock_file().fileno())
+        stream, lock_file = DupFd(self.stream.fileno()), DupFd(self._shared_lock_file().fileno())
         return functools.partial(_join_channel, stream, lock_file, wire.encode(self.job))
 
     def _reset_thread_lock(self) -> None:

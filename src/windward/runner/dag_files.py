@@ -6,11 +6,12 @@ import marshal
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from importlib import machinery, util
 from pathlib import Path
 from types import CodeType, ModuleType
+from typing import NamedTuple
 
 from windward.compat.finder import activate_airflow_shim
 from windward.model.dialects import Dialect
@@ -42,11 +43,44 @@ skipped_policy_packages: set[str] = set()
 cache_bytecode = True
 
 
+class ExecutedFile(NamedTuple):
+    """A DAG file that has been executed, before the cluster policies are applied."""
+
+    context: ParseContext
+    module_name: str
+    #: In the order of creation, parents first.
+    dags: list[DAG]
+
+
+#: Set in the fork server of a DAG file, and so in its runners.
+preloaded: ExecutedFile | None = None
+
+
+def context_for(path: str, dialect: Dialect, target: tuple[str, str]) -> ParseContext:
+    """Return the context in which to execute a file for a task. That of a preloaded file has its DAGs already."""
+    if not preloaded:
+        return ParseContext(path, dialect, target=target)
+    preloaded.context.target = target
+    spawned_processes.dag_files[preloaded.module_name] = path, dialect, target
+    return preloaded.context
+
+
 def execute_dag_file(context: ParseContext, *more_folders: str, reporter: Reporter | None = None) -> list[DAG]:
-    """Execute the file of the active parse context, and return its DAGs in the order of creation, parents first.
+    """Execute the file of the active parse context, and return the DAGs that the cluster policies do not skip.
 
     `reporter` is told the file's time limit, if a cluster policy sets it.
     """
+    file = preloaded if preloaded and preloaded.context is context else run_file(context, more_folders, reporter)
+    wanted_id = context.target and context.target[0]
+    return [
+        dag
+        for dag in file.dags
+        if (wanted_id and dag.dag_id != wanted_id) or policies.apply_policies(dag, context.dialect)
+    ]
+
+
+def run_file(context: ParseContext, more_folders: Sequence[str] = (), reporter: Reporter | None = None) -> ExecutedFile:
+    """Execute the file of the active parse context."""
     path = context.path
     if path.endswith(".zip"):
         raise WindwardError("DAGs in a zip file are not loaded. Unpack it into the DAG folder.")
@@ -74,12 +108,8 @@ def execute_dag_file(context: ParseContext, *more_folders: str, reporter: Report
     if reporter:
         reporter.tell(SetTimeout(timedelta(seconds=runtime.settings().core.dagbag_import_timeout)))
     in_globals = [value for value in list(vars(module).values()) if issubclass(type(value), DAG)]
-    wanted_id = context.target and context.target[0]
     roots = [dag for dag in (*context.dags, *in_globals) if not dag.parent_task]
-    dags = dict.fromkeys(dag for root in roots for dag in (root, *root.subdags))
-    return [
-        dag for dag in dags if (wanted_id and dag.dag_id != wanted_id) or policies.apply_policies(dag, context.dialect)
-    ]
+    return ExecutedFile(context, name, list(dict.fromkeys(dag for root in roots for dag in (root, *root.subdags))))
 
 
 def find_dag(context: ParseContext, dag_id: str, reporter: Reporter | None = None) -> DAG:

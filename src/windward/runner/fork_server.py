@@ -1,20 +1,22 @@
-"""The fork server: it imports the SDK and libraries once, forks a runner for each job, and reports each exit."""
+"""The fork server: it imports the SDK and libraries once, forks a runner for each job, and reports each exit.
+
+A process that it has forked can also execute a DAG file, and then become the fork server for that file's tasks.
+"""
 
 import contextlib
 import gc
 import os
-import random
 import select
 import signal
 import socket
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NoReturn
 
 from windward.code_copy import python_command
 from windward.protocol import fork_server, wire
-from windward.runner import main, preload, process_state
+from windward.runner import main, observed_jobs, preload, process_state
 from windward.sdk import runtime
 
 #: When the supervisor is gone, the runners get this long to clean up.
@@ -27,6 +29,10 @@ SPARE_IDLE_SECONDS = 10.0
 PACKAGE_CHECK_SECONDS = 1.0
 #: IN_MODIFY, IN_ATTRIB, IN_MOVE, IN_CREATE, IN_DELETE, IN_DELETE_SELF and IN_MOVE_SELF.
 _INOTIFY_CHANGES = 0xFC6
+_INPUTS = wire.decoder(fork_server.ImportInputs)
+
+#: What a new process is to do, `SPAWN` or `PRELOAD`, and the descriptors of its socket and its output pipe.
+_Request = tuple[bytes, list[int]]
 
 
 class ForkServer:
@@ -35,7 +41,8 @@ class ForkServer:
     def __init__(self, control: socket.socket) -> None:
         self._control = control
         self._runners: dict[int, fork_server.ProcessTags] = {}
-        self._generators: list[random.Random] = []
+        #: The processes that preload a file, or are its fork server. They hold no lease, and have their own watchdog.
+        self._file_servers: dict[int, fork_server.ProcessTags] = {}
         #: The process id and socket of a runner that was forked ahead of its job.
         self._spare: tuple[int, socket.socket] | None = None
         self._needs_spare = self._told_to_stop = False
@@ -45,17 +52,20 @@ class ForkServer:
 
     def serve(self, libraries: Sequence[str]) -> None:
         """Preload the libraries, and then fork runners until the supervisor is gone."""
+        self._serve_after(lambda: self._preload(libraries))
+
+    def _serve_after(self, prepare: Callable[[], bool]) -> None:
         self._control.set_inheritable(False)
         try:
             with contextlib.suppress(ConnectionError, EOFError):
-                if self._preload(libraries):
+                if prepare():
                     self._serve_requests()
         finally:
             self._kill_runners()
 
     def _preload(self, libraries: Sequence[str]) -> bool:
         """Import the SDK and the libraries. Return whether the result can be shared between tasks."""
-        inputs = wire.receive_frame(self._control, wire.decoder(fork_server.ImportInputs))
+        inputs = preload.inputs = wire.receive_frame(self._control, _INPUTS)
         preload.import_sdk()
         if libraries:
             observer = preload.preload(libraries, inputs)
@@ -64,8 +74,15 @@ class ForkServer:
                 return False
             # The imports have pushed the SDK's entries out of Python's caches, which each runner would fill again.
             preload.warm_up()
-            self._generators = list(observer.generators.values())
+            preload.generators[:] = observer.generators.values()
         self._inputs = InputMonitor(inputs)
+        return True
+
+    def _preload_file(self) -> bool:
+        """Execute a DAG file on top of the preloaded libraries. The process exits if the result cannot be shared."""
+        observed_jobs.preload_file(self._control)
+        wire.receive_frame(self._control, _INPUTS)  # The supervisor now treats this process as a fork server.
+        self._inputs = InputMonitor(preload.inputs)
         return True
 
     def _serve_requests(self) -> None:
@@ -114,21 +131,22 @@ class ForkServer:
             self._send(fork_server.Pong())
         elif request == fork_server.RENEWED or not self._runners:
             self._renewed_at = time.monotonic()
-        if request == fork_server.SPAWN:
+        if request in (fork_server.SPAWN, fork_server.PRELOAD):
             length = self._control.recv(1)[0]
             job = self._control.recv(length).decode() if length else ""
-            self._send(self._spawn(job, descriptors))
+            self._send(self._spawn(request, job, descriptors))
         return bool(request)
 
     def _spawn(
-        self, job: str, descriptors: list[int]
+        self, kind: bytes, job: str, descriptors: list[int]
     ) -> fork_server.Spawned | fork_server.NotSpawned | fork_server.Outdated:
         """Start a runner with the job's socket and output pipe."""
         try:
             if self._inputs.has_changed():
                 return fork_server.Outdated()
-            pid = self._wake_spare(descriptors) or self._fork(lambda: descriptors)
-            self._runners[pid] = fork_server.ProcessTags(pid, job, os.fstat(descriptors[1]).st_ino)
+            pid = self._wake_spare(kind, descriptors) or self._fork(lambda: (kind, descriptors))
+            children = self._runners if kind == fork_server.SPAWN else self._file_servers
+            children[pid] = fork_server.ProcessTags(pid, job, os.fstat(descriptors[1]).st_ino)
         except OSError as error:
             return fork_server.NotSpawned(str(error))
         finally:
@@ -140,34 +158,34 @@ class ForkServer:
     def _fork_spare(self) -> None:
         """Fork the next runner ahead of its job. A fork takes up to a fifth of a short task's time."""
 
-        def receive_descriptors() -> list[int]:
+        def receive_request() -> _Request:
             ours.close()
             with theirs:
-                return socket.recv_fds(theirs, len(fork_server.SPAWN), 2)[1]
+                return socket.recv_fds(theirs, len(fork_server.SPAWN), 2)[:2]
 
         self._needs_spare = False
         with contextlib.suppress(OSError):  # The next request forks again, and reports the error.
             ours, theirs = socket.socketpair()
             with theirs:
-                self._spare = self._fork(receive_descriptors), ours
+                self._spare = self._fork(receive_request), ours
 
-    def _wake_spare(self, descriptors: list[int]) -> int | None:
+    def _wake_spare(self, kind: bytes, descriptors: list[int]) -> int | None:
         """Give the descriptors to the spare runner and return its process id. None if there is none alive."""
         if not self._spare:
             return None
         (pid, connection), self._spare = self._spare, None
         with connection, contextlib.suppress(OSError):
-            socket.send_fds(connection, [fork_server.SPAWN], descriptors)
+            socket.send_fds(connection, [kind], descriptors)
             return pid
         return None
 
-    def _fork(self, get_descriptors: Callable[[], list[int]]) -> int:
+    def _fork(self, get_request: Callable[[], _Request]) -> int:
         pid = os.fork()
         if pid == 0:
-            self._become_runner(get_descriptors)
+            self._become_runner(get_request)
         return pid
 
-    def _become_runner(self, get_descriptors: Callable[[], list[int]]) -> NoReturn:
+    def _become_runner(self, get_request: Callable[[], _Request]) -> NoReturn:
         try:
             os.setsid()
             signal.set_wakeup_fd(-1)
@@ -175,11 +193,15 @@ class ForkServer:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             for resource in (self._control, self._signals, self._signal_writer, self._inputs):
                 resource.close()
-            process_state.reseed(self._generators)
-            channel, output = get_descriptors()  # A spare runner exits here if the fork server ends first.
+            process_state.reseed(preload.generators)
+            kind, (channel, output) = get_request()  # A spare runner exits here if the fork server ends first.
             os.dup2(output, 1)
             os.dup2(output, 2)
             os.close(output)
+            if kind == fork_server.PRELOAD:
+                file_server = ForkServer(socket.socket(fileno=channel))
+                file_server._serve_after(file_server._preload_file)
+                os._exit(0)
             if runtime.settings().core.execute_tasks_new_python_interpreter:
                 os.set_inheritable(channel, True)
                 os.execv(sys.executable, python_command("windward.runner", "child", str(channel)))
@@ -194,16 +216,16 @@ class ForkServer:
                 pid, status = os.waitpid(-1, os.WNOHANG)
                 if not pid:
                     break
-                if self._runners.pop(pid, None):
+                if self._runners.pop(pid, None) or self._file_servers.pop(pid, None):
                     exits.append(fork_server.Exited(pid, os.waitstatus_to_exitcode(status)))
         return exits
 
     def _kill_runners(self) -> None:
         """Kill the runners. Nothing is left to take their results, and a restart must not find them running."""
-        if self._runners:
+        if children := self._runners | self._file_servers:
             from windward.worker.supervisor import process_tree  # Late, to keep psutil out of tasks.
 
-            process_tree.terminate_trees(self._runners.values(), ORPHAN_GRACE_SECONDS)
+            process_tree.terminate_trees(children.values(), ORPHAN_GRACE_SECONDS)
             self._reap()
 
     def _send(self, message: fork_server.FromForkServer) -> None:
@@ -224,9 +246,9 @@ class InputMonitor:
 
     def has_changed(self) -> bool:
         """Return whether importing the libraries again could give another result."""
-        self._changed = self._changed or _any_changed(self._inputs.data_files)
+        self._changed = self._changed or fork_server.has_any_changed(self._inputs.data_files, reopen=True)
         if not self._changed and (self._may_have_events() or time.monotonic() >= self._next_package_check):
-            self._changed = _any_changed(self._inputs.package_files)
+            self._changed = fork_server.has_any_changed(self._inputs.package_files)
             self._next_package_check = time.monotonic() + PACKAGE_CHECK_SECONDS
         return self._changed
 
@@ -239,10 +261,6 @@ class InputMonitor:
             return self._inotify is None or bool(os.read(self._inotify, 8192))
         except BlockingIOError:
             return False
-
-
-def _any_changed(files: Mapping[str, fork_server.FileStamp]) -> bool:
-    return any(fork_server.file_stamp(path, content=bool(stamp.changed_at)) != stamp for path, stamp in files.items())
 
 
 def _watch_folders_of(paths: Iterable[str]) -> int | None:

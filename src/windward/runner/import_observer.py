@@ -29,31 +29,32 @@ from typing import Any
 from windward.protocol.fork_server import ImportInputs, file_stamp
 from windward.runner import process_state
 from windward.sdk import parse_context
+from windward.sdk.execution import context
 from windward.sdk.parse_context import is_library, is_user_file
 
-_CLOCK = "reads the clock"
+CLOCK = "reads the clock"
 _ENTROPY = "draws a random value"
 _PROCESS = "starts a process"
 _THREAD = "starts a thread"
 _CONNECTION = "opens a connection"
-_WRITE = "changes a file"
+WRITE = "changes a file"
 _PROCESS_ID = "reads its process id"
-_MACHINE = "reads the state of the machine"
+MACHINE = "reads the state of the machine"
 _GLOBAL_GENERATOR = "seeds or draws from a global random generator"
 
 #: Built-in functions and methods, by name, whose result differs from call to call.
 _VOLATILE_CALLS = {
-    **dict.fromkeys(("time", "time_ns", "localtime", "gmtime", "ctime", "asctime", "strftime"), _CLOCK),
-    **dict.fromkeys(("monotonic", "monotonic_ns", "perf_counter", "perf_counter_ns"), _CLOCK),
-    **dict.fromkeys(("clock_gettime", "clock_gettime_ns", "process_time", "process_time_ns", "times"), _CLOCK),
-    **dict.fromkeys(("thread_time", "thread_time_ns", "getrusage", "gettimeofday"), _CLOCK),
-    **dict.fromkeys(("now", "utcnow", "today"), _CLOCK),
+    **dict.fromkeys(("time", "time_ns", "localtime", "gmtime", "ctime", "asctime", "strftime"), CLOCK),
+    **dict.fromkeys(("monotonic", "monotonic_ns", "perf_counter", "perf_counter_ns"), CLOCK),
+    **dict.fromkeys(("clock_gettime", "clock_gettime_ns", "process_time", "process_time_ns", "times"), CLOCK),
+    **dict.fromkeys(("thread_time", "thread_time_ns", "getrusage", "gettimeofday"), CLOCK),
+    **dict.fromkeys(("now", "utcnow", "today"), CLOCK),
     **dict.fromkeys(("urandom", "getrandom", "RAND_bytes", "generate_time_safe"), _ENTROPY),
     **dict.fromkeys(("getentropy", "RAND_priv_bytes", "arc4random", "arc4random_buf"), _ENTROPY),
     **dict.fromkeys(("randombytes", "randombytes_buf", "uuid1", "uuid4", "uuid6", "uuid7"), _ENTROPY),
     **dict.fromkeys(("generate_key", "generate_private_key"), _ENTROPY),
     **dict.fromkeys(("getpid", "getppid", "getpgrp", "getsid", "get_native_id"), _PROCESS_ID),
-    **dict.fromkeys(("statvfs", "getloadavg"), _MACHINE),
+    **dict.fromkeys(("statvfs", "getloadavg"), MACHINE),
     **dict.fromkeys(("start_new_thread", "start_joinable_thread"), _THREAD),
     "load_cert_chain": "reads a private key",
     "fork_exec": _PROCESS,
@@ -62,13 +63,11 @@ _VOLATILE_AUDIT_EVENTS = {
     **dict.fromkeys(("os.system", "os.fork", "os.forkpty", "os.posix_spawn"), _PROCESS),
     **dict.fromkeys(("socket.connect", "socket.sendto", "socket.sendmsg", "sqlite3.connect"), _CONNECTION),
     **dict.fromkeys(("socket.getaddrinfo", "socket.gethostbyname", "socket.gethostbyaddr"), "looks up a host"),
-    **dict.fromkeys(("os.remove", "os.rename", "os.rmdir", "os.truncate", "os.utime", "os.link", "os.symlink"), _WRITE),
+    **dict.fromkeys(("os.remove", "os.rename", "os.rmdir", "os.truncate", "os.utime", "os.link", "os.symlink"), WRITE),
     "mmap.__new__": "maps shared memory",
 }
+_AUDITED = frozenset({*_VOLATILE_AUDIT_EVENTS, "ctypes.dlsym", "exec", "open", "os.listdir", "os.scandir", "os.mkdir"})
 _GENERATOR_READS = ("random", "getrandbits", "getstate")
-_WATCHED_BUILT_INS = frozenset(
-    {*_VOLATILE_CALLS, *_GENERATOR_READS, "seed", "setstate", "setprofile", "set_default_verify_paths"}
-)
 #: Functions that make a volatile call but always return the same result, by module and name.
 _STABLE_FUNCTIONS = {
     ("logging", "makeRecord"),
@@ -78,17 +77,18 @@ _STABLE_FUNCTIONS = {
     ("platform", "processor"),
     ("platform", "architecture"),
     ("importlib._bootstrap_external", "set_data"),
+    ("windward.lint.dag_structure", "moving_start_dates"),  # It reports only files that read the clock themselves.
 }
 #: Submodules of common libraries that make a volatile call at import, with no effect on a task's result.
 _STABLE_MODULES = {
     "numpy.random.mtrand": {_ENTROPY},  # Its global generator, which is reseeded for each task.
-    "numpy.f2py.rules": {_CLOCK},  # A date for a comment in generated code.
+    "numpy.f2py.rules": {CLOCK},  # A date for a comment in generated code.
     "scipy.stats._new_distributions": {_ENTROPY},  # Examples for docstrings.
     "sklearn.ensemble._hist_gradient_boosting.grower": {_ENTROPY},  # A default that every estimator replaces.
     "sklearn.ensemble._hist_gradient_boosting.splitting": {_ENTROPY},  # The same.
     "joblib._multiprocessing_helpers": {_PROCESS_ID, _ENTROPY},  # The name of a semaphore that it makes and removes.
-    "psutil": {_MACHINE},  # The start of the first `cpu_percent()`, which it documents as meaningless.
-    "psutil._pslinux": {_PROCESS_ID, _MACHINE},  # It looks for features of the kernel.
+    "psutil": {MACHINE},  # The start of the first `cpu_percent()`, which it documents as meaningless.
+    "psutil._pslinux": {_PROCESS_ID, MACHINE},  # It looks for features of the kernel.
     "rich.style": {_GLOBAL_GENERATOR},  # The first id of links in a terminal.
     "opentelemetry.context": {_ENTROPY},  # Keys that never leave the process.
     "opentelemetry.trace.propagation": {_ENTROPY},  # The same.
@@ -99,7 +99,7 @@ _STABLE_MODULES = {
 #: Files under /proc and /dev that do not change while the machine is up.
 _STABLE_SYSTEM_FILES = ("/dev/null", "/sys/", "/proc/cpuinfo", "/proc/version", "/proc/self/maps", "/proc/self/cgroup")
 #: Functions of `os` that look at a path and raise no audit event.
-_PATH_FUNCTIONS = ("stat", "lstat", "access", "readlink")
+PATH_FUNCTIONS = ("stat", "lstat", "access", "readlink")
 #: A file that changed this recently may change again without a new timestamp, or with every task.
 RECENT_CHANGE_SECONDS = 2.0
 #: pandas and NumPy read the clock in compiled code when these are given "now" or "today".
@@ -130,12 +130,20 @@ class ObservedModule:
 class ImportObserver:
     """Imports libraries, and records their modules and the files that those read."""
 
+    #: The names of the built-in functions and methods whose calls are examined.
+    watched_built_ins = frozenset(
+        {*_VOLATILE_CALLS, *_GENERATOR_READS, "seed", "setstate", "setprofile", "set_default_verify_paths"}
+    )
+    allows_user_code = False
+
     def __init__(self, inputs: ImportInputs) -> None:
         #: In the order in which their imports began.
         self.modules: dict[str, ObservedModule] = {}
         self.inputs = inputs
         #: Generators that were seeded from entropy, by id, since a subclass need not be hashable.
         self.generators: dict[int, random.Random] = {}
+        #: The position in `modules` of the first one that a task imports.
+        self.task_imports_from: int | None = None
         self._started_at = time.time()
         self._stack: list[ObservedModule] = []
         #: The names of the modules, in the order in which their imports ended.
@@ -155,11 +163,21 @@ class ImportObserver:
         self._audit_hook = functools.partial(self._on_audit_event)
         sys.addaudithook(self._audit_hook)
 
+    def begin_task_imports(self) -> None:
+        """Observe the next libraries as ones that a task imports, after its DAG file and with its context set."""
+        self.task_imports_from = len(self.modules)
+        self._watched_modules |= {os.__name__, context.__name__}
+
     def import_library(self, name: str, then: Callable[[], object] | None = None) -> bool:
         """Import a library and call `then`, both under observation. Return whether they succeeded."""
         with self._hooks_installed():
             try:
+                settings_before = process_state.import_settings()
                 importlib.import_module(name)
+                if self.task_imports_from is not None and process_state.import_settings() != settings_before:
+                    self._enter(name)  # The DAG file, which comes first, must not see the change.
+                    self.mark_incomplete("changes the environment or the import path")
+                    return False
                 if then:
                     self._enter(name)
                     then()
@@ -189,20 +207,20 @@ class ImportObserver:
         for thread in process_state.threads_unready_for_fork():
             if module := self._threads.get(thread):
                 module.volatile = module.volatile or _THREAD
-        libraries = [name for name in self._finished if not _is_stable(name, _CLOCK)]
+        libraries = [name for name in self._finished if not _is_stable(name, CLOCK)]
         for name in process_state.modules_holding_a_time(libraries, self._started_at, ignored=self):
-            self.modules[name].volatile = self.modules[name].volatile or _CLOCK
+            self.modules[name].volatile = self.modules[name].volatile or CLOCK
 
     @contextlib.contextmanager
     def _hooks_installed(self) -> Iterator[None]:
-        originals: dict[str, Any] = {name: getattr(os, name) for name in _PATH_FUNCTIONS}
+        originals: dict[str, Any] = {name: getattr(os, name) for name in PATH_FUNCTIONS}
         for name, function in originals.items():
-            setattr(os, name, _Wrapper(function, self._on_path_function))
+            setattr(os, name, Wrapper(function, self._on_path_function))
         # The profiler is not told when compiled code calls this, but it is when the wrapper does.
         originals["urandom"] = os.urandom
-        os.urandom = _Wrapper(os.urandom, lambda *_: None)
+        os.urandom = Wrapper(os.urandom, lambda *_: None)
         import_function = builtins.__import__
-        builtins.__import__ = import_wrapper = _Wrapper(import_function, self._on_import_statement)
+        builtins.__import__ = import_wrapper = Wrapper(import_function, self._on_import_statement)
         self._recording = True
         sys.setprofile(self._on_profile_event)
         try:
@@ -215,7 +233,7 @@ class ImportObserver:
             if builtins.__import__ is import_wrapper:
                 builtins.__import__ = import_function
             for name, function in originals.items():
-                if isinstance(getattr(os, name), _Wrapper):
+                if isinstance(getattr(os, name), Wrapper):
                     setattr(os, name, function)
 
     @contextlib.contextmanager
@@ -276,8 +294,8 @@ class ImportObserver:
     def _on_profile_event(self, frame: FrameType, event: str, argument: Any) -> None:
         # This runs a million times for pandas, and reading `frame.f_code` is slow, since it raises an audit event.
         if event == "c_call":
-            if argument.__name__ in _WATCHED_BUILT_INS and self._recording:
-                self._on_built_in_call(argument)
+            if argument.__name__ in self.watched_built_ins and self._recording:
+                self._on_built_in_call(argument, frame)
         elif event == "call":
             if frame.f_globals.get("__name__") in self._watched_modules and self._recording:
                 self._on_python_call(frame)
@@ -302,10 +320,12 @@ class ImportObserver:
                 self.generators[id(generator)] = generator
         elif code is _GET_PARSING_CONTEXT:
             self.mark_incomplete("asks which task it is loaded for")
+        elif self.task_imports_from is not None and _reads_task_context(frame):
+            self.mark_incomplete("reads the context of its task")
         elif _asks_compiled_code_for_the_time(code):
-            self._mark_volatile(_CLOCK)
+            self._mark_volatile(CLOCK)
 
-    def _on_built_in_call(self, function: Any) -> None:
+    def _on_built_in_call(self, function: Any, frame: FrameType) -> None:
         name = function.__name__
         if name in _VOLATILE_CALLS:
             only_formats = isinstance(function.__self__, date) and name not in _NOW
@@ -330,7 +350,7 @@ class ImportObserver:
         if spec.has_location and spec.origin:
             with self._paused():
                 self.inputs.package_files.setdefault(spec.origin, file_stamp(spec.origin))
-            if is_user_file(spec.origin):
+            if is_user_file(spec.origin) and not self.allows_user_code:
                 self.mark_incomplete("runs code that is not installed")
 
     def _on_import_statement(
@@ -346,8 +366,10 @@ class ImportObserver:
                 self._stack[-1].imports.update([module, *(f"{module}.{member}" for member in members)])
 
     def _on_audit_event(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if not self._recording:
-            return
+        if self._recording and event in _AUDITED:
+            self._examine_audit_event(event, arguments, sys._getframe(1))
+
+    def _examine_audit_event(self, event: str, arguments: tuple[Any, ...], caller: FrameType) -> None:
         if event in _VOLATILE_AUDIT_EVENTS:
             self._mark_volatile(_VOLATILE_AUDIT_EVENTS[event])
         elif event == "ctypes.dlsym" and arguments[1] in _VOLATILE_CALLS:
@@ -358,12 +380,12 @@ class ImportObserver:
                 self._note_mentioned_path(constant)
         elif event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
             if arguments[0] != os.devnull and not isinstance(arguments[0], int):
-                self._mark_volatile(_WRITE)
+                self._mark_volatile(WRITE)
         elif event == "open":
             self._note_read(arguments[0])
-        elif event in ("os.listdir", "os.scandir") and not _is_import_system(sys._getframe(1)):
+        elif event in ("os.listdir", "os.scandir") and not is_import_system(caller):
             self._note_read(arguments[0] or os.curdir)
-        elif event == "os.mkdir" and not _is_import_system(sys._getframe(1)):
+        elif event == "os.mkdir" and not is_import_system(caller):
             self._made_folders.add(os.path.abspath(os.fsdecode(arguments[0])))
 
     def _watch_for_compiled_clocks(self, module: str, code: CodeType) -> None:
@@ -386,7 +408,7 @@ class ImportObserver:
             return
         self._mentioned_paths.add(value)
         with self._paused():
-            is_file = not value.startswith(("/proc/", "/dev/")) and os.path.isfile(value)
+            is_file = not _is_machine_state(value) and os.path.isfile(value)
         if is_file:
             self._note_read(value, content=False)
 
@@ -397,13 +419,13 @@ class ImportObserver:
         with self._paused():
             path = os.path.abspath(os.fsdecode(target))
             stamp = file_stamp(path, content=content)
-            has_just_changed = abs(time.time() - stamp.changed_at / 1e9) < RECENT_CHANGE_SECONDS
-            is_package_file = _is_package_file(path, content)
+            has_just_changed = self._has_just_changed(stamp.changed_at)
+            is_package_file = self._is_package_file(path, content)
         if path.endswith(".pyc") or path.startswith(_STABLE_SYSTEM_FILES):
             return
-        if path.startswith(("/proc/", "/dev/")) and not path.startswith("/dev/shm/"):
+        if _is_machine_state(path):
             if content:
-                self._mark_volatile(_MACHINE)
+                self._mark_volatile(MACHINE)
         elif not path.isprintable():  # A message cannot hold a name that is not UTF-8.
             self.mark_incomplete(f"reads {path!a}")
         elif has_just_changed and not is_package_file:
@@ -414,8 +436,18 @@ class ImportObserver:
             if path not in files or not files[path].changed_at:
                 files[path] = stamp
 
+    def _has_just_changed(self, changed_at: int) -> bool:
+        return abs(time.time() - changed_at / 1e9) < RECENT_CHANGE_SECONDS
 
-class _Wrapper:
+    def _is_package_file(self, path: str, content: bool) -> bool:
+        """Return whether a file changes only with its package, unlike data such as a token."""
+        if (path.endswith(".py") and not is_user_file(path)) or path in sys.path:
+            return True
+        is_metadata = ".dist-info" in path or ".egg-info" in path
+        return is_library(path) and (is_metadata or not content or os.path.isdir(path))
+
+
+class Wrapper:
     """Calls `before` ahead of a built-in function. Unlike a `def`, it does not bind as a method."""
 
     def __init__(self, function: Callable[..., Any], before: Callable[..., None]) -> None:
@@ -438,15 +470,12 @@ def _is_stable(module: str, why: str) -> bool:
     return why in _STABLE_MODULES.get(module, ()) or module.partition(".")[0] in sys.stdlib_module_names
 
 
-def _is_package_file(path: str, content: bool) -> bool:
-    """Return whether a file changes only with its package, unlike data such as a token."""
-    if (path.endswith(".py") and not is_user_file(path)) or path in sys.path:
-        return True
-    is_metadata = ".dist-info" in path or ".egg-info" in path
-    return is_library(path) and (is_metadata or not content or os.path.isdir(path))
+def _is_machine_state(path: str) -> bool:
+    return path.startswith(("/proc/", "/dev/")) and not path.startswith("/dev/shm/")
 
 
-def _is_import_system(frame: FrameType) -> bool:
+def is_import_system(frame: FrameType) -> bool:
+    """Return whether a frame belongs to the code that finds and loads modules."""
     return frame.f_code.co_filename.startswith("<frozen importlib")
 
 
@@ -457,6 +486,14 @@ def _is_within_stable_function() -> bool:
         if frame.f_code is _LOAD_MODULE:
             break
     return False
+
+
+def _reads_task_context(frame: FrameType) -> bool:
+    """Return whether a call that has just begun reads the task's context, or its `AIRFLOW_CTX_*` variables."""
+    code = frame.f_code
+    if code is os._Environ.__getitem__.__code__:
+        return "AIRFLOW_CTX_" in repr(frame.f_locals["key"])
+    return code in (os._Environ.__iter__.__code__, context.get_current_context.__code__)
 
 
 def _asks_compiled_code_for_the_time(code: CodeType) -> bool:

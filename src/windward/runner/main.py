@@ -21,7 +21,7 @@ from windward.protocol.fork_server import JOB_VARIABLE
 from windward.protocol.jobs import EvaluateTimetable, FilterEvents, FilterResult, LaunchJob, RunTask, TimetableResult
 from windward.protocol.pods import Manifest
 from windward.protocol.reports import ConnectionTestResult, NotStarted, Rendering, RenderResult, Started
-from windward.runner import dag_files, interrupts, listeners, mutations, spawned_processes, triggers
+from windward.runner import dag_files, interrupts, listeners, mutations, observed_jobs, spawned_processes, triggers
 from windward.runner.attempt import TaskAttempt, run_task, task_not_found
 from windward.runner.callbacks import run_callback
 from windward.runner.channel import Channel, NullReporter, flush_output
@@ -81,8 +81,10 @@ def _run_job(channel: Channel) -> object:
             return _check_xcom_backend()
         case jobs.InspectPlugins() | jobs.RunListeners():
             return _run_plugin_job(job, channel)
+        case jobs.ParseFile(is_observed=True):
+            return observed_jobs.parse_observed(job, channel.stream)
         case jobs.ParseFile():
-            return replace(parse_file(job, channel), reads_secrets=channel.read_secrets)
+            return replace(parse_file(job, channel), secrets_read=sorted(channel.secrets_read))
         case EvaluateTimetable() | FilterEvents():
             return _evaluate_schedule(job, channel)
         case jobs.MutateInstances():
@@ -222,7 +224,7 @@ def _test_connection(job: jobs.TryConnection) -> ConnectionTestResult:
 
 
 def _parsing(path: str, dialect: Dialect, dag_id: str, task_id: str = "") -> AbstractContextManager[ParseContext]:
-    return parse_context.parsing(ParseContext(path, dialect, target=(dag_id, task_id)))
+    return parse_context.parsing(dag_files.context_for(path, dialect, (dag_id, task_id)))
 
 
 def _prepare_dags_folder() -> None:

@@ -1,5 +1,6 @@
 """Parse a DAG file: execute it, and report its DAGs, its findings and the files that it depends on."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Iterable
@@ -13,7 +14,7 @@ from windward.model.dialects import Dialect, DialectEvidence
 from windward.model.reasons import Failure
 from windward.model.records import PLUGIN_LIBRARIES
 from windward.protocol.jobs import ParsedDag, ParseFile, ParseResult, SerializedDag
-from windward.runner import dag_files, preload
+from windward.runner import dag_files, preload, task_imports
 from windward.runner.channel import Reporter
 from windward.runner.dag_files import execute_dag_file
 from windward.runner.failures import failure_from_exception
@@ -39,7 +40,7 @@ def parse_file(job: ParseFile, reporter: Reporter | None = None) -> ParseResult:
         with parse_context.parsing(ParseContext(job.path, dialect, evidence.decisive)) as context:
             sys.addaudithook(reads.on_audit_event)
             sys.addaudithook(order.on_audit_event)
-            with stopwatch:
+            with contextlib.nullcontext() if job.is_observed else stopwatch:
                 dags = execute_dag_file(context, reporter=reporter)
             reads_dialect_default = context.reads_dialect_default
             imported = [path for path in dag_files.executed_files if path not in dag_files.policy_files]
@@ -58,6 +59,8 @@ def parse_file(job: ParseFile, reporter: Reporter | None = None) -> ParseResult:
         libraries.append("jsonschema")  # Each task would import it to validate them.
     if parsed and order.keeps_import_settings(search_path(job.path)):
         libraries.append(PLUGIN_LIBRARIES)  # A task loads the plugins after the file.
+        by_id = {str.__str__(dag.dag_id): task_imports.libraries_by_task(dag) for dag in dags or ()}
+        parsed = [replace(dag, task_libraries=by_id[dag.dag_id]) for dag in parsed]
     snapshot = dag_files.snapshot()
     findings = file_linter.lint_file(job.path, dags)
     if parsed:

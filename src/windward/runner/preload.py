@@ -10,6 +10,7 @@ import importlib
 import itertools
 import logging
 import os
+import random
 import socket
 import sys
 import traceback
@@ -29,7 +30,7 @@ from windward.model.errors import WindwardError
 from windward.operators.standard.decorators import task
 from windward.operators.standard.python import PythonOperator
 from windward.protocol import wire
-from windward.protocol.fork_server import CannotPreload, ImportInputs
+from windward.protocol.fork_server import TASK_IMPORTS, CannotPreload, ImportInputs
 from windward.protocol.jobs import RunTask
 from windward.runner import dag_files
 from windward.runner.attempt import run_task
@@ -57,12 +58,19 @@ _ON_DEMAND = {"windward.sdk.storage"}
 _GAP_BYTES = 60_000
 _WARM_UP_ROUNDS = 6
 
+#: The files that all the code which this process was forked with has read.
+inputs = ImportInputs({}, {})
+#: Its random generators that were seeded from entropy. Each runner seeds them again.
+generators: list[random.Random] = []
+#: The modules that every fork server has.
+_sdk_modules: set[str] = set()
+
 
 class ImportOrder:
     """Watches a parse or a plugin's import for the first moment at which user code could affect a library's import."""
 
     def __init__(self) -> None:
-        self._preloaded = set(sys.modules)
+        self._preloaded = _sdk_modules or set(sys.modules)
         self._import_settings = dict(os.environ), os.getcwd(), list(sys.path)
         #: The modules imported before the file first did something that can affect imports. None until it does.
         self._unaffected: set[str] | None = None
@@ -178,6 +186,7 @@ def import_sdk() -> None:
             importlib.import_module(module)
     policies.find_installed_policies()
     warm_up()
+    _sdk_modules.update(sys.modules)
 
 
 def preload(libraries: Sequence[str], inputs: ImportInputs) -> ImportObserver:
@@ -185,6 +194,9 @@ def preload(libraries: Sequence[str], inputs: ImportInputs) -> ImportObserver:
     observer = ImportObserver(inputs)
     with runtime.using(_PreloadRuntime(observer)):
         for library in libraries:
+            if library == TASK_IMPORTS:
+                observer.begin_task_imports()
+                continue
             # Most hooks ask which providers are installed.
             if not observer.import_library(
                 library, then=extensions.installed_providers if provider_of(library) else None
@@ -205,11 +217,15 @@ def cannot_preload_report(observer: ImportObserver) -> CannotPreload | None:
     limits = [modules[name].affects_imports_from for name in excluded]
     limit = min((limit for limit in limits if limit is not None), default=len(modules))
     instead = []
-    for module in list(modules.values())[:limit]:
+    for position, module in enumerate(list(modules.values())[:limit]):
+        if position == observer.task_imports_from:
+            instead.append(TASK_IMPORTS)
         is_entry_point = module.importer is None or module.importer in excluded
         is_installed = module.name in sys.modules and module.name.partition(".")[0] not in sys.stdlib_module_names
         if is_entry_point and is_installed and module.name not in excluded:
             instead.append(module.name)
+    if instead[-1:] == [TASK_IMPORTS]:
+        instead.pop()
     return CannotPreload(volatile, tuple(instead), observer.inputs)
 
 

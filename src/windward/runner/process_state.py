@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterable, Iterator
 from datetime import UTC, date, datetime
 from pathlib import Path
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType, NoneType
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType, NoneType
 from typing import Any
 
 #: jemalloc, which pyarrow brings, stops and restarts this thread around a fork by itself.
@@ -20,6 +20,7 @@ _RUNNER_SIGNALS = (signal.SIGTERM, signal.SIGCHLD)
 #: How many references are followed from a module's globals. This reaches a field of a model within a model.
 _MAX_DEPTH = 5
 _NEVER_SEARCHED = frozenset({str, bytes, bool, NoneType, ModuleType, FunctionType, BuiltinFunctionType, CodeType})
+_own_reads = [0]
 
 
 def open_descriptors() -> set[int]:
@@ -53,6 +54,18 @@ def mapped_files() -> set[str]:
     lines = Path("/proc/self/maps").read_text(errors="replace").splitlines()
     paths = {line[line.index("/") :] for line in lines if "/" in line}
     return set(filter(os.path.isfile, paths))
+
+
+def bytes_read() -> int:
+    """Return how many bytes this process has read from files, apart from those that this function reads. Linux only."""
+    descriptor = os.open("/proc/self/io", os.O_RDONLY)
+    try:
+        counters = os.read(descriptor, 4096)
+    finally:
+        os.close(descriptor)
+    total = int(counters.split()[1]) - _own_reads[0]
+    _own_reads[0] += len(counters)
+    return total
 
 
 def signal_handlers() -> list[object]:
@@ -108,6 +121,22 @@ def modules_holding_a_time(names: Iterable[str], since: float, ignored: object) 
     for name in names:
         if any(map(period.contains, _values_of(name, namespaces.get(name, {}), seen))):
             yield name
+
+
+def new_objects_hold_a_time(since: float, ignored: object) -> bool:
+    """Return whether an object that was made after `gc.freeze` holds a timestamp between `since` and now."""
+    level = [value for value in gc.get_objects() if value is not ignored and type(value) is not FrameType]
+    period = _Period(since, time.time())
+    while level:
+        values, level = gc.get_referents(*level), []
+        for value in values:
+            kind = type(value)
+            if kind is dict or kind is tuple:
+                if not gc.is_tracked(value):  # Those that hold only plain values are not listed.
+                    level.append(value)
+            elif issubclass(kind, (int, float, date)) and value is not since and period.contains(value):
+                return True
+    return False
 
 
 def module_globals(module: object) -> dict[str, object]:

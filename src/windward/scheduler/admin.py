@@ -11,7 +11,7 @@ from windward.model.records import Pool, Record
 from windward.model.spec import DEFAULT_POOL
 from windward.protocol import commands
 from windward.protocol.commands import SetConnection, SetPool
-from windward.protocol.task_api import Precondition, SetVariable
+from windward.protocol.task_api import GetConnection, GetVariable, Precondition, SetVariable, secret_name
 from windward.queries import etags, lookups
 from windward.scheduler import audit, launches, tasks
 from windward.scheduler.operation import Operation, Planning, SplitOperation, WorkPlan
@@ -38,13 +38,12 @@ _NAME_IS_TAKEN: dict[str, Callable[[str], Phrase]] = {
 def set_one(step: Step, change: Change) -> None:
     """Set or delete a Variable, a connection or a pool."""
     _check_change(step, change, lambda: stored.variable_keys(step.tx), lambda: stored.connection_ids(step.tx))
-    step.actions.secrets_changed |= _apply_change(step, change)
+    if _apply_change(step, change):
+        _note_change(step, change)
 
 
 class SetMany(SplitOperation[commands.SetMany]):
     """Sets or deletes Variables, connections and pools. If one change is invalid, none is applied."""
-
-    _has_changed_secrets = False
 
     def prepare(self) -> Planning:
         # Each list of names is read at most once, however many changes need it.
@@ -58,12 +57,13 @@ class SetMany(SplitOperation[commands.SetMany]):
 
     def apply(self, position: int, item: int) -> None:
         change = self.command.changes[item]
-        self._has_changed_secrets |= _apply_change(self.step, change)
+        _apply_change(self.step, change)
         audit.record(self.step, change)
 
     def finish(self) -> Iterator[int]:
         # Files are parsed again only now, so that they see all the changes. A new leader parses them anyway.
-        self.step.actions.secrets_changed |= self._has_changed_secrets
+        for change in self.command.changes:
+            _note_change(self.step, change)
         yield from ()
 
 
@@ -157,8 +157,17 @@ def _check_change(
         etags.check(change.etag, _current_etag(step, change))
 
 
+def _note_change(step: Step, change: Change) -> None:
+    """Tell the DAG processor about a changed Variable or connection."""
+    if isinstance(change, SetConnection):
+        step.actions.changed_secrets.add(secret_name(GetConnection(change.conn_id)))
+    elif isinstance(change, SetVariable):
+        names = step.actions.secrets_set_by_parse if change.while_loading else step.actions.changed_secrets
+        names.add(secret_name(GetVariable(change.key)))
+
+
 def _apply_change(step: Step, change: Change) -> bool:
-    """Apply a change, and return whether the files that read Variables or connections must be parsed again."""
+    """Apply a change, and return whether a DAG file that reads the Variable or connection may now see another value."""
     cluster.bump_secrets_version(step.unflushed_tx)
     step.add_work(statements=6)
     match change:
@@ -181,8 +190,7 @@ def _set_variable(step: Step, change: SetVariable) -> bool:
     if description:
         old = stored.variable_description(tx, key)
         description = step.stored_text(description, [*secrets, *change.secrets, *by_name], old)
-    has_changed = stored.set_variable(tx, key, value, description, secrets)
-    return has_changed and not change.while_loading  # Otherwise a file that sets a Variable is parsed in a loop.
+    return stored.set_variable(tx, key, value, description, secrets)
 
 
 def _set_connection(step: Step, change: SetConnection) -> None:

@@ -105,6 +105,7 @@ def _sync_dag(step: Step, parsed: ParsedDag, message: FileParsed, stored_graphs:
     else:
         dag = _create_dag(step, parsed, serialized.spec, graph, choice, message)
     step.changes.update(dag, imported_from_module=parsed.imported_from_module)
+    step.state.dag_index.task_libraries[dag.dag_id] = parsed.task_libraries
     step.mark_dirty(dag.dag_id)
     step.evaluate_timetable(dag.dag_id)  # A custom timetable's code or inputs may have changed.
     return None

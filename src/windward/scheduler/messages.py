@@ -200,8 +200,10 @@ class Actions:
     runner_calls: list[RunnerCall] = field(default_factory=list)
     stops: list[jobs.Stop] = field(default_factory=list)
     files_to_parse: set[str] = field(default_factory=set)
-    #: A Variable or a connection has changed, so files that read them must be parsed again.
-    secrets_changed: bool = False
+    #: The Variables and connections that have changed, by `secret_name`. The files that read them are parsed again.
+    changed_secrets: set[str] = field(default_factory=set)
+    #: The Variables that a file has set as it was parsed. If they caused a parse, that could repeat for ever.
+    secrets_set_by_parse: set[str] = field(default_factory=set)
     #: The step has appended to the event stream.
     has_events: bool = False
     notices: list[Notice] = field(default_factory=list)

@@ -59,6 +59,8 @@ class DagIndex:
         self.with_event_filters: set[str] = set()
         #: For each DAG id, other files that define it too. They are parsed again when its own file drops it.
         self.duplicate_files: dict[str, set[str]] = defaultdict(set)
+        #: Each DAG's `ParsedDag.task_libraries`. They only save time, so they are not stored.
+        self.task_libraries: dict[str, dict[str, list[str]]] = {}
 
     def add(self, dag: Dag) -> None:
         self.by_path[dag.path].add(dag.dag_id)

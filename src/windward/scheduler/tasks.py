@@ -317,9 +317,13 @@ def _set_reason(step: Step, task: ActiveInstance, reason: Reason | None) -> None
 def _build_job(step: Step, task: ActiveInstance, run: RunInfo) -> RunTask:
     assert task.launch
     assert task.attempt
+    code = launches.dag_code(step, run.dag_id, loads_plugins=True)
+    libraries = step.state.dag_index.task_libraries.get(run.dag_id, {}).get(task.spec.task_id)
+    if libraries and not code.plugins:  # A listener runs before the task, and could affect its imports.
+        code = replace(code, task_libraries=libraries)
     return RunTask(
         id=task.launch.id,
-        code=launches.dag_code(step, run.dag_id, loads_plugins=True),
+        code=code,
         log=task.attempt.log,
         run=run,
         previous_success=launches.previous_success(step, task.run.record),

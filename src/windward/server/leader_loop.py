@@ -243,8 +243,8 @@ class LeaderLoop:
             self._group.create_task(self._call_runner(call))
         for path in actions.files_to_parse:
             self.dag_processor.request_parse(path)
-        if actions.secrets_changed:
-            self.dag_processor.on_secrets_changed()
+        if actions.changed_secrets or actions.secrets_set_by_parse:
+            self.dag_processor.on_secrets_changed(actions.changed_secrets, actions.secrets_set_by_parse)
         if actions.has_events:
             self.listener_feed.wake()
         for notice in actions.notices:

@@ -2,20 +2,16 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import sys
 
-import msgspec
 import psutil
 import pytest
 
-from windward.protocol.jobs import RunTask
-from windward.protocol.reports import Finished
-from windward.protocol.task_api import Reply
-from windward.protocol.values import decode
-from windward.settings import load_settings
-from windward.worker.supervisor.supervisor import Supervisor
-from windward.worker.supervisor.task_supervisor import TaskSupervisor
+from windward.worker.supervisor import file_servers
+
+from support.supervised_tasks import SupervisedTasks
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="macOS preloads nothing")
 
@@ -23,62 +19,25 @@ DAG_FILE = """
 import library, os
 from airflow.sdk import DAG, task
 
-with DAG("uses_library"):
+with DAG("example"):
     task(lambda: [library.VALUE, os.getpid(), os.getppid()], task_id="only")()
 """
 
 
-class Tasks:
-    """Runs the one task of `DAG_FILE` under a supervisor, and stands in for the server."""
-
-    def __init__(self, root):
-        self.packages, self._dag_file = root / "site-packages", root / "dags" / "dag.py"
-        self.packages.mkdir()
-        self._dag_file.parent.mkdir()
-        self._dag_file.write_text(DAG_FILE)
-        settings = load_settings()
-        settings.make_home()
-        self.supervisor = Supervisor(settings, self, owner=str(root))
-
-    def tell(self, report):
-        pass
-
-    async def ask(self, report):
-        self._result = report
-        return Reply()
-
+class Tasks(SupervisedTasks):
     async def run(self):
         """Return the library's value, the task's process id and its fork server."""
-        dates = ("logical_date", "interval_start", "interval_end", "run_after", "queued_at")
-        run = {"dag_id": "uses_library", "run_id": "run", "run_type": "manual", "dialect": 3, "state": "running"}
-        job = {
-            "id": "launch",
-            "code": {"path": str(self._dag_file), "libraries": ["library"]},
-            "log": "task.log",
-            "run": run | dict.fromkeys(dates, "2024-01-01T00:00:00Z"),
-            "task": {"task_id": "only", "try_number": 1, "max_tries": 0},
-        }
-        await TaskSupervisor(self.supervisor, msgspec.convert(job, RunTask)).run()
-        assert isinstance(self._result, Finished)
-        value, pid, fork_server = decode(self._result.xcoms["return_value"])
+        value, pid, fork_server = await super().run(libraries=["library"])
         return value, pid, psutil.Process(fork_server)
 
 
 @pytest.fixture
 def scenario(tmp_path, monkeypatch):
-    monkeypatch.setenv("WINDWARD_HOME", str(tmp_path / "home"))
-    monkeypatch.setenv("WINDWARD__CORE__DAGS_FOLDER", str(tmp_path / "dags"))
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site-packages"))
-    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
-    tasks = Tasks(tmp_path)
+    monkeypatch.setattr(file_servers, "LAUNCHES_BEFORE_PRELOAD", math.inf)
+    tasks = Tasks(tmp_path, monkeypatch)
+    tasks.dag_file.write_text(DAG_FILE)
     (tasks.packages / "library.py").write_text("VALUE = 'old'")
-
-    async def run(steps):
-        with contextlib.closing(tasks.supervisor.fork_servers):
-            async with asyncio.timeout(120):
-                await steps(tasks)
-
-    return lambda steps: asyncio.run(run(steps))
+    return tasks.scenario
 
 
 def preloaded_by(fork_server):

@@ -184,9 +184,8 @@ def test_a_frozen_fork_server_is_replaced_and_runs_no_body_when_it_wakes(scenari
 def test_tasks_end_under_a_frozen_fork_server_without_harm_to_the_others(scenario):
     async def steps(launch):
         fails, crashes, succeeds = (launch(name, name) for name in ("fails", "crashes", "succeeds"))
-        for task in (fails, crashes, succeeds):
-            _, frozen = await task.processes()
-        frozen.send_signal(signal.SIGSTOP)
+        for fork_server in {(await task.processes())[1] for task in (fails, crashes, succeeds)}:
+            fork_server.send_signal(signal.SIGSTOP)
 
         fails.release(), crashes.release()
         failed, lost = await fails.last_report(), await crashes.last_report()

@@ -65,10 +65,10 @@ TAGGED = {
     "Examine": "code dag_id dialect gate baseline events watched_at task_started_at secrets",
     "Examined": "question verdicts baseline error",
     "HostTriggers": "code dialect dag_id watchers",
-    "Load": "path likely_dialect",
+    "Load": "path likely_dialect libraries is_observed",
     "Loaded": (
-        "path marks dags error snapshot libraries data_files reads_secrets reads_dialect_default output "
-        "skipped_policies findings"
+        "path marks dags error snapshot libraries data_files secrets_read inputs reads_date reads_dialect_default "
+        "output skipped_policies findings"
     ),
     "Preview": "launch",
     "RunCallback": "id code log run task previous_success event of_dag failure reason late",
@@ -190,11 +190,11 @@ UNTAGGED = [
     "asset name version source",
     "done total subject date problem",
     "dag_id start end intervals task_ids reprocess max_active_runs backwards conf replaces_conf",
-    "path version sources libraries plugins fatal_plugins",
+    "path version sources libraries task_libraries plugins fatal_plugins",
     "until seconds listed",
     "spec graph",
     "backlog listed latest upcoming",
-    "dag_id borrowed readings",
+    "dag_id borrowed readings task_libraries",
     "notes secrets news timed_out",
     (
         "dag_id run_id run_type dialect state logical_date interval_start interval_end run_after partition_key "

@@ -171,7 +171,6 @@ class DAG(ScheduleMixin, HistoryMixin, LoggingMixin):
         self.auto_register = auto_register
         self.default_view = legacy.get("default_view", "grid")
         self.orientation = legacy.get("orientation", "LR")
-        self.last_loaded = dates.utcnow()
         self.disable_bundle_versioning = disable_bundle_versioning
         self.rerun_with_latest_version = rerun_with_latest_version
 
@@ -216,6 +215,11 @@ class DAG(ScheduleMixin, HistoryMixin, LoggingMixin):
 
     #: Otherwise Python would iterate by calling `__getitem__` with numbers.
     __iter__ = None
+
+    @cached_property
+    def last_loaded(self) -> datetime:
+        """When this was first asked for. If every DAG read the clock, no file could be preloaded."""
+        return dates.utcnow()
 
     @cached_property
     def tags(self) -> Any:

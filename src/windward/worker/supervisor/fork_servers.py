@@ -9,9 +9,11 @@ import socket
 import subprocess
 import sys
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
+
+import psutil
 
 from windward.code_copy import python_command
 from windward.model.errors import WindwardError
@@ -23,6 +25,11 @@ log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 300
 MAX_FORK_SERVERS = 8
+#: The fork servers of DAG files end sooner. Those used longest ago also end when there are too many, or too large.
+FILE_IDLE_SECONDS = 30
+MAX_FILE_SERVERS, MAX_FILE_SERVER_BYTES = 32, 512 << 20
+#: Libraries that a job can do without get a fork server once this many jobs have wanted them in this time.
+MIN_DEMAND, DEMAND_SECONDS = 3, 60
 #: Libraries are imported again after this long, since files that their compiled code reads cannot all be tracked.
 MAX_AGE_SECONDS = 600
 #: How many times a failed preload is retried with the libraries' dependencies, before nothing is preloaded.
@@ -49,20 +56,21 @@ class ForkServerGoneError(WindwardError):
 
 
 class ForkServerClient:
-    """Starts one fork server process, and sends it requests."""
+    """Sends requests to one fork server process."""
 
     def __init__(
-        self, libraries: Sequence[str], environment: Mapping[str, str], replaced: "ForkServerClient | None" = None
+        self, control: socket.socket, process: psutil.Process, inputs: protocol.ImportInputs, expires_at: float
     ) -> None:
-        """Start the fork server process. `replaced` is an earlier one whose preload failed and chose `libraries`."""
-        self.used_at = time.monotonic()
-        self.expires_at = self.used_at + MAX_AGE_SECONDS if libraries else math.inf
-        self.replacements: int = replaced.replacements + 1 if replaced else 0
+        self.used_at, self.expires_at = time.monotonic(), expires_at
+        #: How many fork servers before this one have failed to preload its libraries.
+        self.replacements = 0
+        self._control, self._process = control, process
         self.is_gone = self.was_ready = self.is_outdated = False
         self.cannot_preload: protocol.CannotPreload | None = None
         self._loop = asyncio.get_running_loop()
         self._ready = asyncio.Event()
         self._in_flight = asyncio.Semaphore(16)  # Few enough to fit in the socket buffer, so sends never block.
+        self._status: int | None = None
         self._callers = self._silent_checks = 0
         #: An unresponsive fork server is killed only once it is idle, so that the tasks which are running can finish.
         self._is_unresponsive = False
@@ -71,12 +79,21 @@ class ForkServerClient:
         self._pings: deque[asyncio.Event] = deque()
         self._children: dict[int, asyncio.Future[int | None]] = {}
         self._buffer = bytearray()
+        self._control.setblocking(False)
+        self._loop.add_reader(self._control, self._read)
+        self._sending_inputs = self._loop.create_task(self._send_inputs(inputs))
+
+    @classmethod
+    def start(
+        cls, libraries: Sequence[str], environment: Mapping[str, str], replaced: "ForkServerClient | None" = None
+    ) -> "ForkServerClient":
+        """Start a fork server process. `replaced` is an earlier one whose preload failed and chose `libraries`."""
         # The choice of these libraries holds only while the files that led to it are unchanged.
         inputs = replaced.cannot_preload.inputs if replaced and replaced.cannot_preload else site_packages()
-        self._control, theirs = socket.socketpair()
+        control, theirs = socket.socketpair()
         with theirs:
             # In its own session, the fork server survives a kill of our process group and can kill its runners.
-            self._process = subprocess.Popen(
+            process = psutil.Popen(
                 python_command("windward.runner", "parent", str(theirs.fileno()), *libraries),
                 env=environment,
                 pass_fds=[theirs.fileno()],
@@ -84,16 +101,24 @@ class ForkServerClient:
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,
             )
-        self._control.setblocking(False)
-        self._loop.add_reader(self._control, self._read)
-        self._sending_inputs = self._loop.create_task(self._send_inputs(inputs))
+        server = cls(control, process, inputs, time.monotonic() + MAX_AGE_SECONDS if libraries else math.inf)
+        server.replacements = replaced.replacements + 1 if replaced else 0
+        return server
+
+    @property
+    def is_usable(self) -> bool:
+        return not (self.is_gone or self.is_outdated) and time.monotonic() < self.expires_at
 
     @property
     def is_idle(self) -> bool:
         return not self._children and not self._callers
 
-    async def spawn(self, job: str, channel: int, output: int, start_timeout: float) -> Child:
-        """Start a runner for a job, with the descriptors of its socket and its output pipe."""
+    async def spawn(self, job: str | None, channel: int, output: int, start_timeout: float) -> Child:
+        """Start a runner for a job, with the descriptors of its socket and its output pipe.
+
+        If `job` is None, the process is to preload a DAG file.
+        """
+        request = protocol.PRELOAD + b"\0" if job is None else protocol.SPAWN + bytes([len(job)]) + job.encode()
         self.used_at = time.monotonic()
         self._callers += 1
         try:
@@ -102,10 +127,10 @@ class ForkServerClient:
                     await self._ready.wait()
             async with self._in_flight:
                 if self.is_gone:
-                    raise ForkServerGoneError(f"the fork server exited with status {self._process.returncode}")
+                    raise ForkServerGoneError(f"the fork server exited with status {self._status}")
                 if self._is_unresponsive:
                     raise ForkServerGoneError(_UNRESPONSIVE)
-                socket.send_fds(self._control, [protocol.SPAWN + bytes([len(job)]) + job.encode()], [channel, output])
+                socket.send_fds(self._control, [request], [channel, output])
                 self._spawns.append(self._loop.create_future())
                 self._schedule_check()
                 return await self._spawns[-1]
@@ -138,8 +163,10 @@ class ForkServerClient:
         self._loop.remove_reader(self._control)
         self._loop.remove_writer(self._control)
         self._control.close()
-        self._process.kill()
-        self._process.wait()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._process.kill()
+        if isinstance(self._process, psutil.Popen):  # A file's fork server is reaped by the one that forked it.
+            self._status = self._process.wait()
         for event in (self._ready, *self._pings):
             event.set()
         while self._spawns:
@@ -232,7 +259,7 @@ class ForkServerClient:
 
 
 class ForkServerPool:
-    """Keeps one fork server for each set of libraries in use, and one with no libraries."""
+    """Keeps one fork server for each set of libraries in use, one with no libraries, and those of DAG files."""
 
     def __init__(self, environment: Mapping[str, str], import_timeout: float) -> None:
         self.signaller = TreeSignaller()
@@ -240,23 +267,57 @@ class ForkServerPool:
         self._import_timeout = import_timeout
         #: The fork server for each set of libraries. A server whose preload failed is kept until it expires.
         self._current: dict[tuple[str, ...], ForkServerClient] = {}
+        #: The fork servers of DAG files, each with the bytes of memory that it does not share.
+        self._file_servers: dict[ForkServerClient, int] = {}
         #: Fork servers that get no more jobs, but may still have runners.
         self._retired: list[ForkServerClient] = []
         self._logged_modules: set[str] = set()
+        #: How many jobs have wanted each set of libraries that they can do without, since the given time.
+        self._demand: Counter[tuple[str, ...]] = Counter()
+        self._demand_since = time.monotonic()
 
     def warm_up(self) -> None:
         """Start the fork server that has no libraries, ahead of the first job."""
         self._server_for(())
 
-    async def spawn(self, libraries: Sequence[str], job: str, channel: int, output: int) -> Child:
+    def is_ready_for(self, libraries: Sequence[str]) -> bool:
+        """Return whether a fork server has libraries that a job can do without. If they are in demand, start one.
+
+        The job does not wait for that, since it can import them faster than a new fork server.
+        """
+        key, now = tuple(libraries), time.monotonic()
+        if now - self._demand_since > DEMAND_SECONDS:
+            self._demand, self._demand_since = Counter(), now
+        self._demand[key] += 1
+        current = self._current.get(key)
+        if self._demand[key] < MIN_DEMAND and not (current and current.is_usable):
+            return False
+        server = self._server_for(key)
+        return server.was_ready and server is not self._current.get(())
+
+    async def spawn(self, libraries: Sequence[str], job: str | None, channel: int, output: int) -> Child:
         """Start a runner. After a ForkServerGoneError, the next call uses fewer libraries if they were the cause."""
         server = self._server_for(tuple(libraries))
         is_plain = server is self._current.get(())
         return await server.spawn(job, channel, output, max(self._import_timeout, 60 if is_plain else 0))
 
+    def add_file_server(self, child: Child, control: socket.socket) -> ForkServerClient:
+        """Return a client for a process that has preloaded a DAG file. It is marked as outdated once it is retired."""
+        expires_at = min(child.fork_server.expires_at, time.monotonic() + MAX_AGE_SECONDS)
+        try:
+            process = psutil.Process(child.pid)
+            size = process.memory_full_info().uss
+        except psutil.Error as error:
+            control.close()
+            raise ForkServerGoneError(str(error)) from None
+        server = ForkServerClient(control, process, protocol.ImportInputs({}, {}), expires_at)
+        self._file_servers[server] = size
+        self._retire_file_servers()
+        return server
+
     def reset_watchdogs(self) -> None:
         """Tell the fork servers that the leases of their runners have been renewed."""
-        for server in (*self._current.values(), *self._retired):
+        for server in (*self._current.values(), *self._file_servers, *self._retired):
             server.reset_watchdog()
 
     def close_idle(self) -> None:
@@ -268,14 +329,25 @@ class ForkServerPool:
         for libraries, server in list(self._current.items()):
             if libraries and server.is_idle and (libraries in surplus or now - server.used_at > IDLE_SECONDS):
                 self._retired.append(self._current.pop(libraries))
+        self._retire_file_servers()
         for server in self._retired:
             if server.is_idle:
                 server.close()
         self._retired = [server for server in self._retired if not server.is_gone]
 
     def close(self) -> None:
-        for server in (*self._current.values(), *self._retired):
+        for server in (*self._current.values(), *self._file_servers, *self._retired):
             server.close()
+
+    def _retire_file_servers(self) -> None:
+        now, total_bytes = time.monotonic(), 0
+        for position, server in enumerate(sorted(self._file_servers, key=lambda server: -server.used_at)):
+            total_bytes += self._file_servers[server]
+            is_surplus = position >= MAX_FILE_SERVERS or (position > 0 and total_bytes > MAX_FILE_SERVER_BYTES)
+            if is_surplus or not server.is_usable or now - server.used_at > FILE_IDLE_SECONDS:
+                server.is_outdated = True
+                total_bytes -= self._file_servers.pop(server)
+                self._retired.append(server)
 
     def _server_for(self, libraries: tuple[str, ...]) -> ForkServerClient:
         """Return the fork server that has as many of the libraries as can be preloaded, starting it if needed."""
@@ -288,7 +360,7 @@ class ForkServerPool:
         if server:
             self._retired.append(self._current.pop(libraries))
         self.close_idle()
-        self._current[libraries] = ForkServerClient(libraries, self._environment)
+        self._current[libraries] = ForkServerClient.start(libraries, self._environment)
         return self._current[libraries]
 
     def _replacement_for(self, libraries: tuple[str, ...], failed: ForkServerClient) -> ForkServerClient:
@@ -301,7 +373,7 @@ class ForkServerPool:
                 log.info("Each task imports %s for itself, because it %s when it is imported.", module, why)
         if not report.instead or failed.replacements == MAX_REPLACEMENTS:
             return self._server_for(())
-        self._current[libraries] = ForkServerClient(report.instead, self._environment, failed)
+        self._current[libraries] = ForkServerClient.start(report.instead, self._environment, failed)
         return self._current[libraries]
 
 

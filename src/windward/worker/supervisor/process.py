@@ -10,7 +10,7 @@ import signal
 import socket
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol
 
 import msgspec
@@ -21,25 +21,33 @@ from windward.model.errors import WindwardError
 from windward.model.reasons import Failure, StackFrame
 from windward.protocol import jobs, reports, wire
 from windward.protocol.commands import WriteRequest
-from windward.protocol.fork_server import ProcessTags
+from windward.protocol.fork_server import FilePreloaded, ProcessTags
 from windward.protocol.jobs import SetTimeout
 from windward.protocol.local_worker import JobResult
 from windward.protocol.reports import CallbacksDone, Finished, NotStarted, Rendered, SensorSleeping, Started, Suspended
 from windward.protocol.task_api import BeginPolicyImport, EndPolicyImport, MaskSecrets, MaskText, Query
 from windward.secrets.masking import Masker
 from windward.worker.supervisor import process_tree
-from windward.worker.supervisor.fork_servers import MAX_REPLACEMENTS, Child, ForkServerGoneError, ForkServerPool
+from windward.worker.supervisor.fork_servers import (
+    MAX_REPLACEMENTS,
+    Child,
+    ForkServerClient,
+    ForkServerGoneError,
+    ForkServerPool,
+)
 from windward.worker.supervisor.tree_signaller import TreeSignaller
 
 RunnerReport = Started | Rendered | SetTimeout | SensorSleeping | Finished | Suspended | NotStarted | CallbacksDone
 TriggerReport = reports.TriggerFired | reports.TriggerOutput
 ForSupervisor = MaskSecrets | MaskText | BeginPolicyImport | EndPolicyImport
-FromRunner = JobResult | RunnerReport | TriggerReport | ForSupervisor | Query | WriteRequest
+FromRunner = JobResult | FilePreloaded | RunnerReport | TriggerReport | ForSupervisor | Query | WriteRequest
 
 #: A timeout is counted in steps of this length. If this process stalls, the late step still counts as only one.
 STEP_SECONDS = 0.5
 #: After a timer expires, messages that have already arrived get this long to be read.
 CATCH_UP_SECONDS = 0.1
+#: Once it has executed its file, a fork server has next to nothing left to do before it is ready.
+FILE_SERVER_START_SECONDS = 10.0
 
 _DECODER: msgspec.msgpack.Decoder[FromRunner] = wire.decoder(FromRunner)
 _CHUNK = 1 << 16
@@ -60,6 +68,7 @@ class RunnerProcess:
         on_output: Callable[[bytes], None],
         signaller: TreeSignaller,
     ) -> None:
+        self._child = child
         self.pid, self._exited, self._fork_server = child
         #: The package whose cluster policies it is importing.
         self.importing_policies: str | None = None
@@ -89,19 +98,34 @@ class RunnerProcess:
 
     @classmethod
     async def start(
-        cls, pool: ForkServerPool, libraries: Sequence[str], job: str, on_output: Callable[[bytes], None]
+        cls, pool: ForkServerPool, libraries: Sequence[str], job: str | None, on_output: Callable[[bytes], None]
     ) -> "RunnerProcess":
-        """Start a runner with the libraries preloaded, or with none if that keeps failing."""
+        """Start a runner with the libraries preloaded, or with none if that keeps failing.
+
+        If `job` is None, the process is to preload a DAG file.
+        """
         # Allow one extra try for an outdated fork server, and one for each replacement of the libraries.
         tries = [libraries] * (MAX_REPLACEMENTS + 2) if libraries else [libraries]
         for preloaded in [*tries, ()]:
             with contextlib.suppress(ForkServerGoneError):
-                return await cls._try_to_start(pool, preloaded, job, on_output)
-        return await cls._try_to_start(pool, (), job, on_output)
+                return await cls._try_to_start(functools.partial(pool.spawn, preloaded, job), pool, job, on_output)
+        return await cls._try_to_start(functools.partial(pool.spawn, (), job), pool, job, on_output)
+
+    @classmethod
+    async def start_from(
+        cls, server: ForkServerClient, pool: ForkServerPool, job: str, on_output: Callable[[bytes], None]
+    ) -> "RunnerProcess":
+        """Start a runner from the fork server of a DAG file, or raise ForkServerGoneError."""
+        spawn = functools.partial(server.spawn, job, start_timeout=FILE_SERVER_START_SECONDS)
+        return await cls._try_to_start(spawn, pool, job, on_output)
 
     @classmethod
     async def _try_to_start(
-        cls, pool: ForkServerPool, libraries: Sequence[str], job: str, on_output: Callable[[bytes], None]
+        cls,
+        spawn: Callable[[int, int], Awaitable[Child]],
+        pool: ForkServerPool,
+        job: str | None,
+        on_output: Callable[[bytes], None],
     ) -> "RunnerProcess":
         # Use a new socket for each try, since a dead fork server may have left a runner that holds the previous one.
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
@@ -111,9 +135,9 @@ class RunnerProcess:
             output, their_output = os.pipe()
             ours.callback(os.close, output)
             theirs.callback(os.close, their_output)
-            child = await pool.spawn(libraries, job, their_channel.fileno(), their_output)
+            child = await spawn(their_channel.fileno(), their_output)
             ours.pop_all()
-        return cls(child, job, channel, output, on_output, pool.signaller)
+        return cls(child, job or "", channel, output, on_output, pool.signaller)
 
     @property
     def status(self) -> int | None:
@@ -182,16 +206,21 @@ class RunnerProcess:
 
     def close(self) -> None:
         """Kill the runner's process group. A command that it ran has its own group, and may leave a daemon."""
-        self.drain_output()
+        if not self._closed:
+            self.drain_output()
+            process_tree.kill_group(self.pid)
+            self.detach()[1].close()
+
+    def detach(self) -> tuple[Child, socket.socket]:
+        """Stop supervising the process without ending it, and return it with its socket."""
         self._closed = True
-        process_tree.kill_group(self.pid)
         for timer in (self._kill_timer, self._timeout):
             if timer:
                 timer.cancel()
         for descriptor in (self._channel.fileno(), self._output):
             self._loop.remove_reader(descriptor)
-        self._channel.close()
         os.close(self._output)
+        return self._child, self._channel
 
     def _awaits_slow_reply(self) -> bool:
         return self._handling_since is not None and time.monotonic() - self._handling_since > jobs.SLOW_REPLY_SECONDS

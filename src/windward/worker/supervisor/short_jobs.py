@@ -69,10 +69,11 @@ class ShortJobs:
         return result if isinstance(result, Failure) else None
 
     async def parse_file(self, job: jobs.ParseFile) -> ParseResult:
-        """Parse a DAG file."""
+        """Parse a DAG file. An observed parse of a volatile file has an error as its result."""
         result, output = await self._run(job, ParseResult)
         # A secret that the file read may appear in its DAGs' docs or Params, so mask it until the next parse.
-        self._masker.set_source(f"file {job.path}", output.masker.own_secrets)
+        if isinstance(result, ParseResult) or not job.is_observed:
+            self._masker.set_source(f"file {job.path}", output.masker.own_secrets)
         return ParseResult(path=job.path, error=result) if isinstance(result, Failure) else result
 
     async def evaluate_timetable(self, job: jobs.EvaluateTimetable) -> TimetableResult:

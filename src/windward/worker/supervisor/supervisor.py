@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import logging
+import sys
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
@@ -15,7 +16,7 @@ from windward.model.reasons import Failure
 from windward.model.spec import Policy
 from windward.protocol import jobs
 from windward.protocol.commands import AdvanceCursor, TriggerDagRun, WriteRequest
-from windward.protocol.fork_server import OWNER_VARIABLE
+from windward.protocol.fork_server import OWNER_VARIABLE, TASK_IMPORTS
 from windward.protocol.jobs import FilterEvents, Job
 from windward.protocol.local_worker import JobOutcome, JobResult, ShortJob
 from windward.protocol.reports import MAX_FIELD_KEPT, Finished, Report, Suspended
@@ -33,6 +34,7 @@ from windward.protocol.task_api import (
 from windward.protocol.wire import Secrets
 from windward.secrets.masking import Masker, SharedMasker, secrets_of_environment
 from windward.settings import Settings, environment_with_file, runner_environment
+from windward.worker.supervisor.file_servers import FileServers
 from windward.worker.supervisor.fork_servers import ForkServerPool
 from windward.worker.supervisor.policy_packages import PolicyPackages
 from windward.worker.supervisor.process import FromRunner, LineWriter, ProcessOutput, RunnerProcess
@@ -79,6 +81,7 @@ class Supervisor:
             {**environment, **runner_environment(settings), OWNER_VARIABLE: owner}, settings.core.dagbag_import_timeout
         )
         self._policy_packages = PolicyPackages()
+        self._file_servers = FileServers(self.fork_servers, settings.core.dagbag_import_timeout)
         self._on_shared_secrets = on_shared_secrets
         #: How often each pending callback has failed to start.
         self.false_starts: dict[object, int] = {}
@@ -89,6 +92,13 @@ class Supervisor:
     def link(self) -> ServerLink:
         assert self._link, "use with_link() first"
         return self._link
+
+    @property
+    def _may_preload_files(self) -> bool:
+        # Only Linux shows what compiled code does. Policies that do not load must be reported by each runner.
+        if sys.platform != "linux" or self._policy_packages.notices:
+            return False
+        return not self.settings.core.execute_tasks_new_python_interpreter
 
     def with_link(self, link: ServerLink, log_folder: Path | None = None) -> "Supervisor":
         """Return a supervisor that shares this one's fork servers, and reports through another link."""
@@ -105,10 +115,26 @@ class Supervisor:
         return ProcessOutput(masker, log, [str(folder) for folder in user_folders])
 
     @contextlib.asynccontextmanager
-    async def runner(self, job: Job, libraries: Sequence[str], output: ProcessOutput) -> AsyncIterator[RunnerProcess]:
-        """Start a runner and send it the job. Kill it when the block ends."""
-        launch = job.id if isinstance(job, jobs.LaunchJob) else ""
-        process = await RunnerProcess.start(self.fork_servers, libraries, launch, output.feed)
+    async def runner(
+        self,
+        job: Job,
+        libraries: Sequence[str],
+        output: ProcessOutput,
+        on_preload: Callable[[RunnerProcess], None] = lambda _: None,
+    ) -> AsyncIterator[RunnerProcess]:
+        """Start a runner and send it the job. Kill it when the block ends.
+
+        If a launch must first wait for its DAG file to be preloaded, `on_preload` gets that process.
+        """
+        launch, process = "", None
+        if isinstance(job, jobs.LaunchJob):
+            launch = job.id
+            with_task_libraries = [*libraries, TASK_IMPORTS, *job.code.task_libraries]
+            if job.code.task_libraries and self.fork_servers.is_ready_for(with_task_libraries):
+                libraries = with_task_libraries
+            if self._may_preload_files:
+                process = await self._file_servers.start_runner(job, libraries, self.link.ask, output, on_preload)
+        process = process or await RunnerProcess.start(self.fork_servers, libraries, launch, output.feed)
         with contextlib.closing(process):
             await process.send(job)
             yield process
@@ -169,6 +195,8 @@ class Supervisor:
         libraries: Sequence[str] = ()
         if isinstance(job, jobs.EvaluateTimetable | FilterEvents | jobs.MutateInstances):
             libraries = job.code.libraries
+        elif isinstance(job, jobs.ParseFile) and job.libraries and self.fork_servers.is_ready_for(job.libraries):
+            libraries = job.libraries
         elif isinstance(job, jobs.MutatePod):
             libraries = ["kubernetes.client"]
         elif isinstance(job, jobs.RenderTemplates):
