@@ -92,9 +92,12 @@ _STABLE_MODULES = {
     "rich.style": {_GLOBAL_GENERATOR},  # The first id of links in a terminal.
     "opentelemetry.context": {_ENTROPY},  # Keys that never leave the process.
     "opentelemetry.trace.propagation": {_ENTROPY},  # The same.
+    "opentelemetry.baggage": {_ENTROPY},  # The same.
+    "fastapi.telemetry._api": {_ENTROPY},  # The same.
     "openai.lib.bedrock": {_ENTROPY},  # The same.
     "bson.objectid": {_PROCESS_ID, _ENTROPY},  # It notices a fork by itself.
     "fsspec.spec": {_PROCESS_ID},  # The same.
+    "fsspec.implementations.local": {_PROCESS_ID},  # The same.
 }
 #: Files under /proc and /dev that do not change while the machine is up.
 _STABLE_SYSTEM_FILES = ("/dev/null", "/sys/", "/proc/cpuinfo", "/proc/version", "/proc/self/maps", "/proc/self/cgroup")
