@@ -21,6 +21,7 @@ from windward.airflow_import.history import EventImporter, RunImporter
 from windward.airflow_import.job import ImportJob, ImportOptions, ImportState, OnProgress, Report
 from windward.airflow_import.schedules import RunIndex
 from windward.airflow_import.settings import SettingsFile, import_settings, replace_file
+from windward.dag_processor import discovery
 from windward.engine.state import Effects
 from windward.model.errors import WindwardError
 from windward.queries import lookups
@@ -162,6 +163,8 @@ def _parse_dag_folder(job: ImportJob, scratch: Path) -> None:
     job.report.dags_folder = str(folder)
     if any(bundle is None or (bundle and Path(bundle) != folder) for bundle in job.home.bundles()):
         job.note(f"Airflow has DAG bundles. Windward reads one folder: put their files in {folder}.")
+    for notice in discovery.importer_notices(job.home.get).values():
+        job.note(notice)
     if not folder.is_dir():
         job.note(f"The DAG folder {folder} does not exist. Give it with --dags-folder.")
         return

@@ -33,9 +33,12 @@ MODULES = {
     "providers.amazon.aws.transfers.mysql_to_s3": "Use SqlToS3Operator",
     "providers.snowflake.transfers.snowflake_to_slack": "Use SqlToSlackWebhookOperator, of the slack provider",
     "operators.smooth providers.standard.operators.smooth": "Use EmptyOperator",
-    "providers.standard.decorators.stub": "Tasks are written in Python. Start another program with BashOperator",
+    "providers.standard.decorators.stub sdk.coordinators sdk.execution_time.coordinator": (
+        "Tasks are written in Python. Start another program with BashOperator"
+    ),
     "providers.standard.triggers.hitl providers.standard.utils.hitl": "Subclass HITLOperator, or call request_input()",
     "triggers.testing triggers.callback": "Subclass BaseTrigger, and yield a TriggerEvent from its run()",
+    "sdk.importers": "YAML DAG files load without an importer. Build the DAGs of any other format in a Python file",
     "sdk.bases.timetable": "Subclass Timetable, from airflow.timetables.base",
     "utils.operator_resources sdk.definitions.operator_resources": "resources= has no effect. Limit tasks with a pool",
     "ti_deps": "A task has no dependency classes. Use a trigger rule, a sensor or a ShortCircuitOperator",
@@ -90,6 +93,7 @@ NAMES = {
     "apply_lineage prepare_lineage get_backend": _NO_OPENLINEAGE,
     "AssetModel AssetEvent Base DagPickle DagWarning Trigger XComModel import_all_models": _USE_READS,
     "TriggerDagRunLink ExternalDagLink ExternalTaskSensorLink": _WRITE_A_LINK,
+    "DecoratedSensorOperator": "Use @task.sensor, or subclass PythonSensor",
     "TaskStateTrigger": "Use WorkflowTrigger",
     "SqlSensorTrigger": "Use SqlSensor with deferrable=True",
     "MappedTaskGroup": "A mapped group is a TaskGroup too. Make one with @task_group and its expand()",

@@ -224,7 +224,8 @@ ROWS = [
     (
         "operators.standard.external_task",
         "AirflowExternalTaskSensorException DuplicateStateError ExternalDagNotFoundError ExternalTaskNotFoundError "
-        "ExternalTaskGroupNotFoundError ExternalDagFailedError ExternalTaskFailedError ExternalTaskGroupFailedError",
+        "ExternalTaskGroupNotFoundError ExternalDagFailedError ExternalTaskFailedError ExternalTaskGroupFailedError "
+        "ExternalDagDeletedError=ExternalDagNotFoundError",
         "providers.standard.exceptions",
     ),
     ("sdk.triggers", "BaseTrigger BaseEventTrigger TriggerEvent StartTriggerArgs TaskSuccessEvent", "triggers.base"),

@@ -4,6 +4,7 @@ import ast
 import codecs
 import contextlib
 import functools
+import json
 import logging
 import os
 import re
@@ -15,7 +16,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from windward.model.dialects import Dialect
+from windward.model.dialects import YAML_SUFFIXES, Dialect
 from windward.model.errors import WindwardError
 from windward.model.plugins import PluginSource
 from windward.settings import Settings
@@ -27,6 +28,14 @@ Matcher = Callable[[str], bool]
 
 _ONLY_A_REGEXP = re.compile(r"[\\^$|(+]|\.\*.|[^/]\.\*")
 _ONLY_A_GLOB = re.compile(r"^!|(?<![.\])])\*")
+_YAML_DAG = re.compile(rb"""\$schema["']?\s*:\s*["']?https://airflow\.apache\.org/schemas/dag/""")
+_YAML_BYTES_SEARCHED = 1 << 20
+_IMPORTER_SETTINGS = (
+    ("dag_processor", "dag_importer_configs"),
+    ("dag_processor", "dag_bundle_config_list"),
+    ("sdk", "coordinators"),
+)
+_CLASS_PATH = re.compile(r'"((?:\w+\.)+_?[A-Z]\w*)"')
 _PLUGIN_CLASS = re.compile(rb"AirflowPlugin|^class \w+\([^)]*Plugin", re.MULTILINE)
 
 
@@ -42,7 +51,7 @@ class IgnoreFile:
 
 
 def find_python_files(settings: Settings) -> dict[str, frozenset[Dialect]]:
-    """Return the Python and zip files of the DAG folder, each with the dialects in which it is ignored."""
+    """Return the Python, zip and YAML DAG files of the DAG folder, each with the dialects in which it is ignored."""
     root = str(settings.dags_folder)
     plugins = {os.path.realpath(settings.plugins_folder)} - {os.path.realpath(root)}
     found = dict(_walk(settings, root, [], frozenset(), set(plugins)))
@@ -54,7 +63,8 @@ def find_python_files(settings: Settings) -> dict[str, frozenset[Dialect]]:
 
 def find_plugin_files(settings: Settings) -> dict[str, frozenset[Dialect]]:
     """Return the code files of the plugins folder, each with the dialects in which it is ignored."""
-    return dict(_walk(settings, str(settings.plugins_folder), [], frozenset(), set()))
+    found = _walk(settings, str(settings.plugins_folder), [], frozenset(), set())
+    return {path: ignored for path, ignored in found if not path.endswith(YAML_SUFFIXES)}
 
 
 def find_plugin_sources(settings: Settings, *, with_side_effects: bool = True) -> list[PluginSource]:
@@ -91,6 +101,28 @@ def may_hold_dags(path: str, settings: Settings) -> bool:
         return True  # Parsing it will report why it cannot be read.
     mentions_dags = (b"airflow" in content or b"windward" in content) and (b"dag" in content or b"asset" in content)
     return mentions_dags or b"airflowplugin)" in content or not settings.core.dag_discovery_safe_mode
+
+
+def importer_notices(read_setting: Callable[[str, str], str | None]) -> dict[tuple[str, str], str]:
+    """Return a notice for each of Airflow's settings that makes it load DAG files which are not found here."""
+    notices = {}
+    for section, key in _IMPORTER_SETTINGS:
+        text = read_setting(section, key) or ""
+        if key == "dag_bundle_config_list":
+            text = _importers_of_bundles(text)
+        names = {name for name in _CLASS_PATH.findall(text) if not name.startswith("airflow.sdk.importers.")}
+        if names:
+            notices[section, key] = (
+                f"[{section}] {key} names {', '.join(sorted(names))}, which Windward does not call. "
+                "The DAGs of such files are not loaded: build them in a Python file."
+            )
+    return notices
+
+
+def _importers_of_bundles(text: str) -> str:
+    with contextlib.suppress(ValueError, TypeError, AttributeError):
+        return json.dumps([bundle.get("importers") for bundle in json.loads(text)])
+    return ""
 
 
 def fingerprint(path: str) -> object:
@@ -159,7 +191,8 @@ def _walk(
         rules = [*rules, _read_ignore_file(folder, settings)]
     for name, entry in sorted(entries.items()):
         is_folder = os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir()
-        is_code = name.endswith((".py", ".zip")) and os.path.isfile(entry.path)  # Reading a named pipe would block.
+        # Reading a named pipe would block.
+        is_code = name.endswith((".py", ".zip", *YAML_SUFFIXES)) and os.path.isfile(entry.path)
         if name.startswith(".") or name == "__pycache__" or not (is_folder or is_code):
             continue
         path = f"{entry.path}/" if is_folder else entry.path
@@ -168,8 +201,18 @@ def _walk(
             continue
         if is_folder:
             yield from _walk(settings, entry.path, rules, ignored_in, seen)
+        elif name.endswith(YAML_SUFFIXES) and not _is_yaml_dag(entry.path, fingerprint(entry.path)):
+            continue
         elif _is_utf8(entry.path):
             yield entry.path, ignored_in
+
+
+@functools.lru_cache(50_000)
+def _is_yaml_dag(path: str, _version: object) -> bool:
+    """Return whether a YAML file names Airflow's schema for DAGs. Most are something else, such as dbt's."""
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return _YAML_DAG.search(file.read(_YAML_BYTES_SEARCHED)) is not None
+    return False
 
 
 @functools.cache  # So that it warns only once.

@@ -15,7 +15,7 @@ from typing import Any
 
 from windward.compat.finder import moved_modules
 from windward.compat.names import AIRFLOW2_ONLY, airflow_modules
-from windward.model.dialects import Dialect, DialectEvidence, DialectSign
+from windward.model.dialects import YAML_SUFFIXES, Dialect, DialectEvidence, DialectSign
 from windward.sdk.definitions.dag import REMOVED_ARGUMENTS
 from windward.sdk.definitions.mapping import MappedOperator
 from windward.sdk.definitions.operator import BaseOperator
@@ -65,6 +65,8 @@ def dialect_evidence_if_consistent(path: str) -> DialectEvidence:
 
 @functools.cache
 def _signs_in(path: str) -> list[WeightedSign]:
+    if path.endswith(YAML_SUFFIXES):
+        return [(DialectSign(Dialect.THREE, "the YAML format", path, 1), True)]
     return list(find_signs(syntax_tree(path), path))
 
 

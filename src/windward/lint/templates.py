@@ -10,7 +10,7 @@ import jinja2
 from jinja2 import meta, nodes
 
 from windward.lint import syntax
-from windward.model.dialects import Dialect
+from windward.model.dialects import YAML_SUFFIXES, Dialect
 from windward.model.errors import suggestion
 from windward.model.reasons import Finding, LintRule
 from windward.model.schedules import Never
@@ -96,10 +96,10 @@ def _untemplated_findings(
     for text in _strings_in(value):
         if "{" in text and text not in rendered and (match := _AIRFLOW_TEMPLATE.search(text)):
             fix = f"Move it to one that is ({', '.join(fields)}), or add" if fields else "Add"
-            message = (
-                f"Task {task.task_id!r}: {name} is not templated, so {_excerpt(match)} stays as it is. "
-                f"{fix} {name} to the template_fields of a subclass."
-            )
+            fix += f" {name} to the template_fields of a subclass."
+            if task.defined_at.path.endswith(YAML_SUFFIXES) and name in type(task).template_fields:
+                fix = "To render it, write {$t: TEXT}."
+            message = f"Task {task.task_id!r}: {name} is not templated, so {_excerpt(match)} stays as it is. {fix}"
             yield Finding(*syntax.argument_line(task.defined_at, name, match[0]), LintRule.NOT_TEMPLATED, message)
 
 

@@ -5,6 +5,9 @@ from enum import IntEnum
 
 from msgspec import Struct
 
+#: How the name of a DAG file in YAML ends. Only Airflow 3 has that format.
+YAML_SUFFIXES = (".yaml", ".yml")
+
 
 class Dialect(IntEnum):
     """The major version of Airflow whose behaviour a DAG gets."""

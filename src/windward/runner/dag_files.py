@@ -14,7 +14,7 @@ from types import CodeType, ModuleType
 from typing import NamedTuple
 
 from windward.compat.finder import activate_airflow_shim
-from windward.model.dialects import Dialect
+from windward.model.dialects import YAML_SUFFIXES, Dialect
 from windward.model.errors import WindwardError
 from windward.model.ids import digest
 from windward.model.spec import Policy
@@ -181,6 +181,12 @@ class FreshLoader(machinery.SourceFileLoader):
     """Loads user files, caching bytecode by content. Python's cache goes by size and second, and misses quick edits."""
 
     def exec_module(self, module: ModuleType) -> None:
+        if self.path.endswith(YAML_SUFFIXES):
+            from windward.runner.yaml_dags import load_dags  # Few files need the YAML library.
+
+            source = executed_files[self.path] = self.get_data(self.path)
+            load_dags(self.path, source)
+            return
         code = self.get_code(module.__name__)
         source = executed_files[self.path]
         with contextlib.ExitStack() as stack:

@@ -19,6 +19,7 @@ from msgspec.structs import replace
 
 from windward import client
 from windward.async_utils import service_group, to_daemon_thread
+from windward.dag_processor import discovery
 from windward.executors import load_executors
 from windward.executors.local import LocalExecutor
 from windward.model.nodes import Node, NodeKind
@@ -48,7 +49,7 @@ from windward.server.log_storage import LogWriter
 from windward.server.message_batcher import MessageBatcher
 from windward.server.worker_api import LeaderProxy, WorkerApi
 from windward.server.xcom_storage import XComStorage
-from windward.settings import Settings
+from windward.settings import Settings, lookup
 from windward.store import cluster
 from windward.store.cluster import LeadershipLostError
 from windward.store.db.backends import Sqlite
@@ -180,7 +181,9 @@ class Server:
             return await job(self._jobs(ReadOnlyLink(self._xcom_storage, scratch)))
 
     async def _check_user_settings(self) -> None:
-        """Raise if the cluster policies do not load, and warn if the XCom backend does not."""
+        """Raise if the cluster policies do not load, and warn if the XCom backend or a DAG importer does not."""
+        for notice in discovery.importer_notices(lambda section, key: lookup(self._settings, section, key)).values():
+            log.warning("%s", notice)
         jobs = self._jobs(client.OfflineLink(self._store, self._settings))
         await jobs.check_policies()
         if failure := await jobs.check_xcom_backend():

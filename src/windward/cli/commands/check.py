@@ -6,6 +6,7 @@ import os
 import sys
 from collections import defaultdict
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 
 import click
@@ -13,13 +14,14 @@ import click
 from windward import client
 from windward.cli import options, output
 from windward.cli.home import Home, open_temporary_home
+from windward.dag_processor import discovery
 from windward.lint.cross_dag import CrossDagLinter, is_silenced
 from windward.model.errors import WindwardError
 from windward.model.reasons import Finding, LintRule
 from windward.model.records import Dag, DagFile
 from windward.model.schedules import Interval
 from windward.queries import formatting, lookups
-from windward.settings import source_of
+from windward.settings import lookup, source_of
 from windward.store import dags
 
 NEXT_RUNS_SHOWN = 3
@@ -64,13 +66,15 @@ def check(folder: Path | None, strict: bool, ignore: tuple[str, ...], fmt: str) 
 
 
 def _check_installation(home: Home, ignored: Collection[str]) -> list[output.Row]:
-    """Return a row for each package whose cluster policies are skipped, and for an XCom backend that does not load."""
+    """Return a row for each skipped package of cluster policies or DAG importer, and for a faulty XCom backend."""
     if LintRule.DOES_NOT_LOAD in ignored:
         return []
     findings = {
         package: Finding(package, 0, LintRule.DOES_NOT_LOAD, notice)
         for package, notice in home.skipped_policies().items()
     }
+    for (section, key), notice in discovery.importer_notices(partial(lookup, home.settings)).items():
+        findings[f"[{section}] {key}"] = Finding(source_of(section, key), 0, LintRule.DOES_NOT_LOAD, notice)
     if home.settings.core.has_xcom_backend:
         failure = asyncio.run(client.check_xcom_backend(home.store, home.settings))
         if failure:

@@ -20,6 +20,7 @@ from windward.cli.commands import backfill, clear_and_mark
 from windward.cli.home import NO_SERVER, Home, find_dag_to_test, get_run, open_home, resolve_subdir
 from windward.engine import run_creation
 from windward.engine.graph import Graph
+from windward.model.dialects import YAML_SUFFIXES
 from windward.model.errors import NotFoundError, WindwardError, suggestion
 from windward.model.records import DagFile
 from windward.model.schedules import Timing
@@ -308,7 +309,7 @@ def test_dag(
     DAG is an id, or a file that defines one DAG. DATE is the logical date, and defaults to now.
     The exit status is 1 if the run fails.
     """
-    is_file = "/" in dag_id or (dag_id.endswith(".py") and subdir is None)
+    is_file = "/" in dag_id or (dag_id.endswith((".py", *YAML_SUFFIXES)) and subdir is None)
     dag = find_dag_to_test(None, Path(dag_id)) if is_file else find_dag_to_test(dag_id, subdir)
 
     from windward.testing import dag_test  # Slow, since it imports the SDK.
