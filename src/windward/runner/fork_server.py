@@ -3,6 +3,7 @@
 A process that it has forked can also execute a DAG file, and then become the fork server for that file's tasks.
 """
 
+import atexit
 import contextlib
 import gc
 import os
@@ -17,6 +18,7 @@ from typing import NoReturn
 from windward.code_copy import python_command
 from windward.protocol import fork_server, wire
 from windward.runner import main, observed_jobs, preload, process_state
+from windward.runner.hot_pages import HotPages
 from windward.sdk import runtime
 
 #: When the supervisor is gone, the runners get this long to clean up.
@@ -25,10 +27,14 @@ ORPHAN_GRACE_SECONDS = 2.0
 SPARE_DELAY_SECONDS = 0.001
 #: A spare runner takes about 2 MB, so an idle fork server ends it after this long.
 SPARE_IDLE_SECONDS = 10.0
+#: While requests are no further apart than this, a spare runner copies its pages early, which takes about 6 MB more.
+BUSY_SECONDS = 0.5
 #: Package files are checked this often even without an inotify event. A change on a network disk raises none.
 PACKAGE_CHECK_SECONDS = 1.0
 #: IN_MODIFY, IN_ATTRIB, IN_MOVE, IN_CREATE, IN_DELETE, IN_DELETE_SELF and IN_MOVE_SELF.
 _INOTIFY_CHANGES = 0xFC6
+#: One in this many runners of a busy fork server records the pages that it writes to, for the next ones to copy.
+_RECORD_EVERY = 100
 _INPUTS = wire.decoder(fork_server.ImportInputs)
 
 #: What a new process is to do, `SPAWN` or `PRELOAD`, and the descriptors of its socket and its output pipe.
@@ -46,6 +52,9 @@ class ForkServer:
         #: The process id and socket of a runner that was forked ahead of its job.
         self._spare: tuple[int, socket.socket] | None = None
         self._needs_spare = self._told_to_stop = False
+        self._hot_pages: HotPages | None = None
+        #: When the last runner was started, and how many in a row have each come soon after another.
+        self._spawned_at, self._quick_spawns = 0.0, 0
         self._signals, self._signal_writer = socket.socketpair()
         self._watchdog_seconds = float(os.environ.get(fork_server.WATCHDOG_VARIABLE, 0))
         self._renewed_at = time.monotonic()
@@ -91,6 +100,7 @@ class ForkServer:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGTERM, self._on_sigterm)
         _filler = preload.fill_heap_gaps()
+        self._hot_pages = HotPages() if sys.platform == "linux" else None
         gc.freeze()  # Otherwise each runner's first garbage collection would copy every shared memory page.
         self._send(fork_server.Ready())
         while self._handle_next_event():
@@ -153,6 +163,8 @@ class ForkServer:
             for descriptor in descriptors:
                 os.close(descriptor)
         self._needs_spare = True
+        self._quick_spawns = self._quick_spawns + 1 if time.monotonic() - self._spawned_at < BUSY_SECONDS else 0
+        self._spawned_at = time.monotonic()
         return fork_server.Spawned(pid)
 
     def _fork_spare(self) -> None:
@@ -161,6 +173,10 @@ class ForkServer:
         def receive_request() -> _Request:
             ours.close()
             with theirs:
+                if self._hot_pages and self._quick_spawns % _RECORD_EVERY == 1:
+                    atexit.register(self._hot_pages.record)
+                elif self._hot_pages and self._quick_spawns:
+                    self._hot_pages.copy_until_readable(theirs)
                 return socket.recv_fds(theirs, len(fork_server.SPAWN), 2)[:2]
 
         self._needs_spare = False
