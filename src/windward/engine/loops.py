@@ -25,7 +25,7 @@ def add_iteration(effects: Effects, gate: ActiveInstance) -> None:
     """Add the iteration after the gate's own, and queue its task instances for evaluation."""
     run, number = gate.run, gate.siblings.iteration + 1
     added = []
-    for previous in run.all_seen_by(gate.siblings, run.graph.loops[gate.spec.task_id]):
+    for previous in run.find_dependencies(gate.siblings, run.graph.loops[gate.spec.task_id]):
         task_id = previous.spec.task_id
         if number in run.iterations[task_id]:  # A clear had removed it.
             for instance in run.iterations[task_id][number].instances.values():

@@ -309,7 +309,7 @@ def _count_finished(effects: Effects, task: ActiveInstance) -> None:
         elif not counts.pending:
             run.undecided += dependent.instances.values()
             if counts.failures or counts.skipped:
-                # After a clear, a task can still be scheduled on the strength of this task's earlier result.
+                # After a clear, a task can still be scheduled because of this task's earlier result.
                 for instance in dependent.instances.values():
                     if instance.state in _BETWEEN_LAUNCHES:
                         _reschedule(effects, instance)
@@ -320,7 +320,7 @@ def _decide(effects: Effects, task: ActiveInstance) -> None:
     run, task_id = task.run, task.spec.task_id
     own = task.siblings
     # In a mapped group, trigger rules apply per index, so this task must expand once an upstream task has.
-    group_parents = run.all_seen_by(own, run.graph.mapped_group_parents.get(task_id, ()))
+    group_parents = run.find_dependencies(own, run.graph.mapped_group_parents.get(task_id, ()))
     must_expand = not own.expanded and any(parent.expanded for parent in group_parents)
     decision, reason = (RUN, None) if must_expand else check_dependencies(task)
     if decision is RUN and not own.length_known:
@@ -353,7 +353,7 @@ def _expanded_together(run: ActiveRun, task: TaskInstances) -> list[TaskInstance
     """Return this task and its upstream tasks in the mapped group, which must get the same map indexes."""
     together, seen = [task], {task}
     for member in together:
-        for parent in run.all_seen_by(member, run.graph.mapped_group_parents.get(member.spec.task_id, ())):
+        for parent in run.find_dependencies(member, run.graph.mapped_group_parents.get(member.spec.task_id, ())):
             if parent not in seen and parent.expanded and not parent.length_known:
                 seen.add(parent)
                 together.append(parent)

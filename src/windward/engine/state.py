@@ -352,7 +352,7 @@ class ActiveInstance:
         effects.changes.update(self.record, reason=reason)
 
     def reset(self, effects: Effects, reason: Reason | None) -> None:
-        """Take the instance's state and results away, so that it runs again with all its retries."""
+        """Reset the instance's state and results, so that it runs again with all its retries."""
         self.transition(effects, TaskState.NONE, reason, forced=True)
         self.past_is_met = False
         if self.record.mutation:  # Its values stay until the hook answers, since its old process may hold their slots.
@@ -469,15 +469,15 @@ class ActiveRun:
             task = self.iterations[task_id].get(iteration)
         return task.instances.get(map_index) if task else None
 
-    def seen_by(self, own: TaskInstances, task_id: str) -> TaskInstances | None:
+    def find_dependency(self, own: TaskInstances, task_id: str) -> TaskInstances | None:
         """Return a task that `own` depends on. In the same loop that is the same iteration, and else the latest."""
         if own.iteration and self.graph.same_loop(own.spec.task_id, task_id):
             return self.iterations.get(task_id, {}).get(own.iteration)
         return self.tasks.get(task_id)
 
-    def all_seen_by(self, own: TaskInstances, task_ids: Iterable[str]) -> list[TaskInstances]:
+    def find_dependencies(self, own: TaskInstances, task_ids: Iterable[str]) -> list[TaskInstances]:
         """Return the tasks that `own` depends on, leaving out any that the run does not have."""
-        return [task for task_id in task_ids if (task := self.seen_by(own, task_id))]
+        return [task for task_id in task_ids if (task := self.find_dependency(own, task_id))]
 
     def dependents(self, own: TaskInstances, task_ids: Iterable[str]) -> list[TaskInstances]:
         """Return the tasks with those ids, or those of their iterations, that see `own`."""
@@ -486,7 +486,7 @@ class ActiveRun:
         found: list[TaskInstances] = []
         for task_id in task_ids:
             if own.iteration and self.graph.same_loop(own.spec.task_id, task_id):
-                found += self.all_seen_by(own, [task_id])
+                found += self.find_dependencies(own, [task_id])
             elif own is self.tasks[own.spec.task_id]:
                 found += self.iterations_of(task_id)
         return found
@@ -537,7 +537,7 @@ class ActiveRun:
         counts = StateCounts()
         for parent_id in task.spec.upstream:
             if not self.graph.same_mapped_group(task.spec.task_id, parent_id):
-                parent = self.seen_by(task, parent_id)
+                parent = self.find_dependency(task, parent_id)
                 counts += parent.counts if parent else StateCounts(pending=1)
         return counts
 

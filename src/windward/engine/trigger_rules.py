@@ -90,7 +90,7 @@ def map_length(task: ActiveInstance, length: MapLength) -> int | DecisionWithRea
     """Return how many instances a mapped task needs, or what to do with the task if its input is not there."""
     input_lengths = {}
     for task_id in length_sources(length):
-        source = task.run.seen_by(task.siblings, task_id)
+        source = task.run.find_dependency(task.siblings, task_id)
         if not source:
             return WAIT, Reason(ReasonCode.UPSTREAM_ABSENT, task_id)
         if source.counts.pending:
@@ -120,13 +120,13 @@ def _direct_causes(task: ActiveInstance) -> list[ActiveInstance]:
     reason = task.record.reason
     if not reason or not (task.state is TaskState.UPSTREAM_FAILED or reason.code is ReasonCode.FAIL_FAST):
         return []
-    named = _instances_seen_by(task, reason.subject)
+    named = _dependency_instances(task, reason.subject)
     return [cause for cause in named if cause.state in FAILED_STATES and cause.record.reason != reason]
 
 
-def _instances_seen_by(task: ActiveInstance, task_id: str) -> Iterable[ActiveInstance]:
+def _dependency_instances(task: ActiveInstance, task_id: str) -> Iterable[ActiveInstance]:
     """Return the instances of another task that matter to `task`: in a mapped group, only those at its index."""
-    other = task.run.seen_by(task.siblings, task_id)
+    other = task.run.find_dependency(task.siblings, task_id)
     if not other:
         return []
     if task.run.graph.same_mapped_group(task.spec.task_id, task_id):
@@ -157,7 +157,9 @@ def _check_upstream(task: ActiveInstance) -> DecisionWithReason:
 
 def _check_map_input(task: ActiveInstance, length: MapLength) -> DecisionWithReason | None:
     """Fail or skip a mapped task, whatever its trigger rule, if the task that it maps over failed or was skipped."""
-    sources = [source for source in task.run.all_seen_by(task.siblings, length_sources(length)) if not source.expanded]
+    sources = [
+        source for source in task.run.find_dependencies(task.siblings, length_sources(length)) if not source.expanded
+    ]
     for source in sources:
         if source.counts.failures:
             return UPSTREAM_FAILED, Reason(ReasonCode.NO_MAP_INPUT, source.spec.task_id)
@@ -171,7 +173,7 @@ def _skipping_branch(task: ActiveInstance) -> str | None:
     """Return the id of a mapped branch task that skipped this map index, perhaps before the instance existed."""
     if task.map_index == UNMAPPED or task.state is not TaskState.NONE:
         return None
-    for upstream in task.run.all_seen_by(task.siblings, task.spec.upstream):
+    for upstream in task.run.find_dependencies(task.siblings, task.spec.upstream):
         parent = upstream.instances.get(task.map_index)
         if parent and parent.state is TaskState.SUCCESS and task.spec.task_id in parent.record.skipped_task_ids:
             return upstream.spec.task_id
@@ -181,7 +183,7 @@ def _skipping_branch(task: ActiveInstance) -> str | None:
 def _count_states(task: ActiveInstance, task_ids: Iterable[str]) -> StateCounts:
     counts = StateCounts()
     for task_id in task_ids:
-        other = task.run.seen_by(task.siblings, task_id)
+        other = task.run.find_dependency(task.siblings, task_id)
         if not other:
             counts.pending += 1
         elif task.run.graph.same_mapped_group(task.spec.task_id, task_id):
@@ -207,13 +209,13 @@ def _waiting_reason(task: ActiveInstance) -> Reason:
     """Return a reason that names one unfinished upstream task."""
     run, spec = task.run, task.spec
     for task_id in run.graph.mapped_group_parents.get(spec.task_id, ()):
-        if any(parent.state not in TERMINAL_STATES for parent in _instances_seen_by(task, task_id)):
+        if any(parent.state not in TERMINAL_STATES for parent in _dependency_instances(task, task_id)):
             return Reason(ReasonCode.UPSTREAM, task_id)
     # The search resumes where it stopped, so a task with thousands of upstream tasks reads each only once.
     own = task.siblings
     while own.upstream_position < len(spec.upstream) - 1:
         task_id = spec.upstream[own.upstream_position]
-        parent = run.seen_by(own, task_id)
+        parent = run.find_dependency(own, task_id)
         if not parent or (parent.counts.pending and not run.graph.same_mapped_group(spec.task_id, task_id)):
             break
         own.upstream_position += 1

@@ -21,7 +21,7 @@ from windward.store import backfills as stored, runs
 _DATES_AT_ONCE = 100
 
 
-class Create(Operation[CreateBackfill]):
+class BackfillCreation(Operation[CreateBackfill]):
     """Stores a backfill with its list of dates. Its result is the backfill's id."""
 
     def subjects(self) -> set[str | type]:
@@ -52,7 +52,7 @@ class Create(Operation[CreateBackfill]):
         self.step.changes.add(BackfillItem(backfill=newest, position=position, interval=request.intervals[item]))
 
 
-class Update(Operation[UpdateBackfill]):
+class BackfillUpdate(Operation[UpdateBackfill]):
     """Pauses, unpauses or cancels a backfill, or retries its failed dates."""
 
     def subjects(self) -> set[str | type]:

@@ -27,9 +27,9 @@ _OPERATIONS: dict[type, type[Operation[Any]]] = {
     commands.ClearTaskInstances: clear_and_mark.Clear,
     commands.MarkTaskInstances: clear_and_mark.MarkTasks,
     commands.MarkRuns: clear_and_mark.MarkWholeRuns,
-    commands.CreateBackfill: backfills.Create,
-    commands.UpdateBackfill: backfills.Update,
-    commands.SetPaused: runs.Pause,
+    commands.CreateBackfill: backfills.BackfillCreation,
+    commands.UpdateBackfill: backfills.BackfillUpdate,
+    commands.SetPaused: runs.PauseChange,
     commands.DeleteRun: deletion.DeleteRun,
     commands.DeleteDag: deletion.DeleteDag,
     commands.PruneRuns: deletion.Prune,
@@ -119,7 +119,7 @@ def merged_reply(command: commands.Command, chunks: Sequence[bytes]) -> Reply:
     return _reply_from(command, [part for chunk in chunks for part in msgspec.msgpack.decode(chunk, type=_Results)])
 
 
-class _Whole(Operation[Any]):
+class _PlainCommand(Operation[Any]):
     """A command in a `Batch` that has a plain handler."""
 
     def subjects(self) -> set[str | type]:
@@ -223,7 +223,7 @@ def _parts_of(command: object) -> Sequence[object]:
 
 
 def _operation_type(command: object) -> type[Operation[Any]]:
-    return _OPERATIONS.get(type(command), _Whole)
+    return _OPERATIONS.get(type(command), _PlainCommand)
 
 
 def _reply_from(command: commands.Command, results: _Results) -> Reply:

@@ -86,7 +86,7 @@ def on_result(step: Step, result: MutationResult) -> None:
     if not run:
         return
     _request_call(step, run.record)  # This result may leave some instances waiting.
-    asked = _still_asked_about(run, job)
+    asked = _instances_awaiting(run, job)
     if result.error:
         _on_call_failed(step, list(asked.values()), result.error)
         return
@@ -149,7 +149,7 @@ def _before_mutation(task: ActiveInstance) -> TaskInfo:
     )
 
 
-def _still_asked_about(run: ActiveRun, job: MutateInstances) -> dict[int, ActiveInstance]:
+def _instances_awaiting(run: ActiveRun, job: MutateInstances) -> dict[int, ActiveInstance]:
     """Return the job's instances that still need its answer, by their position in it."""
     if run.record.graph != job.graph:
         return {}

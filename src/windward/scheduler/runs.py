@@ -189,7 +189,7 @@ def fail_waiting_subdag_runs(step: Step, ended: Run) -> None:
                 clear_and_mark.release_subdag_run(step, run)
 
 
-class Pause(SplitOperation[SetPaused]):
+class PauseChange(SplitOperation[SetPaused]):
     """Pauses or unpauses DAGs. Unpausing can skip the runs that fell due meanwhile."""
 
     def subjects(self) -> set[str | type]:

@@ -93,8 +93,9 @@ class Scheduler:
         #: The reading of the state, between its steps.
         self._recovery: Recovery | None = None
         self._messages: deque[tuple[Message, OnReply | None]] = deque()
-        #: How many messages have been answered, and a time by which a larger number had arrived, with that number.
+        #: How many messages have been answered.
         self._answered = 0
+        #: While messages wait: a time, and how many had arrived by then. Timers up to that time wait for those.
         self._backlog: tuple[datetime, int] | None = None
         #: After a failed step: how many of its messages are still to be retried one at a time.
         self._retry_singly = 0
@@ -272,7 +273,7 @@ class Scheduler:
         self._advancing = None
 
     def _handled_until(self, handled: int, now: datetime) -> datetime | None:
-        """Return a time by which no message had arrived but the first `handled`, or None if none is known."""
+        """Return a time up to which all messages are answered, once `handled` more are. None if none is known."""
         if handled == len(self._messages):
             return now
         if not self._backlog:

@@ -79,7 +79,7 @@ def run_pass(step: Step) -> None:
     while current.phase < len(_PHASES) and _PHASES[current.phase](step, current, is_spent):
         current.phase, current.ids = current.phase + 1, None
     if current.phase < len(_PHASES):
-        # The messages that come before it continues may leave work for phases that have ended.
+        # Messages are handled before this pass continues, and they may add work to phases that have ended.
         state.unfinished_pass, current.needs_another = current, True
         waits.note_changes(step)
     else:

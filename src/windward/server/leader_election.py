@@ -78,7 +78,7 @@ class LeaderElection:
             self.leader.tell(Stopping())
 
     def close(self) -> None:
-        """Take the leadership no more, as the server is exiting."""
+        """Stop trying to become the leader, as the server is exiting."""
         self._is_closed = True
 
     def set_has_successor(self, has_successor: bool) -> None:

@@ -52,7 +52,7 @@ class ListenerFeed:
         self._position = self._saved_position = 0
         self._saved_at = time.monotonic()
 
-    def start_anew(self, sources: list[str] | None) -> None:
+    def restart(self, sources: list[str] | None) -> None:
         """Have a new process load these sources of plugins. If there are none, events are dropped; with None, kept."""
         self._sources = sources
         self._must_restart.set()

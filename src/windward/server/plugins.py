@@ -57,7 +57,7 @@ class PluginMonitor:
                 while not await asyncio.to_thread(self._has_changed):
                     has_errors = any(report and report.error for report in self._reports.values())
                     await asyncio.sleep(POLL_SECONDS_AFTER_ERROR if has_errors else POLL_SECONDS)
-            self._feed.start_anew(None)
+            self._feed.restart(None)
             await self._report(await asyncio.to_thread(self.find_sources))
 
     def _kept_report(self, source: PluginSource, changed: set[str]) -> PluginReport | None:
@@ -70,13 +70,13 @@ class PluginMonitor:
     async def _inspect_and_retry(self) -> NoReturn:
         # The listeners do not wait for a source that is known to hang.
         await self._inspect([source for source, report in self._reports.items() if not (report and report.is_fatal)])
-        self._feed.start_anew(self._sources_for_events())
+        self._feed.restart(self._sources_for_events())
         while True:
             await asyncio.sleep(RETRY_SECONDS)
             before = self._sources_for_events()
             await self._inspect([source for source, report in self._reports.items() if report and report.error])
             if self._sources_for_events() != before:
-                self._feed.start_anew(self._sources_for_events())
+                self._feed.restart(self._sources_for_events())
 
     async def _inspect(self, sources: list[PluginSource]) -> None:
         async def inspect(source: PluginSource) -> None:

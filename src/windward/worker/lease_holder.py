@@ -145,7 +145,7 @@ class LeaseHolder:
             if launch.reporter.is_sleeping or not only_sleeping:
                 launch.supervisor.stop(why, CLEAN_UP_SECONDS, planned=planned)
 
-    def extend_last_tries(self) -> None:
+    def keep_last_tries_running(self) -> None:
         """Let the tasks that cannot be launched again outlast their leases, while no server is up to end those."""
         for launch in self._running.values():
             if launch.is_last_try and launch.reporter.has_started and not launch.reporter.is_sleeping:

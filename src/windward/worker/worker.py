@@ -83,7 +83,7 @@ class Worker:
     async def heartbeat(self) -> worker_api.HeartbeatResponse | None:
         response = await self._client.heartbeat(self.node)
         if self._client.servers_are_down:
-            self.lease_holder.extend_last_tries()
+            self.lease_holder.keep_last_tries_running()
         self.on_change()
         return response
 

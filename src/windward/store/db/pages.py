@@ -13,7 +13,7 @@ ROWS_PER_PAGE = 1000
 
 
 class Pages:
-    """The rows of a table that meet `scope`, in pages by primary key. It is true for as long as a page is left.
+    """The rows of a table that meet `scope`, in pages by primary key. It is false after the last page.
 
     `scope` should be answered by an index. A page is then narrowed to the rows that also meet `only`, which can be
     slow or rarely true, since it is never evaluated for more than a page.

@@ -129,7 +129,7 @@ class TaskSupervisor:
         return self._report_without_result(process, output)
 
     async def _allow_user_code(self, process: RunnerProcess, report: reports.Started | reports.SensorSleeping) -> None:
-        """Let the runner go on once its report cannot be lost, so that what follows is never repeated for free."""
+        """Let the runner go on once its report cannot be lost, so that repeating what follows uses a retry."""
         if not self._interruption and (await self._link.ask(report)).error is not None:
             self.stop("its lease has ended")
         self._started = True
