@@ -31,7 +31,7 @@ soak: .venv/tests  ## The long checks, for an hour or two: seeds, kills, the hea
 	$(BIN)/pytest -m soak
 	$(BIN)/python benchmarks/soak
 
-bench: .venv/tests .venv/airflow  ## Windward beside Airflow, for ten minutes. Linux only
+bench: .venv/tests .venv/airflow  ## Windward beside Airflow, for a quarter of an hour. Linux only
 	@$(BIN)/python -m compileall -q src
 	$(BIN)/python benchmarks/compare $(BIN)/windward .venv/airflow/bin/airflow
 
@@ -70,7 +70,7 @@ $(BIN)/python:
 # In an environment of its own. Only the benchmark runs it.
 .venv/airflow: | .venv/tests
 	$(BIN)/uv venv --quiet --python $(BIN)/python $@
-	$(BIN)/uv pip install --quiet --compile-bytecode --python $@ apache-airflow==3.3.2 psycopg2-binary asyncpg \
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $@ apache-airflow==3.4.1 psycopg2-binary asyncpg \
 		|| { rm -rf $@; exit 1; }
 
 # The accessibility checker of the browser tests. Without npm they skip that check.
