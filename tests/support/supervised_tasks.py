@@ -55,7 +55,7 @@ class SupervisedTasks:
         return Reply()
 
     async def run(self, task_id="only", **code):
-        """Run a task of the DAG `example`, and return its result. `log` then holds its log."""
+        """Run a task of the DAG `example`, and any preload that it starts. Return its result, and set `log`."""
         dates = ("logical_date", "interval_start", "interval_end", "run_after", "queued_at")
         run = {"dag_id": "example", "run_id": "run", "run_type": "manual", "dialect": 2, "state": "running"}
         number = next(self._numbers)
@@ -67,6 +67,7 @@ class SupervisedTasks:
             "task": {"task_id": task_id, "try_number": 1, "max_tries": 0},
         }
         await TaskSupervisor(self.supervisor, msgspec.convert(job, RunTask)).run()
+        await asyncio.gather(*self.supervisor.fork_servers.preloads)
         log = self.settings.log_folder / job["log"]
         self.log = log.read_text() if log.exists() else ""
         assert isinstance(self._result, Finished), (self._result, self.log)

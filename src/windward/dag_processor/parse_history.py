@@ -8,7 +8,7 @@ import asyncio
 import functools
 import time
 import zlib
-from datetime import UTC, date, datetime
+from datetime import date
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -17,7 +17,7 @@ from windward.dag_processor import discovery
 from windward.model.reasons import Finding, LintRule
 from windward.model.records import PLUGIN_LIBRARIES
 from windward.protocol import wire
-from windward.protocol.fork_server import FileStamp, has_any_changed
+from windward.protocol.fork_server import FileStamp, current_dates, has_any_changed
 from windward.protocol.jobs import ParseFile, ParseResult
 from windward.worker.supervisor.short_jobs import ShortJobs
 
@@ -25,6 +25,8 @@ from windward.worker.supervisor.short_jobs import ShortJobs
 OBSERVATION_COST = 6
 #: A volatile file gets this many ordinary parses before it is observed again, since the cause may have been temporary.
 PARSES_BETWEEN_OBSERVATIONS = 10
+#: No result is kept for longer than this, since compiled code could have an input that is not observed.
+MAX_AGE_SECONDS = 3600
 #: The files of installed packages are many, so DAG files that import the same ones share a check for this long.
 PACKAGE_CHECK_SECONDS = 1
 
@@ -88,7 +90,7 @@ class ParseHistory:
 
     async def _observe(self, jobs: ShortJobs, job: ParseFile, code: _Code) -> ParseResult | None:
         """Parse the file under observation and keep the result. Return None if it is volatile or has an error."""
-        day, changed = _today(), set[str]()
+        dates, changed = current_dates(), set[str]()
         self._changed_meanwhile = changed
         try:
             result = await jobs.parse_file(replace(job, is_observed=True))
@@ -98,28 +100,28 @@ class ParseHistory:
             return None
         result = replace(result, findings=[*result.findings, *code.slow_imports])
         if result.snapshot and result.snapshot.version == code.version and changed.isdisjoint(result.secrets_read):
-            self._kept = _KeptResult(job, result, day)
+            self._kept = _KeptResult(job, result, dates)
         return replace(result, inputs=None)
 
 
 class _KeptResult:
     """The result of an observed parse, with its inputs. It is compressed, since a folder can have thousands."""
 
-    def __init__(self, job: ParseFile, result: ParseResult, day: date) -> None:
-        """Keep a result. `day` is the date in UTC from before the parse began."""
+    def __init__(self, job: ParseFile, result: ParseResult, dates: tuple[date, date]) -> None:
+        """Keep a result. `dates` are from before the parse began."""
         assert result.inputs
         self.secrets_read = result.secrets_read
         self._dialect = job.likely_dialect
-        self._day = day if result.reads_date else None
+        self._dates, self._expires_at = dates, time.monotonic() + MAX_AGE_SECONDS
         self._data_files = result.inputs.data_files
         self._package_files = _shared(_pack(result.inputs.package_files))
         self._result = _pack(replace(result, inputs=None))
 
     def result_for(self, job: ParseFile) -> ParseResult | None:
-        """Return the result unless the date or a file has changed. This reads the disk."""
-        if job.likely_dialect is not self._dialect or self._day not in (None, _today()):
+        """Return the result unless it is too old, or the date or a file has changed. This reads the disk."""
+        if job.likely_dialect is not self._dialect or self._dates != current_dates():
             return None
-        if has_any_changed(self._data_files, reopen=True):
+        if time.monotonic() > self._expires_at or has_any_changed(self._data_files, reopen=True):
             return None
         if _have_packages_changed(self._package_files, time.monotonic() // PACKAGE_CHECK_SECONDS):
             return None
@@ -137,10 +139,6 @@ def _code_of(result: ParseResult, seconds: float) -> _Code | None:
         seconds,
         [finding for finding in result.findings if finding.rule is LintRule.SLOW_IMPORT],
     )
-
-
-def _today() -> date:
-    return datetime.now(UTC).date()
 
 
 def _pack(value: object) -> bytes:

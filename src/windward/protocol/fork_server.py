@@ -4,6 +4,7 @@ import contextlib
 import os
 import stat
 from collections.abc import Mapping
+from datetime import UTC, date, datetime
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -18,9 +19,6 @@ PRELOAD = b"p"
 PING = b"?"
 #: Tells the fork server that the leases of its runners have been renewed.
 RENEWED = b"r"
-
-#: Among a fork server's libraries, this comes before those that a task imports after its DAG file.
-TASK_IMPORTS = "<task>"
 
 #: If set, a fork server kills its runners after this many seconds without `RENEWED`, as its supervisor is frozen.
 WATCHDOG_VARIABLE = "WINDWARD_RUNNER_PATIENCE"
@@ -73,6 +71,12 @@ def has_any_changed(files: Mapping[str, FileStamp], *, reopen: bool = False) -> 
     return False
 
 
+def current_dates() -> tuple[date, date]:
+    """Return the date in UTC and the local date. An observed result is not used after either has changed."""
+    now = datetime.now(UTC)
+    return now.date(), now.astimezone().date()
+
+
 class ImportInputs(Struct, frozen=True):
     """The files that libraries read or looked for as they were imported. A supervisor first sends those it knows."""
 
@@ -100,13 +104,12 @@ class PreloadFile(Struct, frozen=True, tag="PreloadFile"):
 
     path: str
     dialect: Dialect
+    #: The libraries to import after it, for the tasks that import them before they do anything else.
+    task_libraries: tuple[str, ...]
 
 
 class FilePreloaded(Struct, frozen=True, tag="FilePreloaded"):
     """The file's result can be shared between tasks."""
-
-    #: The result holds only until midnight in UTC.
-    reads_date: bool
 
 
 class VolatileFile(Struct, frozen=True, tag="VolatileFile"):

@@ -208,9 +208,8 @@ class ParseResult(Struct, frozen=True, kw_only=True, tag="Loaded"):
     data_files: list[str] = []
     #: The Variables and connections that it depends on, by their `secret_name`.
     secrets_read: list[str] = []
-    #: After an observed parse: every file that it depends on, and whether it holds only until midnight in UTC.
+    #: After an observed parse: every file that it depends on.
     inputs: ImportInputs | None = None
-    reads_date: bool = False
     #: The file read a setting whose default depends on the dialect, so its DAGs are right only in the likely one.
     reads_dialect_default: bool = False
     #: The end of what the file printed and logged, with secrets masked, if it made no DAG.

@@ -47,7 +47,6 @@ class ExecutedFile(NamedTuple):
     """A DAG file that has been executed, before the cluster policies are applied."""
 
     context: ParseContext
-    module_name: str
     #: In the order of creation, parents first.
     dags: list[DAG]
 
@@ -61,7 +60,7 @@ def context_for(path: str, dialect: Dialect, target: tuple[str, str]) -> ParseCo
     if not preloaded:
         return ParseContext(path, dialect, target=target)
     preloaded.context.target = target
-    spawned_processes.dag_files[preloaded.module_name] = path, dialect, target
+    spawned_processes.dag_files[module_name(path)] = path, dialect, target
     return preloaded.context
 
 
@@ -89,9 +88,7 @@ def run_file(context: ParseContext, more_folders: Sequence[str] = (), reporter: 
         reporter = None
     if reporter:
         reporter.tell(SetTimeout(policies.import_timeout(server_path(path)), Policy.IMPORT_TIMEOUT))
-    stem = _NOT_IN_A_NAME.sub("_", os.path.splitext(os.path.basename(path))[0])
-    # The module name is the same in every process, since an XCom can name a class of this file.
-    name = f"windward_dag_{digest(server_path(path))[:12]}_{stem}"
+    name = module_name(path)
     spawned_processes.dag_files[name] = path, context.dialect, context.target
     loader = FreshLoader(name, path)
     spec = util.spec_from_file_location(name, path, loader=loader)
@@ -109,7 +106,13 @@ def run_file(context: ParseContext, more_folders: Sequence[str] = (), reporter: 
         reporter.tell(SetTimeout(timedelta(seconds=runtime.settings().core.dagbag_import_timeout)))
     in_globals = [value for value in list(vars(module).values()) if issubclass(type(value), DAG)]
     roots = [dag for dag in (*context.dags, *in_globals) if not dag.parent_task]
-    return ExecutedFile(context, name, list(dict.fromkeys(dag for root in roots for dag in (root, *root.subdags))))
+    return ExecutedFile(context, list(dict.fromkeys(dag for root in roots for dag in (root, *root.subdags))))
+
+
+def module_name(path: str) -> str:
+    """Return the name of a DAG file's module. It is the same in every process, since an XCom can name its classes."""
+    stem = _NOT_IN_A_NAME.sub("_", os.path.splitext(os.path.basename(path))[0])
+    return f"windward_dag_{digest(server_path(path))[:12]}_{stem}"
 
 
 def find_dag(context: ParseContext, dag_id: str, reporter: Reporter | None = None) -> DAG:

@@ -4,6 +4,8 @@ This adds to what `ImportObserver` records about libraries. The user's own code 
 where a library seldom does.
 """
 
+import dis
+import importlib
 import itertools
 import os
 import random
@@ -11,8 +13,9 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterable
+from importlib.machinery import ModuleSpec
 from stat import S_ISDIR, S_ISREG
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 from windward.compat.shims import days_ago
@@ -27,12 +30,11 @@ from windward.runner.import_observer import (
     Wrapper,
     is_import_system,
 )
+from windward.sdk.execution import context
 from windward.sdk.parse_context import is_user_file
 
 T = TypeVar("T")
 
-#: The name under which the DAG file itself is recorded.
-_DAG_FILE = "<DAG file>"
 #: Calls whose effect every task must have, or that a fork does not pass on.
 _SIDE_EFFECTS = {
     **dict.fromkeys(("alarm", "setitimer"), "sets a timer"),
@@ -45,6 +47,14 @@ _SIDE_EFFECTS = {
 _EXISTENCE_CHECKS = frozenset(
     "exists lexists isdir isfile islink is_dir is_file is_symlink realpath _joinrealpath resolve".split()  # noqa: SIM905
 )
+#: Calls that libraries make harmlessly as they are imported, but that the user's code may rely on in each task.
+_USER_SIDE_EFFECTS = {"register_at_fork": "registers a handler for forks", "signal": "sets a signal handler"}
+#: Compiled code reads the clock unseen if it is given one of these words, or a function with that name.
+_CLOCK_NAMES = frozenset({"now", "utcnow", "today", "time_ns"})
+#: Packages whose compiled code only computes, or gets its files and entropy through Python.
+_OBSERVABLE_PACKAGES = frozenset(
+    "charset_normalizer markupsafe msgspec numpy orjson pandas pendulum simplejson sqlalchemy yaml".split()  # noqa: SIM905
+)
 _ENTRY_METHODS = ("stat", "is_dir", "is_file")
 #: A file system that records fractions of a second gives a new timestamp to a change that comes this much later.
 _FINE_TIMESTAMP_SECONDS = 0.05
@@ -54,18 +64,25 @@ class FileObserver(ImportObserver):
     """Observes one execution of a DAG file. `on_volatile` is called before the first act that makes it volatile."""
 
     watched_built_ins = ImportObserver.watched_built_ins | {
-        *_SIDE_EFFECTS, *PATH_FUNCTIONS, *_ENTRY_METHODS, "register_at_fork"
+        *_SIDE_EFFECTS, *PATH_FUNCTIONS, *_ENTRY_METHODS, *_USER_SIDE_EFFECTS
     }  # fmt: skip
     allows_user_code = True
 
     def __init__(
-        self, inputs: ImportInputs, generators: Iterable[random.Random], on_volatile: Callable[[VolatileFile], object]
+        self,
+        path: str,
+        inputs: ImportInputs,
+        generators: Iterable[random.Random],
+        on_volatile: Callable[[VolatileFile], object],
     ) -> None:
         """Set up the observer. `inputs` and `generators` come from the libraries that are already imported."""
         super().__init__(inputs)
         self.generators = {id(generator): generator for generator in generators}
-        #: Whether the result holds only until midnight in UTC.
-        self.reads_date = False
+        self._module_name = dag_files.module_name(path)
+        self._watched_modules |= {self._module_name, *_libraries_that_may_use_numpy()}
+        #: The user's modules and functions that have run, each with its globals.
+        self._user_code: dict[CodeType, dict[str, object]] = {}
+        self._is_for_task = False
         self._on_volatile = on_volatile
         self._cache = os.path.join(dag_files.cache_folder(), "")
         #: The bytes that this process had read when a module last began or ended.
@@ -76,7 +93,7 @@ class FileObserver(ImportObserver):
     def observe(self, execute: Callable[[], T]) -> T:
         """Call the function that executes the DAG file, and return its result."""
         with self._hooks_installed():
-            self._enter(_DAG_FILE)
+            self._enter(self._module_name)
             result = execute()
             # A new file in one of these could be imported in place of another module, or of a missing one.
             for folder in list(sys.path_importer_cache):
@@ -87,23 +104,33 @@ class FileObserver(ImportObserver):
         for module in self.modules.values():
             if module.volatile:
                 self._on_volatile(VolatileFile(module.volatile))
+        compiled = _compiled_packages() - _OBSERVABLE_PACKAGES
+        for code, namespace in self._user_code.items():
+            if use := _first_use_of(compiled, code, namespace):
+                self._on_volatile(use)
         if process_state.new_objects_hold_a_time(self._started_at, ignored=self):
             self._on_volatile(VolatileFile(CLOCK))
         return result
+
+    def import_for_task(self, libraries: Iterable[str]) -> None:
+        """Import libraries ahead of a task, which would have had its context set. Call this within `observe`."""
+        self._is_for_task = True
+        self._watched_modules |= {os.__name__, context.__name__}
+        for library in libraries:
+            importlib.import_module(library)
 
     @property
     def _is_in_user_code(self) -> bool:
         """Whether the innermost module that is being executed is the user's."""
         name = self._stack[-1].name if self._stack else ""
         path = process_state.module_globals(sys.modules.get(name)).get("__file__")
-        return name == _DAG_FILE or is_user_file(str(path))
+        return name == self._module_name or is_user_file(str(path))
 
     def _mark_volatile(self, why: str) -> None:
         with self._paused():
             frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
             if why == CLOCK and any(frame.f_code is days_ago.__code__ for frame in frames):
-                self.reads_date = True
-                return
+                return  # No result is kept past midnight.
             super()._mark_volatile(why)
             if self._stack and self._stack[-1].volatile:
                 self._on_volatile(_at_user_line(why, frames))
@@ -118,6 +145,23 @@ class FileObserver(ImportObserver):
             self._mark_volatile("reads a file in compiled code")
         super()._compare_process_state()
 
+    def _on_module_load(self, spec: ModuleSpec) -> None:
+        super()._on_module_load(spec)
+        if is_user_file(spec.origin or ""):
+            self._watched_modules.add(spec.name)
+
+    def _on_python_call(self, frame: FrameType) -> None:
+        code = frame.f_code
+        if self._is_for_task and _reads_task_context(frame):
+            self._mark_volatile("imports a library that reads the context of its task")
+        elif not is_user_file(code.co_filename):
+            super()._on_python_call(frame)
+        elif code not in self._user_code:
+            self._user_code[code] = frame.f_globals
+            words = [constant for constant in code.co_consts if isinstance(constant, str)]
+            if not _CLOCK_NAMES.isdisjoint([*code.co_names, *words]):
+                self._mark_volatile(CLOCK)
+
     def _on_built_in_call(self, function: Any, frame: FrameType) -> None:
         name, owner = function.__name__, function.__self__
         if isinstance(owner, os.DirEntry):
@@ -126,16 +170,16 @@ class FileObserver(ImportObserver):
             if depends_on_target:
                 self._note_read(owner.path, content=name == "stat")
         elif name in PATH_FUNCTIONS:
-            self._on_path_call(frame)
+            self._on_path_call(name, frame)
         elif name in _SIDE_EFFECTS:
             self._mark_volatile(_SIDE_EFFECTS[name])
-        elif name == "register_at_fork":
+        elif name in _USER_SIDE_EFFECTS:
             if self._is_in_user_code:
-                self._mark_volatile("registers a handler for forks")
+                self._mark_volatile(_USER_SIDE_EFFECTS[name])
         else:
             super()._on_built_in_call(function, frame)
 
-    def _on_path_call(self, frame: FrameType) -> None:
+    def _on_path_call(self, function_name: str, frame: FrameType) -> None:
         """Record a path that `os.stat` or a similar function is about to be given."""
         if frame.f_code is Wrapper.__call__.__code__:
             arguments, keywords = frame.f_locals["arguments"], frame.f_locals["keywords"]
@@ -143,7 +187,10 @@ class FileObserver(ImportObserver):
             wants_content = self._is_in_user_code and callers.isdisjoint(_EXISTENCE_CHECKS)
             if keywords.get("dir_fd") is not None:
                 self._mark_volatile("reads a folder by its descriptor")
-            self._note_read(arguments[0] if arguments else keywords.get("path"), content=wants_content)
+            path = arguments[0] if arguments else keywords.get("path")
+            self._note_read(path, content=wants_content)
+            if wants_content and function_name == "readlink":  # A link can be changed only by replacing it.
+                self._note_read(os.path.dirname(path) or os.curdir)
         elif self._is_in_user_code and not is_import_system(frame):
             self._mark_volatile("looks at a path in a way that cannot be observed")
 
@@ -189,6 +236,56 @@ class FileObserver(ImportObserver):
         if changed_at % 1_000_000_000:
             return abs(time.time() - changed_at / 1e9) < _FINE_TIMESTAMP_SECONDS
         return super()._has_just_changed(changed_at)
+
+
+def _libraries_that_may_use_numpy() -> set[str]:
+    """Return the imported modules whose functions could read the clock through NumPy or pandas."""
+    if "numpy" not in sys.modules:
+        return set()
+    others = {"numpy", "pandas", "windward", *sys.stdlib_module_names}
+    return {name for name in sys.modules if name.partition(".")[0] not in others}
+
+
+def _compiled_packages() -> set[str]:
+    """Return the installed packages that have loaded an extension module."""
+    packages = set()
+    for module in list(sys.modules.values()):
+        if str(process_state.module_globals(module).get("__file__")).endswith(".so"):
+            packages.add(_package_of(module))
+    return packages - sys.stdlib_module_names
+
+
+def _first_use_of(packages: set[str], code: CodeType, namespace: dict[str, object]) -> VolatileFile | None:
+    """Return where the code uses one of the packages, whose inputs the profiler cannot see."""
+    package_by_name = {name: _package_of(namespace[name]) for name in code.co_names if name in namespace}
+    imported = {name.partition(".")[0] for name in code.co_names if code.co_name != "<module>"}
+    if packages.isdisjoint({*package_by_name.values(), *imported}):
+        return None
+    for instruction in dis.get_instructions(code):
+        package = None
+        if instruction.opname in ("LOAD_NAME", "LOAD_GLOBAL"):
+            package = package_by_name.get(instruction.argval)
+        elif instruction.opname == "IMPORT_NAME" and imported:  # A function imports only what it is about to use.
+            package = instruction.argval.partition(".")[0]
+        if package in packages:
+            line = instruction.positions.lineno if instruction.positions else None
+            return VolatileFile(f"uses the compiled library {package}", code.co_filename, line or 0)
+    return None
+
+
+def _package_of(value: object) -> str:
+    name = process_state.module_globals(value).get("__name__")
+    if name is None:
+        name = getattr(value, "__module__", "") if callable(value) else type(value).__module__
+    return str(name).partition(".")[0]
+
+
+def _reads_task_context(frame: FrameType) -> bool:
+    """Return whether a call that has just begun reads the task's context, or its `AIRFLOW_CTX_*` variables."""
+    code = frame.f_code
+    if code is os._Environ.__getitem__.__code__:
+        return "AIRFLOW_CTX_" in repr(frame.f_locals["key"])
+    return code in (os._Environ.__iter__.__code__, context.get_current_context.__code__)
 
 
 def _callers_of(frame: FrameType) -> Iterable[FrameType]:

@@ -29,7 +29,6 @@ from typing import Any
 from windward.protocol.fork_server import ImportInputs, file_stamp
 from windward.runner import process_state
 from windward.sdk import parse_context
-from windward.sdk.execution import context
 from windward.sdk.parse_context import is_library, is_user_file
 
 CLOCK = "reads the clock"
@@ -66,7 +65,9 @@ _VOLATILE_AUDIT_EVENTS = {
     **dict.fromkeys(("os.remove", "os.rename", "os.rmdir", "os.truncate", "os.utime", "os.link", "os.symlink"), WRITE),
     "mmap.__new__": "maps shared memory",
 }
-_AUDITED = frozenset({*_VOLATILE_AUDIT_EVENTS, "ctypes.dlsym", "exec", "open", "os.listdir", "os.scandir", "os.mkdir"})
+_AUDITED = frozenset(
+    {*_VOLATILE_AUDIT_EVENTS, "ctypes.dlsym", "exec", "open", "os.listdir", "os.scandir", "os.mkdir", "os.chdir"}
+)
 _GENERATOR_READS = ("random", "getrandbits", "getstate")
 #: Functions that make a volatile call but always return the same result, by module and name.
 _STABLE_FUNCTIONS = {
@@ -145,8 +146,6 @@ class ImportObserver:
         self.inputs = inputs
         #: Generators that were seeded from entropy, by id, since a subclass need not be hashable.
         self.generators: dict[int, random.Random] = {}
-        #: The position in `modules` of the first one that a task imports.
-        self.task_imports_from: int | None = None
         self._started_at = time.time()
         self._stack: list[ObservedModule] = []
         #: The names of the modules, in the order in which their imports ended.
@@ -166,21 +165,11 @@ class ImportObserver:
         self._audit_hook = functools.partial(self._on_audit_event)
         sys.addaudithook(self._audit_hook)
 
-    def begin_task_imports(self) -> None:
-        """Observe the next libraries as ones that a task imports, after its DAG file and with its context set."""
-        self.task_imports_from = len(self.modules)
-        self._watched_modules |= {os.__name__, context.__name__}
-
     def import_library(self, name: str, then: Callable[[], object] | None = None) -> bool:
         """Import a library and call `then`, both under observation. Return whether they succeeded."""
         with self._hooks_installed():
             try:
-                settings_before = process_state.import_settings()
                 importlib.import_module(name)
-                if self.task_imports_from is not None and process_state.import_settings() != settings_before:
-                    self._enter(name)  # The DAG file, which comes first, must not see the change.
-                    self.mark_incomplete("changes the environment or the import path")
-                    return False
                 if then:
                     self._enter(name)
                     then()
@@ -323,8 +312,6 @@ class ImportObserver:
                 self.generators[id(generator)] = generator
         elif code is _GET_PARSING_CONTEXT:
             self.mark_incomplete("asks which task it is loaded for")
-        elif self.task_imports_from is not None and _reads_task_context(frame):
-            self.mark_incomplete("reads the context of its task")
         elif _asks_compiled_code_for_the_time(code):
             self._mark_volatile(CLOCK)
 
@@ -388,6 +375,8 @@ class ImportObserver:
             self._note_read(arguments[0])
         elif event in ("os.listdir", "os.scandir") and not is_import_system(caller):
             self._note_read(arguments[0] or os.curdir)
+        elif event == "os.chdir":
+            self._note_read(arguments[0], content=False)
         elif event == "os.mkdir" and not is_import_system(caller):
             self._made_folders.add(os.path.abspath(os.fsdecode(arguments[0])))
 
@@ -489,14 +478,6 @@ def _is_within_stable_function() -> bool:
         if frame.f_code is _LOAD_MODULE:
             break
     return False
-
-
-def _reads_task_context(frame: FrameType) -> bool:
-    """Return whether a call that has just begun reads the task's context, or its `AIRFLOW_CTX_*` variables."""
-    code = frame.f_code
-    if code is os._Environ.__getitem__.__code__:
-        return "AIRFLOW_CTX_" in repr(frame.f_locals["key"])
-    return code in (os._Environ.__iter__.__code__, context.get_current_context.__code__)
 
 
 def _asks_compiled_code_for_the_time(code: CodeType) -> bool:

@@ -31,30 +31,34 @@ def preload_file(stream: socket.socket) -> None:
     job = wire.receive_frame(stream, _PRELOAD_FILE)
     # With a target, the SDK skips the checks that the parse has made. A file that asks for it is volatile.
     context = parse_context.ParseContext(job.path, job.dialect, target=("", ""))
-    observation = _Observation(stream, job.dialect)
+    observation = _Observation(stream, job.path, job.dialect)
+
+    def execute() -> None:
+        dag_files.preloaded = dag_files.run_file(context)
+        observation.observer.import_for_task(job.task_libraries)
+
     with parse_context.parsing(context):
-        dag_files.preloaded = observation.run(lambda: dag_files.run_file(context))
+        observation.run(execute)
     preload.generators[:] = observation.observer.generators.values()
     flush_output()
     with open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), 1)
         os.dup2(nowhere.fileno(), 2)
-    stream.sendall(wire.pack_frame(FilePreloaded(observation.observer.reads_date)))
+    stream.sendall(wire.pack_frame(FilePreloaded()))
 
 
 def parse_observed(job: ParseFile, stream: socket.socket) -> ParseResult:
     """Parse a file, and add to the result all that it depends on."""
-    observation = _Observation(stream, job.likely_dialect)
+    observation = _Observation(stream, job.path, job.likely_dialect)
     result = observation.run(lambda: parse_file(job))
-    secrets_read = sorted(observation.secrets_read)
-    return replace(result, inputs=preload.inputs, reads_date=observation.observer.reads_date, secrets_read=secrets_read)
+    return replace(result, inputs=preload.inputs, secrets_read=sorted(observation.secrets_read))
 
 
 class _Observation:
     """Observes a DAG file, and is the SDK's runtime meanwhile. It sends only requests that are safe to repeat."""
 
-    def __init__(self, stream: socket.socket, dialect: Dialect) -> None:
-        self.observer = FileObserver(preload.inputs, preload.generators, self._give_up)
+    def __init__(self, stream: socket.socket, path: str, dialect: Dialect) -> None:
+        self.observer = FileObserver(path, preload.inputs, preload.generators, self._give_up)
         self.secrets_read: set[str] = set()
         self._stream, self._dialect = stream, dialect
 

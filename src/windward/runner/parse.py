@@ -59,6 +59,7 @@ def parse_file(job: ParseFile, reporter: Reporter | None = None) -> ParseResult:
         libraries.append("jsonschema")  # Each task would import it to validate them.
     if parsed and order.keeps_import_settings(search_path(job.path)):
         libraries.append(PLUGIN_LIBRARIES)  # A task loads the plugins after the file.
+    if parsed:
         by_id = {str.__str__(dag.dag_id): task_imports.libraries_by_task(dag) for dag in dags or ()}
         parsed = [replace(dag, task_libraries=by_id[dag.dag_id]) for dag in parsed]
     snapshot = dag_files.snapshot()

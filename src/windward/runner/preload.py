@@ -30,7 +30,7 @@ from windward.model.errors import WindwardError
 from windward.operators.standard.decorators import task
 from windward.operators.standard.python import PythonOperator
 from windward.protocol import wire
-from windward.protocol.fork_server import TASK_IMPORTS, CannotPreload, ImportInputs
+from windward.protocol.fork_server import CannotPreload, ImportInputs
 from windward.protocol.jobs import RunTask
 from windward.runner import dag_files
 from windward.runner.attempt import run_task
@@ -194,9 +194,6 @@ def preload(libraries: Sequence[str], inputs: ImportInputs) -> ImportObserver:
     observer = ImportObserver(inputs)
     with runtime.using(_PreloadRuntime(observer)):
         for library in libraries:
-            if library == TASK_IMPORTS:
-                observer.begin_task_imports()
-                continue
             # Most hooks ask which providers are installed.
             if not observer.import_library(
                 library, then=extensions.installed_providers if provider_of(library) else None
@@ -217,15 +214,11 @@ def cannot_preload_report(observer: ImportObserver) -> CannotPreload | None:
     limits = [modules[name].affects_imports_from for name in excluded]
     limit = min((limit for limit in limits if limit is not None), default=len(modules))
     instead = []
-    for position, module in enumerate(list(modules.values())[:limit]):
-        if position == observer.task_imports_from:
-            instead.append(TASK_IMPORTS)
+    for module in list(modules.values())[:limit]:
         is_entry_point = module.importer is None or module.importer in excluded
         is_installed = module.name in sys.modules and module.name.partition(".")[0] not in sys.stdlib_module_names
         if is_entry_point and is_installed and module.name not in excluded:
             instead.append(module.name)
-    if instead[-1:] == [TASK_IMPORTS]:
-        instead.pop()
     return CannotPreload(volatile, tuple(instead), observer.inputs)
 
 

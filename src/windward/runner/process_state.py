@@ -125,6 +125,7 @@ def modules_holding_a_time(names: Iterable[str], since: float, ignored: object) 
 
 def new_objects_hold_a_time(since: float, ignored: object) -> bool:
     """Return whether an object that was made after `gc.freeze` holds a timestamp between `since` and now."""
+    gc.collect()
     level = [value for value in gc.get_objects() if value is not ignored and type(value) is not FrameType]
     period = _Period(since, time.time())
     while level:

@@ -26,6 +26,7 @@ _HARMLESS = frozenset(
 )
 #: The arguments of an operator that give it user code to run before its function.
 _EARLIER_CODE = ("pre_execute", "on_execute_callback")
+_POLICIES_IN_TASKS = (Policy.DAG, Policy.TASK, Policy.TASK_INSTANCE, Policy.CONTEXT_VARIABLES)
 
 
 def libraries_by_task(dag: DAG) -> dict[str, list[str]]:
@@ -33,7 +34,7 @@ def libraries_by_task(dag: DAG) -> dict[str, list[str]]:
 
     No user code may run between the DAG file and those imports, since it could set a variable that a library reads.
     """
-    has_policies = policies.is_defined(Policy.TASK_INSTANCE) or policies.is_defined(Policy.CONTEXT_VARIABLES)
+    has_policies = any(map(policies.is_defined, _POLICIES_IN_TASKS))
     if has_policies or dag.user_defined_macros or dag.user_defined_filters or runtime.settings().core.has_xcom_backend:
         return {}
     found = {}

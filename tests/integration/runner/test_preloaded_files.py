@@ -12,7 +12,7 @@ import pytest
 
 from windward.dag_processor.parse_history import ParseHistory
 from windward.model.dialects import Dialect
-from windward.protocol.fork_server import VolatileFile
+from windward.protocol.fork_server import VolatileFile, current_dates
 from windward.protocol.jobs import ParseFile
 from windward.worker.supervisor import file_servers, fork_servers
 
@@ -21,7 +21,7 @@ from support.supervised_tasks import SupervisedTasks, wait_until_settled
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="macOS preloads nothing")
 
 DAG_FILE = """
-import datetime, glob, json, os, pathlib, random, socket, subprocess, sys, time, uuid
+import datetime, glob, json, os, pathlib, random, signal, socket, subprocess, sys, time, uuid
 from airflow import DAG
 from airflow.hooks.base import BaseHook
 from airflow.models import Variable
@@ -56,7 +56,8 @@ def tasks(tmp_path, monkeypatch):
     (tasks.dags / "data").mkdir()
     for name in ("data/a.txt", "one.txt", "helper.py"):
         (tasks.dags / name).write_text("NAME = 'old'")
-    (tasks.dags / "link").symlink_to("one.txt")
+    for name, target in {"link": "one.txt", "dangling": "nowhere", "current": "data"}.items():
+        (tasks.dags / name).symlink_to(target)
     tasks.variables["key"] = tasks.passwords["db"] = "old-value"
     return tasks
 
@@ -65,9 +66,9 @@ def write(name, text="NAME = 'new'"):
     return lambda tasks: (tasks.dags / name).write_text(text)
 
 
-def relink(tasks):
-    (tasks.dags / "link").unlink()
-    (tasks.dags / "link").symlink_to("helper.py")
+def relink(tasks, name="link", target="helper.py"):
+    (tasks.dags / name).unlink()
+    (tasks.dags / name).symlink_to(target)
 
 
 #: What a file reads, and a change that gives it another value.
@@ -83,6 +84,8 @@ INPUTS = {
     "[entry.stat().st_size for entry in os.scandir(HERE / 'data')]": write("data/a.txt", "longer than before"),
     "(HERE / 'data').stat().st_mtime_ns": write("data/b.txt"),
     "os.readlink(HERE / 'link')": relink,
+    "os.readlink(HERE / 'dangling')": lambda tasks: relink(tasks, "dangling", "elsewhere"),
+    "os.chdir(HERE / 'current') or os.getcwd()": lambda tasks: relink(tasks, "current", "."),
     "__import__('helper').NAME": write("helper.py"),
     "bool(__import__('importlib.util').util.find_spec('optional'))": write("optional.py"),
 }
@@ -111,6 +114,10 @@ VOLATILE = {
     "datetime.date.today()": "reads the clock",
     "__import__('pendulum').now()": "reads the clock",
     "list(map(datetime.datetime.now, [None]))": "reads the clock",
+    "str(__import__('numpy').datetime64('now'))": "reads the clock",
+    "__import__('functools').partial(datetime.datetime.now)().isoformat()": "reads the clock",
+    "use_compiled_library()": "uses the compiled library rpds",
+    "signal.signal(signal.SIGTERM, signal.SIG_DFL)": "sets a signal handler",
     "uuid.uuid4()": "draws a random value",
     "random.random()": "seeds or draws",
     "random.Random().random()": "draws a random value",
@@ -129,6 +136,10 @@ VOLATILE = {
     "__import__('airflow.sdk').sdk.get_parsing_context()": "asks which task",
 }
 READ_IN_C = """
+def use_compiled_library():
+    import rpds
+    return rpds.List()
+
 def read_in_c():
     import ssl
     try:
@@ -175,14 +186,14 @@ def test_tasks_of_a_preloaded_file_share_no_state_and_no_random_numbers(tasks):
 
 
 def test_each_task_logs_what_its_preloaded_file_printed_with_its_secrets_masked(tasks):
-    top = "VALUE = BaseHook.get_connection('db').password\nprint('at the top', VALUE)"
+    top = "VALUE = BaseHook.get_connection('db').password\n__import__('logging').info('at the top %s', VALUE)"
     write_dag(tasks, f"{top}\n__import__('atexit').register(print, 'at exit')", "print('in the task', VALUE)")
 
     async def steps(tasks):
         for _ in range(2):
             await tasks.run_until(is_preloaded)
             lines = [line.split(" ", 1)[1] for line in tasks.log.splitlines() if "Returned" not in line]
-            assert lines == ["at the top ***", "in the task ***", "at exit"]
+            assert lines == ["INFO - at the top ***", "in the task ***", "at exit"]
 
     tasks.scenario(steps)
 
@@ -192,8 +203,8 @@ def test_a_file_that_uses_days_ago_is_preloaded_until_midnight(tasks, monkeypatc
 
     async def steps(tasks):
         fork_server, _ = await tasks.run_until(is_preloaded)
-        tomorrow = file_servers._today() + timedelta(days=1)
-        monkeypatch.setattr(file_servers, "_today", lambda: tomorrow)
+        tomorrow = tuple(day + timedelta(days=1) for day in current_dates())
+        monkeypatch.setattr(file_servers, "current_dates", lambda: tomorrow)
         assert (await tasks.run())[0] != fork_server
 
     tasks.scenario(steps)
@@ -220,7 +231,7 @@ def test_a_file_is_preloaded_only_after_several_launches(tmp_path, monkeypatch):
     write_dag(tasks, "VALUE = 1")
 
     async def steps(tasks):
-        assert [(await tasks.run())[1] for _ in range(2)] == [False, False]
+        assert [(await tasks.run())[1] for _ in range(3)] == [False] * 3
         await tasks.run_until(is_preloaded)
 
     tasks.scenario(steps)
@@ -256,7 +267,7 @@ def test_a_parse_is_used_again_until_anything_that_the_file_has_read_changes(tas
 
 
 TASK_IMPORTS = """
-import os, sys
+import gc, os
 from airflow import DAG
 from airflow.decorators import task
 from airflow.operators.python import PythonOperator, PythonVirtualenvOperator
@@ -265,7 +276,8 @@ def first():
     "A docstring."
     import json, library
     from package import part as renamed
-    return [library.VALUE, os.getppid()]
+    was_preloaded = id(library) not in map(id, gc.get_objects())  # A fork server freezes its objects.
+    return [library.VALUE, was_preloaded]
 
 def after_a_statement():
     os.environ["STAGE"] = "set by the task"
@@ -295,30 +307,34 @@ def test_only_the_libraries_that_a_task_imports_before_any_other_user_code_may_b
 
     async def steps(tasks):
         assert await task_libraries(TASK_IMPORTS) == {name: ["library", "package"] for name in ("first", "mapped")}
-        assert await task_libraries(f"{TASK_IMPORTS}\nos.environ['STAGE'] = 'set by the file'") == {}
 
     tasks.scenario(steps)
 
 
-@pytest.mark.parametrize(
-    ("source", "value", "preloaded"),
-    [
-        ("VALUE = 1", 1, ["package", "library"]),
-        ("import os\nVALUE = os.getenv('AIRFLOW_CTX_TASK_ID')", "first", ["package"]),
-        ("import os\nVALUE = dict(os.environ).get('AIRFLOW_CTX_TASK_ID')", "first", ["package"]),
-        ("import os\nVALUE = os.environ['SET_BY_LIBRARY'] = 'yes'", "yes", ["package"]),
-    ],
-)
-def test_a_tasks_library_is_preloaded_unless_that_changes_what_it_or_the_file_sees(tasks, source, value, preloaded):
-    (tasks.packages / "library.py").write_text(source)
+def test_a_tasks_library_is_imported_after_the_file_and_its_output_is_logged(tasks):
+    (tasks.packages / "library.py").write_text("import os\nVALUE = os.environ['STAGE']\nprint('imported')")
     (tasks.packages / "package.py").write_text("part = 1")
-    tasks.dag_file.write_text(f"{TASK_IMPORTS}\nassert 'SET_BY_LIBRARY' not in os.environ")
+    tasks.dag_file.write_text(f"{TASK_IMPORTS}\nos.environ['STAGE'] = 'set by the file'")
 
-    def has_libraries(result):
-        assert result[0] == value
-        return psutil.Process(result[1]).cmdline()[7:] == preloaded
+    async def steps(tasks):
+        value, _ = await tasks.run_until(is_preloaded, "first", task_libraries=["library", "package"])
+        assert (value, tasks.log.count("imported")) == ("set by the file", 1)
 
-    tasks.scenario(lambda tasks: tasks.run_until(has_libraries, "first", task_libraries=["package", "library"]))
+    tasks.scenario(steps)
+
+
+@pytest.mark.parametrize("environment", ["os.environ", "dict(os.environ)"])
+def test_each_task_imports_a_library_that_reads_its_context(tasks, environment):
+    (tasks.packages / "library.py").write_text(f"import os\nVALUE = {environment}.get('AIRFLOW_CTX_TASK_ID')")
+    (tasks.packages / "package.py").write_text("part = 1")
+    tasks.dag_file.write_text(TASK_IMPORTS)
+    wait_until_settled(tasks.dags.parent)
+
+    async def steps(tasks):
+        for _ in range(3):
+            assert await tasks.run("first", task_libraries=["library", "package"]) == ["first", False]
+
+    tasks.scenario(steps)
 
 
 #: Top-level statements whose values are the same in any two interpreters that see the same inputs.
@@ -371,7 +387,8 @@ def test_each_task_of_a_generated_file_sees_what_a_new_interpreter_sees(tasks, t
                     assert not own or own not in seen, (seed, unique)
                     seen.append(own)
                     preloaded += was_preloaded
-                    change_something(rng)
+                    if rng.random() < 0.7:
+                        change_something(rng)
         assert preloaded
         fresh.supervisor.fork_servers.close()
 

@@ -67,7 +67,7 @@ TAGGED = {
     "HostTriggers": "code dialect dag_id watchers",
     "Load": "path likely_dialect libraries is_observed",
     "Loaded": (
-        "path marks dags error snapshot libraries data_files secrets_read inputs reads_date reads_dialect_default "
+        "path marks dags error snapshot libraries data_files secrets_read inputs reads_dialect_default "
         "output skipped_policies findings"
     ),
     "Preview": "launch",

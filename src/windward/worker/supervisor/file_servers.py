@@ -1,13 +1,14 @@
 """Start tasks from a fork server that has already executed their DAG file, for as long as its result still holds."""
 
+import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from datetime import UTC, date, datetime
+from datetime import date
 
-from windward.model.dialects import Dialect
-from windward.protocol.fork_server import FilePreloaded, PreloadFile
+from windward.model.errors import WindwardError
+from windward.protocol.fork_server import FilePreloaded, PreloadFile, current_dates
 from windward.protocol.jobs import LaunchJob
 from windward.protocol.task_api import GetConnection, GetVariable, MaskSecrets, Query, Reply
 from windward.worker.supervisor.fork_servers import ForkServerClient, ForkServerGoneError, ForkServerPool
@@ -21,16 +22,13 @@ FORGET_SECONDS = 60.0
 MAX_OUTPUT_BYTES = 1 << 20
 
 Ask = Callable[[Query], Awaitable[Reply]]
-#: A file's path and dialect, and the libraries that are imported before it.
-_Key = tuple[str, Dialect, tuple[str, ...]]
 
 
 @dataclass
 class _Execution:
     """What a file has asked and printed as it was preloaded. Each task must get the same answers and the same log."""
 
-    #: The day on which it began, in UTC. None if the file does not depend on that.
-    day: date | None
+    dates: tuple[date, date]
     replies: list[tuple[Query, Reply]] = field(default_factory=list)
     secrets: list[str] = field(default_factory=list)
     output: bytearray = field(default_factory=bytearray)
@@ -44,13 +42,18 @@ class _Execution:
         for request, reply in self.replies:
             if await ask(request) != reply:
                 return False
-        return self.day in (None, _today())
+        return self.dates == current_dates()
 
 
 @dataclass
 class _File:
     """The recent launches of one DAG file, and its fork server if it has one."""
 
+    #: The libraries that come before it, and the job that preloads it.
+    libraries: tuple[str, ...]
+    job: PreloadFile
+    #: Sends a request for the latest launch, since a remote worker can ask only for a launch that is running.
+    ask: Ask
     #: How many launches it takes until it is preloaded again, and how many there have been since the last time.
     threshold: int
     launches: int = 0
@@ -60,102 +63,92 @@ class _File:
 
 
 class FileServers:
-    """Preloads the DAG files that have many launches, and starts their runners."""
+    """Preloads the DAG files that have many launches, and starts their runners. No launch waits for a preload."""
 
     def __init__(self, pool: ForkServerPool, import_timeout: float) -> None:
         self._pool, self._import_timeout = pool, import_timeout
-        #: With the file that was launched longest ago first.
-        self._files: dict[_Key, _File] = {}
+        #: By libraries and job, with the file that was launched longest ago first.
+        self._files: dict[tuple[tuple[str, ...], PreloadFile], _File] = {}
 
-    async def start_runner(
-        self,
-        job: LaunchJob,
-        libraries: Sequence[str],
-        ask: Ask,
-        output: ProcessOutput,
-        on_preload: Callable[[RunnerProcess], None],
-    ) -> RunnerProcess | None:
-        """Start a runner that has already executed the job's file, or return None if there is no such fork server.
+    async def start_runner(self, job: LaunchJob, ask: Ask, output: ProcessOutput) -> RunnerProcess | None:
+        """Start a runner that has already executed the job's file, or return None if there is no such fork server."""
+        # If the task's own libraries cannot be preloaded, perhaps the file alone can.
+        for task_libraries in dict.fromkeys([tuple(job.code.task_libraries), ()]):
+            preload = PreloadFile(job.code.path, job.run.dialect, task_libraries)
+            file = self._count_launch(tuple(job.code.libraries), preload, ask)
+            if process := await self._start_from(file, job.id, ask, output):
+                return process
+            if not file.preloaded and not file.is_preloading and file.launches >= file.threshold:
+                self._start_preload(file)
+        return None
 
-        `on_preload` gets any process that this launch has to wait for.
-        """
-        file = self._count_launch((job.code.path, job.run.dialect, tuple(libraries)))
-        preloaded = file.preloaded
-        if preloaded and not (preloaded[0].is_usable and await preloaded[1].still_holds(ask)):
-            self._retire(file, preloaded[0])
-            return None
-        if not preloaded and file.launches >= file.threshold and not file.is_preloading:
-            # Wait twice as long for the next time, in case this fails or is outdated before it has paid for itself.
-            file.launches, file.threshold, file.is_preloading = 0, 2 * file.threshold, True
-            try:
-                preloaded = file.preloaded = await self._preload(job, libraries, ask, on_preload)
-            finally:
-                file.is_preloading = False
-        if not preloaded:
-            return None
-        server, execution = preloaded
-        try:
-            process = await RunnerProcess.start_from(server, self._pool, job.id, output.feed)
-        except ForkServerGoneError:
-            self._retire(file, server)
-            return None
-        if file.launches > LAUNCHES_BEFORE_PRELOAD:
-            file.threshold = LAUNCHES_BEFORE_PRELOAD
-        output.masker.add(execution.secrets)
-        if execution.output:
-            output.feed(bytes(execution.output))
-        return process
-
-    def _count_launch(self, key: _Key) -> _File:
+    def _count_launch(self, libraries: tuple[str, ...], job: PreloadFile, ask: Ask) -> _File:
         now = time.monotonic()
         while self._files and now - next(iter(self._files.values())).launched_at > FORGET_SECONDS:
             del self._files[next(iter(self._files))]  # The pool closes its fork server, which is idle.
-        file = self._files[key] = self._files.pop(key, _File(LAUNCHES_BEFORE_PRELOAD))
-        file.launched_at = now
+        new = _File(libraries, job, ask, LAUNCHES_BEFORE_PRELOAD)
+        file = self._files[libraries, job] = self._files.pop((libraries, job), new)
+        file.launched_at, file.ask = now, ask
         file.launches += 1
         return file
 
-    def _retire(self, file: _File, server: ForkServerClient) -> None:
+    async def _start_from(self, file: _File, launch: str, ask: Ask, output: ProcessOutput) -> RunnerProcess | None:
+        """Start a runner from the file's fork server. If that is outdated, retire it."""
+        if not file.preloaded:
+            return None
+        server, execution = file.preloaded
+        with contextlib.suppress(ForkServerGoneError):
+            if server.is_usable and await execution.still_holds(ask):
+                process = await RunnerProcess.start_from(server, self._pool, launch, output.feed)
+                if file.launches > LAUNCHES_BEFORE_PRELOAD:
+                    file.threshold = LAUNCHES_BEFORE_PRELOAD
+                output.masker.add(execution.secrets)
+                if execution.output:
+                    output.feed(bytes(execution.output))
+                return process
         server.is_outdated = True
         if file.preloaded and file.preloaded[0] is server:
             file.preloaded, file.launches = None, 0
         self._pool.close_idle()
-
-    async def _preload(
-        self, job: LaunchJob, libraries: Sequence[str], ask: Ask, on_preload: Callable[[RunnerProcess], None]
-    ) -> tuple[ForkServerClient, _Execution] | None:
-        execution = _Execution(_today())
-        process = await RunnerProcess.start(self._pool, libraries, None, execution.add_output)
-        with contextlib.closing(process):
-            on_preload(process)
-            process.set_timeout(self._import_timeout, lambda: process.terminate(1))
-            await process.send(PreloadFile(job.code.path, job.run.dialect))
-            result = await _answer_requests(process, ask, execution)
-            process.drain_output()
-            if not isinstance(result, FilePreloaded) or process.was_told_to_stop:
-                return None
-            if len(execution.output) > MAX_OUTPUT_BYTES:
-                return None
-            if not result.reads_date:
-                execution.day = None
-            with contextlib.suppress(ForkServerGoneError):
-                return self._pool.add_file_server(*process.detach()), execution
         return None
 
+    def _start_preload(self, file: _File) -> None:
+        async def preload() -> None:
+            with contextlib.suppress(OSError, WindwardError):
+                file.preloaded = await self._preload(file)
+            file.launches, file.is_preloading = 0, False
 
-async def _answer_requests(process: RunnerProcess, ask: Ask, execution: _Execution) -> object:
-    """Answer and record a preloading process's requests, and return its first other message."""
+        # Wait twice as long for the next time, in case this fails or is outdated before it has paid for itself.
+        file.threshold, file.is_preloading = 2 * file.threshold, True
+        task = asyncio.create_task(preload())
+        self._pool.preloads.add(task)
+        task.add_done_callback(self._pool.preloads.discard)
+
+    async def _preload(self, file: _File) -> tuple[ForkServerClient, _Execution] | None:
+        execution = _Execution(current_dates())
+        process = await RunnerProcess.start(self._pool, file.libraries, None, execution.add_output)
+        with contextlib.closing(process):
+            process.set_timeout(self._import_timeout, lambda: process.terminate(1))
+            await process.send(file.job)
+            result = await _answer_requests(process, file, execution)
+            process.drain_output()
+            is_complete = isinstance(result, FilePreloaded) and not process.was_told_to_stop
+            if not is_complete or len(execution.output) > MAX_OUTPUT_BYTES:
+                return None
+            return self._pool.add_file_server(*process.detach()), execution
+
+
+async def _answer_requests(process: RunnerProcess, file: _File, execution: _Execution) -> object:
+    """Answer and record a preloading process's requests, and return its first other message. None after an error."""
     while isinstance(message := await process.receive(), GetVariable | GetConnection | MaskSecrets):
         if isinstance(message, MaskSecrets):
             execution.secrets += message.secrets
             await process.send(Reply())
             continue
-        reply = await ask(message)
+        reply = await file.ask(message)
+        if reply.error is not None:
+            return None
         if (message, reply) not in execution.replies:
             execution.replies.append((message, reply))
         await process.send(reply)
     return message
-
-
-def _today() -> date:
-    return datetime.now(UTC).date()

@@ -272,6 +272,8 @@ class ForkServerPool:
         #: Fork servers that get no more jobs, but may still have runners.
         self._retired: list[ForkServerClient] = []
         self._logged_modules: set[str] = set()
+        #: The tasks that are preloading DAG files. `close` cancels them.
+        self.preloads: set[asyncio.Task[None]] = set()
         #: How many jobs have wanted each set of libraries that they can do without, since the given time.
         self._demand: Counter[tuple[str, ...]] = Counter()
         self._demand_since = time.monotonic()
@@ -336,6 +338,8 @@ class ForkServerPool:
         self._retired = [server for server in self._retired if not server.is_gone]
 
     def close(self) -> None:
+        for task in self.preloads:
+            task.cancel()
         for server in (*self._current.values(), *self._file_servers, *self._retired):
             server.close()
 

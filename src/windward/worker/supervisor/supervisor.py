@@ -16,7 +16,7 @@ from windward.model.reasons import Failure
 from windward.model.spec import Policy
 from windward.protocol import jobs
 from windward.protocol.commands import AdvanceCursor, TriggerDagRun, WriteRequest
-from windward.protocol.fork_server import OWNER_VARIABLE, TASK_IMPORTS
+from windward.protocol.fork_server import OWNER_VARIABLE
 from windward.protocol.jobs import FilterEvents, Job
 from windward.protocol.local_worker import JobOutcome, JobResult, ShortJob
 from windward.protocol.reports import MAX_FIELD_KEPT, Finished, Report, Suspended
@@ -115,25 +115,13 @@ class Supervisor:
         return ProcessOutput(masker, log, [str(folder) for folder in user_folders])
 
     @contextlib.asynccontextmanager
-    async def runner(
-        self,
-        job: Job,
-        libraries: Sequence[str],
-        output: ProcessOutput,
-        on_preload: Callable[[RunnerProcess], None] = lambda _: None,
-    ) -> AsyncIterator[RunnerProcess]:
-        """Start a runner and send it the job. Kill it when the block ends.
-
-        If a launch must first wait for its DAG file to be preloaded, `on_preload` gets that process.
-        """
+    async def runner(self, job: Job, libraries: Sequence[str], output: ProcessOutput) -> AsyncIterator[RunnerProcess]:
+        """Start a runner and send it the job. Kill it when the block ends."""
         launch, process = "", None
         if isinstance(job, jobs.LaunchJob):
             launch = job.id
-            with_task_libraries = [*libraries, TASK_IMPORTS, *job.code.task_libraries]
-            if job.code.task_libraries and self.fork_servers.is_ready_for(with_task_libraries):
-                libraries = with_task_libraries
             if self._may_preload_files:
-                process = await self._file_servers.start_runner(job, libraries, self.link.ask, output, on_preload)
+                process = await self._file_servers.start_runner(job, self.link.ask, output)
         process = process or await RunnerProcess.start(self.fork_servers, libraries, launch, output.feed)
         with contextlib.closing(process):
             await process.send(job)

@@ -79,22 +79,17 @@ class TaskSupervisor:
         if isinstance(self._job, RunTask) and self._job.resume:
             output.masker.add(self._job.resume.secrets)
         try:
-            async with self._supervisor.runner(self._job, self._job.code.libraries, output, self._adopt) as process:
-                self._adopt(process)
+            async with self._supervisor.runner(self._job, self._job.code.libraries, output) as self._process:
+                if self._interruption:
+                    self._process.terminate(self._grace)
                 self._set_timeout(timedelta(seconds=self._supervisor.settings.core.dagbag_import_timeout))
-                return await self._handle_reports(process, output)
+                return await self._handle_reports(self._process, output)
         except (OSError, WindwardError) as error:
             output.write_line(f"No process could be started: {error}")
             return NotStarted(self._job.id, Failure("NoProcess", f"no process could be started: {error}"))
         finally:
             self._process = None
             output.close()
-
-    def _adopt(self, process: RunnerProcess) -> None:
-        """Make this the process that `stop` terminates."""
-        self._process = process
-        if self._interruption:
-            process.terminate(self._grace)
 
     async def _handle_reports(self, process: RunnerProcess, output: ProcessOutput) -> Report:
         """Pass the runner's progress on to the server, and return its last report."""
