@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import math
 import os
+import re
+import subprocess
 import sys
 
 import psutil
@@ -89,6 +91,33 @@ def test_the_supervisor_checks_no_package_files_itself(scenario, monkeypatch):
 
     scenario(steps)
     assert [path for path in checked if "site-packages" in path] == []
+
+
+def test_a_runner_copies_the_pages_that_an_earlier_one_has_written_to():
+    script = """
+import os, resource, socket
+from windward.runner.hot_pages import HotPages
+
+data = bytearray(b"x" * 2000 * resource.getpagesize())
+hot_pages = HotPages()
+for _ in range(2):
+    if not os.fork():
+        waiting, _other = socket.socketpair()
+        hot_pages.copy_until_readable(waiting)
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        assert data[:: resource.getpagesize()] == b"x" * 2000
+        data[:: resource.getpagesize()] = b"y" * 2000
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before, flush=True)
+        hot_pages.record()
+        os._exit(0)
+    os.wait()
+"""
+    if tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < (5, 14):
+        pytest.skip("This kernel cannot copy pages early")
+
+    first, second = map(int, subprocess.check_output([sys.executable, "-c", script]).split())
+
+    assert first >= 2000 > 10 * second
 
 
 def test_a_runner_is_forked_ahead_of_its_task_and_is_not_missed_if_it_dies(scenario):
