@@ -116,6 +116,8 @@ def relaunch(effects: Effects, task: ActiveInstance, report: NotStarted | Interr
         # The sensor has poked and written a log, so the next launch is a separate attempt.
         transition_attempt(effects, attempt, TaskState.RESTARTING, failure=failure)
         record.max_tries += 1
+        if task.wait:  # The new try may be given another pool.
+            effects.changes.update(task.wait, holds_slots=False)
         if task.spec.is_poke_sensor:
             record.waiting_since = record.waiting_since or record.started_at
     else:

@@ -112,7 +112,8 @@ def _call_key(dag_id: str, run_key: int) -> str:
 def _needs_mutation(task: ActiveInstance) -> bool:
     """Return whether the hook has yet to see the instance's next try. One that resumes keeps its values."""
     mutation = task.record.mutation
-    return not task.wait and not (mutation and mutation.try_number == task.next_try_number)
+    is_resuming = task.wait and task.next_try_number == task.record.try_number
+    return not is_resuming and not (mutation and mutation.try_number == task.next_try_number)
 
 
 def _is_waiting(task: ActiveInstance) -> bool:

@@ -18,7 +18,7 @@ class Ledger:
         self.confirmed = {}
         self.callbacks_due, self.callbacks_run = set(), set()
         self.tries = Tries(self)
-        self._world, self._latest = world, {}
+        self._world, self._latest, self._graph_at_start = world, {}, {}
 
     def record_graph(self, graph):
         self.graphs[dags.graph_digest(graph)] = graph
@@ -32,6 +32,7 @@ class Ledger:
         self.processes[job.id] = process
         if isinstance(job, RunTask):
             attempt = self.attempts[job.id] = self._attempt_of(job)
+            self._graph_at_start[job.id] = self.graph_of(job)
             earlier, self._latest[attempt[:3]] = self._latest.get(attempt[:3]), process
             require(not (earlier and earlier.is_alive), "a task never runs twice at once", attempt)
         self._world.log(f"{process.worker.name} starts", job.id, self._attempt_of(job))
@@ -44,7 +45,9 @@ class Ledger:
             attempt = self.attempts[report.launch]
             require(attempt not in self.confirmed, "an attempt has one accepted result", attempt)
             self.confirmed[attempt] = report.launch
-            spec = next(spec for spec in self.graph_of(process.job).tasks if spec.task_id == attempt[1])
+            # A clear in the same step can have given the run a graph that lacks the task.
+            specs = (*self.graph_of(process.job).tasks, *self._graph_at_start[report.launch].tasks)
+            spec = next(spec for spec in specs if spec.task_id == attempt[1])
             if CALLBACK_FOR_STATE.get(state) in spec.callbacks:
                 self.callbacks_due.add((*attempt, CALLBACK_FOR_STATE[state]))
 

@@ -22,6 +22,8 @@ from system.chaos.world import World
 
 #: Histories that few seeds have: tasks that leave a graph and return, maps that grow, and relaunches after a clear.
 RARE = [200_000 + seed for seed in (8, 13, 31, 47, 110, 186, 239, 266, 298, 313, 330, 333, 371, 402, 431)]
+#: A task leaves its graph as it ends, and a resumed sensor is lost and starts a new try under the mutation hook.
+RARE += [13_090, 13_529, 13_755]
 
 #: For each bug: a function, a piece of its source, the replacement, and a pattern for the invariant that must fail.
 BUGS = {
