@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from windward.dag_processor import discovery
 from windward.dag_processor.dialects import choose_dialect, dialects_among
-from windward.dag_processor.parse_history import ParseHistory
+from windward.dag_processor.parse_cache import ParseCache
 from windward.model.dialects import Dialect, DialectEvidence
 from windward.model.reasons import Failure
 from windward.protocol.jobs import FILE_STABLE_SECONDS, ParseFile, ParseResult, SerializedDag
@@ -39,7 +39,7 @@ class FileState:
     #: The paths that it has read, and the `secret_name` of each Variable and connection.
     depends_on: set[str] = field(default_factory=set)
     secrets_read: set[str] = field(default_factory=set)
-    history: ParseHistory = field(default_factory=ParseHistory)
+    cache: ParseCache = field(default_factory=ParseCache)
     error: Failure | None = None
     has_dags: bool = False
     #: How many DAGs and tasks its last successful parse found.
@@ -125,7 +125,7 @@ class DagProcessor:
         """Parse again the files that read one of `names`. Those that read one of `set_by_parse` wait for their turn."""
         changed = names | set_by_parse
         for file in self.files.values():
-            file.history.on_secrets_changed(changed)
+            file.cache.on_secrets_changed(changed)
         self._parse_dependents(names, only=lambda _: True)
 
     def parse(self, path: str) -> asyncio.Task[None] | None:
@@ -298,7 +298,7 @@ class DagProcessor:
 
         dag-factory, for one, passes `[scheduler] catchup_by_default` to each DAG as `catchup`.
         """
-        result = await file.history.parse(self._jobs, ParseFile(path, likely))
+        result = await file.cache.parse(self._jobs, ParseFile(path, likely))
         if not result.reads_dialect_default or self._settings.core.dialect or self._stored.get(path):
             return result
         other = Dialect.THREE if likely is Dialect.TWO else Dialect.TWO

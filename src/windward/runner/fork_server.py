@@ -48,7 +48,7 @@ class ForkServer:
         self._control = control
         self._runners: dict[int, fork_server.ProcessTags] = {}
         #: The processes that preload a file, or are its fork server. They hold no lease, and have their own watchdog.
-        self._file_servers: dict[int, fork_server.ProcessTags] = {}
+        self._preloaded_files: dict[int, fork_server.ProcessTags] = {}
         #: The process id and socket of a runner that was forked ahead of its job.
         self._spare: tuple[int, socket.socket] | None = None
         self._needs_spare = self._told_to_stop = False
@@ -155,7 +155,7 @@ class ForkServer:
             if self._inputs.has_changed():
                 return fork_server.Outdated()
             pid = self._wake_spare(kind, descriptors) or self._fork(lambda: (kind, descriptors))
-            children = self._runners if kind == fork_server.SPAWN else self._file_servers
+            children = self._runners if kind == fork_server.SPAWN else self._preloaded_files
             children[pid] = fork_server.ProcessTags(pid, job, os.fstat(descriptors[1]).st_ino)
         except OSError as error:
             return fork_server.NotSpawned(str(error))
@@ -215,8 +215,8 @@ class ForkServer:
             os.dup2(output, 2)
             os.close(output)
             if kind == fork_server.PRELOAD:
-                file_server = ForkServer(socket.socket(fileno=channel))
-                file_server._serve_after(file_server._preload_file)
+                for_file = ForkServer(socket.socket(fileno=channel))
+                for_file._serve_after(for_file._preload_file)
                 os._exit(0)
             if runtime.settings().core.execute_tasks_new_python_interpreter:
                 os.set_inheritable(channel, True)
@@ -232,13 +232,13 @@ class ForkServer:
                 pid, status = os.waitpid(-1, os.WNOHANG)
                 if not pid:
                     break
-                if self._runners.pop(pid, None) or self._file_servers.pop(pid, None):
+                if self._runners.pop(pid, None) or self._preloaded_files.pop(pid, None):
                     exits.append(fork_server.Exited(pid, os.waitstatus_to_exitcode(status)))
         return exits
 
     def _kill_runners(self) -> None:
         """Kill the runners. Nothing is left to take their results, and a restart must not find them running."""
-        if children := self._runners | self._file_servers:
+        if children := self._runners | self._preloaded_files:
             from windward.worker.supervisor import process_tree  # Late, to keep psutil out of tasks.
 
             process_tree.terminate_trees(children.values(), ORPHAN_GRACE_SECONDS)

@@ -17,7 +17,7 @@ from windward.protocol.jobs import ParseFile, ParseResult
 from windward.protocol.task_api import GetConnection, GetVariable, MaskSecrets, Reply, Request, secret_name
 from windward.runner import dag_files, preload
 from windward.runner.channel import flush_output
-from windward.runner.file_observer import FileObserver
+from windward.runner.dag_file_observer import DagFileObserver
 from windward.runner.parse import parse_file
 from windward.sdk import parse_context, runtime
 
@@ -58,7 +58,7 @@ class _Observation:
     """Observes a DAG file, and is the SDK's runtime meanwhile. It sends only requests that are safe to repeat."""
 
     def __init__(self, stream: socket.socket, path: str, dialect: Dialect) -> None:
-        self.observer = FileObserver(path, preload.inputs, preload.generators, self._give_up)
+        self.observer = DagFileObserver(path, preload.inputs, preload.generators, self._report_and_exit)
         self.secrets_read: set[str] = set()
         self._stream, self._dialect = stream, dialect
 
@@ -69,7 +69,7 @@ class _Observation:
             with runtime.using(self):
                 return self.observer.observe(execute)
         except BaseException as error:
-            self._give_up(VolatileFile(f"raises {type(error).__name__}"))
+            self._report_and_exit(VolatileFile(f"raises {type(error).__name__}"))
         finally:
             dag_files.cache_bytecode = True
 
@@ -78,7 +78,7 @@ class _Observation:
         if isinstance(message, GetVariable | GetConnection):
             self.secrets_read.add(secret_name(message))
         elif not isinstance(message, MaskSecrets) or message.everywhere:
-            self._give_up(VolatileFile(f"sends the request {type(message).__name__} to the server"))
+            self._report_and_exit(VolatileFile(f"sends the request {type(message).__name__} to the server"))
         self._stream.sendall(wire.pack_frame(request))
         answer: T = wire.receive_frame(self._stream, _REPLY).unwrap(request.reply_type)
         return answer
@@ -87,9 +87,9 @@ class _Observation:
         return self._dialect
 
     def test(self, dag: object, **options: Any) -> NoReturn:
-        self._give_up(VolatileFile("calls dag.test()"))
+        self._report_and_exit(VolatileFile("calls dag.test()"))
 
-    def _give_up(self, report: VolatileFile) -> NoReturn:
+    def _report_and_exit(self, report: VolatileFile) -> NoReturn:
         try:
             self._stream.sendall(wire.pack_frame(report))
         finally:

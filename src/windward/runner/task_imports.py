@@ -18,14 +18,14 @@ from windward.sdk.definitions.operator import BaseOperator
 from windward.sdk.parse_context import is_library
 
 #: The instructions of import statements, and those that can come before them and run no code.
-_HARMLESS = frozenset(
+_IMPORT_OPCODES = frozenset(
     """
     CACHE COPY_FREE_VARS EXTENDED_ARG IMPORT_FROM LOAD_CONST LOAD_SMALL_INT MAKE_CELL NOP POP_TOP RESUME STORE_DEREF
     STORE_FAST SWAP
     """.split()  # noqa: SIM905
 )
 #: The arguments of an operator that give it user code to run before its function.
-_EARLIER_CODE = ("pre_execute", "on_execute_callback")
+_PRE_EXECUTE_ARGUMENTS = ("pre_execute", "on_execute_callback")
 _POLICIES_IN_TASKS = (Policy.DAG, Policy.TASK, Policy.TASK_INSTANCE, Policy.CONTEXT_VARIABLES)
 
 
@@ -49,7 +49,7 @@ def _first_user_code(task: BaseOperator) -> FunctionType | None:
     if isinstance(task, MappedOperator):
         arguments = {name: values for known in task.known_arguments() for name, values in known.items()}
         kind, function = task.operator_class, task.partial_kwargs.get("python_callable")
-        has_earlier_code = any(any(arguments.get(name, ())) for name in _EARLIER_CODE)
+        has_earlier_code = any(any(arguments.get(name, ())) for name in _PRE_EXECUTE_ARGUMENTS)
     else:
         kind, function = type(task), getattr(task, "python_callable", None)
         has_earlier_code = bool(task._pre_execute_hook or task.has_callback_for("execute"))
@@ -87,7 +87,7 @@ def _leading_imports(code: CodeType) -> Iterator[str]:
     for instruction in dis.get_instructions(code):
         if instruction.opname == "IMPORT_NAME" and constants[-2] == 0:  # The level of an absolute import.
             yield instruction.argval
-        elif instruction.opname not in _HARMLESS:
+        elif instruction.opname not in _IMPORT_OPCODES:
             return
         elif instruction.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
             constants.append(instruction.argval)

@@ -11,7 +11,7 @@ import sys
 import psutil
 import pytest
 
-from windward.worker.supervisor import file_servers
+from windward.worker.supervisor import preloaded_files
 
 from support.supervised_tasks import SupervisedTasks
 
@@ -35,7 +35,7 @@ class Tasks(SupervisedTasks):
 
 @pytest.fixture
 def scenario(tmp_path, monkeypatch):
-    monkeypatch.setattr(file_servers, "LAUNCHES_BEFORE_PRELOAD", math.inf)
+    monkeypatch.setattr(preloaded_files, "LAUNCHES_BEFORE_PRELOAD", math.inf)
     tasks = Tasks(tmp_path, monkeypatch)
     tasks.dag_file.write_text(DAG_FILE)
     (tasks.packages / "library.py").write_text("VALUE = 'old'")

@@ -10,11 +10,11 @@ from datetime import timedelta
 import psutil
 import pytest
 
-from windward.dag_processor.parse_history import ParseHistory
+from windward.dag_processor.parse_cache import ParseCache
 from windward.model.dialects import Dialect
 from windward.protocol.fork_server import VolatileFile, current_dates
 from windward.protocol.jobs import ParseFile
-from windward.worker.supervisor import file_servers, fork_servers
+from windward.worker.supervisor import fork_servers, preloaded_files
 
 from support.supervised_tasks import SupervisedTasks, wait_until_settled
 
@@ -51,7 +51,7 @@ def is_preloaded(result):
 @pytest.fixture
 def tasks(tmp_path, monkeypatch):
     """A supervisor that tries to preload a file at every launch."""
-    monkeypatch.setattr(file_servers, "LAUNCHES_BEFORE_PRELOAD", 0)
+    monkeypatch.setattr(preloaded_files, "LAUNCHES_BEFORE_PRELOAD", 0)
     tasks = SupervisedTasks(tmp_path, monkeypatch)
     (tasks.dags / "data").mkdir()
     for name in ("data/a.txt", "one.txt", "helper.py"):
@@ -204,7 +204,7 @@ def test_a_file_that_uses_days_ago_is_preloaded_until_midnight(tasks, monkeypatc
     async def steps(tasks):
         fork_server, _ = await tasks.run_until(is_preloaded)
         tomorrow = tuple(day + timedelta(days=1) for day in current_dates())
-        monkeypatch.setattr(file_servers, "current_dates", lambda: tomorrow)
+        monkeypatch.setattr(preloaded_files, "current_dates", lambda: tomorrow)
         assert (await tasks.run())[0] != fork_server
 
     tasks.scenario(steps)
@@ -241,27 +241,27 @@ def test_a_parse_is_used_again_until_anything_that_the_file_has_read_changes(tas
     executions, parse_file = [], tasks.jobs.parse_file
     monkeypatch.setattr(tasks.jobs, "parse_file", lambda job: executions.append(job) or parse_file(job))
 
-    async def describe(history):
-        result = await history.parse(tasks.jobs, ParseFile(str(tasks.dag_file), Dialect.TWO))
+    async def describe(cache):
+        result = await cache.parse(tasks.jobs, ParseFile(str(tasks.dag_file), Dialect.TWO))
         return result.dags[0].by_dialect[Dialect.TWO].spec.description
 
     async def steps(tasks):
         for expression, change in INPUTS.items():
             (tasks.dags / "data/b.txt").unlink(missing_ok=True)
             write_dag(tasks, "", described=expression)
-            history = ParseHistory()
-            before = await describe(history)
+            cache = ParseCache()
+            before = await describe(cache)
             wait_until_settled(tasks.dags.parent)
-            assert await describe(history) == before
+            assert await describe(cache) == before
             executions.clear()
-            history.on_secrets_changed({"Variable unrelated"})
-            assert (await describe(history), executions) == (before, []), expression
+            cache.on_secrets_changed({"Variable unrelated"})
+            assert (await describe(cache), executions) == (before, []), expression
 
             change(tasks)
             if "Variable" in expression or "connection" in expression:
-                history.on_secrets_changed({"Variable key", "Variable absent", "connection db"})
+                cache.on_secrets_changed({"Variable key", "Variable absent", "connection db"})
 
-            assert await describe(history) != before, expression
+            assert await describe(cache) != before, expression
 
     tasks.scenario(steps)
 

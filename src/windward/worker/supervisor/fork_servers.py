@@ -27,7 +27,7 @@ IDLE_SECONDS = 300
 MAX_FORK_SERVERS = 8
 #: The fork servers of DAG files end sooner. Those used longest ago also end when there are too many, or too large.
 FILE_IDLE_SECONDS = 30
-MAX_FILE_SERVERS, MAX_FILE_SERVER_BYTES = 32, 512 << 20
+MAX_PRELOADED_FILES, MAX_PRELOADED_BYTES = 32, 512 << 20
 #: Libraries that a job can do without get a fork server once this many jobs have wanted them in this time.
 MIN_DEMAND, DEMAND_SECONDS = 3, 60
 #: Libraries are imported again after this long, since files that their compiled code reads cannot all be tracked.
@@ -268,7 +268,7 @@ class ForkServerPool:
         #: The fork server for each set of libraries. A server whose preload failed is kept until it expires.
         self._current: dict[tuple[str, ...], ForkServerClient] = {}
         #: The fork servers of DAG files, each with the bytes of memory that it does not share.
-        self._file_servers: dict[ForkServerClient, int] = {}
+        self._preloaded_files: dict[ForkServerClient, int] = {}
         #: Fork servers that get no more jobs, but may still have runners.
         self._retired: list[ForkServerClient] = []
         self._logged_modules: set[str] = set()
@@ -303,7 +303,7 @@ class ForkServerPool:
         is_plain = server is self._current.get(())
         return await server.spawn(job, channel, output, max(self._import_timeout, 60 if is_plain else 0))
 
-    def add_file_server(self, child: Child, control: socket.socket) -> ForkServerClient:
+    def add_preloaded_file(self, child: Child, control: socket.socket) -> ForkServerClient:
         """Return a client for a process that has preloaded a DAG file. It is marked as outdated once it is retired."""
         expires_at = min(child.fork_server.expires_at, time.monotonic() + MAX_AGE_SECONDS)
         try:
@@ -313,13 +313,13 @@ class ForkServerPool:
             control.close()
             raise ForkServerGoneError(str(error)) from None
         server = ForkServerClient(control, process, protocol.ImportInputs({}, {}), expires_at)
-        self._file_servers[server] = size
-        self._retire_file_servers()
+        self._preloaded_files[server] = size
+        self._retire_preloaded_files()
         return server
 
     def reset_watchdogs(self) -> None:
         """Tell the fork servers that the leases of their runners have been renewed."""
-        for server in (*self._current.values(), *self._file_servers, *self._retired):
+        for server in (*self._current.values(), *self._preloaded_files, *self._retired):
             server.reset_watchdog()
 
     def close_idle(self) -> None:
@@ -331,7 +331,7 @@ class ForkServerPool:
         for libraries, server in list(self._current.items()):
             if libraries and server.is_idle and (libraries in surplus or now - server.used_at > IDLE_SECONDS):
                 self._retired.append(self._current.pop(libraries))
-        self._retire_file_servers()
+        self._retire_preloaded_files()
         for server in self._retired:
             if server.is_idle:
                 server.close()
@@ -340,17 +340,17 @@ class ForkServerPool:
     def close(self) -> None:
         for task in self.preloads:
             task.cancel()
-        for server in (*self._current.values(), *self._file_servers, *self._retired):
+        for server in (*self._current.values(), *self._preloaded_files, *self._retired):
             server.close()
 
-    def _retire_file_servers(self) -> None:
+    def _retire_preloaded_files(self) -> None:
         now, total_bytes = time.monotonic(), 0
-        for position, server in enumerate(sorted(self._file_servers, key=lambda server: -server.used_at)):
-            total_bytes += self._file_servers[server]
-            is_surplus = position >= MAX_FILE_SERVERS or (position > 0 and total_bytes > MAX_FILE_SERVER_BYTES)
+        for position, server in enumerate(sorted(self._preloaded_files, key=lambda server: -server.used_at)):
+            total_bytes += self._preloaded_files[server]
+            is_surplus = position >= MAX_PRELOADED_FILES or (position > 0 and total_bytes > MAX_PRELOADED_BYTES)
             if is_surplus or not server.is_usable or now - server.used_at > FILE_IDLE_SECONDS:
                 server.is_outdated = True
-                total_bytes -= self._file_servers.pop(server)
+                total_bytes -= self._preloaded_files.pop(server)
                 self._retired.append(server)
 
     def _server_for(self, libraries: tuple[str, ...]) -> ForkServerClient:

@@ -47,7 +47,7 @@ STEP_SECONDS = 0.5
 #: After a timer expires, messages that have already arrived get this long to be read.
 CATCH_UP_SECONDS = 0.1
 #: Once it has executed its file, a fork server has next to nothing left to do before it is ready.
-FILE_SERVER_START_SECONDS = 10.0
+PRELOADED_START_SECONDS = 10.0
 
 _DECODER: msgspec.msgpack.Decoder[FromRunner] = wire.decoder(FromRunner)
 _CHUNK = 1 << 16
@@ -116,7 +116,7 @@ class RunnerProcess:
         cls, server: ForkServerClient, pool: ForkServerPool, job: str, on_output: Callable[[bytes], None]
     ) -> "RunnerProcess":
         """Start a runner from the fork server of a DAG file, or raise ForkServerGoneError."""
-        spawn = functools.partial(server.spawn, job, start_timeout=FILE_SERVER_START_SECONDS)
+        spawn = functools.partial(server.spawn, job, start_timeout=PRELOADED_START_SECONDS)
         return await cls._try_to_start(spawn, pool, job, on_output)
 
     @classmethod

@@ -34,9 +34,9 @@ from windward.protocol.task_api import (
 from windward.protocol.wire import Secrets
 from windward.secrets.masking import Masker, SharedMasker, secrets_of_environment
 from windward.settings import Settings, environment_with_file, runner_environment
-from windward.worker.supervisor.file_servers import FileServers
 from windward.worker.supervisor.fork_servers import ForkServerPool
 from windward.worker.supervisor.policy_packages import PolicyPackages
+from windward.worker.supervisor.preloaded_files import PreloadedFiles
 from windward.worker.supervisor.process import FromRunner, LineWriter, ProcessOutput, RunnerProcess
 
 log = logging.getLogger(__name__)
@@ -81,7 +81,7 @@ class Supervisor:
             {**environment, **runner_environment(settings), OWNER_VARIABLE: owner}, settings.core.dagbag_import_timeout
         )
         self._policy_packages = PolicyPackages()
-        self._file_servers = FileServers(self.fork_servers, settings.core.dagbag_import_timeout)
+        self._preloaded_files = PreloadedFiles(self.fork_servers, settings.core.dagbag_import_timeout)
         self._on_shared_secrets = on_shared_secrets
         #: How often each pending callback has failed to start.
         self.false_starts: dict[object, int] = {}
@@ -121,7 +121,7 @@ class Supervisor:
         if isinstance(job, jobs.LaunchJob):
             launch = job.id
             if self._may_preload_files:
-                process = await self._file_servers.start_runner(job, self.link.ask, output)
+                process = await self._preloaded_files.start_runner(job, self.link.ask, output)
         process = process or await RunnerProcess.start(self.fork_servers, libraries, launch, output.feed)
         with contextlib.closing(process):
             await process.send(job)

@@ -60,7 +60,7 @@ _ENTRY_METHODS = ("stat", "is_dir", "is_file")
 _FINE_TIMESTAMP_SECONDS = 0.05
 
 
-class FileObserver(ImportObserver):
+class DagFileObserver(ImportObserver):
     """Observes one execution of a DAG file. `on_volatile` is called before the first act that makes it volatile."""
 
     watched_built_ins = ImportObserver.watched_built_ins | {

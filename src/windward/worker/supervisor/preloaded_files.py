@@ -37,7 +37,7 @@ class _Execution:
         if len(self.output) <= MAX_OUTPUT_BYTES:
             self.output += data
 
-    async def still_holds(self, ask: Ask) -> bool:
+    async def is_current(self, ask: Ask) -> bool:
         """Return whether the Variables, connections and date are the same. The fork server checks the files."""
         for request, reply in self.replies:
             if await ask(request) != reply:
@@ -62,7 +62,7 @@ class _File:
     preloaded: tuple[ForkServerClient, _Execution] | None = None
 
 
-class FileServers:
+class PreloadedFiles:
     """Preloads the DAG files that have many launches, and starts their runners. No launch waits for a preload."""
 
     def __init__(self, pool: ForkServerPool, import_timeout: float) -> None:
@@ -98,7 +98,7 @@ class FileServers:
             return None
         server, execution = file.preloaded
         with contextlib.suppress(ForkServerGoneError):
-            if server.is_usable and await execution.still_holds(ask):
+            if server.is_usable and await execution.is_current(ask):
                 process = await RunnerProcess.start_from(server, self._pool, launch, output.feed)
                 if file.launches > LAUNCHES_BEFORE_PRELOAD:
                     file.threshold = LAUNCHES_BEFORE_PRELOAD
@@ -135,7 +135,7 @@ class FileServers:
             is_complete = isinstance(result, FilePreloaded) and not process.was_told_to_stop
             if not is_complete or len(execution.output) > MAX_OUTPUT_BYTES:
                 return None
-            return self._pool.add_file_server(*process.detach()), execution
+            return self._pool.add_preloaded_file(*process.detach()), execution
 
 
 async def _answer_requests(process: RunnerProcess, file: _File, execution: _Execution) -> object:

@@ -46,12 +46,12 @@ class _Code(NamedTuple):
         return all(discovery.fingerprint(path) == fingerprint for path, fingerprint in self.fingerprints.items())
 
 
-class ParseHistory:
+class ParseCache:
     """Parses one file, with the help of what its earlier parses have shown."""
 
     def __init__(self) -> None:
         self._code: _Code | None = None
-        self._kept: _KeptResult | None = None
+        self._cached: _CachedResult | None = None
         self._parses_until_observed = 0
         #: The Variables and connections that have changed during the observed parse, while there is one.
         self._changed_meanwhile: set[str] | None = None
@@ -60,14 +60,14 @@ class ParseHistory:
         """Forget a result that depends on one of these Variables and connections."""
         if self._changed_meanwhile is not None:
             self._changed_meanwhile |= names
-        if self._kept and not names.isdisjoint(self._kept.secrets_read):
-            self._kept = None
+        if self._cached and not names.isdisjoint(self._cached.secrets_read):
+            self._cached = None
 
     async def parse(self, jobs: ShortJobs, job: ParseFile) -> ParseResult:
         """Return what executing the file would give now."""
-        if self._kept and (result := await asyncio.to_thread(self._kept.result_for, job)) and self._kept:
+        if self._cached and (result := await asyncio.to_thread(self._cached.result_for, job)) and self._cached:
             return result
-        self._kept = None
+        self._cached = None
         code = self._code
         if code and code.is_unchanged():
             result = await self._parse_again(jobs, replace(job, libraries=code.libraries), code)
@@ -100,11 +100,11 @@ class ParseHistory:
             return None
         result = replace(result, findings=[*result.findings, *code.slow_imports])
         if result.snapshot and result.snapshot.version == code.version and changed.isdisjoint(result.secrets_read):
-            self._kept = _KeptResult(job, result, dates)
+            self._cached = _CachedResult(job, result, dates)
         return replace(result, inputs=None)
 
 
-class _KeptResult:
+class _CachedResult:
     """The result of an observed parse, with its inputs. It is compressed, since a folder can have thousands."""
 
     def __init__(self, job: ParseFile, result: ParseResult, dates: tuple[date, date]) -> None:
@@ -114,7 +114,7 @@ class _KeptResult:
         self._dialect = job.likely_dialect
         self._dates, self._expires_at = dates, time.monotonic() + MAX_AGE_SECONDS
         self._data_files = result.inputs.data_files
-        self._package_files = _shared(_pack(result.inputs.package_files))
+        self._package_files = _intern(_pack(result.inputs.package_files))
         self._result = _pack(replace(result, inputs=None))
 
     def result_for(self, job: ParseFile) -> ParseResult | None:
@@ -146,7 +146,7 @@ def _pack(value: object) -> bytes:
 
 
 @functools.lru_cache(64)
-def _shared(packed: bytes) -> bytes:
+def _intern(packed: bytes) -> bytes:
     """Return one object for equal values, so that many files hold one copy."""
     return packed
 
