@@ -65,13 +65,15 @@ class ParseCache:
 
     async def parse(self, jobs: ShortJobs, job: ParseFile) -> ParseResult:
         """Return what executing the file would give now."""
-        if self._cached and (result := await asyncio.to_thread(self._cached.result_for, job)) and self._cached:
-            return result
+        if self._cached:
+            result = await asyncio.to_thread(self._cached.result_for, job)
+            if result and self._cached:  # A Variable may have changed meanwhile.
+                return result
         self._cached = None
         code = self._code
         if code and code.is_unchanged():
             result = await self._parse_again(jobs, replace(job, libraries=code.libraries), code)
-            # Other code may change the environment before it imports those libraries.
+            # If the code has changed meanwhile, parse it again without its old libraries.
             if not result.snapshot or result.snapshot.version == code.version:
                 return result
         started = time.monotonic()

@@ -1,11 +1,10 @@
 """Record what a DAG file depends on while it is executed, to decide whether one execution can serve many tasks.
 
-This adds to what `ImportObserver` records about libraries. The user's own code gets stricter rules, since it reads data
-where a library seldom does.
+A file is *volatile* if another execution could give another result, or has a side effect. This adds to what
+`ImportObserver` records about libraries. The user's own code gets stricter rules, since it often reads data.
 """
 
 import dis
-import importlib
 import itertools
 import os
 import random
@@ -14,7 +13,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterable
 from importlib.machinery import ModuleSpec
-from stat import S_ISDIR, S_ISREG
+from stat import S_ISDIR, S_ISREG, S_ISSOCK
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
@@ -58,6 +57,8 @@ _OBSERVABLE_PACKAGES = frozenset(
 _ENTRY_METHODS = ("stat", "is_dir", "is_file")
 #: A file system that records fractions of a second gives a new timestamp to a change that comes this much later.
 _FINE_TIMESTAMP_SECONDS = 0.05
+#: Compiled code that has connected to a server has taken at least this long.
+_CONNECT_SECONDS = 50e-6
 
 
 class DagFileObserver(ImportObserver):
@@ -83,6 +84,7 @@ class DagFileObserver(ImportObserver):
         #: The user's modules and functions that have run, each with its globals.
         self._user_code: dict[CodeType, dict[str, object]] = {}
         self._is_for_task = False
+        self._last_event_at = time.perf_counter()
         self._on_volatile = on_volatile
         self._cache = os.path.join(dag_files.cache_folder(), "")
         #: The bytes that this process had read when a module last began or ended.
@@ -117,7 +119,8 @@ class DagFileObserver(ImportObserver):
         self._is_for_task = True
         self._watched_modules |= {os.__name__, context.__name__}
         for library in libraries:
-            importlib.import_module(library)
+            module, _, member = library.partition(":")
+            __import__(module, fromlist=[member] if member else [])
 
     @property
     def _is_in_user_code(self) -> bool:
@@ -130,7 +133,7 @@ class DagFileObserver(ImportObserver):
         with self._paused():
             frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
             if why == CLOCK and any(frame.f_code is days_ago.__code__ for frame in frames):
-                return  # No result is kept past midnight.
+                return  # It depends only on the date, and no result is used after that has changed.
             super()._mark_volatile(why)
             if self._stack and self._stack[-1].volatile:
                 self._on_volatile(_at_user_line(why, frames))
@@ -144,6 +147,20 @@ class DagFileObserver(ImportObserver):
         if self._unexplained_bytes > 0:
             self._mark_volatile("reads a file in compiled code")
         super()._compare_process_state()
+
+    def _on_profile_event(self, frame: FrameType, event: str, argument: Any) -> None:
+        if time.perf_counter() - self._last_event_at > _CONNECT_SECONDS and self._recording:
+            self._look_for_sockets()
+        super()._on_profile_event(frame, event, argument)
+        self._last_event_at = time.perf_counter()
+
+    def _look_for_sockets(self) -> None:
+        """Detect a connection that compiled code has opened, such as a database driver. It raises no audit event."""
+        with self._paused():
+            opened = process_state.open_descriptors() - self._descriptors.keys() if self._is_in_user_code else ()
+            has_socket = any(S_ISSOCK(os.fstat(descriptor).st_mode) for descriptor in opened)
+        if has_socket:
+            self._mark_volatile("opens a connection")
 
     def _on_module_load(self, spec: ModuleSpec) -> None:
         super()._on_module_load(spec)
@@ -258,14 +275,15 @@ def _compiled_packages() -> set[str]:
 def _first_use_of(packages: set[str], code: CodeType, namespace: dict[str, object]) -> VolatileFile | None:
     """Return where the code uses one of the packages, whose inputs the profiler cannot see."""
     package_by_name = {name: _package_of(namespace[name]) for name in code.co_names if name in namespace}
-    imported = {name.partition(".")[0] for name in code.co_names if code.co_name != "<module>"}
+    is_function = code.co_name != "<module>"
+    imported = {name.partition(".")[0] for name in code.co_names} if is_function else set()
     if packages.isdisjoint({*package_by_name.values(), *imported}):
         return None
     for instruction in dis.get_instructions(code):
         package = None
         if instruction.opname in ("LOAD_NAME", "LOAD_GLOBAL"):
             package = package_by_name.get(instruction.argval)
-        elif instruction.opname == "IMPORT_NAME" and imported:  # A function imports only what it is about to use.
+        elif instruction.opname == "IMPORT_NAME" and is_function:  # A function imports only what it is about to use.
             package = instruction.argval.partition(".")[0]
         if package in packages:
             line = instruction.positions.lineno if instruction.positions else None

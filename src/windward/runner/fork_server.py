@@ -12,13 +12,14 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from windward.code_copy import python_command
 from windward.protocol import fork_server, wire
 from windward.runner import main, observed_jobs, preload, process_state
 from windward.runner.hot_pages import HotPages
+from windward.runner.input_monitor import InputMonitor
 from windward.sdk import runtime
 
 #: When the supervisor is gone, the runners get this long to clean up.
@@ -29,10 +30,6 @@ SPARE_DELAY_SECONDS = 0.001
 SPARE_IDLE_SECONDS = 10.0
 #: While requests are no further apart than this, a spare runner copies its pages early, which takes about 6 MB more.
 BUSY_SECONDS = 0.5
-#: Package files are checked this often even without an inotify event. A change on a network disk raises none.
-PACKAGE_CHECK_SECONDS = 1.0
-#: IN_MODIFY, IN_ATTRIB, IN_MOVE, IN_CREATE, IN_DELETE, IN_DELETE_SELF and IN_MOVE_SELF.
-_INOTIFY_CHANGES = 0xFC6
 #: One in this many runners of a busy fork server records the pages that it writes to, for the next ones to copy.
 _RECORD_EVERY = 100
 _INPUTS = wire.decoder(fork_server.ImportInputs)
@@ -99,7 +96,7 @@ class ForkServer:
         signal.set_wakeup_fd(self._signal_writer.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGTERM, self._on_sigterm)
-        _filler = preload.fill_heap_gaps()
+        _filler = preload.fill_heap_gaps()  # It must stay referenced.
         self._hot_pages = HotPages() if sys.platform == "linux" else None
         gc.freeze()  # Otherwise each runner's first garbage collection would copy every shared memory page.
         self._send(fork_server.Ready())
@@ -139,7 +136,7 @@ class ForkServer:
         request, descriptors, _, _ = socket.recv_fds(self._control, len(fork_server.SPAWN), 2)
         if request == fork_server.PING:
             self._send(fork_server.Pong())
-        elif request == fork_server.RENEWED or not self._runners:
+        elif request == fork_server.RENEWED or not self._runners:  # The first runner starts the watchdog's time.
             self._renewed_at = time.monotonic()
         if request in (fork_server.SPAWN, fork_server.PRELOAD):
             length = self._control.recv(1)[0]
@@ -173,12 +170,14 @@ class ForkServer:
         def receive_request() -> _Request:
             ours.close()
             with theirs:
-                if self._hot_pages and self._quick_spawns % _RECORD_EVERY == 1:
-                    atexit.register(self._hot_pages.record)
-                elif self._hot_pages and self._quick_spawns:
+                if self._hot_pages and self._quick_spawns and not records_pages:
                     self._hot_pages.copy_until_readable(theirs)
-                return socket.recv_fds(theirs, len(fork_server.SPAWN), 2)[:2]
+                kind, descriptors, _, _ = socket.recv_fds(theirs, len(fork_server.SPAWN), 2)
+            if self._hot_pages and records_pages and kind == fork_server.SPAWN:
+                atexit.register(self._hot_pages.record)
+            return kind, descriptors
 
+        records_pages = self._quick_spawns % _RECORD_EVERY == 1
         self._needs_spare = False
         with contextlib.suppress(OSError):  # The next request forks again, and reports the error.
             ours, theirs = socket.socketpair()
@@ -246,59 +245,3 @@ class ForkServer:
 
     def _send(self, message: fork_server.FromForkServer) -> None:
         self._control.sendall(wire.pack_frame(message))
-
-
-class InputMonitor:
-    """Detects a change to any file that the preloaded imports depended on.
-
-    Data files are checked every time. Package files are too many for that, so inotify says when to check them.
-    """
-
-    def __init__(self, inputs: fork_server.ImportInputs) -> None:
-        self._inputs = inputs
-        self._changed = False
-        self._next_package_check = 0.0
-        self._inotify = _watch_folders_of(inputs.package_files) if inputs.package_files else None
-
-    def has_changed(self) -> bool:
-        """Return whether importing the libraries again could give another result."""
-        self._changed = self._changed or fork_server.has_any_changed(self._inputs.data_files, reopen=True)
-        if not self._changed and (self._may_have_events() or time.monotonic() >= self._next_package_check):
-            self._changed = fork_server.has_any_changed(self._inputs.package_files)
-            self._next_package_check = time.monotonic() + PACKAGE_CHECK_SECONDS
-        return self._changed
-
-    def close(self) -> None:
-        if self._inotify is not None:
-            os.close(self._inotify)
-
-    def _may_have_events(self) -> bool:
-        try:
-            return self._inotify is None or bool(os.read(self._inotify, 8192))
-        except BlockingIOError:
-            return False
-
-
-def _watch_folders_of(paths: Iterable[str]) -> int | None:
-    """Return an inotify descriptor that is readable once any of the paths may have changed. None if unavailable.
-
-    A library such as watchfiles would need a thread, and would report a change only some time after it.
-    """
-    if sys.platform != "linux":
-        return None
-    import ctypes
-
-    folders = set()
-    for path in paths:
-        folder = os.path.dirname(path)
-        while not os.path.isdir(folder):
-            folder = os.path.dirname(folder)
-        folders.update([folder, path] if os.path.isdir(path) else [folder])
-    libc = ctypes.CDLL(None)
-    inotify: int = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
-    if inotify < 0:
-        return None
-    if all(libc.inotify_add_watch(inotify, os.fsencode(folder), _INOTIFY_CHANGES) >= 0 for folder in folders):
-        return inotify
-    os.close(inotify)
-    return None

@@ -1,6 +1,6 @@
 """The two jobs that execute a DAG file under observation: preloading it for its tasks, and a parse that is kept.
 
-Each ends its process before the first act that makes the file volatile, so this extra execution has no side effects.
+Each ends its process before the first act that makes the file volatile, so that it does not repeat a side effect.
 """
 
 import os
@@ -29,7 +29,7 @@ _PRELOAD_FILE, _REPLY = wire.decoder(PreloadFile), wire.decoder(Reply)
 def preload_file(stream: socket.socket) -> None:
     """Execute the file that the supervisor names, in a process that is to become the fork server for its tasks."""
     job = wire.receive_frame(stream, _PRELOAD_FILE)
-    # With a target, the SDK skips the checks that the parse has made. A file that asks for it is volatile.
+    # With a target, the SDK skips the checks that the parse has made. A file that reads it is volatile.
     context = parse_context.ParseContext(job.path, job.dialect, target=("", ""))
     observation = _Observation(stream, job.path, job.dialect)
 

@@ -204,7 +204,7 @@ def preload(libraries: Sequence[str], inputs: ImportInputs) -> ImportObserver:
 
 
 def cannot_preload_report(observer: ImportObserver) -> CannotPreload | None:
-    """Return which modules each task must import for itself, and which can be preloaded. None if all can be."""
+    """Return the message that says which modules are volatile, and which to preload instead. None if none is."""
     modules = observer.modules
     volatile = {name: module.volatile for name, module in modules.items() if module.volatile}
     if not volatile:

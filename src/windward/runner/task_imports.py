@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from importlib.util import find_spec
 from types import CodeType, FunctionType
+from typing import Any
 
 from windward.model.spec import Policy
 from windward.operators.standard.python import PythonOperator
@@ -63,14 +64,19 @@ def _first_user_code(task: BaseOperator) -> FunctionType | None:
 def _leading_libraries(code: CodeType) -> list[str]:
     libraries = []
     for module in _leading_imports(code):
-        package = module.partition(".")[0]
+        package = module.partition(":")[0].partition(".")[0]
         if package in sys.stdlib_module_names:
             continue
         if package not in ("airflow", "windward") and not _is_installed(package):
             break  # The user's module can do anything.
-        if module not in sys.modules:
+        if not _is_imported(module):
             libraries.append(module)
     return libraries
+
+
+def _is_imported(library: str) -> bool:
+    module, _, member = library.partition(":")
+    return module in sys.modules and (not member or member in vars(sys.modules[module]))
 
 
 def _is_installed(package: str) -> bool:
@@ -82,11 +88,12 @@ def _is_installed(package: str) -> bool:
 
 
 def _leading_imports(code: CodeType) -> Iterator[str]:
-    """Yield the modules that a function imports first. This reads bytecode, as the source may be long gone."""
-    constants: list[object] = []
+    """Yield what a function imports first, as `module` or `module:member`. A function need not have its source."""
+    constants: list[Any] = []
     for instruction in dis.get_instructions(code):
         if instruction.opname == "IMPORT_NAME" and constants[-2] == 0:  # The level of an absolute import.
-            yield instruction.argval
+            members = constants[-1]
+            yield from [f"{instruction.argval}:{member}" for member in members] if members else [instruction.argval]
         elif instruction.opname not in _IMPORT_OPCODES:
             return
         elif instruction.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):

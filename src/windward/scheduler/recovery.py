@@ -49,7 +49,7 @@ class Recovery:
         self._unread.extend(run for run in runs.live_runs(step.tx) if step.schedules(run) or run.id in launched)
 
     def advance(self, step: Step) -> bool:
-        """Do one step's share, and return whether the state is complete."""
+        """Recover runs until the step's work is used up, and return whether the state is complete."""
         is_spent = step.new_budget()
         while self._unread or self._unevaluated:
             if is_spent():

@@ -80,7 +80,7 @@ class LogWriter:
 def _receipt(folder: Path, name: str, source: str) -> Iterator[bool]:
     """Yield whether a log file already has the lines from `source`, and record that they are about to be written.
 
-    The receipt holds the log's size before the write, so it is right wherever a server dies.
+    The receipt holds the log's size before the write, which shows after a crash whether the write was made.
     """
     sender, _, serial = source.rpartition(":")
     receipts, path = folder / RECEIPT_FOLDER, folder / name

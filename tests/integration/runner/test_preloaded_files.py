@@ -16,6 +16,7 @@ from windward.protocol.fork_server import VolatileFile, current_dates
 from windward.protocol.jobs import ParseFile
 from windward.worker.supervisor import fork_servers, preloaded_files
 
+from support import servers
 from support.supervised_tasks import SupervisedTasks, wait_until_settled
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="macOS preloads nothing")
@@ -124,7 +125,7 @@ VOLATILE = {
     "os.getpid()": "reads its process id",
     "subprocess.getoutput('true')": "starts a process",
     "__import__('threading').Thread(target=int).start()": "starts a thread",
-    "socket.socket()": "leaves a file or a connection open",
+    "socket.socket(), time.sleep(0.01)": "opens a connection",
     "open(HERE / 'one.txt')": "leaves a file or a connection open",
     "(HERE / 'written').write_text('')": "changes a file",
     "(HERE / 'made').mkdir(exist_ok=True)": "changes a file",
@@ -162,6 +163,28 @@ def test_observation_stops_at_the_first_act_that_could_differ_and_has_no_side_ef
         assert not {"written", "made"} & set(os.listdir(tasks.dags))
 
     tasks.scenario(steps)
+
+
+@pytest.mark.drill
+@pytest.mark.parametrize("driver", ["psycopg2", "psycopg"])
+def test_a_file_that_queries_a_database_through_a_library_is_volatile(tasks, driver):
+    (tasks.packages / "hook.py").write_text(
+        f"import contextlib, {driver}\n"
+        "def query(url):\n"
+        f"    with contextlib.closing({driver}.connect(url)) as connection:\n"
+        "        connection.cursor().execute('SELECT 1')"
+    )
+
+    async def steps(tasks):
+        job = ParseFile(str(tasks.dag_file), Dialect.TWO, is_observed=True)
+        result = (await tasks.supervisor.run_short_job(job, (), tasks)).result
+        assert isinstance(result, VolatileFile)
+        assert result.line == tasks.dag_file.read_text().splitlines().index(f"hook.query({url!r})") + 1
+
+    with servers.postgres() as database:
+        url = database.url("postgresql")
+        write_dag(tasks, f"import hook\nhook.query({url!r})")
+        tasks.scenario(steps)
 
 
 def test_each_task_executes_a_volatile_file_exactly_once(tasks):
@@ -306,7 +329,7 @@ def test_only_the_libraries_that_a_task_imports_before_any_other_user_code_may_b
         return (await tasks.jobs.parse_file(ParseFile(str(tasks.dag_file), Dialect.TWO))).dags[0].task_libraries
 
     async def steps(tasks):
-        assert await task_libraries(TASK_IMPORTS) == {name: ["library", "package"] for name in ("first", "mapped")}
+        assert await task_libraries(TASK_IMPORTS) == {name: ["library", "package:part"] for name in ("first", "mapped")}
 
     tasks.scenario(steps)
 

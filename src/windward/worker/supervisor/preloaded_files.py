@@ -72,7 +72,7 @@ class PreloadedFiles:
 
     async def start_runner(self, job: LaunchJob, ask: Ask, output: ProcessOutput) -> RunnerProcess | None:
         """Start a runner that has already executed the job's file, or return None if there is no such fork server."""
-        # If the task's own libraries cannot be preloaded, perhaps the file alone can.
+        # The file alone is preloaded too, for while the task's libraries are being imported, or in case they cannot be.
         for task_libraries in dict.fromkeys([tuple(job.code.task_libraries), ()]):
             preload = PreloadFile(job.code.path, job.run.dialect, task_libraries)
             file = self._count_launch(tuple(job.code.libraries), preload, ask)
@@ -114,11 +114,13 @@ class PreloadedFiles:
 
     def _start_preload(self, file: _File) -> None:
         async def preload() -> None:
-            with contextlib.suppress(OSError, WindwardError):
-                file.preloaded = await self._preload(file)
-            file.launches, file.is_preloading = 0, False
+            try:
+                with contextlib.suppress(OSError, WindwardError):
+                    file.preloaded = await self._preload(file)
+            finally:
+                file.launches, file.is_preloading = 0, False
 
-        # Wait twice as long for the next time, in case this fails or is outdated before it has paid for itself.
+        # A preload that fails, or is soon outdated, is repeated less and less often.
         file.threshold, file.is_preloading = 2 * file.threshold, True
         task = asyncio.create_task(preload())
         self._pool.preloads.add(task)
