@@ -1,4 +1,4 @@
-"""Creates DAG runs: when one is due, what its id, dates and task instances are, and when a queued one may start."""
+"""Builds the records of new DAG runs: when one is due, and its id, dates and tasks. `scheduler.runs` stores them."""
 
 import itertools
 import json
@@ -294,7 +294,7 @@ def backfill_of(run: Run, active_backfills: Mapping[int, Backfill]) -> Backfill 
 
 
 def is_running_in_airflow(run: Run) -> bool:
-    """Return whether the run was imported while Airflow was still running it. Only a later import releases it."""
+    """Return whether the run was imported while Airflow was still running it. It is blocked until a later import."""
     return run.reason is not None and run.reason.code is ReasonCode.UNFINISHED_IN_AIRFLOW
 
 

@@ -12,8 +12,8 @@ from windward.model.reasons import Failure
 LISTENERS = "listeners"
 
 
-class Hook(NamedTuple):
-    """A listener hook."""
+class ListenerHookSpec(NamedTuple):
+    """The arguments of a listener hook, and the event that calls it."""
 
     #: A listener may take any of these.
     arguments: tuple[str, ...]
@@ -25,24 +25,24 @@ class Hook(NamedTuple):
 _TASK_ARGUMENTS = ("previous_state", "task_instance", "session")
 
 LISTENER_HOOKS = {
-    "on_starting": Hook(("component",)),
-    "before_stopping": Hook(("component",)),
-    "on_task_instance_running": Hook(_TASK_ARGUMENTS),
-    "on_task_instance_success": Hook(_TASK_ARGUMENTS, EventKind.TASK),
-    "on_task_instance_failed": Hook((*_TASK_ARGUMENTS, "error"), EventKind.TASK),
-    "on_task_instance_skipped": Hook(_TASK_ARGUMENTS, EventKind.TASK),
-    "on_dag_run_running": Hook(("dag_run", "msg"), EventKind.RUN),
-    "on_dag_run_success": Hook(("dag_run", "msg"), EventKind.RUN),
-    "on_dag_run_failed": Hook(("dag_run", "msg"), EventKind.RUN),
-    "on_asset_created": Hook(("asset",), EventKind.NEW_ASSET),
-    "on_dataset_created": Hook(("dataset",), EventKind.NEW_ASSET),
-    "on_asset_alias_created": Hook(("asset_alias",), EventKind.NEW_ASSET),
-    "on_dataset_alias_created": Hook(("dataset_alias",), EventKind.NEW_ASSET),
-    "on_asset_changed": Hook(("asset",), EventKind.ASSET_EVENT),
-    "on_dataset_changed": Hook(("dataset",), EventKind.ASSET_EVENT),
-    "on_asset_event_emitted": Hook(("asset_event",), EventKind.ASSET_EVENT),
-    "on_new_dag_import_error": Hook(("filename", "stacktrace"), EventKind.IMPORT_ERROR),
-    "on_existing_dag_import_error": Hook(("filename", "stacktrace"), EventKind.IMPORT_ERROR),
+    "on_starting": ListenerHookSpec(("component",)),
+    "before_stopping": ListenerHookSpec(("component",)),
+    "on_task_instance_running": ListenerHookSpec(_TASK_ARGUMENTS),
+    "on_task_instance_success": ListenerHookSpec(_TASK_ARGUMENTS, EventKind.TASK),
+    "on_task_instance_failed": ListenerHookSpec((*_TASK_ARGUMENTS, "error"), EventKind.TASK),
+    "on_task_instance_skipped": ListenerHookSpec(_TASK_ARGUMENTS, EventKind.TASK),
+    "on_dag_run_running": ListenerHookSpec(("dag_run", "msg"), EventKind.RUN),
+    "on_dag_run_success": ListenerHookSpec(("dag_run", "msg"), EventKind.RUN),
+    "on_dag_run_failed": ListenerHookSpec(("dag_run", "msg"), EventKind.RUN),
+    "on_asset_created": ListenerHookSpec(("asset",), EventKind.NEW_ASSET),
+    "on_dataset_created": ListenerHookSpec(("dataset",), EventKind.NEW_ASSET),
+    "on_asset_alias_created": ListenerHookSpec(("asset_alias",), EventKind.NEW_ASSET),
+    "on_dataset_alias_created": ListenerHookSpec(("dataset_alias",), EventKind.NEW_ASSET),
+    "on_asset_changed": ListenerHookSpec(("asset",), EventKind.ASSET_EVENT),
+    "on_dataset_changed": ListenerHookSpec(("dataset",), EventKind.ASSET_EVENT),
+    "on_asset_event_emitted": ListenerHookSpec(("asset_event",), EventKind.ASSET_EVENT),
+    "on_new_dag_import_error": ListenerHookSpec(("filename", "stacktrace"), EventKind.IMPORT_ERROR),
+    "on_existing_dag_import_error": ListenerHookSpec(("filename", "stacktrace"), EventKind.IMPORT_ERROR),
 }
 
 
