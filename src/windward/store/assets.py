@@ -96,7 +96,7 @@ def deliveries_with_status(
     source: int | None = None,
     watched: bool = False,
 ) -> list[DeliveryWithEvent]:
-    """Return deliveries, oldest first. `source` keeps the events of one run, and `watched` those of watchers."""
+    """Return deliveries, oldest first. `source` selects the events of one run, and `watched` those of watchers."""
     query = _WITH_STATUS
     if dag_id is not None:
         query = query.where(delivery.c.dag_id == dag_id)
