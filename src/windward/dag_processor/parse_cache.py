@@ -83,8 +83,9 @@ class ParseCache:
 
     async def _parse_again(self, jobs: ShortJobs, job: ParseFile, code: _Code) -> ParseResult:
         self._parses_until_observed -= 1
-        has_time = code.seconds * OBSERVATION_COST < jobs.settings.core.dagbag_import_timeout
-        if has_time and self._parses_until_observed < 0:
+        core = jobs.settings.core
+        has_time = code.seconds * OBSERVATION_COST < core.dagbag_import_timeout
+        if has_time and not core.execute_tasks_new_python_interpreter and self._parses_until_observed < 0:
             if result := await self._observe(jobs, job, code):
                 return result
             self._parses_until_observed = PARSES_BETWEEN_OBSERVATIONS
