@@ -18,7 +18,7 @@ from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 from windward.compat.shims import days_ago
-from windward.protocol.fork_server import ImportInputs, VolatileFile
+from windward.protocol.fork_server import JOB_VARIABLE, ImportInputs, VolatileFile
 from windward.runner import dag_files, process_state
 from windward.runner.import_observer import (
     CLOCK,
@@ -80,7 +80,7 @@ class DagFileObserver(ImportObserver):
         super().__init__(inputs)
         self.generators = {id(generator): generator for generator in generators}
         self._module_name = dag_files.module_name(path)
-        self._watched_modules |= {self._module_name, *_libraries_that_may_use_numpy()}
+        self._watched_modules |= {self._module_name, os.__name__, *_libraries_that_may_use_numpy()}
         #: The user's modules and functions that have run, each with its globals.
         self._user_code: dict[CodeType, dict[str, object]] = {}
         self._is_for_task = False
@@ -117,7 +117,7 @@ class DagFileObserver(ImportObserver):
     def import_for_task(self, libraries: Iterable[str]) -> None:
         """Import libraries ahead of a task, which would have had its context set. Call this within `observe`."""
         self._is_for_task = True
-        self._watched_modules |= {os.__name__, context.__name__}
+        self._watched_modules |= {context.__name__}
         for library in libraries:
             module, _, member = library.partition(":")
             __import__(module, fromlist=[member] if member else [])
@@ -169,7 +169,9 @@ class DagFileObserver(ImportObserver):
 
     def _on_python_call(self, frame: FrameType) -> None:
         code = frame.f_code
-        if self._is_for_task and _reads_task_context(frame):
+        if code is os._Environ.__getitem__.__code__ and JOB_VARIABLE in repr(frame.f_locals["key"]):
+            self._mark_volatile("asks which task it is loaded for")
+        elif self._is_for_task and _reads_task_context(frame):
             self._mark_volatile("imports a library that reads the context of its task")
         elif not is_user_file(code.co_filename):
             super()._on_python_call(frame)

@@ -122,6 +122,7 @@ VOLATILE = {
     "uuid.uuid4()": "draws a random value",
     "random.random()": "seeds or draws",
     "random.Random().random()": "draws a random value",
+    "'WINDWARD_JOB' in os.environ": "asks which task",
     "os.getpid()": "reads its process id",
     "subprocess.getoutput('true')": "starts a process",
     "__import__('threading').Thread(target=int).start()": "starts a thread",
@@ -233,14 +234,16 @@ def test_a_file_that_uses_days_ago_is_preloaded_until_midnight(tasks, monkeypatc
     tasks.scenario(steps)
 
 
-def test_a_files_fork_server_is_replaced_if_it_dies_and_ends_when_idle(tasks, monkeypatch):
+def test_a_files_fork_server_is_replaced_if_it_or_its_parent_dies_and_ends_when_idle(tasks, monkeypatch):
     write_dag(tasks, "", "os.getppid()")
 
     async def steps(tasks):
         first = psutil.Process((await tasks.run_until(is_preloaded))[0])
         first.kill()
-        second = psutil.Process((await tasks.run_until(is_preloaded))[0])
-        assert second != first
+        orphan = psutil.Process((await tasks.run_until(is_preloaded))[0])
+        orphan.parent().kill()
+        second = psutil.Process((await tasks.run_until(lambda result: result[1] and result[0] != orphan.pid))[0])
+        assert first not in (orphan, second)
         monkeypatch.setattr(fork_servers, "FILE_IDLE_SECONDS", 0)
         while second.is_running():
             tasks.supervisor.fork_servers.close_idle()

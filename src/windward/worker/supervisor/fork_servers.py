@@ -146,6 +146,10 @@ class ForkServerClient:
             if not self.is_gone:
                 await self._send_ping().wait()
 
+    def retire(self) -> None:
+        """Give it no more jobs. The pool closes it after its last runner."""
+        self.is_outdated = True
+
     def reset_watchdog(self) -> None:
         """Tell the fork server that the leases of its runners have been renewed."""
         with contextlib.suppress(OSError):  # The fork server has exited, or already has unread renewals.
@@ -304,7 +308,7 @@ class ForkServerPool:
         return await server.spawn(job, channel, output, max(self._import_timeout, 60 if is_plain else 0))
 
     def add_preloaded_file(self, child: Child, control: socket.socket) -> ForkServerClient:
-        """Return a client for a process that has preloaded a DAG file. It is marked as outdated once it is retired."""
+        """Return a client for a process that has preloaded a DAG file."""
         expires_at = min(child.fork_server.expires_at, time.monotonic() + MAX_AGE_SECONDS)
         try:
             process = psutil.Process(child.pid)
@@ -313,6 +317,8 @@ class ForkServerPool:
             control.close()
             raise ForkServerGoneError(str(error)) from None
         server = ForkServerClient(control, process, protocol.ImportInputs({}, {}), expires_at)
+        # This also happens if its parent is lost, after which it would be outside the worker's process tree.
+        child.exited.add_done_callback(lambda _: server.retire())
         self._preloaded_files[server] = size
         self._retire_preloaded_files()
         return server
@@ -349,7 +355,7 @@ class ForkServerPool:
             total_bytes += self._preloaded_files[server]
             is_surplus = position >= MAX_PRELOADED_FILES or (position > 0 and total_bytes > MAX_PRELOADED_BYTES)
             if is_surplus or not server.is_usable or now - server.used_at > FILE_IDLE_SECONDS:
-                server.is_outdated = True
+                server.retire()
                 total_bytes -= self._preloaded_files.pop(server)
                 self._retired.append(server)
 

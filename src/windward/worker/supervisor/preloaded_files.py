@@ -106,7 +106,7 @@ class PreloadedFiles:
                 if execution.output:
                     output.feed(bytes(execution.output))
                 return process
-        server.is_outdated = True
+        server.retire()
         if file.preloaded and file.preloaded[0] is server:
             file.preloaded, file.launches = None, 0
         self._pool.close_idle()
