@@ -53,7 +53,7 @@ def is_preloaded(result):
 def tasks(tmp_path, monkeypatch):
     """A supervisor that tries to preload a file at every launch."""
     monkeypatch.setattr(preloaded_files, "LAUNCHES_BEFORE_PRELOAD", 0)
-    tasks = SupervisedTasks(tmp_path, monkeypatch)
+    tasks = SupervisedTasks(tmp_path, monkeypatch, dagbag_import_timeout=600)  # A slow parse is not observed.
     (tasks.dags / "data").mkdir()
     for name in ("data/a.txt", "one.txt", "helper.py"):
         (tasks.dags / name).write_text("NAME = 'old'")
